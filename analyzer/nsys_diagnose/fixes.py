@@ -1,0 +1,79 @@
+"""The changes whose effect can be predicted, and how users write them."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from nsys_diagnose.errors import OptionError
+
+
+class FixKind(StrEnum):
+    DATA = "data"
+    GRAPH = "graph"
+    SYNC = "sync"
+    PIN = "pin"
+    OVERLAP = "overlap"
+    H2D = "h2d"
+    D2H = "d2h"
+    COMM = "comm"
+    D2D = "d2d"
+    ALLOC = "alloc"
+    INIT = "init"
+    HOST = "host"
+    KERNELS = "kernels"
+
+
+_NEEDS_FACTOR = {FixKind.KERNELS, FixKind.H2D, FixKind.D2H, FixKind.COMM, FixKind.D2D}
+_TAKES_FACTOR = _NEEDS_FACTOR | {FixKind.DATA, FixKind.HOST}
+_TAKES_TEXT = {FixKind.KERNELS, FixKind.SYNC}
+_TARGETS = {FixKind.PIN: ("h2d", "d2h"), FixKind.OVERLAP: ("h2d", "d2h", "comm")}
+FACTOR_RANGE = (0.001, 1e6)  # wide enough for any question, narrow enough that times stay finite
+SYNTAX = (
+    "kernels[:NAME]=N, data[=N], graph, sync[:SITE], pin[:h2d|d2h], overlap[:h2d|d2h|comm], "
+    "h2d=N, d2h=N, d2d=N, comm=N, alloc, init, host[=N]"
+)
+
+
+@dataclass(frozen=True)
+class Fix:
+    kind: FixKind
+    target: str = ""
+    """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all."""
+    factor: float = math.inf
+    """How many times faster. Infinite where the time goes away altogether."""
+
+    def __str__(self) -> str:
+        target = f":{self.target}" if self.target else ""
+        return f"{self.kind}{target}" + (f"={self.factor:g}" if math.isfinite(self.factor) else "")
+
+    def covers(self, target: str) -> bool:
+        return self.target in ("", target)
+
+
+def parse_fix(text: str) -> Fix:
+    def refuse(why: str) -> OptionError:
+        return OptionError(f"cannot read the what-if {text!r}: {why}; the changes are {SYNTAX}")
+
+    head, equals, number = text.strip().rpartition("=")
+    if not equals or head.startswith("sync:"):
+        head, equals = text.strip(), ""
+    name, _, target = head.partition(":")
+    try:
+        kind = FixKind("kernels" if name == "kernel" else name)
+    except ValueError:
+        raise refuse(f"there is no change called {name!r}") from None
+    if target and kind not in _TAKES_TEXT and target not in _TARGETS.get(kind, ()):
+        raise refuse(f"{kind} cannot be limited to {target!r}")
+    if not equals:
+        if kind in _NEEDS_FACTOR:
+            raise refuse(f"{kind} needs a factor, as in {head}=2")
+        return Fix(kind, target)
+    if kind not in _TAKES_FACTOR:
+        raise refuse(f"{kind} takes no factor")
+    try:
+        factor = float(number.removesuffix("x"))
+    except ValueError:
+        factor = math.nan
+    if not FACTOR_RANGE[0] <= factor <= FACTOR_RANGE[1]:
+        raise refuse(f"the factor must be a number from {FACTOR_RANGE[0]:g} to {FACTOR_RANGE[1]:,.0f}")
+    return Fix(kind, target, factor)

@@ -1,0 +1,1 @@
+"""The only code that knows NVIDIA's table, column and metric names."""

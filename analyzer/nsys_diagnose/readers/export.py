@@ -1,0 +1,127 @@
+"""What all tables of an Nsight Systems export share: interned strings, packed ids and time columns."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+
+import polars as pl
+
+from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.sqlite_file import EXPORT_AGAIN, Columns, Shape, SqliteFile
+from nsys_diagnose.trace import THREADS_PER_PID
+
+UNNAMED = "(unnamed)"
+MAX_TIME_NS = 2**62  # leaves room for UTC-normalised exports, and keeps differences inside Int64
+MAX_EVENT_NS = 30 * 86_400 * 10**9  # no event lasts a month: such a row is damaged
+MAX_NAME_CHARS = 8_000  # the longest real kernel names have about half of this
+_HOME = r"(/home/|/Users/|[A-Za-z]:\\Users\\)[^/\\\s]+"
+
+TIMES: Columns = {"start_ns": ("start", pl.Int64), "end_ns": ("end", pl.Int64)}
+THREAD: Columns = {"thread": ("globalTid", pl.Int64)}
+PROCESS: Columns = {"pid": ("globalPid", pl.Int64)}
+
+
+def public_text(text: pl.Expr) -> pl.Expr:
+    """A name as it may appear in a report: no home folder, no control characters, of bounded length."""
+    return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(r"\p{Cc}", " ")
+
+
+def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
+    """Drop the hardware and VM bits that lie above the process and thread ids."""
+    if "thread" in chunk.columns:
+        chunk = chunk.with_columns(pl.col("thread") % THREADS_PER_PID**2)
+    if "pid" in chunk.columns:
+        chunk = chunk.with_columns((pl.col("pid") // THREADS_PER_PID % THREADS_PER_PID).fill_null(0).cast(pl.Int32))
+    return chunk
+
+
+def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
+    """Classify an Enum column, once for each distinct name."""
+    assert isinstance(names.dtype, pl.Enum)
+    kinds = pl.Series("kind", [int(classify(name)) for name in names.dtype.categories], dtype=pl.UInt8)
+    return kinds.gather(names.to_physical())
+
+
+def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
+    """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
+    if frame.select((pl.col("start_ns").diff() > 0).all()).item():
+        return frame.rechunk()
+    frame = frame.sort("start_ns")
+    tied = pl.col("start_ns").diff().eq(0).fill_null(False)
+    rows = frame.select(pl.arg_where(tied | tied.shift(-1, fill_value=False))).to_series()
+    if rows.is_empty():
+        return frame
+    # Sorting on several columns is slow, so only the tied rows get it.
+    keys = ["start_ns", "end_ns", *ties]
+    order = frame[rows].select(pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])).to_series()
+    return frame[pl.int_range(frame.height, dtype=rows.dtype, eager=True).scatter(rows, rows.gather(order))]
+
+
+class Export:
+    def __init__(self, file: SqliteFile) -> None:
+        if "StringIds" not in file.tables:
+            raise InputError(
+                f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
+                "make one with: nsys export --type sqlite REPORT.nsys-rep"
+            )
+        self.file = file
+        self.dropped_rows: Counter[str] = Counter()
+        self._strings = file.read("StringIds", {"id": ("id", pl.Int64), "text": ("value", pl.String)}).drop_nulls()
+
+    def events(
+        self,
+        table: str,
+        columns: Columns,
+        required: tuple[str, ...] = (),
+        shape: Shape = lambda chunk: chunk,
+    ) -> pl.DataFrame:
+        """Rows with usable times and `required` values. The others are counted in `dropped_rows`."""
+        columns = {**TIMES, **columns}
+        required = ("start_ns", "end_ns", *required)
+        present = self.file.columns(table)
+        if present and (missing := [columns[name][0] for name in required if columns[name][0] not in present]):
+            raise InputError(f"{self.file.path}: the table {table} has no column {missing[0]}; {EXPORT_AGAIN}")
+        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)))
+        start, end = pl.col("start_ns"), pl.col("end_ns")
+        usable = frame.select(
+            pl.all_horizontal(
+                *(pl.col(name).is_not_null() for name in required),
+                start.is_between(-MAX_TIME_NS, MAX_TIME_NS),
+                (end - start).is_between(0, MAX_EVENT_NS),
+                (start != 0) | (end != 0),
+            ).fill_null(False)
+        ).to_series()
+        if dropped := frame.height - int(usable.sum()):
+            self.dropped_rows[table] += dropped
+            return frame.filter(usable)
+        return frame
+
+    def _used(self, ids: pl.Series) -> pl.DataFrame:
+        used = self._strings.filter(pl.col("id").is_in(ids.unique().cast(pl.Int64).implode()))
+        return used.unique("id", keep="first")
+
+    def texts(self, ids: pl.Series) -> pl.DataFrame:
+        """The id and public text of each distinct string that `ids` refers to."""
+        return self._used(ids).with_columns(public_text(pl.col("text")))
+
+    def raw_texts(self, ids: pl.Series) -> dict[int, str]:
+        """For strings that are parsed, never shown."""
+        return dict(self._used(ids).iter_rows())
+
+    def names(
+        self, ids: pl.Series, rename: Callable[[str], str] = str, extra: Mapping[int, str] | None = None
+    ) -> pl.Series:
+        """An Enum column of names. Its codes follow the text, so they do not depend on the file's numbering."""
+        texts = {key: rename(text) for key, text in self.texts(ids).iter_rows()} | dict(extra or {})
+        dtype = pl.Enum(sorted({*texts.values(), UNNAMED}))
+        if not texts:
+            return pl.repeat(UNNAMED, len(ids), dtype=dtype, eager=True).alias("name")
+        return ids.replace_strict(texts, default=UNNAMED, return_dtype=dtype).alias("name")
+
+    def setting(self, tables: tuple[str, ...], name: str) -> str | None:
+        """One value from a name-value table. These tables also hold secrets: ask only for what is harmless."""
+        for table in tables:
+            rows = self.file.read(table, {"name": ("name", pl.String), "value": ("value", pl.String)})
+            for value in rows.filter(pl.col("name") == name)["value"].drop_nulls():
+                return str(value)
+        return None

@@ -1,0 +1,88 @@
+"""The tables of an export that describe work on the GPU."""
+
+import re
+
+import polars as pl
+
+from nsys_diagnose import patterns
+from nsys_diagnose.kernels.names import function_name
+from nsys_diagnose.readers.export import PROCESS, Export, kinds_of, unpack_ids
+from nsys_diagnose.readers.sqlite_file import Columns
+from nsys_diagnose.trace import OpKind
+
+_ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
+_PLACE: Columns = {**_ORDINAL, "stream": ("streamId", pl.Int32), "correlation": ("correlationId", pl.UInt32)}
+_COPY_KINDS = {
+    1: OpKind.H2D,
+    2: OpKind.D2H,
+    3: OpKind.H2D,  # to a CUDA array
+    4: OpKind.D2H,
+    10: OpKind.PEER,
+    11: OpKind.MIGRATION,
+    12: OpKind.MIGRATION,
+    13: OpKind.MIGRATION,
+}
+_PAGEABLE = 0
+_OP_NAMES = {
+    OpKind.GRAPH: "CUDA graph",
+    OpKind.H2D: "host-to-device copy",
+    OpKind.D2H: "device-to-host copy",
+    OpKind.PEER: "peer copy",
+    OpKind.MIGRATION: "page migration",
+    OpKind.DEVICE_COPY: "device-to-device copy",
+    OpKind.MEMSET: "memset",
+}
+
+
+def _kernel_kind(name: str) -> OpKind:
+    return OpKind.COLLECTIVE if re.search(patterns.COLLECTIVE_KERNEL, function_name(name), re.I) else OpKind.KERNEL
+
+
+def read_ops(export: Export) -> pl.DataFrame:
+    """`Trace.ops`, unsorted and with `ordinal` in place of `gpu`."""
+
+    def read(table: str, columns: Columns) -> pl.DataFrame:
+        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, required=("ordinal",))
+
+    def of_kind(frame: pl.DataFrame, kind: pl.Expr) -> pl.DataFrame:
+        # Operations that are not kernels borrow negative string ids, so that one lookup names them all.
+        return frame.with_columns(kind=kind.cast(pl.UInt8), name=-kind.cast(pl.Int32))
+
+    size: Columns = {"size_bytes": ("bytes", pl.Int64)}
+    ends: Columns = {"copy": ("copyKind", pl.Int64), "source": ("srcKind", pl.Int64), "target": ("dstKind", pl.Int64)}
+    copy_kinds = {code: int(kind) for code, kind in _COPY_KINDS.items()}
+    copies = of_kind(
+        read("MEMCPY", {**size, **ends}), pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY))
+    )
+    host_side = pl.when(pl.col("kind") == OpKind.H2D).then("source").when(pl.col("kind") == OpKind.D2H).then("target")
+    name_column = "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
+    ops = pl.concat(
+        [
+            read("KERNEL", {"name": (name_column, pl.Int32)}),
+            of_kind(read("GRAPH_TRACE", {}), pl.lit(int(OpKind.GRAPH))),
+            copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
+            of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
+        ],
+        how="diagonal",
+    )
+    names = export.names(ops["name"], extra={-int(kind): name for kind, name in _OP_NAMES.items()})
+    return ops.with_columns(
+        names,
+        pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),
+        pl.col("stream", "correlation", "size_bytes").fill_null(0),
+        pl.col("pageable").fill_null(False),
+    )
+
+
+def read_faults(export: Export) -> pl.DataFrame:
+    return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", _ORDINAL, required=("ordinal",))
+
+
+def read_stream_refs(export: Export) -> pl.DataFrame:
+    columns: Columns = {**_PLACE, "event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
+    tables = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
+    refs = pl.concat(export.file.read(table, columns, unpack_ids) for table in tables)
+    # 0 and the largest 32-bit value both stand for "none".
+    return refs.drop_nulls("correlation").with_columns(
+        pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use")
+    )

@@ -1,0 +1,77 @@
+"""Which physical GPU each process's CUDA ordinal means, and what is known about that GPU."""
+
+import re
+from collections import Counter, defaultdict
+from typing import Any
+
+import polars as pl
+
+from nsys_diagnose.readers.export import THREAD, Export, public_text, unpack_ids
+from nsys_diagnose.trace import THREADS_PER_PID, Gpu
+
+# Our name: the column of TARGET_INFO_GPU, and that of TARGET_INFO_CUDA_GPU in files from before 2021.
+_PROPERTIES = {
+    "sm_count": ("smCount", "numMultiprocessors"),
+    "clock_hz": ("clockRate", "coreClockRate"),
+    "memory_bytes_per_s": ("memoryBandwidth", "globalMemoryBandwidth"),
+}
+
+
+def _properties(export: Export) -> list[dict[str, Any]]:
+    def read(table: str, generation: int, identity: str, ordinal: str) -> pl.DataFrame:
+        numbers = {name: (sources[generation], pl.Int64) for name, sources in _PROPERTIES.items()}
+        ids = {"id": (identity, pl.Int64), "ordinal": (ordinal, pl.Int64)}
+        frame = export.file.read(table, {**ids, **numbers, "name": ("name", pl.String)})
+        known = [pl.when(pl.col(name) > 0).then(name) for name in numbers]
+        return frame.with_columns(*known, public_text(pl.col("name")))
+
+    old = read("TARGET_INFO_CUDA_GPU", 1, "deviceId", "deviceId")
+    if not old.is_empty():
+        # The old table gives the clock in kHz, and a bandwidth that has overflowed 32 bits.
+        return old.with_columns(pl.col("clock_hz") * 1000, memory_bytes_per_s=None).to_dicts()
+    # Windows lists display adapters too, all with ordinal 0: the one with SMs is the CUDA device.
+    return read("TARGET_INFO_GPU", 0, "id", "cuDevice").sort(pl.col("sm_count").is_null(), "id").to_dicts()
+
+
+def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
+    """MPI rank by process id. `thread_names` has the thread and name of NVTX's naming rows."""
+    ranks = {
+        thread // THREADS_PER_PID: int(found[1])
+        for thread, name in thread_names.drop_nulls().iter_rows()
+        if (found := re.fullmatch(r"MPI Rank (\d{1,9})", name))
+    }
+    listed = export.file.read("MPI_RANKS", {**THREAD, "rank": ("rank", pl.Int64)}, unpack_ids).drop_nulls()
+    return ranks | {thread // THREADS_PER_PID: rank for thread, rank in listed.iter_rows()}
+
+
+def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) -> tuple[tuple[Gpu, ...], pl.DataFrame]:
+    """`users` has the pid and ordinal of each user of a GPU. Returns the GPUs, and `users` with their `gpu`."""
+    properties = _properties(export)
+    mapping = export.file.read(
+        "TARGET_INFO_CUDA_DEVICE", {"pid": ("pid", pl.Int64), "ordinal": ("cudaId", pl.Int64), "id": ("gpuId", pl.Int64)}
+    ).drop_nulls()
+    mapped = {(pid, ordinal): identity for pid, ordinal, identity in mapping.iter_rows()}
+    by_ordinal = {row["ordinal"]: row["id"] for row in reversed(properties)}
+    by_ordinal |= {ordinal: identity for (_, ordinal), identity in sorted(mapped.items())}
+
+    groups: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)
+    for ordinal, pid in sorted(users.select("ordinal", "pid").iter_rows()):
+        identity = mapped.get((pid, ordinal), by_ordinal.get(ordinal))
+        groups[("unlisted", ordinal) if identity is None else identity].append((ordinal, pid))
+
+    ordinal_uses = Counter(group[0][0] for group in groups.values())
+    gpus, rows = [], []
+    for index, (identity, group) in enumerate(groups.items()):
+        ordinal, first_pid = group[0]
+        known = next((row for row in properties if row["id"] == identity), {})
+        own_ranks = {ranks.get(pid) for _, pid in group}
+        gpus.append(
+            Gpu(
+                key=f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}",
+                ordinal=ordinal,
+                rank=own_ranks.pop() if len(own_ranks) == 1 else None,
+                **{name: known.get(name) for name in ("name", *_PROPERTIES)},
+            )
+        )
+        rows += [(pid, used_ordinal, index) for used_ordinal, pid in group]
+    return tuple(gpus), pl.DataFrame(rows, schema={"pid": pl.Int32, "ordinal": pl.Int16, "gpu": pl.Int16}, orient="row")

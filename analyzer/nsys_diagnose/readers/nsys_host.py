@@ -1,0 +1,89 @@
+"""The tables of an export that describe host threads."""
+
+import polars as pl
+
+from nsys_diagnose import patterns
+from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
+from nsys_diagnose.readers.export import (
+    MAX_EVENT_NS,
+    THREAD,
+    TIMES,
+    UNNAMED,
+    Export,
+    in_time_order,
+    kinds_of,
+    public_text,
+    unpack_ids,
+)
+from nsys_diagnose.readers.sqlite_file import Columns
+from nsys_diagnose.trace import THREADS_PER_PID
+
+_NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
+_NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT forms
+_NVTX_THREAD_NAME = 39
+_OPERATOR_SUFFIX = r", (seq|op_id|sizes) = .*"  # what PyTorch appends to the ranges that it emits for operators
+_MPI_TABLES = ("MPI_P2P_EVENTS", "MPI_COLLECTIVES_EVENTS", "MPI_START_WAIT_EVENTS", "MPI_OTHER_EVENTS", "MPI_RMA_EVENTS")
+# The overhead tables also hold the program's own loading, and launches that waited for room in the queue.
+_SETUP_OVERHEAD = r"module loading|function loading|^dl(open|close)|compil|\bjit\b"
+_NOT_OVERHEAD = r"command buffer full"
+
+
+def read_calls(export: Export) -> pl.DataFrame:
+    columns: Columns = {**_NAMED, "correlation": ("correlationId", pl.UInt32), "failed": ("returnValue", pl.Int64)}
+
+    def shape(chunk: pl.DataFrame) -> pl.DataFrame:
+        return chunk.with_columns(pl.col("failed").fill_null(0) != 0, pl.col("correlation").fill_null(0))
+
+    calls = export.events("CUPTI_ACTIVITY_KIND_RUNTIME", columns, ("thread",), shape)
+    names = export.names(calls["name"], plain_call_name)
+    calls = in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name")
+    # A call can be recorded twice, one row inside the other: the outer row comes first, and stays.
+    key = (pl.col("thread") // THREADS_PER_PID * 2**32 + pl.col("correlation")).alias("key")
+    keys = calls.select(key.filter(pl.col("correlation") != 0)).to_series().sort()
+    if not (keys.diff() == 0).any():
+        return calls
+    return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
+
+
+def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The ranges, and the names that the program gave its threads."""
+    columns: Columns = {
+        **TIMES,
+        **THREAD,
+        "type": ("eventType", pl.Int32),
+        "text": ("text", pl.String),
+        "id": ("textId", pl.Int64),
+        "domain": ("domainId", pl.Int64),
+    }
+    rows = export.file.read("NVTX_EVENTS", columns, unpack_ids)
+    rows = rows.join(export.texts(rows["id"]), on="id", how="left", suffix="_interned", maintain_order="left")
+    rows = rows.with_columns(name=pl.coalesce(public_text(pl.col("text")), "text_interned", pl.lit(UNNAMED)))
+    # A range still open when the capture ended has no end. That is normal, so it is not counted as dropped.
+    closed = rows.filter(pl.col("type").is_in(_NVTX_RANGE_TYPES)).drop_nulls(["start_ns", "end_ns", "thread"])
+    ranges = closed.filter((pl.col("end_ns") - pl.col("start_ns")).is_between(0, MAX_EVENT_NS))
+    if dropped := closed.height - ranges.height:
+        export.dropped_rows["NVTX_EVENTS"] += dropped
+    label = pl.col("name").str.replace(_OPERATOR_SUFFIX, "").str.replace_all(r"\b\d+\b|\d+$", "#")
+    library = (pl.col("domain").fill_null(0) != 0) | pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::")
+    ranges = ranges.select(*TIMES, "thread", "name", label=label.str.replace_all(r"_\d+", "_#"), library=library)
+    return in_time_order(ranges, "thread", "name"), rows.filter(type=_NVTX_THREAD_NAME).select("thread", "name")
+
+
+def _named_events(export: Export, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:
+    events = pl.concat(export.events(table, columns, ("thread",)) for table in tables)
+    return in_time_order(events.with_columns(export.names(events["name"])), "thread", "name")
+
+
+def read_os_calls(export: Export) -> pl.DataFrame:
+    calls = _named_events(export, ("OSRT_API",))
+    return calls.with_columns(kinds_of(calls["name"], os_kind))
+
+
+def read_mpi_calls(export: Export) -> pl.DataFrame:
+    return _named_events(export, _MPI_TABLES, {**THREAD, "name": ("textId", pl.Int32)})
+
+
+def read_overhead(export: Export) -> pl.DataFrame:
+    records = _named_events(export, ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
+    records = records.filter(~patterns.matches("name", _NOT_OVERHEAD))
+    return records.with_columns(setup=patterns.matches("name", _SETUP_OVERHEAD))

@@ -1,0 +1,149 @@
+"""Read-only, columnar access to an SQLite file that may be damaged or not what it claims."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import adbc_driver_manager
+import adbc_driver_sqlite
+import polars as pl
+import pyarrow as pa
+import sqlite_utils
+
+from nsys_diagnose.errors import InputError
+
+MAGIC = b"SQLite format 3\0"
+HEADER_BYTES = 100
+EXPORT_AGAIN = "export it again with: nsys export --type sqlite REPORT.nsys-rep"
+CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
+MAX_READ_THREADS = 16  # beyond this the disk is the limit
+
+Shape = Callable[[pl.DataFrame], pl.DataFrame]
+Columns = Mapping[str, tuple[str, type[pl.DataType]]]
+"""Our name for each column, to its name in the file and the type that we want."""
+
+
+def _check_whole(path: Path) -> None:
+    """SQLite reads a file cut inside its last page without complaint, so compare the size with the header's."""
+    with path.open("rb") as file:
+        header = file.read(HEADER_BYTES)
+    if not header.startswith(MAGIC):
+        raise InputError(f"{path} is not an SQLite file; {EXPORT_AGAIN}")
+    page_bytes = int.from_bytes(header[16:18])
+    expected_bytes = (65536 if page_bytes == 1 else page_bytes) * int.from_bytes(header[28:32])
+    size_bytes = path.stat().st_size
+    if size_bytes < HEADER_BYTES or (header[24:28] == header[92:96] and size_bytes < expected_bytes):
+        raise InputError(f"{path} is truncated at {size_bytes:,} bytes; copy it again, or {EXPORT_AGAIN}")
+    log = Path(f"{path.resolve()}-wal")
+    if log.is_file() and log.stat().st_size:
+        raise InputError(f"{path} has unmerged changes in {log.name}; close the program that is writing it")
+
+
+class SqliteFile:
+    def __init__(self, path: Path) -> None:
+        _check_whole(path)
+        self.path = path
+        # `immutable` keeps SQLite from leaving -wal and -shm files beside the input.
+        self._uri = path.resolve().as_uri() + "?mode=ro&immutable=1"
+        with self._connection() as connection:
+            database = sqlite_utils.Database(connection, execute_plugins=False)
+            self.tables = frozenset(database.table_names())
+            self.views = frozenset(database.view_names())
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._uri, uri=True)) as connection:
+                connection.text_factory = lambda raw: raw.decode(errors="replace")
+                yield connection
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            raise InputError(f"{self.path} is damaged ({error}); {EXPORT_AGAIN}") from error
+
+    def columns(self, table: str) -> frozenset[str]:
+        if table in self.views:
+            raise InputError(f"{self.path} has a view in place of the table {table}; {EXPORT_AGAIN}")
+        if table not in self.tables:
+            return frozenset()
+        with self._connection() as connection:
+            return frozenset(sqlite_utils.Database(connection, execute_plugins=False)[table].columns_dict)
+
+    def read(self, table: str, columns: Columns, shape: Shape = lambda chunk: chunk, where: str = "1") -> pl.DataFrame:
+        """A missing table is empty; a missing column, or a value of the wrong type, is null.
+
+        `shape` runs on each chunk as it arrives, so wide rows never exist for the whole table at once.
+        """
+        ranges = self._row_ranges(table) if self.columns(table) else []
+        return self._select(table, columns, shape, [f"rowid BETWEEN {low} AND {high} AND {where}" for low, high in ranges])
+
+    def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
+        """As `read`, for the few rows whose `key` is among `values`."""
+        listed = ",".join(str(int(value)) for value in sorted(set(values)))
+        usable = listed and key in self.columns(table) | {"rowid"}
+        return self._select(table, columns, lambda chunk: chunk, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else [])
+
+    def _select(self, table: str, columns: Columns, shape: Shape, conditions: list[str]) -> pl.DataFrame:
+        present = self.columns(table)
+        wanted = sorted({source for source, _ in columns.values()} & (present | {"rowid"})) if present else []
+        if not wanted or not conditions:
+            return shape(pl.DataFrame(schema={name: dtype for name, (_, dtype) in columns.items()}))
+        listed = ", ".join(f'"{source}" AS "{source}"' for source in wanted)
+
+        def fetch(condition: str) -> pl.DataFrame:
+            chunk = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
+            typed = chunk.with_columns(
+                (pl.col(source) if source in wanted else pl.lit(None)).cast(dtype, strict=False).alias(name)
+                for name, (source, dtype) in columns.items()
+            )
+            return shape(typed.select(list(columns)))
+
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_READ_THREADS))
+        try:
+            return pl.concat(pool.map(fetch, conditions))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _row_ranges(self, table: str) -> list[tuple[int, int]]:
+        """Ranges of at most CHUNK_ROWS row ids, skipping the holes of a sparse table."""
+        ranges: list[tuple[int, int]] = []
+        with self._connection() as connection:
+            first = connection.execute(f'SELECT min(rowid) FROM "{table}"').fetchone()[0]
+            while first is not None:
+                last = min(first + CHUNK_ROWS, 2**63) - 1
+                ranges.append((first, last))
+                first = connection.execute(f'SELECT min(rowid) FROM "{table}" WHERE rowid > ?', (last,)).fetchone()[0]
+                if first is not None and first <= last:
+                    raise sqlite3.DatabaseError(f"the rows of {table} are out of order")
+        return ranges
+
+    def _fetch(self, query: str) -> pl.DataFrame:
+        try:
+            with (
+                adbc_driver_sqlite.connect(self._uri) as database,
+                adbc_driver_manager.AdbcConnection(database) as connection,
+                adbc_driver_manager.AdbcStatement(connection) as statement,
+            ):
+                # The driver infers types from the first batch, so the whole range must be one batch.
+                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(CHUNK_ROWS + 1)})
+                statement.set_sql_query(query)
+                stream, _ = statement.execute_query()
+                table = pa.RecordBatchReader.from_stream(stream).read_all()
+            table.validate(full=True)
+            if not any(pa.types.is_binary(field.type) for field in table.schema):
+                return pl.DataFrame(table)
+        except (adbc_driver_manager.Error, pa.ArrowException, OSError, UnicodeDecodeError):
+            pass  # The slow path either copes (broken UTF-8, blobs) or names the damage.
+        return self._fetch_as_text(query)
+
+    def _fetch_as_text(self, query: str) -> pl.DataFrame:
+        def text(value: object) -> str | None:
+            if isinstance(value, bytes):
+                return value.decode(errors="replace")
+            return None if value is None else str(value)
+
+        with self._connection() as connection:
+            cursor = connection.execute(query)
+            schema = {column[0]: pl.String for column in cursor.description}
+            return pl.DataFrame([[text(value) for value in row] for row in cursor], schema=schema, orient="row")

@@ -1,0 +1,1 @@
+"""Intervals, clocks, steps and the ledger: frames in, frames out, no I/O."""

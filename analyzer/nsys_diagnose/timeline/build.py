@@ -1,0 +1,87 @@
+"""Rebuild a trace's timelines: launches joined, clocks corrected, every gap explained."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.timeline.clocks import ClockFit, fit_clock
+from nsys_diagnose.timeline.host import HostActivity
+from nsys_diagnose.timeline.intervals import Ints, Span, Spans, column
+from nsys_diagnose.timeline.launches import NO_CALL, has_operation, lost_launches, with_calls
+from nsys_diagnose.timeline.ledger import Ledger, build_ledger
+from nsys_diagnose.timeline.threads import Threads
+from nsys_diagnose.timeline.waits import certain_waits, stream_calls
+from nsys_diagnose.trace import THREADS_PER_PID, Gpu, Trace
+
+
+@dataclass(frozen=True)
+class GpuTimeline:
+    index: int
+    gpu: Gpu
+    ops: pl.DataFrame
+    """This GPU's rows of `Trace.ops`, on the host's clock, with `call` (a row of `Trace.calls`, or NO_CALL)."""
+    clock: ClockFit
+    ledger: Ledger
+    extent: Span
+    """From the start of the first operation to the end of the last."""
+
+    def ops_in(self, span: Span) -> pl.DataFrame:
+        """The operations that start in `span`."""
+        start_ns = column(self.ops, "start_ns")
+        last = len(start_ns) if span.end_ns >= self.extent.end_ns else np.searchsorted(start_ns, span.end_ns)
+        return self.ops[int(np.searchsorted(start_ns, span.start_ns)) : int(last)]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    trace: Trace
+    """Its `ops` are empty: they have moved to `gpus`."""
+    gpus: tuple[GpuTimeline, ...]
+    host: HostActivity
+    threads: Threads
+    stream_calls: pl.DataFrame
+    lost_calls: Ints
+    """Rows of the launches whose GPU record is missing."""
+
+    @cached_property
+    def cpu_samples(self) -> pl.DataFrame:
+        return self.trace.stacks.cpu_samples()
+
+    @cached_property
+    def python_samples(self) -> pl.DataFrame:
+        return self.trace.stacks.python_samples()
+
+
+def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame) -> ClockFit:
+    call = column(ops, "call")
+    launched = call != NO_CALL
+    waiting, awaited = certain_waits(index, ops, calls, refs)
+    return fit_clock(
+        column(ops, "start_ns")[launched] - column(calls, "start_ns")[call[launched]],
+        column(calls, "end_ns")[waiting] - column(ops, "end_ns")[awaited],
+    )
+
+
+def build_timeline(trace: Trace) -> Timeline:
+    calls, all_ops, refs = trace.calls, with_calls(trace), stream_calls(trace)
+    trace = replace(trace, ops=trace.ops.clear())
+    launched = has_operation(calls, all_ops)
+    lost = lost_launches(calls, launched)
+    lost_pid = column(calls, "thread")[lost] // THREADS_PER_PID
+    host = HostActivity(trace, all_ops, launched)
+    gpus = []
+    for index, gpu in enumerate(trace.gpus):
+        ops = all_ops.filter(gpu=index).rechunk() if len(trace.gpus) > 1 else all_ops
+        faults = trace.faults.filter(gpu=index)
+        clock = _fit(index, ops, calls, refs)
+        if clock.offset_ns:
+            # One constant for the whole device, so that its own durations and gaps stay exact.
+            shift = pl.col("start_ns", "end_ns") - clock.offset_ns
+            ops, faults = ops.with_columns(shift), faults.with_columns(shift)
+        lost_ns = column(calls, "start_ns")[lost[np.isin(lost_pid, ops["pid"].unique().to_numpy())]]
+        ledger = build_ledger(ops, calls, host, clock, Spans.cover(faults), lost_ns)
+        extent = Span(int(column(ops, "start_ns")[0]), int(column(ops, "end_ns").max()))
+        gpus.append(GpuTimeline(index, gpu, ops, clock, ledger, extent))
+    return Timeline(trace, tuple(gpus), host, Threads(trace, all_ops), refs, lost)

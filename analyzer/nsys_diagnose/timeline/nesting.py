@@ -1,0 +1,57 @@
+"""Nested ranges on one thread: which is innermost at a moment, and what lies around it."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.timeline.intervals import Ints, Spans, column
+
+NO_RANGE = -1
+
+
+class Nest:
+    """`ranges` are one thread's, sorted by start with outer ranges first."""
+
+    def __init__(self, ranges: pl.DataFrame) -> None:
+        self.ranges = ranges.rechunk()
+        self._start_ns, self._end_ns = column(self.ranges, "start_ns"), column(self.ranges, "end_ns")
+        # The parent is the nearest earlier range that ends no sooner. Pointer jumping finds all at once.
+        self._parent = np.arange(ranges.height) - 1
+        unsure = np.arange(1, ranges.height)
+        while len(unsure):
+            unsure = unsure[self._end_ns[self._parent[unsure]] < self._end_ns[unsure]]
+            self._parent[unsure] = self._parent[self._parent[unsure]]
+            unsure = unsure[self._parent[unsure] != NO_RANGE]
+
+    def innermost_at(self, times_ns: Ints) -> Ints:
+        found = np.searchsorted(self._start_ns, times_ns, "right") - 1
+        unsure = np.flatnonzero(found != NO_RANGE)
+        while len(unsure):
+            unsure = unsure[self._end_ns[found[unsure]] <= times_ns[unsure]]
+            found[unsure] = self._parent[found[unsure]]
+            unsure = unsure[found[unsure] != NO_RANGE]
+        return found
+
+    def path_at(self, time_ns: int) -> list[str]:
+        """Names from the outermost range to the innermost."""
+        row, names = int(self.innermost_at(np.array([time_ns]))[0]), []
+        while row != NO_RANGE:
+            names.append(self.ranges["name"][row])
+            row = int(self._parent[row])
+        return names[::-1]
+
+    @cached_property
+    def depth(self) -> Ints:
+        depth, above = (self._parent != NO_RANGE).astype(np.int64), self._parent.copy()
+        while len(rows := np.flatnonzero(above != NO_RANGE)):
+            depth[rows] += depth[above[rows]]
+            above[rows] = above[above[rows]]
+        return depth
+
+    @cached_property
+    def flat(self) -> Spans:
+        """The thread's annotated time, tagged with the row of the innermost range."""
+        edges_ns = np.unique(np.concatenate([self._start_ns, self._end_ns]))
+        spans = Spans.of(edges_ns[:-1], edges_ns[1:], self.innermost_at(edges_ns[:-1]))
+        return spans[spans.tag != NO_RANGE]

@@ -1,0 +1,107 @@
+"""Separate kinds of work in one run: training and validation, prefill and decode."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose import patterns
+from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
+from nsys_diagnose.timeline.loops import Loop, find_loop
+from nsys_diagnose.timeline.periods import takes_turns
+from nsys_diagnose.timeline.sequence import MIN_LIKENESS, Sequence, likeness
+
+MAX_PHASES = 6  # more kinds of step than this are noise to a reader
+MAX_WORK_RATIO = 3  # a step with this many times the kernel time, in other kernels, is another kind (prefill)
+MIN_PHASE_SHARE = 0.02  # of the run; smaller phases are outlier steps
+MAX_DISTINCT_STEPS = 2_000  # with more kinds of step than this, shapes vary freely and there are no phases to find
+
+
+@dataclass(frozen=True)
+class PhaseSpans:
+    name: str
+    spans: Spans
+    step_count: int | None
+
+
+def _on_gpu(sequence: Sequence, firsts: Ints, lasts: Ints) -> Spans:
+    """Runs of kernels as GPU time. Each run owns the idle time before it: the GPU was waiting for that run."""
+    reach_ns = np.maximum.accumulate(column(sequence.kernels, "end_ns"))
+    edges_ns = np.append(column(sequence.kernels, "start_ns").min(), reach_ns)
+    return Spans.union(edges_ns[firsts], edges_ns[lasts])
+
+
+def _named(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[PhaseSpans]:
+    found = []
+    ranges = patterns.named(ranges, "label", patterns.PHASE_RANGE)
+    for (label,), own in ranges.sort("label", maintain_order=True).group_by("label", maintain_order=True):
+        host = Spans.cover(own)
+        firsts, lasts = (np.searchsorted(sequence.launch_ns, times_ns) for times_ns in (host.start_ns, host.end_ns))
+        spans = _on_gpu(sequence, firsts, lasts)
+        steps = int(host.contains(sequence.launch_ns[loop.cuts]).sum()) if loop else 0
+        if len(spans):
+            found.append(PhaseSpans(label, spans, steps or None))
+    # `generate` around `prefill` and `decode` is their sum, not a phase of its own.
+    found.sort(key=lambda phase: phase.spans.total_ns)
+    kept: list[PhaseSpans] = []
+    for phase in found:
+        if not any(len(phase.spans & inner.spans) for inner in kept):
+            kept.append(phase)
+    return kept
+
+
+def _same_kind(sequence_codes: Ints, time_ns: Ints, ours: slice, theirs: slice) -> bool:
+    if likeness(sequence_codes[ours], sequence_codes[theirs]) < MIN_LIKENESS:
+        return False
+    less, more = sorted((ours, theirs), key=lambda rows: int(time_ns[rows].sum()))
+    foreign_ns = time_ns[more][~np.isin(sequence_codes[more], sequence_codes[less])].sum()
+    return bool(foreign_ns < (MAX_WORK_RATIO - 1) * time_ns[less].sum())
+
+
+def _cuts(sequence: Sequence, ranges: pl.DataFrame, loop: Loop) -> tuple[Ints, Ints]:
+    """The first and last position of each step: the main loop's, and those of loops before and after it."""
+    firsts, ends = [loop.cuts], [min(int(loop.cuts[-1]) + loop.period.length, len(sequence))]
+    for first, last in ((0, int(loop.cuts[0])), (ends[0], len(sequence))):
+        side = sequence.between(first, last)
+        if (other := find_loop(side, ranges.clear())) and takes_turns(side, other.period):
+            firsts.append(other.cuts + first)
+            ends.append(min(int(firsts[-1][-1]) + other.period.length, last))
+    lasts = [np.append(own[1:], end) for own, end in zip(firsts, ends, strict=True)]
+    return np.concatenate(firsts), np.concatenate(lasts)
+
+
+def _by_content(sequence: Sequence, ranges: pl.DataFrame, loop: Loop) -> list[PhaseSpans]:
+    firsts, lasts = _cuts(sequence, ranges, loop)
+    distinct = [rows for _, rows in groups(sequence.fingerprints(firsts, lasts))]
+    if len(distinct) > MAX_DISTINCT_STEPS:
+        return []
+    codes, time_ns = sequence.codes, sequence.time_ns
+    kinds: list[tuple[slice, list[Ints]]] = []
+    for rows in sorted(distinct, key=lambda rows: (-int((lasts - firsts)[rows].sum()), rows[0])):
+        step = slice(firsts[rows[0]], lasts[rows[0]])
+        if members := next((members for model, members in kinds if _same_kind(codes, time_ns, step, model)), None):
+            members.append(rows)
+        elif len(kinds) < MAX_PHASES:
+            kinds.append((step, [rows]))
+    found = []
+    for number, (model, members) in enumerate(kinds):
+        rows = np.sort(np.concatenate(members))
+        if len(rows) == 1 and likeness(codes[model], codes[kinds[0][0]]) < MIN_LIKENESS:
+            continue  # a single odd step is warm-up or an outlier; a single prefill still resembles its decodes
+        name = f"{'main loop' if number == 0 else f'other work {number}'} ({model.stop - model.start:,} kernels a step)"
+        found.append(PhaseSpans(name, _on_gpu(sequence, firsts[rows], lasts[rows]), len(rows)))
+    return found
+
+
+def find_phases(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[PhaseSpans]:
+    """In order of first appearance. Empty where the run does one kind of work."""
+    if not len(sequence):
+        return []
+    ranges = sequence.own(ranges)
+    phases = _named(sequence, ranges, loop)
+    if len(phases) < 2 and loop:
+        phases = _by_content(sequence, ranges, loop)
+    total_ns = sum(phase.spans.total_ns for phase in phases)
+    phases = [phase for phase in phases if phase.spans.total_ns > MIN_PHASE_SHARE * total_ns]
+    phases = sorted(phases, key=lambda phase: -phase.spans.total_ns)[:MAX_PHASES]
+    return sorted(phases, key=lambda phase: phase.spans.start_ns[0]) if len(phases) > 1 else []

@@ -1,0 +1,182 @@
+"""What each fix does to the graph, on a cautious, an expected and a hopeful view of how well it works."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.fixes import Fix, FixKind
+from nsys_diagnose.kernels.names import short_names
+from nsys_diagnose.timeline.build import Timeline
+from nsys_diagnose.timeline.intervals import Flags, among, column
+from nsys_diagnose.timeline.replay.edges import PARTS, EdgeKind
+from nsys_diagnose.timeline.replay.graph import Floats, Graph
+from nsys_diagnose.timeline.sites import sync_sites
+from nsys_diagnose.timeline.transfers import pinned_rate
+from nsys_diagnose.trace import COMPUTE_KINDS, CallKind, OpKind
+from nsys_diagnose.units import SECOND, US
+
+COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte
+GRAPH_LAUNCH_NS = 10 * US  # from cudaGraphLaunch to the graph's first kernel, beyond a plain launch
+
+_KINDS = {
+    "h2d": (OpKind.H2D,),
+    "d2h": (OpKind.D2H,),
+    "comm": (OpKind.COLLECTIVE, OpKind.PEER),
+    "d2d": (OpKind.DEVICE_COPY, OpKind.MEMSET),
+}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    left_over: float
+    """The share of some host time that remains after a fix that is meant to remove it."""
+    uncaptured: float
+    """The share of dispatch that remains outside a CUDA graph."""
+    graph_gap_ns: float
+    """Between two kernels of a graph, at most."""
+    exposed: float
+    """The share of a transfer that still holds up compute after it is overlapped."""
+    assumed_rate: float
+    """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
+    cautious: bool = False
+    """Whether event waits without a record are taken to wait for every other stream."""
+    hopeful: bool = False
+    """Whether loader workers are taken to keep pace with a faster consumer."""
+
+
+CAUTIOUS = Outlook(left_over=0.1, uncaptured=0.2, graph_gap_ns=math.inf, exposed=0.3, assumed_rate=0.5, cautious=True)
+EXPECTED = Outlook(left_over=0, uncaptured=0, graph_gap_ns=1_000, exposed=0, assumed_rate=1)
+HOPEFUL = Outlook(left_over=0, uncaptured=0, graph_gap_ns=200, exposed=0, assumed_rate=1.1, hopeful=True)
+
+
+@dataclass
+class State:
+    """The graph's numbers, as changed so far."""
+
+    run_ns: Floats
+    exposed: Floats
+    """The share of each operation's time that holds up what depends on it."""
+    parts: dict[str, Floats]
+    enabled: Flags
+    hidden_host_ns: float = 0.0
+
+    def weights_ns(self, graph: Graph) -> Floats:
+        work_ns = np.append(self.run_ns * self.exposed, 0.0)[column(graph.edges, "op")]  # NO_OP takes the 0
+        return np.where(self.enabled, work_ns + sum(self.parts.values()), -np.inf)
+
+
+class Changer:
+    def __init__(self, timeline: Timeline, graph: Graph) -> None:
+        self._timeline, self._graph = timeline, graph
+        self._ops, self._kind = graph.sample.ops, column(graph.edges, "kind")
+        self._waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
+        call = column(graph.edges, "call")[self._waits]
+        self.sites = sync_sites(timeline, call).with_columns(
+            frees=column(timeline.trace.calls, "kind")[call] == CallKind.FREE
+        )
+        """One row for each WAIT edge."""
+
+    def apply(self, fixes: tuple[Fix, ...], outlook: Outlook) -> State:
+        edges = self._graph.edges
+        state = State(
+            run_ns=self._graph.run_ns.astype(np.float64),
+            exposed=np.ones(self._ops.height),
+            parts={name: edges[name].to_numpy().copy() for name in PARTS},
+            enabled=(self._kind != EdgeKind.GUESS) | outlook.cautious,
+        )
+        if outlook.hopeful:
+            state.enabled &= self._kind != EdgeKind.ARRIVAL
+        else:
+            state.parts["data"] -= edges["waiting"].to_numpy()
+        for fix in fixes:
+            self._apply(state, fix, outlook)
+        return state
+
+    def kernels(self, text: str) -> Flags:
+        """The sample's kernels whose full or short name holds `text`."""
+        chosen = among(column(self._ops, "kind"), COMPUTE_KINDS)
+        if not text:
+            return chosen
+        shorts = short_names(self._ops["name"].dtype.categories)  # type: ignore[attr-defined]
+        exact = [full for full, short in shorts.items() if text in (full, short)]
+        names = exact or [full for full, short in shorts.items() if text.lower() in f"{full} {short}".lower()]
+        flags: Flags = chosen & self._ops["name"].is_in(names).to_numpy()
+        return flags
+
+    def syncs(self, text: str) -> pl.Expr:
+        return ~pl.col("frees") & pl.col("site").str.to_lowercase().str.contains(text.lower(), literal=True)
+
+    def _of(self, target: str) -> Flags:
+        return among(column(self._ops, "kind"), _KINDS[target])
+
+    def _unblock(self, state: State, which: pl.Expr) -> None:
+        state.enabled[self._waits[self.sites.select(which.fill_null(False)).to_series().to_numpy()]] = False
+
+    def _apply(self, state: State, fix: Fix, outlook: Outlook) -> None:
+        left = outlook.left_over if math.isinf(fix.factor) else 1 / fix.factor
+        match fix.kind:
+            case FixKind.KERNELS:
+                state.run_ns[self.kernels(fix.target)] *= left
+            case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
+                state.run_ns[self._of(fix.kind)] *= left
+                if fix.kind in state.parts:
+                    state.parts[fix.kind] *= left
+            case FixKind.DATA | FixKind.HOST | FixKind.INIT:
+                state.parts[fix.kind] *= left
+            case FixKind.ALLOC:
+                state.parts["alloc"] *= left
+                self._unblock(state, pl.col("frees"))
+            case FixKind.SYNC:
+                self._unblock(state, self.syncs(fix.target))
+            case FixKind.GRAPH:
+                self._capture(state, outlook)
+            case FixKind.PIN:
+                for target in filter(fix.covers, ("h2d", "d2h")):
+                    self._pin(state, target, outlook)
+            case FixKind.OVERLAP:
+                for target in filter(fix.covers, ("h2d", "d2h", "comm")):
+                    self._overlap(state, target, outlook)
+
+    def _capture(self, state: State, outlook: Outlook) -> None:
+        edges = self._graph.edges
+        inside = edges["capturable"].to_numpy()
+        on_host = self._kind == EdgeKind.HOST
+        state.parts["dispatch"][inside] *= outlook.uncaptured
+        state.parts["latency"][inside] = np.minimum(state.parts["latency"][inside], outlook.graph_gap_ns)
+        # Each run of launches becomes one graph launch.
+        opens = np.isin(column(edges, "target"), column(edges, "source")[inside & on_host]) & on_host & ~inside
+        state.parts["dispatch"][opens] += 0 if outlook.hopeful else GRAPH_LAUNCH_NS
+
+    def _pin(self, state: State, target: str, outlook: Outlook) -> None:
+        pageable = self._of(target) & self._ops["pageable"].to_numpy()
+        for gpu in self._timeline.gpus:
+            if (own := pageable & (column(self._ops, "gpu") == gpu.index)).any():
+                rate, measured = pinned_rate(gpu)
+                rate *= 1 if measured else outlook.assumed_rate
+                pinned_ns = COPY_SETUP_NS + column(self._ops, "size_bytes")[own] / rate * SECOND
+                state.run_ns[own] = np.minimum(state.run_ns[own], pinned_ns)
+        if pageable.any():
+            state.parts[target] *= 0
+            if target == "h2d":  # the host needs a download's bytes, but not to see an upload finish
+                self._unblock(state, pl.col("copy") == OpKind.H2D)
+
+    def _overlap(self, state: State, target: str, outlook: Outlook) -> None:
+        state.exposed[self._of(target)] = outlook.exposed
+        if target == "comm":
+            host_ns = state.parts["comm"].sum() / len(self._graph.sample.spans)
+            state.hidden_host_ns = max(state.hidden_host_ns, float(host_ns))
+            state.parts["comm"] *= outlook.exposed
+            return
+        # Only pinned memory can be copied beside compute.
+        self._pin(state, target, outlook)
+        if target == "h2d":
+            self._unblock(state, pl.col("copy") == OpKind.H2D)
+
+    def floor_ns(self, state: State, gpu: int) -> float:
+        """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
+        hidden = (state.exposed < 1) & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+        return max(state.hidden_host_ns, *(float(state.run_ns[hidden & self._of(target)].sum()) for target in _KINDS))
+
+

@@ -1,0 +1,96 @@
+"""Assemble a sample's dependency graph, and run it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nsys_diagnose.timeline.build import Timeline
+from nsys_diagnose.timeline.intervals import Ints, column, groups
+from nsys_diagnose.timeline.launches import stream_keys
+from nsys_diagnose.timeline.replay.device_edges import device_edges, partners
+from nsys_diagnose.timeline.replay.edges import ORIGIN, EdgeKind, edges, op_node
+from nsys_diagnose.timeline.replay.host_edges import host_graph
+from nsys_diagnose.timeline.replay.sample import Sample
+from nsys_diagnose.timeline.waits import NO_OP
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Graph:
+    sample: Sample
+    edges: pl.DataFrame
+    """Sorted so that every edge into a node comes before every edge out of it."""
+    node_ns: Ints
+    """When each node happened in the trace."""
+    run_node: Ints
+    """For each operation, the node from which its own work runs: its start, or its partners' arrival."""
+    run_ns: Ints
+    """How long that work took."""
+    issue_node: Ints
+
+
+def _anchors(sample: Sample, found: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
+    """What came before the sample is history: nothing starts sooner than it let."""
+    ops = sample.ops
+    start_ns = column(ops, "start_ns")
+    earliest_ns = np.array([sample.spans[gpu].start_ns for gpu in ops["gpu"]], dtype=np.int64)
+    free = np.ones(ops.height, dtype=np.bool_)
+    targets = column(found, "target")
+    free[targets[targets <= ops.height] - 1] = False
+    firsts = np.array([rows[0] for _, rows in groups(stream_keys(ops) * 64 + column(ops, "gpu"))], dtype=np.int64)
+    rows = np.union1d(firsts, np.flatnonzero(free))
+    return edges(EdgeKind.FIXED, ORIGIN, op_node(rows), other=np.where(free, start_ns, earliest_ns)[rows] - origin_ns)
+
+
+def build_graph(timeline: Timeline, sample: Sample) -> Graph:
+    ops = sample.ops
+    start_ns, origin_ns = column(ops, "start_ns"), min(span.start_ns for span in sample.spans.values())
+    host = host_graph(timeline, ops, origin_ns)
+    node_ns = np.concatenate([[origin_ns], start_ns, column(host.events, "time_ns")])
+    found = pl.concat([*device_edges(timeline, ops, host.issue_node, node_ns), *host.edges])
+    found = pl.concat([found, _anchors(sample, found.filter(pl.col("kind") != EdgeKind.GUESS), origin_ns)])
+
+    # A collective's duration is mostly waiting for the other ranks, and a wait is an edge.
+    ours, theirs = partners(ops)
+    met_ns = start_ns.copy()
+    np.maximum.at(met_ns, ours, start_ns[theirs])
+    meeting = np.unique(ours)
+    run_node = op_node(np.arange(ops.height))
+    run_node[meeting] = len(node_ns) + np.arange(len(meeting))
+    node_ns = np.append(node_ns, met_ns[meeting])
+    op = column(found, "op")
+    found = pl.concat(
+        [
+            found.with_columns(source=np.where(op == NO_OP, column(found, "source"), run_node[op])),
+            edges(EdgeKind.RENDEZVOUS, op_node(np.append(meeting, theirs)), run_node[np.append(meeting, ours)]),
+        ]
+    )
+
+    # The trace is itself a valid schedule, so its order is a topological one. An edge against it is wrong.
+    rank = np.empty(len(node_ns), dtype=np.int64)
+    rank[np.append(ORIGIN, np.argsort(node_ns[1:], kind="stable") + 1)] = np.arange(len(node_ns))
+    source, target = rank[column(found, "source")], rank[column(found, "target")]
+    kept = np.flatnonzero(source < target)
+    found = found[kept[np.argsort(target[kept], kind="stable")]]
+    return Graph(sample, found, node_ns, run_node, column(ops, "end_ns") - met_ns, host.issue_node)
+
+
+class Scheduler:
+    """The earliest time of every node, for any weights on a graph's edges."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._sources, self._targets = graph.edges["source"].to_list(), graph.edges["target"].to_list()
+        self._node_count = len(graph.node_ns)
+
+    def run(self, weights_ns: Floats) -> Floats:
+        """Times since the origin. A weight of minus infinity takes its edge out."""
+        times = [-np.inf] * self._node_count
+        times[ORIGIN] = 0.0
+        for source, target, weight in zip(self._sources, self._targets, weights_ns.tolist(), strict=True):
+            time = times[source] + weight
+            if time > times[target]:
+                times[target] = time
+        return np.array(times)

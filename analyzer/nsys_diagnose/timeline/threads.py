@@ -1,0 +1,73 @@
+"""Host threads as a reader thinks of them: who works with whom, and where in the program each one is."""
+
+from collections import Counter
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.timeline.intervals import Ints, Spans, groups
+from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.timeline.nesting import NO_RANGE, Nest
+from nsys_diagnose.trace import Trace
+
+
+class Threads:
+    """Threads that launch mostly on one stream take turns at one job, as PyTorch's main and backward threads do.
+
+    We call them a team: an NVTX range on one of them describes what the others launch meanwhile.
+    """
+
+    def __init__(self, trace: Trace, ops: pl.DataFrame) -> None:
+        self._ranges = trace.ranges
+        self._nests: dict[tuple[int, bool], Nest] = {}
+        launches = ops.select("pid", "stream", "call").filter(pl.col("call") != NO_CALL)
+        launches = launches.with_columns(thread=trace.calls["thread"].gather(launches["call"]))
+        usual = (
+            launches.group_by("thread", "pid", "stream")
+            .agg(pl.len(), pl.col("call").min())
+            .sort("len", "call", descending=[True, False])
+            .unique("thread", keep="first")
+            .sort("call")
+        )
+        self.teams: list[list[int]] = usual.group_by("pid", "stream", maintain_order=True).agg("thread")["thread"].to_list()
+        """In order of their first launch, as are the threads in each."""
+        self._team_of = {thread: team for team in self.teams for thread in team}
+
+    def team(self, thread: int) -> list[int]:
+        """`thread`, then its team-mates."""
+        return [thread, *(mate for mate in self._team_of.get(thread, ()) if mate != thread)]
+
+    def nest(self, thread: int, *, library: bool = True) -> Nest:
+        """Without `library`, only the program's own ranges."""
+        if (thread, library) not in self._nests:
+            self._nests[thread, library] = Nest(self._ranges.filter(~pl.col("library") | library, thread=thread))
+        return self._nests[thread, library]
+
+    def path_at(self, thread: int, time_ns: int) -> list[str]:
+        return next((path for mate in self.team(thread) if (path := self.nest(mate).path_at(time_ns))), [])
+
+    def labels_at(self, thread: Ints, times_ns: Ints) -> pl.Series:
+        """The innermost of the program's own ranges at each thread and time, or null."""
+        labels = pl.repeat(None, len(times_ns), dtype=pl.String, eager=True)
+        for own_thread, rows in groups(thread):
+            for mate in self.team(own_thread):
+                nest = self.nest(mate, library=False)
+                found = nest.innermost_at(times_ns[rows])
+                if (inside := found != NO_RANGE).any():
+                    labels = labels.scatter(rows[inside], nest.ranges["label"].gather(found[inside]))
+                    rows = rows[~inside]
+        return labels
+
+    def time_by_label(self, thread: int, spans: Spans) -> Counter[str]:
+        """How `spans` of a thread's time divide among the innermost of the program's own ranges."""
+        found: Counter[str] = Counter()
+        for mate in self.team(thread):
+            nest = self.nest(mate, library=False)
+            if len(pieces := nest.flat & spans):
+                time_ns = np.bincount(pieces.tag, pieces.length_ns, nest.ranges.height).astype(np.int64)
+                totals = nest.ranges.select("label", time_ns=pl.Series(time_ns)).group_by("label").sum()
+                found.update({label: total_ns for label, total_ns in totals.iter_rows() if total_ns})
+                spans -= nest.flat
+        return found
+
+

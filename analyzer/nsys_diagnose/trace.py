@@ -1,0 +1,122 @@
+"""A capture in our own terms. Readers produce it; nothing after them knows NVIDIA's names.
+
+Times are Int64 nanoseconds since the capture began. A `thread` is `pid * THREADS_PER_PID + tid`.
+Every frame is sorted by `start_ns`, and its rows have `end_ns >= start_ns`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import polars as pl
+
+THREADS_PER_PID = 1 << 24
+
+
+class OpKind(IntEnum):
+    KERNEL = 0
+    GRAPH = 1
+    COLLECTIVE = 2
+    H2D = 3
+    D2H = 4
+    PEER = 5
+    MIGRATION = 6
+    DEVICE_COPY = 7
+    MEMSET = 8
+
+
+COMPUTE_KINDS = (OpKind.KERNEL, OpKind.GRAPH)
+KERNEL_KINDS = (OpKind.KERNEL, OpKind.COLLECTIVE)
+HOST_COPY_KINDS = (OpKind.H2D, OpKind.D2H)
+
+
+class CallKind(IntEnum):
+    OTHER = 0
+    LAUNCH = 1
+    COPY = 2
+    ASYNC_COPY = 3
+    MEMSET = 4
+    DEVICE_SYNC = 5
+    STREAM_SYNC = 6
+    EVENT_SYNC = 7
+    EVENT_RECORD = 8
+    STREAM_WAIT = 9
+    ALLOCATE = 10
+    FREE = 11
+    INITIALIZE = 12
+    CAPTURE_BEGIN = 13
+    CAPTURE_END = 14
+
+
+SYNC_KINDS = (CallKind.DEVICE_SYNC, CallKind.STREAM_SYNC, CallKind.EVENT_SYNC)
+ISSUE_KINDS = (CallKind.LAUNCH, CallKind.COPY, CallKind.ASYNC_COPY, CallKind.MEMSET)
+
+
+class OsKind(IntEnum):
+    OTHER = 0
+    WAIT = 1
+    READ = 2
+    WRITE = 3
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One physical GPU. Any property can be missing from an export."""
+
+    key: str
+    ordinal: int
+    rank: int | None = None
+    name: str | None = None
+    sm_count: int | None = None
+    clock_hz: int | None = None
+    memory_bytes_per_s: int | None = None
+
+
+class Frame(NamedTuple):
+    function: str
+    place: str
+    """A source file and line, or a binary's name."""
+    library: bool | None
+    """Whether it is third-party code. None where only its name can tell."""
+
+
+Stack = tuple[Frame, ...]
+"""The innermost frame first."""
+
+
+class Stacks(Protocol):
+    """Call stacks, fetched on demand. Samples have start_ns, thread and stack (an id), sorted by time."""
+
+    def cpu_samples(self) -> pl.DataFrame: ...
+    def python_samples(self) -> pl.DataFrame: ...
+    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]: ...
+    def python_stacks(self, ids: Sequence[int]) -> list[Stack]: ...
+    def call_stacks(self, calls: pl.DataFrame) -> list[Stack]: ...
+
+
+@dataclass(frozen=True)
+class Trace:
+    gpus: tuple[Gpu, ...]
+    ops: pl.DataFrame
+    """GPU work: start_ns, end_ns, gpu (index into `gpus`), pid, stream, correlation, kind (OpKind),
+    name, size_bytes (0 for kernels), pageable (the host side of a copy is not pinned)."""
+    calls: pl.DataFrame
+    """CUDA API calls, one per correlation id: start_ns, end_ns, thread, correlation, name, kind (CallKind), failed."""
+    stream_refs: pl.DataFrame
+    """What a sync, event record or stream wait acted on: pid, correlation, gpu, stream, event, event_use."""
+    ranges: pl.DataFrame
+    """NVTX: start_ns, end_ns, thread, name, label (the name less its counters), library (not the program's own)."""
+    os_calls: pl.DataFrame
+    """start_ns, end_ns, thread, name, kind (OsKind)."""
+    mpi_calls: pl.DataFrame
+    """start_ns, end_ns, thread, name."""
+    overhead: pl.DataFrame
+    """start_ns, end_ns, thread, name, setup (the program's own loading or JIT, not the profiler's cost)."""
+    faults: pl.DataFrame
+    """GPU page faults: start_ns, end_ns, gpu."""
+    stacks: Stacks
+    dropped_rows: dict[str, int]
+    """Rows left out because their times or ids were unusable, by table."""
+    exporter_version: str | None
+    cpu_cores: int | None
