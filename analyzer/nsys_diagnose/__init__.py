@@ -1,0 +1,32 @@
+"""Find out why a GPU sat idle. The names in `__all__` are the public API; all else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nsys_diagnose._version import __version__
+from nsys_diagnose.errors import DiagnoseError, InputError, OptionError, OutputError
+
+if TYPE_CHECKING:
+    from nsys_diagnose.api import diagnose
+    from nsys_diagnose.result import Diagnosis, Finding, Speedup
+
+__all__ = [
+    "DiagnoseError",
+    "Diagnosis",
+    "Finding",
+    "InputError",
+    "OptionError",
+    "OutputError",
+    "Speedup",
+    "__version__",
+    "diagnose",
+]
+
+# Imported on first use, so that `--help` does not wait for polars.
+_HOMES = {"diagnose": "api", "Diagnosis": "result", "Finding": "result", "Speedup": "result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -29,14 +29,18 @@ NOT_LOADER_RANGE = (
 STEP_RANGE = r"(^|[^a-z])(train(ing)?|profiler|time|global|mini)?[ _]?(step|iter|iteration|batch)[^a-z]*$"
 STEP_PART_RANGE = rf"{LOADER_RANGE}|{NOT_LOADER_RANGE}|copy|micro"
 # These repeat inside one step, or within a library, whether or not the program has a loop.
-NOT_STEP_RANGE = (
-    r"::|layer|block|attention|attn|softmax|matmul|^nccl|^p?mpi[_:]|^cu(blas|dnn|fft)|^xla|^\[dali\]"
-)
+NOT_STEP_RANGE = r"::|layer|block|attention|attn|softmax|matmul|^nccl|^p?mpi[_:]|^cu(blas|dnn|fft)|^xla|^\[dali\]"
 SINGLE_PASS_RANGE = r"(^|[^a-z])(forward|backward|fwd|bwd|prefill)($|[^a-z])"
 PHASE_RANGE = (
     r"^(train(ing)?|val(id(ate|ation)?)?|eval(uat(e|ion))?|test(ing)?|prefill|decod(e|ing)|inference|warm[ _-]?up)"
     r"([ _-]?(step|loop|epoch|phase|batch))?[^a-z]*$"
 )
+# What a program does every so many steps, by the names of its ranges.
+OCCASIONAL_WORK = {
+    "a checkpoint": r"checkpoint|ckpt|(^|[^a-z])sav(e|ing)",
+    "evaluation": r"(^|[^a-z])(eval|valid|val$|val[^a-z]|test)",
+    "garbage collection": r"(^|[^a-z])gc($|[^a-z])|garbage",
+}
 
 FRAMEWORK_NAMES = {
     "PyTorch": r"\bat::|\bc10::|^triton_(poi|red|per|tem)_|^aten::",

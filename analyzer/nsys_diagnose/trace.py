@@ -118,5 +118,6 @@ class Trace:
     stacks: Stacks
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""
+    uses_managed_memory: bool
     exporter_version: str | None
     cpu_cores: int | None

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 _ANONYMOUS = re.compile(r"(\(anonymous namespace\)|<?unnamed>)::")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 # Wrappers whose own name says nothing: the operation is in their template arguments.
-_GENERIC = re.compile(r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel)$", re.I)
+_GENERIC = re.compile(
+    r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel)$", re.I
+)
 _PLUMBING = re.compile(
     r"^(gpu_\w*kernel\w*|\w*TensorIterator\w*|[AB]?(Unary|Binary)Functor|ReduceOp|func_wrapper_t|\w*ListMetadata"
     r"|\w*OffsetCalculator|(Load|Store)With\w+|BinaryOp\w+Functor|operator|lambda|instance|unsigned|double|float"

@@ -54,7 +54,7 @@ def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
     # Sorting on several columns is slow, so only the tied rows get it.
     keys = ["start_ns", "end_ns", *ties]
     order = frame[rows].select(pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])).to_series()
-    return frame[pl.int_range(frame.height, dtype=rows.dtype, eager=True).scatter(rows, rows.gather(order))]
+    return frame[pl.int_range(frame.height, dtype=pl.UInt32, eager=True).scatter(rows, rows.gather(order))]
 
 
 class Export:

@@ -30,12 +30,13 @@ def read_trace(path: Path) -> Trace:
         return frame.with_columns(gpu=gpu).drop("ordinal")
 
     ops = in_time_order(on_gpu(ops), "gpu", "kind", "name", "stream")
+    calls = nsys_host.read_calls(export)
     version = export.setting(("META_DATA_EXPORT", "EXPORT_META_DATA"), "EXPORT_PRODUCT_VERSION")
     cores = _matching(r"[1-9]\d{0,4}", export.setting(("TARGET_INFO_SYSTEM_ENV",), "CpuCores"))
     return Trace(
         gpus=gpus,
         ops=ops,
-        calls=nsys_host.read_calls(export),
+        calls=calls,
         stream_refs=on_gpu(nsys_device.read_stream_refs(export)),
         ranges=ranges,
         os_calls=nsys_host.read_os_calls(export),
@@ -44,6 +45,7 @@ def read_trace(path: Path) -> Trace:
         faults=in_time_order(on_gpu(nsys_device.read_faults(export)).drop("pid")),
         stacks=ExportStacks(export),
         dropped_rows=dict(export.dropped_rows),
+        uses_managed_memory=any(name.endswith("Managed") for name in calls["name"].unique()),
         exporter_version=_matching(r"\d{4}(\.\d+){1,3}", version),
         cpu_cores=int(cores) if cores else None,
     )

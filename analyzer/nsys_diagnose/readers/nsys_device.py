@@ -55,7 +55,9 @@ def read_ops(export: Export) -> pl.DataFrame:
         read("MEMCPY", {**size, **ends}), pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY))
     )
     host_side = pl.when(pl.col("kind") == OpKind.H2D).then("source").when(pl.col("kind") == OpKind.D2H).then("target")
-    name_column = "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
+    name_column = (
+        "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
+    )
     ops = pl.concat(
         [
             read("KERNEL", {"name": (name_column, pl.Int32)}),

@@ -48,7 +48,8 @@ def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) ->
     """`users` has the pid and ordinal of each user of a GPU. Returns the GPUs, and `users` with their `gpu`."""
     properties = _properties(export)
     mapping = export.file.read(
-        "TARGET_INFO_CUDA_DEVICE", {"pid": ("pid", pl.Int64), "ordinal": ("cudaId", pl.Int64), "id": ("gpuId", pl.Int64)}
+        "TARGET_INFO_CUDA_DEVICE",
+        {"pid": ("pid", pl.Int64), "ordinal": ("cudaId", pl.Int64), "id": ("gpuId", pl.Int64)},
     ).drop_nulls()
     mapped = {(pid, ordinal): identity for pid, ordinal, identity in mapping.iter_rows()}
     by_ordinal = {row["ordinal"]: row["id"] for row in reversed(properties)}

@@ -22,7 +22,13 @@ _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
 _NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT forms
 _NVTX_THREAD_NAME = 39
 _OPERATOR_SUFFIX = r", (seq|op_id|sizes) = .*"  # what PyTorch appends to the ranges that it emits for operators
-_MPI_TABLES = ("MPI_P2P_EVENTS", "MPI_COLLECTIVES_EVENTS", "MPI_START_WAIT_EVENTS", "MPI_OTHER_EVENTS", "MPI_RMA_EVENTS")
+_MPI_TABLES = (
+    "MPI_P2P_EVENTS",
+    "MPI_COLLECTIVES_EVENTS",
+    "MPI_START_WAIT_EVENTS",
+    "MPI_OTHER_EVENTS",
+    "MPI_RMA_EVENTS",
+)
 # The overhead tables also hold the program's own loading, and launches that waited for room in the queue.
 _SETUP_OVERHEAD = r"module loading|function loading|^dl(open|close)|compil|\bjit\b"
 _NOT_OVERHEAD = r"command buffer full"
@@ -64,7 +70,9 @@ def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
     if dropped := closed.height - ranges.height:
         export.dropped_rows["NVTX_EVENTS"] += dropped
     label = pl.col("name").str.replace(_OPERATOR_SUFFIX, "").str.replace_all(r"\b\d+\b|\d+$", "#")
-    library = (pl.col("domain").fill_null(0) != 0) | pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::")
+    library = (pl.col("domain").fill_null(0) != 0) | pl.col("name").str.contains(
+        f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"
+    )
     ranges = ranges.select(*TIMES, "thread", "name", label=label.str.replace_all(r"_\d+", "_#"), library=library)
     return in_time_order(ranges, "thread", "name"), rows.filter(type=_NVTX_THREAD_NAME).select("thread", "name")
 

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import polars as pl
 
 from nsys_diagnose.readers.export import THREAD, Export, unpack_ids
+from nsys_diagnose.readers.sqlite_file import Columns
 from nsys_diagnose.trace import Frame, Stack
 
 _PYTHON_SAMPLE = "Python Periodic Sampling"
-_START = {"start_ns": ("start", pl.Int64)}
+_START: Columns = {"start_ns": ("start", pl.Int64)}
 
 
 def _file_name(path: str) -> str:
@@ -30,14 +31,14 @@ class ExportStacks:
         self._export = export
 
     def cpu_samples(self) -> pl.DataFrame:
-        columns = {**_START, **THREAD, "stack": ("id", pl.Int64), "on_cpu": ("cpuCycles", pl.Int64)}
+        columns: Columns = {**_START, **THREAD, "stack": ("id", pl.Int64), "on_cpu": ("cpuCycles", pl.Int64)}
         samples = self._export.file.read("COMPOSITE_EVENTS", columns, unpack_ids)
         # The same table holds the stacks of threads as they go to sleep, which are not samples of CPU time.
         return samples.filter(pl.col("on_cpu").fill_null(1) != 0).drop("on_cpu").drop_nulls().sort("start_ns", "thread")
 
     def python_samples(self) -> pl.DataFrame:
         file = self._export.file
-        columns = {**_START, **THREAD, "stack": ("rowid", pl.Int64)}
+        columns: Columns = {**_START, **THREAD, "stack": ("rowid", pl.Int64)}
         if not {"jsonText", "jsonTextId"} <= file.columns("NVTX_EVENTS"):
             return file.read("", columns)
         has_json = "eventType = 34 AND coalesce(jsonText, jsonTextId) IS NOT NULL"
@@ -83,8 +84,10 @@ class ExportStacks:
         file = self._export.file
         if "CUDA_CALLCHAINS" not in file.tables:
             return []
-        columns = {**THREAD, "correlation": ("correlationId", pl.UInt32), "stack": ("callchainId", pl.Int64)}
-        rows = unpack_ids(file.lookup("CUPTI_ACTIVITY_KIND_RUNTIME", columns, "correlationId", calls["correlation"].to_list()))
+        columns: Columns = {**THREAD, "correlation": ("correlationId", pl.UInt32), "stack": ("callchainId", pl.Int64)}
+        rows = unpack_ids(
+            file.lookup("CUPTI_ACTIVITY_KIND_RUNTIME", columns, "correlationId", calls["correlation"].to_list())
+        )
         ids = rows.join(calls, on=["thread", "correlation"], how="semi")["stack"].drop_nulls().to_list()
         stacks = self._chains("CUDA_CALLCHAINS", ids)
         return [stacks[stack] for stack in ids if stack in stacks]

@@ -76,13 +76,17 @@ class SqliteFile:
         `shape` runs on each chunk as it arrives, so wide rows never exist for the whole table at once.
         """
         ranges = self._row_ranges(table) if self.columns(table) else []
-        return self._select(table, columns, shape, [f"rowid BETWEEN {low} AND {high} AND {where}" for low, high in ranges])
+        return self._select(
+            table, columns, shape, [f"rowid BETWEEN {low} AND {high} AND {where}" for low, high in ranges]
+        )
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
         """As `read`, for the few rows whose `key` is among `values`."""
         listed = ",".join(str(int(value)) for value in sorted(set(values)))
         usable = listed and key in self.columns(table) | {"rowid"}
-        return self._select(table, columns, lambda chunk: chunk, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else [])
+        return self._select(
+            table, columns, lambda chunk: chunk, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else []
+        )
 
     def _select(self, table: str, columns: Columns, shape: Shape, conditions: list[str]) -> pl.DataFrame:
         present = self.columns(table)

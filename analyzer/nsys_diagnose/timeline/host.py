@@ -16,6 +16,7 @@ from nsys_diagnose.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKi
 from nsys_diagnose.units import MS, US
 
 MAX_DISPATCH_NS = 500 * US  # eager PyTorch needs up to about this between two launches; longer is other work
+MAX_HANDOVER_NS = 2 * MS  # PyTorch takes about 1 ms to wake its backward thread, and as long to come back
 SIZEABLE_COPY_BYTES = 64 * 1024  # below this, a copy call's time is fixed cost rather than moving bytes
 SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
 MAX_RANGE_LAUNCH_SHARE = 0.5  # a range that holds most of the launches is the workload, whatever its name
@@ -73,7 +74,9 @@ class HostActivity:
                 kept.append(own)
         return pl.concat(kept)
 
-    def _build_layers(self, ops: pl.DataFrame, launch_times_ns: dict[int, Ints]) -> dict[Reason, defaultdict[int, Spans]]:
+    def _build_layers(
+        self, ops: pl.DataFrame, launch_times_ns: dict[int, Ints]
+    ) -> dict[Reason, defaultdict[int, Spans]]:
         trace, calls = self._trace, self._trace.calls
 
         def layer(*frames: pl.DataFrame) -> defaultdict[int, Spans]:
@@ -138,7 +141,7 @@ class HostActivity:
         silence = self._silence[thread]
         if other != NO_THREAD:
             silence = silence & self._not_launching[other]
-            silence = silence[silence.end_ns - MAX_DISPATCH_NS > silence.start_ns]
+            silence = silence[silence.end_ns - (MAX_HANDOVER_NS if follow else MAX_DISPATCH_NS) > silence.start_ns]
 
         # Nearly all stretches of a large trace are plain dispatch: set them aside before the carving.
         notable = stretches.touches(Spans.merge([silence, *(spans for _, spans in layers)]))

@@ -119,6 +119,8 @@ class Spans:
         return Spans.of(np.append(low_ns, inner.end_ns), np.append(inner.start_ns, high_ns))
 
     def clip(self, span: Span) -> "Spans":
+        if span.end_ns <= span.start_ns:
+            return self[:0]
         inner = self[np.searchsorted(self.end_ns, span.start_ns, "right") : np.searchsorted(self.start_ns, span.end_ns)]
         if not len(inner) or (inner.start_ns[0] >= span.start_ns and inner.end_ns[-1] <= span.end_ns):
             return inner

@@ -1,7 +1,6 @@
 """Give every nanosecond between a GPU's first and last operation exactly one reason."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,8 +34,8 @@ class Ledger:
     """Tags are rows of the GPU's operations: the one that ran, or the one that the GPU was waiting for.
     LOST_LEAD is the exception: its tags are the rows of the blocking calls."""
 
-    def within(self, reasons: Iterable[Reason], span: Span) -> Spans:
-        return Spans.merge(self.pieces[reason].clip(span) for reason in reasons)
+    def within_cause(self, cause: Cause, spans: Spans) -> Spans:
+        return Spans.merge(pieces & spans for reason, pieces in self.pieces.items() if reason.cause == cause)
 
     def by_reason(self, span: Span) -> dict[Reason, int]:
         return {reason: spans.clip(span).total_ns for reason, spans in self.pieces.items()}
@@ -50,8 +49,9 @@ class Ledger:
     def between(self, edges_ns: Ints) -> dict[Cause, Ints]:
         """Time by cause between each edge and the next."""
         found = {cause: np.zeros(len(edges_ns) - 1, dtype=np.int64) for cause in Cause}
+        span = Span(int(edges_ns[0]), int(edges_ns[-1]))
         for reason, spans in self.pieces.items():
-            found[reason.cause] += np.diff(spans.covered_before(edges_ns))
+            found[reason.cause] += np.diff(spans.clip(span).covered_before(edges_ns))
         return found
 
 

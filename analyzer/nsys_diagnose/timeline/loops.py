@@ -48,7 +48,9 @@ def _is_the_job(sequence: Sequence, passes: pl.DataFrame, period: Period) -> boo
     if time_ns[period.positions[0] : period.positions[-1] + period.length].sum() < MIN_WORK_SHARE * time_ns.sum():
         return False
     opened_ns = sequence.launch_ns[period.positions]
-    inside = np.searchsorted(opened_ns, column(passes, "end_ns")) - np.searchsorted(opened_ns, column(passes, "start_ns"))
+    inside = np.searchsorted(opened_ns, column(passes, "end_ns")) - np.searchsorted(
+        opened_ns, column(passes, "start_ns")
+    )
     return bool(inside.max(initial=0) < ONE_PASS_SHARE * len(opened_ns))
 
 

@@ -25,7 +25,7 @@ class Nest:
             unsure = unsure[self._parent[unsure] != NO_RANGE]
 
     def innermost_at(self, times_ns: Ints) -> Ints:
-        found = np.searchsorted(self._start_ns, times_ns, "right") - 1
+        found: Ints = np.searchsorted(self._start_ns, times_ns, "right") - 1
         unsure = np.flatnonzero(found != NO_RANGE)
         while len(unsure):
             unsure = unsure[self._end_ns[found[unsure]] <= times_ns[unsure]]

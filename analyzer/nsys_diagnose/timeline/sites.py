@@ -5,6 +5,7 @@ import polars as pl
 
 from nsys_diagnose import units
 from nsys_diagnose.timeline.build import Timeline
+from nsys_diagnose.timeline.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.timeline.intervals import Ints, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import HOST_COPY_KINDS, CallKind, OpKind
@@ -23,7 +24,9 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
         completes = (kind[rows[own]] == CallKind.STREAM_SYNC) & (kind[before] == CallKind.ASYNC_COPY)
         owner[own] = np.where(completes, before, rows[own])
     copies = pl.concat(
-        gpu.ops.select("call", "kind", "size_bytes").filter(pl.col("kind").is_in(HOST_COPY_KINDS), pl.col("call") != NO_CALL)
+        gpu.ops.select("call", "kind", "size_bytes").filter(
+            pl.col("kind").is_in(HOST_COPY_KINDS), pl.col("call") != NO_CALL
+        )
         for gpu in timeline.gpus
     )
     owners = pl.DataFrame({"call": owner.astype(np.int32)})
@@ -31,7 +34,7 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
 
 
 def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
-    """For blocking calls at `rows`: call, copy (the OpKind that it completes, or null) and site (its description)."""
+    """For blocking calls at `rows`: call, copy (the OpKind that it completes, or null), bulk_download and site."""
     calls = timeline.trace.calls[rows]
     copies = _copies_behind(timeline, rows)
     sites = pl.DataFrame(
@@ -40,6 +43,9 @@ def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
             "copy": copies["kind"],
             "name": timeline.trace.calls["name"].gather(copies["call"]).cast(pl.String),
             "size_bytes": copies.select(pl.when(pl.col("size_bytes") <= SCALAR_BYTES).then("size_bytes")).to_series(),
+            "bulk_download": ((copies["kind"] == OpKind.D2H) & (copies["size_bytes"] >= SIZEABLE_COPY_BYTES)).fill_null(
+                False
+            ),
             "label": timeline.threads.labels_at(column(calls, "thread"), column(calls, "start_ns")),
         }
     )
@@ -52,4 +58,6 @@ def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     keys = ["copy", "name", "size_bytes", "label"]
     distinct = sites.select(keys).unique()
     distinct = distinct.with_columns(site=pl.Series([describe(*row) for row in distinct.iter_rows()], dtype=pl.String))
-    return sites.join(distinct, on=keys, nulls_equal=True, maintain_order="left").select("call", "copy", "site")
+    return sites.join(distinct, on=keys, nulls_equal=True, maintain_order="left").select(
+        "call", "copy", "bulk_download", "site"
+    )

@@ -29,7 +29,9 @@ class Threads:
             .unique("thread", keep="first")
             .sort("call")
         )
-        self.teams: list[list[int]] = usual.group_by("pid", "stream", maintain_order=True).agg("thread")["thread"].to_list()
+        self.teams: list[list[int]] = (
+            usual.group_by("pid", "stream", maintain_order=True).agg("thread")["thread"].to_list()
+        )
         """In order of their first launch, as are the threads in each."""
         self._team_of = {thread: team for team in self.teams for thread in team}
 
@@ -69,5 +71,3 @@ class Threads:
                 found.update({label: total_ns for label, total_ns in totals.iter_rows() if total_ns})
                 spans -= nest.flat
         return found
-
-

@@ -11,6 +11,10 @@ AT_LINK_RATE = 0.9  # of the usual rate; machines of one kind differ by about th
 DURATION_NS = pl.col("end_ns") - pl.col("start_ns")
 
 
+def total_bytes(copies: pl.DataFrame) -> int:
+    return int(copies["size_bytes"].sum())
+
+
 def large_copy_rate(copies: pl.DataFrame) -> float | None:
     """Bytes a second over the copies large enough to show it."""
     large = copies.filter(pl.col("size_bytes") >= LARGE_COPY_BYTES, DURATION_NS > 0)

@@ -55,7 +55,9 @@ def _ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFram
     ):
         if not (found := ranges.filter(wanted)).is_empty():
             return found
-    totals = ranges.group_by("label").agg(pl.col("library").all(), time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum())
+    totals = ranges.group_by("label").agg(
+        pl.col("library").all(), time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum()
+    )
     names = totals.sort("library", "time_ns", "label", descending=[False, True, False])["label"].to_list()
     exists = f"the trace has {listed(names)}" if names else "the trace has no NVTX ranges (capture with --trace=nvtx)"
     raise OptionError(f"no NVTX range matches the {purpose} {text!r}; {exists}")
@@ -137,7 +139,8 @@ def choose_scopes(timeline: Timeline, selection: Selection) -> list[Scope]:
     if gpus and not scopes:
         first_ns, last_ns = min(gpu.extent.start_ns for gpu in gpus), max(gpu.extent.end_ns for gpu in gpus)
         raise OptionError(
-            f"the window holds no GPU time; the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
+            "the window holds no GPU time; "
+            f"the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
         )
     leader = leading_scope(scopes)
     if scopes and leader is None and selection.step_marker is not None:

@@ -35,20 +35,32 @@ class Outlook:
     uncaptured: float
     """The share of dispatch that remains outside a CUDA graph."""
     graph_gap_ns: float
-    """Between two kernels of a graph, at most."""
+    """Between two kernels of a graph, at most. Real node-level traces show 0.2 to 1 us."""
     exposed: float
     """The share of a transfer that still holds up compute after it is overlapped."""
+    exposed_collective: float
+    """Likewise for collectives, of which the last in a step has nothing left to hide behind."""
     assumed_rate: float
     """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
     cautious: bool = False
-    """Whether event waits without a record are taken to wait for every other stream."""
+    """Whether event waits without a record wait for every other stream, and any loader sets the pace."""
     hopeful: bool = False
     """Whether loader workers are taken to keep pace with a faster consumer."""
 
 
-CAUTIOUS = Outlook(left_over=0.1, uncaptured=0.2, graph_gap_ns=math.inf, exposed=0.3, assumed_rate=0.5, cautious=True)
-EXPECTED = Outlook(left_over=0, uncaptured=0, graph_gap_ns=1_000, exposed=0, assumed_rate=1)
-HOPEFUL = Outlook(left_over=0, uncaptured=0, graph_gap_ns=200, exposed=0, assumed_rate=1.1, hopeful=True)
+CAUTIOUS = Outlook(
+    left_over=0.1,
+    uncaptured=0.2,
+    graph_gap_ns=math.inf,
+    exposed=0.3,
+    exposed_collective=0.5,
+    assumed_rate=0.5,
+    cautious=True,
+)
+EXPECTED = Outlook(left_over=0, uncaptured=0, graph_gap_ns=600, exposed=0, exposed_collective=0.2, assumed_rate=1)
+HOPEFUL = Outlook(
+    left_over=0, uncaptured=0, graph_gap_ns=200, exposed=0, exposed_collective=0, assumed_rate=1.1, hopeful=True
+)
 
 
 @dataclass
@@ -74,9 +86,20 @@ class Changer:
         self._waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
         call = column(graph.edges, "call")[self._waits]
         self.sites = sync_sites(timeline, call).with_columns(
-            frees=column(timeline.trace.calls, "kind")[call] == CallKind.FREE
+            frees=column(timeline.trace.calls, "kind")[call] == CallKind.FREE,
+            feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self._waits]],
         )
         """One row for each WAIT edge."""
+
+    def _feeds_peers(self) -> Flags:
+        """For each node, whether host-side communication follows before the next launch, as when MPI sends a result."""
+        order = self._graph.edges.filter(kind=int(EdgeKind.HOST))
+        source, target = column(order, "source"), column(order, "target")
+        flags = np.zeros(len(self._graph.node_ns), dtype=np.bool_)
+        flags[source[order["comm"].to_numpy() > 0]] = True
+        # A copy's return, and that of the sync that completes it, are one stop.
+        flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self._waits])]] = True
+        return flags
 
     def apply(self, fixes: tuple[Fix, ...], outlook: Outlook) -> State:
         edges = self._graph.edges
@@ -86,10 +109,9 @@ class Changer:
             parts={name: edges[name].to_numpy().copy() for name in PARTS},
             enabled=(self._kind != EdgeKind.GUESS) | outlook.cautious,
         )
-        if outlook.hopeful:
-            state.enabled &= self._kind != EdgeKind.ARRIVAL
-        else:
-            state.parts["data"] -= edges["waiting"].to_numpy()
+        paced = (edges["sure"].to_numpy() | outlook.cautious) & (not outlook.hopeful)
+        state.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
+        state.parts["data"] -= edges["waiting"].to_numpy() * paced
         for fix in fixes:
             self._apply(state, fix, outlook)
         return state
@@ -106,6 +128,9 @@ class Changer:
         return flags
 
     def syncs(self, text: str) -> pl.Expr:
+        """The waits whose site holds `text` or, with none, all but those whose data the host plainly needs."""
+        if not text:
+            return ~pl.col("frees") & ~pl.col("feeds_peers") & ~pl.col("bulk_download")
         return ~pl.col("frees") & pl.col("site").str.to_lowercase().str.contains(text.lower(), literal=True)
 
     def _of(self, target: str) -> Flags:
@@ -163,11 +188,12 @@ class Changer:
                 self._unblock(state, pl.col("copy") == OpKind.H2D)
 
     def _overlap(self, state: State, target: str, outlook: Outlook) -> None:
-        state.exposed[self._of(target)] = outlook.exposed
+        exposed = outlook.exposed_collective if target == "comm" else outlook.exposed
+        state.exposed[self._of(target)] = exposed
         if target == "comm":
             host_ns = state.parts["comm"].sum() / len(self._graph.sample.spans)
             state.hidden_host_ns = max(state.hidden_host_ns, float(host_ns))
-            state.parts["comm"] *= outlook.exposed
+            state.parts["comm"] *= exposed
             return
         # Only pinned memory can be copied beside compute.
         self._pin(state, target, outlook)
@@ -178,5 +204,3 @@ class Changer:
         """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
         hidden = (state.exposed < 1) & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
         return max(state.hidden_host_ns, *(float(state.run_ns[hidden & self._of(target)].sum()) for target in _KINDS))
-
-

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, column, groups
+from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, among, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL, stream_keys
-from nsys_diagnose.timeline.replay.edges import ORIGIN, EdgeKind, edges, op_node
+from nsys_diagnose.timeline.replay.edges import CAPTURABLE_KINDS, ORIGIN, EdgeKind, edges, op_node
 from nsys_diagnose.timeline.waits import NO_OP, last_on_stream, recorded_events
 from nsys_diagnose.trace import CallKind, OpKind
 from nsys_diagnose.units import US
@@ -71,7 +71,9 @@ def partners(ops: pl.DataFrame) -> tuple[Ints, Ints]:
     return np.concatenate(ours), np.concatenate(theirs)
 
 
-def _dependencies(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _dependencies(
+    timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """kind, source, target, op and ready_ns (when it was met in the trace) of what we know, and of guesses."""
     start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
 
@@ -86,9 +88,13 @@ def _dependencies(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_
     launched = np.flatnonzero(issue_node != ORIGIN)
     launches = {"source": issue_node[launched], "target": launched, "op": np.full(len(launched), NO_OP)}
     found = [
-        pl.DataFrame(launches | {"ready_ns": node_ns[issue_node[launched]]}).with_columns(kind=pl.lit(int(EdgeKind.LAUNCH)))
+        pl.DataFrame(launches | {"ready_ns": node_ns[issue_node[launched]]}).with_columns(
+            kind=pl.lit(int(EdgeKind.LAUNCH))
+        )
     ]
-    found += [after(EdgeKind.STREAM, rows[:-1], rows[1:]) for _, rows in groups(stream_keys(ops) * 64 + column(ops, "gpu"))]
+    found += [
+        after(EdgeKind.STREAM, rows[:-1], rows[1:]) for _, rows in groups(stream_keys(ops) * 64 + column(ops, "gpu"))
+    ]
     source, target, guessed_source, guessed_target = _event_waits(timeline, ops)
     known = pl.concat([*found, after(EdgeKind.EVENT, source, target)])
 
@@ -126,6 +132,6 @@ def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_n
         h2d=np.where(staging & (op_kind == OpKind.H2D), extra_ns, 0),
         d2h=np.where(staging & (op_kind == OpKind.D2H), extra_ns, 0),
         carried=np.where(staging, 0, extra_ns),
-        capturable=(column(known, "kind") != EdgeKind.LAUNCH) & (op_kind == OpKind.KERNEL),
+        capturable=(column(known, "kind") != EdgeKind.LAUNCH) & among(op_kind, CAPTURABLE_KINDS),
     ).with_columns(kind=known["kind"].cast(pl.Int64))
     return [found, edges(EdgeKind.GUESS, guesses["source"], op_node(column(guesses, "target")), op=guesses["op"])]

@@ -10,8 +10,10 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.timeline.waits import NO_OP
+from nsys_diagnose.trace import OpKind
 
 ORIGIN = 0
+CAPTURABLE_KINDS = (OpKind.KERNEL, OpKind.COLLECTIVE, OpKind.DEVICE_COPY, OpKind.MEMSET)
 
 
 class EdgeKind(IntEnum):
@@ -35,6 +37,7 @@ _DEFAULTS: dict[str, Any] = {
     "call": -1,
     "capturable": False,  # between two kernel launches, so that a CUDA graph could absorb it
     "waiting": 0.0,  # the part of `data` spent waiting for a batch that has an ARRIVAL edge
+    "sure": True,  # false where the trace only suggests that the loader sets the pace
     **dict.fromkeys(PARTS, 0.0),
 }
 
@@ -44,7 +47,9 @@ def edges(kind: EdgeKind, source: Any, target: Any, **values: Any) -> pl.DataFra
     given = {"kind": int(kind), "source": ORIGIN, "target": ORIGIN, **_DEFAULTS}
     dtypes = {name: np.asarray(default).dtype for name, default in given.items()}
     given |= {"source": source, "target": target, **values}
-    return pl.DataFrame({name: np.broadcast_to(value, len(target)).astype(dtypes[name]) for name, value in given.items()})
+    return pl.DataFrame(
+        {name: np.broadcast_to(value, len(target)).astype(dtypes[name]) for name, value in given.items()}
+    )
 
 
 def op_node(rows: Any) -> Any:

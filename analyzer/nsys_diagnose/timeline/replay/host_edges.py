@@ -8,11 +8,11 @@ import polars as pl
 from nsys_diagnose.causes import Reason
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.host import MAX_DISPATCH_NS
-from nsys_diagnose.timeline.intervals import Flags, Ints, Spans, column, groups
+from nsys_diagnose.timeline.intervals import Flags, Ints, Span, Spans, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL, stream_keys
 from nsys_diagnose.timeline.lead import QUEUE_LAUNCHES
-from nsys_diagnose.timeline.replay.edges import ORIGIN, PARTS, EdgeKind, edges, op_node
-from nsys_diagnose.timeline.stalls import FETCH, PREP, split_stalls
+from nsys_diagnose.timeline.replay.edges import CAPTURABLE_KINDS, ORIGIN, PARTS, EdgeKind, edges, op_node
+from nsys_diagnose.timeline.stalls import FETCH, PREP, UNKNOWN, split_stalls
 from nsys_diagnose.timeline.waits import NO_OP, certain_waits, last_to_finish
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind
 from nsys_diagnose.units import US
@@ -23,6 +23,7 @@ BLOCKED_LAUNCH_NS = 50 * US  # a launch this slow, behind a deep queue, was wait
 DEEP_QUEUE_OPS = 64  # graphs and large parameters fill the queue with far fewer launches than its usual limit
 QUEUE_CHECK_EVERY = 16  # launches; the queue's limit need not be exact to the launch
 MIN_ARRIVALS = 3  # fewer waits for workers are restarts of the loader, not a sign that it runs flat out
+SATURATED_WAIT_SHARE = 0.05  # of a thread's time; less can be the handover of batches that were long ready
 
 _PART_OF = {
     Reason.DISPATCH: "dispatch",
@@ -49,7 +50,11 @@ class HostGraph:
 def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
     calls, blocking = timeline.trace.calls, timeline.host.blocking
     start_ns, end_ns, kind = column(calls, "start_ns"), column(calls, "end_ns"), column(calls, "kind")
-    launched = ops.filter(pl.col("call") != NO_CALL).group_by("call").agg(pl.col("start_ns").min(), pl.col("pid").first())
+    launched = (
+        ops.filter(pl.col("call") != NO_CALL)
+        .group_by("call")
+        .agg(pl.col("start_ns").min(), pl.col("pid").first(), capturable=pl.col("kind").is_in(CAPTURABLE_KINDS).all())
+    )
     launched = launched.sort("call")
     issues = column(launched, "call").astype(np.int64)
     issued_ns = np.where(blocking[issues], np.minimum(start_ns[issues] + CALL_NS, end_ns[issues] - 1), end_ns[issues])
@@ -78,6 +83,7 @@ def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
             "thread": column(calls, "thread")[rows],
             "returns": np.arange(len(rows)) >= len(issues),
             "kind": kind[rows],
+            "capturable": np.append(launched["capturable"].to_numpy(), np.zeros(len(waits), dtype=np.bool_)),
         }
     )
     events = events.sort("time_ns", "call", "returns")
@@ -155,8 +161,11 @@ def _queue_edges(ops: pl.DataFrame, events: pl.DataFrame, issue_node: Ints) -> l
         freed = np.searchsorted(start_ns[rows], column(own, "time_ns")) - 1
         op = rows[np.maximum(freed, 0)]
         # Room appears as an operation ends, which is as the next one starts.
-        after_ns = np.clip(column(own, "time_ns") - start_ns[op], 0, MAX_RETURN_NS)
-        found.append(edges(EdgeKind.QUEUE, op_node(op), own["node"], latency=after_ns).filter(freed >= 0))
+        ended = end_ns[op] <= column(own, "time_ns")
+        after_ns = np.minimum(column(own, "time_ns") - start_ns[op], MAX_RETURN_NS)
+        late_ns = np.where(ended, column(own, "time_ns") - end_ns[op], 0)
+        waited = {"op": np.where(ended, op, NO_OP), "latency": np.where(ended, 0, after_ns), "other": late_ns}
+        found.append(edges(EdgeKind.QUEUE, op_node(op), own["node"], **waited).filter(freed >= 0))
 
         rows = rows[issue_node[rows] != ORIGIN]
         rows = rows[np.unique(issue_node[rows], return_index=True)[1]]
@@ -177,24 +186,35 @@ def _program_order(timeline: Timeline, chain: pl.DataFrame, woken: Flags, origin
     other = np.where(handed, thread[:-1], -1)
     parts = {name: np.zeros(len(time_ns) - 1) for name in (*PARTS, "waiting")}
     stalls = []
-    for reason, spans in timeline.host.explain_all(gaps, thread[1:][gaps.tag], other[gaps.tag], handed[gaps.tag]).items():
+    span = Span(int(time_ns[0]), int(time_ns[-1]))
+    stuck = Spans.merge(gpu.ledger.pieces[Reason.QUEUED].clip(span) for gpu in timeline.gpus)
+    for reason, spans in timeline.host.explain_all(
+        gaps, thread[1:][gaps.tag], other[gaps.tag], handed[gaps.tag]
+    ).items():
         part = _PART_OF.get(reason, "other")
+        if part == "host":
+            # A thread that is silent while its work is stuck in the queue is most likely polling for that work.
+            held = spans & stuck
+            parts["other"] += np.bincount(held.tag, held.length_ns, len(time_ns) - 1)
+            spans -= stuck
         parts[part] += np.bincount(spans.tag, spans.length_ns, len(time_ns) - 1)
         stalls += [spans] if part == "data" else []
-    merged = Spans.merge(stalls)
+    merged, known_wait_ns = Spans.merge(stalls), 0
     for own_thread, rows in groups(thread[1:][merged.tag]):
         for kind, spans in split_stalls(timeline, own_thread, merged[rows]).items():
             if kind not in (FETCH, PREP):
                 parts["waiting"] += np.bincount(spans.tag, spans.length_ns, len(time_ns) - 1)
+                known_wait_ns += 0 if kind == UNKNOWN else spans.total_ns
+    sure = known_wait_ns >= SATURATED_WAIT_SHARE * (time_ns[-1] - time_ns[0])
     arrivals = np.flatnonzero(parts["waiting"] > MAX_DISPATCH_NS)
     if len(arrivals) < MIN_ARRIVALS:
         arrivals = arrivals[:0]
     parts["waiting"][np.setdiff1d(np.arange(len(time_ns) - 1), arrivals)] = 0
-    launch = column(chain, "kind") == CallKind.LAUNCH
+    launch = chain["capturable"].to_numpy()
     return [
         edges(EdgeKind.FIXED, ORIGIN, node[:1], other=time_ns[0] - origin_ns),
-        edges(EdgeKind.HOST, node[:-1], node[1:], capturable=launch[:-1] & launch[1:], **parts),
-        edges(EdgeKind.ARRIVAL, ORIGIN, node[1:][arrivals], data=end_ns[arrivals] - origin_ns),
+        edges(EdgeKind.HOST, node[:-1], node[1:], capturable=launch[:-1] & launch[1:], sure=sure, **parts),
+        edges(EdgeKind.ARRIVAL, ORIGIN, node[1:][arrivals], data=end_ns[arrivals] - origin_ns, sure=sure),
     ]
 
 
@@ -231,4 +251,6 @@ def host_graph(timeline: Timeline, ops: pl.DataFrame, origin_ns: int) -> HostGra
     if events.is_empty():
         return HostGraph(events, [], issue_node)
     waits, events = _wait_edges(timeline, ops, events)
-    return HostGraph(events, [waits, *_queue_edges(ops, events, issue_node), *_host_order(timeline, events, origin_ns)], issue_node)
+    return HostGraph(
+        events, [waits, *_queue_edges(ops, events, issue_node), *_host_order(timeline, events, origin_ns)], issue_node
+    )

@@ -14,14 +14,14 @@ from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.intervals import Ints, column, groups
 from nsys_diagnose.timeline.ledger import BUSY_KINDS
 from nsys_diagnose.timeline.replay.changes import CAUTIOUS, EXPECTED, HOPEFUL, Changer, Outlook, State
-from nsys_diagnose.timeline.replay.edges import ORIGIN, EdgeKind, op_node
+from nsys_diagnose.timeline.replay.edges import ORIGIN, op_node
 from nsys_diagnose.timeline.replay.graph import Floats, Scheduler, build_graph
 from nsys_diagnose.timeline.replay.sample import take_sample
 from nsys_diagnose.timeline.windows import Scope, listed
 from nsys_diagnose.trace import COMPUTE_KINDS
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
-RUN_NOISE = 0.005  # two runs of one program differ by about this much, so no range is narrower
+RUN_NOISE = 0.004  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
 
@@ -116,13 +116,13 @@ class Replay:
         return self._shares[fixes, outlook] / self._shares[(), EXPECTED]
 
     def predict(self, fixes: tuple[Fix, ...]) -> Prediction:
-        expected = self.time_left(fixes)
-        views = [expected, *(self.time_left(fixes, outlook) for outlook in (CAUTIOUS, HOPEFUL))]
+        views = [self.time_left(fixes, outlook) for outlook in (EXPECTED, CAUTIOUS, HOPEFUL)]
+        if all(fix.factor >= 1 for fix in fixes):  # taking work away cannot slow a run down
+            views = [min(view, 1) for view in views]
+        expected = views[0]
         doubt = MODEL_MARGIN + abs(self.error) + self.carried_share / 2
         margin = doubt * min(abs(1 - expected), expected) + RUN_NOISE * expected
         longest, shortest = max(views) + margin, max(min(views) - margin, min(views) / 2)
-        if all(fix.factor >= 1 for fix in fixes):  # taking work away cannot slow a run down
-            expected, longest, shortest = min(expected, 1), min(longest, 1), min(shortest, 1)
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
 
     def bottleneck_after(self, fixes: tuple[Fix, ...]) -> Cause:
@@ -151,14 +151,14 @@ class Replay:
         if last is None:
             last = int(lane.rows[np.argmax(self._finish_ns(state, times_ns, lane.rows))])
             work_ns[last] = 1
-        into, sources, path = edge_into.tolist(), source.tolist(), []
+        into, sources, walked = edge_into.tolist(), source.tolist(), []
         edge = into[op_node(last)]
         while edge >= 0:
-            path.append(edge)
+            walked.append(edge)
             edge = into[sources[edge]]
+        path = np.array(walked, dtype=np.int64)
         work_ns[column(edges, "op")[path]] = 1
         found = self._causes_of_ops(work_ns[:-1] * state.run_ns * state.exposed)
-        path = [edge for edge, kind in zip(path, column(edges, "kind")[path], strict=True) if kind != EdgeKind.FIXED]
         for part, cause in _PART_CAUSES.items():
             found[cause] += int(state.parts[part][path].sum())
         return found

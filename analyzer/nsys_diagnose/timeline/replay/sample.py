@@ -32,7 +32,11 @@ def _typical_span(scope: Scope, budget_ops: int) -> Span:
     if len(start_ns) <= budget_ops:
         return scope.window
     edges_ns = scope.edges_ns
-    if len(edges_ns) < 2 or (edges_ns[0], edges_ns[-1]) != scope.window or len(start_ns) > MAX_STEP_OPS * scope.step_count:
+    if (
+        len(edges_ns) < 2
+        or (edges_ns[0], edges_ns[-1]) != scope.window
+        or len(start_ns) > MAX_STEP_OPS * scope.step_count
+    ):
         edges_ns = np.unique(start_ns[:: max(budget_ops // 4, 1)])
     steps = len(edges_ns) - 1
     if steps < 1:

@@ -1,0 +1,4 @@
+from nsys_diagnose.cli import main
+
+if __name__ == "__main__":
+    main()

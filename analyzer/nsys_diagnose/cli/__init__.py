@@ -1,0 +1,23 @@
+"""The command line. Heavy imports wait inside the commands, so that `--help` is quick."""
+
+import sys
+
+import click
+
+from nsys_diagnose.cli.diagnose import diagnose_command
+
+COMMANDS: dict[str, click.Command] = {}
+RESERVED = ("compare", "batch")
+
+
+def main() -> None:
+    """Diagnosis is the command itself; a subcommand's name in first place selects that instead."""
+    arguments = sys.argv[1:]
+    if arguments and arguments[0] in COMMANDS:
+        COMMANDS[arguments[0]].main(arguments[1:], prog_name=f"nsys-diagnose {arguments[0]}")
+    if arguments and arguments[0] in RESERVED:
+        click.echo(
+            f"Error: {arguments[0]} is a reserved word; for a file of that name write ./{arguments[0]}", err=True
+        )
+        sys.exit(2)
+    diagnose_command.main(arguments, prog_name="nsys-diagnose")

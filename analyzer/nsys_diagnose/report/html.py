@@ -1,0 +1,77 @@
+"""The HTML report."""
+
+from typing import Any
+
+from nsys_diagnose.causes import Cause
+from nsys_diagnose.report import words
+from nsys_diagnose.report.page import pack_json, render_page
+from nsys_diagnose.result import Diagnosis
+from nsys_diagnose.summary.detail import Excerpt, Lane, evidence_id
+
+# plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
+MAX_CHART_DATA_BYTES = 900_000
+SHOWN_ROWS = 40  # in each table; the JSON result has the rest
+SHOWN_DEVICES = 64
+
+
+def _lane(lane: Lane, origin_ns: int) -> dict[str, Any]:
+    """Columns rather than rows, and each text once: that is what compresses."""
+    texts = {text: index for index, text in enumerate(dict.fromkeys(event.text for event in lane.events))}
+    return {
+        "name": lane.name,
+        "note": lane.note,
+        "start": [event.start_ns - origin_ns for event in lane.events],
+        "length": [event.end_ns - event.start_ns for event in lane.events],
+        "style": [event.style for event in lane.events],
+        "text": [texts[event.text] for event in lane.events],
+        "texts": list(texts),
+    }
+
+
+def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
+    origin_ns = excerpt.span.start_ns
+    return {
+        "origin": origin_ns,
+        "length": excerpt.span.length_ns,
+        "marked": excerpt.marked and [time_ns - origin_ns for time_ns in excerpt.marked],
+        "edges": [edge_ns - origin_ns for edge_ns in excerpt.edges_ns],
+        "shares": excerpt.shares,
+        "lanes": [_lane(lane, origin_ns) for lane in excerpt.lanes if lane.events],
+    }
+
+
+def _views(diagnosis: Diagnosis) -> list[tuple[Excerpt, str]]:
+    views, room_bytes = [], MAX_CHART_DATA_BYTES
+    for excerpt in diagnosis._detail.excerpts if diagnosis._detail else ():
+        if len(packed := pack_json(_excerpt(excerpt))) <= room_bytes:
+            views.append((excerpt, packed))
+            room_bytes -= len(packed)
+    return views
+
+
+def render_report(diagnosis: Diagnosis) -> str:
+    views = _views(diagnosis)
+    series = diagnosis.steps.series if diagnosis.steps else ()
+    chart_data = {
+        "causes": {
+            cause.value: {
+                "label": words.label(cause),
+                "colour": words.COLOURS[cause][0],
+                "ink": words.COLOURS[cause][1],
+            }
+            for cause in Cause
+        },
+        "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
+    }
+    return render_page(
+        "report.html.j2",
+        ("tables.js", "charts.js", "timeline.js", "steps.js", "report.js"),
+        charts=bool(views or series),
+        d=diagnosis,
+        views=views,
+        view_ids={excerpt.id for excerpt, _ in views},
+        evidence_id=evidence_id,
+        chart_data=pack_json(chart_data),
+        shown_rows=SHOWN_ROWS,
+        shown_devices=SHOWN_DEVICES,
+    )

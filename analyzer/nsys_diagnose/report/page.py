@@ -1,0 +1,98 @@
+"""The one place that sets up Jinja and packs assets into a page."""
+
+import base64
+import gzip
+import hashlib
+import json
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup, escape
+
+from nsys_diagnose import units
+from nsys_diagnose.report import words
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel has the templates inside the package; a checkout has them at its top.
+TEMPLATES = next(path for path in (_PACKAGE / "templates", _PACKAGE.parent.parent / "templates") if path.is_dir())
+GZIP_LEVEL = 6  # level 9 takes twice as long, for 0.3% less
+
+
+class Library(NamedTuple):
+    packed: str
+    digest: str
+
+
+def pack(data: bytes) -> str:
+    # A fixed time in the gzip header keeps the page's bytes the same from run to run.
+    return base64.b64encode(gzip.compress(data, GZIP_LEVEL, mtime=0)).decode()
+
+
+def pack_json(value: Any) -> str:
+    return pack(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())
+
+
+def _digest(script: bytes) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(script).digest()).decode()
+
+
+@cache
+def plotly_js() -> Library:
+    """Read from the plotly package's files: importing it would take longer than drawing needs."""
+    spec = find_spec("plotly")
+    assert spec is not None and spec.origin is not None
+    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8").encode()
+    return Library(pack(script), _digest(script))
+
+
+def _with_code(text: str) -> Markup:
+    """Our own advice marks code with backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "duration": units.duration,
+        "timestamp": units.timestamp,
+        "size": units.size,
+        "rate": units.rate,
+        "percent": units.percent,
+        "factor": units.factor,
+        "count_of": units.count,
+        "number": "{:,}".format,
+        "label": words.label,
+        "sentence": words.sentence_case,
+        "with_code": _with_code,
+    }
+    environment.globals |= {"words": words}
+    return environment
+
+
+def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:
+    """The page's policy lets exactly these scripts run, and lets nothing load."""
+    script = "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in scripts)
+    library = plotly_js() if charts else None
+    digests = [_digest(script.encode()), *([library.digest] if library else [])]
+    return (
+        _environment()
+        .get_template(template)
+        .render(
+            script=Markup(script),
+            style=Markup((TEMPLATES / "page.css").read_text(encoding="utf-8")),
+            script_digests=" ".join(f"'{digest}'" for digest in digests),
+            plotly=Markup(library.packed) if library else None,
+            **values,
+        )
+    )

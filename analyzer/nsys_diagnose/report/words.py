@@ -1,0 +1,104 @@
+"""Wording and colours that every view shares."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nsys_diagnose import units
+from nsys_diagnose.causes import LABELS, Cause
+from nsys_diagnose.result import Diagnosis, Finding, Instance, SlowSteps, Speedup
+
+TOP_FIXES = 3
+MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
+
+# A cause keeps its colour throughout. Each pairs with the text colour that has 4.5:1 contrast on it.
+COLOURS: dict[str, tuple[str, str]] = {
+    Cause.COMPUTE: ("#2e7d4f", "#fff"),
+    Cause.COMMUNICATION: ("#7b52c7", "#fff"),
+    Cause.H2D_TRANSFER: ("#1f6fc4", "#fff"),
+    Cause.D2H_TRANSFER: ("#6fbdf0", "#000"),
+    Cause.UNIFIED_MEMORY: ("#36c2b4", "#000"),
+    Cause.DEVICE_MEMORY: ("#a5cf7c", "#000"),
+    Cause.DATA_STALL: ("#cc3a2f", "#fff"),
+    Cause.LAUNCH_OVERHEAD: ("#f29d2e", "#000"),
+    Cause.SYNC: ("#ee86c3", "#000"),
+    Cause.HOST_CODE: ("#94623c", "#fff"),
+    Cause.ALLOCATION: ("#e8d44d", "#000"),
+    Cause.INITIALIZATION: ("#c2b0e8", "#000"),
+    Cause.DEVICE_WAIT: ("#a12a6b", "#fff"),
+    Cause.PROFILER: ("#5d6b7a", "#fff"),
+    Cause.UNEXPLAINED: ("#b4b8bd", "#000"),
+}
+_VERDICTS = {"gpu_bound": "GPU-bound", "inconclusive": "inconclusive", "no_gpu_activity": "no GPU activity"}
+
+
+class Part(NamedTuple):
+    cause: str
+    time_ns: int
+    share: float
+
+
+def label(cause: str) -> str:
+    return _VERDICTS.get(cause) or LABELS.get(cause, cause)
+
+
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def parts(ledger_ns: Mapping[str, int]) -> list[Part]:
+    """Compute, then the other entries from the largest down."""
+    total_ns = sum(ledger_ns.values())
+    ranked = sorted(ledger_ns.items(), key=lambda item: (item[0] != Cause.COMPUTE, -item[1]))
+    return [Part(cause, time_ns, time_ns / total_ns) for cause, time_ns in ranked if time_ns]
+
+
+def total_ledger(diagnosis: Diagnosis) -> dict[str, int]:
+    return {cause: sum(device.ledger_ns.get(cause, 0) for device in diagnosis.devices) for cause in Cause}
+
+
+def gain(speedup: Speedup | None) -> str:
+    if speedup is None:
+        return "no estimate"
+    return ("at most " if speedup.method == "ceiling" else "") + units.factor(speedup.expected)
+
+
+def gain_range(speedup: Speedup | None) -> str:
+    if speedup is None:
+        return ""
+    if speedup.method == "ceiling":
+        return "a ceiling"
+    return f"{units.factor(speedup.low)[:-1]} to {units.factor(speedup.high)}"
+
+
+def gain_in_full(speedup: Speedup | None) -> str:
+    return gain(speedup) + (f" ({gain_range(speedup)})" if speedup else "")
+
+
+def headline_gain(diagnosis: Diagnosis, finding: Finding) -> tuple[str, str]:
+    """A gain and its qualifier. A fix that pays only after others is shown by what it then adds."""
+    step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
+    if step and finding.speedup and step.added - 1 > MASKED_RATIO * (finding.speedup.expected - 1) + 0.01:
+        return units.factor(step.added), f"after the earlier fixes; {gain(finding.speedup)} alone"
+    return gain(finding.speedup), gain_range(finding.speedup)
+
+
+def top_fixes(diagnosis: Diagnosis) -> list[Finding]:
+    return [finding for finding in diagnosis.findings if finding.worth_fixing][:TOP_FIXES]
+
+
+def hardware(diagnosis: Diagnosis) -> str:
+    names = [device.name or "unnamed GPU" for device in diagnosis.devices]
+    counted = [
+        name if names.count(name) == 1 else f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" for name in names
+    ]
+    return ", ".join(dict.fromkeys(counted)) or "none"
+
+
+def thread(instance: Instance) -> str:
+    return f"pid {instance.pid}" + ("" if instance.tid is None else f", tid {instance.tid}")
+
+
+def which_steps(slow: SlowSteps) -> str:
+    if slow.every:
+        return f"One step in {slow.every}, from step {slow.first} ({slow.count:,} times)"
+    return f"Step {slow.first}"

@@ -1,0 +1,311 @@
+"""The diagnosis, as frozen values. Field names are those of the JSON form.
+
+Times are integer nanoseconds; those that name a moment count from the start of the capture.
+A ledger maps every cause to its time. Shares run from 0 to 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+if TYPE_CHECKING:
+    from nsys_diagnose.summary.detail import Detail
+
+SCHEMA_VERSION = 1
+
+Confidence = Literal["measured", "likely", "inferred"]
+Status = Literal["found", "clear", "not_checkable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    name: str
+    """The file's name, without its folder."""
+    kind: str
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    bottleneck: str
+    """A cause, or gpu_bound, inconclusive or no_gpu_activity."""
+    summary: str
+    window: str
+    """In words, the stretch of time that the verdict is about."""
+    compute_share: float
+    idle_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    key: str
+    id: int
+    rank: int | None
+    name: str | None
+    window_start_ns: int
+    window_ns: int
+    kernel_count: int
+    kernel_time_ns: int
+    busy_ns: int
+    ledger_ns: dict[str, int]
+    before_ns: dict[str, int]
+    """The ledger from the GPU's first operation to the window: start-up, by default."""
+    after_ns: dict[str, int]
+    """The ledger from the window to the GPU's last operation."""
+    clock_offset_ns: int
+    """Add this to a time in the result to find a GPU event in Nsight's GUI."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepGroup:
+    """One step, or on a long run the sum of several in a row."""
+
+    first: int
+    """The number of its first step. The loop's first step, which is warm-up, is number 0."""
+    count: int
+    start_ns: int
+    ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowSteps:
+    """One outlier, or steps that are slow at a regular interval."""
+
+    first: int
+    count: int
+    every: int | None
+    start_ns: int
+    excess_ns: int
+    """Over as many usual steps."""
+    cause: str
+    explanation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    count: int
+    mean_ns: int
+    median_ns: int
+    min_ns: int
+    max_ns: int
+    source: Literal["nvtx", "kernels"]
+    marker: str
+    device: str
+    series: tuple[StepGroup, ...]
+    slow: tuple[SlowSteps, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    name: str
+    bottleneck: str
+    start_ns: int
+    total_ns: int
+    step_count: int | None
+    ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup:
+    """The time before over the time after."""
+
+    expected: float
+    low: float
+    high: float
+    method: Literal["replay", "ceiling", "measured"]
+    """A ceiling assumes that the whole cost goes away and that nothing else takes its place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fact:
+    label: str
+    value: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance:
+    """One place to look in Nsight's GUI."""
+
+    device: str
+    start_ns: int
+    duration_ns: int
+    pid: int | None
+    tid: int | None
+    stream: int | None
+    nvtx_path: tuple[str, ...]
+    host_call: str | None
+    operation: str | None
+    """The GPU operation that ran, or that the GPU was waiting for."""
+    evidence: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class HotFrame:
+    function: str
+    place: str
+    share: float
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str
+    cause: str
+    title: str
+    """The change to make."""
+    seen: str
+    why: str
+    confidence: Confidence
+    cost_ns: int
+    """Summed over GPUs."""
+    share: float
+    speedup: Speedup | None
+    assumption: str | None
+    """What the speed-up takes the change to achieve."""
+    worth_fixing: bool
+    facts: tuple[Fact, ...]
+    instances: tuple[Instance, ...]
+    frames: tuple[HotFrame, ...]
+    actions: tuple[str, ...]
+    confirm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """How one rule ended."""
+
+    id: str
+    name: str
+    status: Status
+    reason: str
+    capture_flag: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanStep:
+    """The state once this finding and all before it are fixed."""
+
+    finding: str
+    speedup: Speedup
+    added: float
+    """The expected speed-up of this fix once those before it are made."""
+    step_ns: int | None
+    next_bottleneck: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    changes: tuple[str, ...]
+    speedup: Speedup
+    step_ns: int | None
+    next_bottleneck: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayCheck:
+    """How well the replay reproduces the trace when nothing is changed."""
+
+    error: float
+    carried_share: float
+    """The share of the critical path that no dependency explains, and that was taken over as recorded."""
+    operation_count: int
+    window_share: float
+    trusted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    short_name: str
+    count: int
+    total_ns: int
+    share: float
+    """Of all kernel time in the window."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    kind: str
+    pageable: bool
+    count: int
+    size_bytes: int
+    total_ns: int
+    exposed_ns: int
+    """The part during which no compute ran."""
+    bytes_per_s: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NvtxRange:
+    """All ranges of one name, counters aside. Times include those of ranges nested inside."""
+
+    name: str
+    count: int
+    host_ns: int
+    gpu_ns: int
+    """The duration of the operations launched in it."""
+    idle_ns: int
+    """GPU idle time during which the launching thread was in it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """A verdict on the capture itself."""
+
+    summary: str
+    notes: tuple[Fact, ...]
+    command: str | None
+    """A capture that would answer what this one leaves open."""
+    exporter_version: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataWarning:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    schema_version: int = SCHEMA_VERSION
+    tool_version: str
+    inputs: tuple[Input, ...]
+    options: dict[str, str]
+    """Those that differ from their defaults, by the name of their flag."""
+    framework: str
+    verdict: Verdict
+    devices: tuple[Device, ...]
+    steps: Steps | None
+    phases: tuple[Phase, ...]
+    findings: tuple[Finding, ...]
+    checks: tuple[Check, ...]
+    plan: tuple[PlanStep, ...]
+    not_worth_doing: tuple[Fact, ...]
+    what_if: WhatIf | None
+    replay: ReplayCheck | None
+    kernels: tuple[Kernel, ...]
+    transfers: tuple[Transfer, ...]
+    nvtx_ranges: tuple[NvtxRange, ...]
+    capture: Capture
+    warnings: tuple[DataWarning, ...]
+    if TYPE_CHECKING:
+        _detail: Detail | None = field(default=None, init=False)
+    else:
+        _detail = None  # Event-level data for the timeline. It is no field, so it stays out of the JSON form.
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return data
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+
+    def to_html(self) -> str:
+        """The self-contained report."""
+        from nsys_diagnose.report.html import render_report
+
+        return render_report(self)

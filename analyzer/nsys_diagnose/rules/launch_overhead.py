@@ -1,0 +1,131 @@
+"""Kernels finish faster than the host can launch them."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose import units
+from nsys_diagnose.causes import Cause, Reason
+from nsys_diagnose.fixes import Fix, FixKind
+from nsys_diagnose.result import Fact
+from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework, needs_calls
+from nsys_diagnose.rules.evidence import by_range
+from nsys_diagnose.rules.frames import hot_frames
+from nsys_diagnose.study import PLAIN_CUDA, Study
+from nsys_diagnose.timeline.host import MAX_DISPATCH_NS
+from nsys_diagnose.timeline.intervals import Ints, among, column
+from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
+
+MOSTLY = 0.5  # of the kernels or of the cost: which story the finding tells
+BATCH_HEADROOM = 1.5  # kernels that could grow by less than this gain little from a larger batch
+
+_CAPTURE = {
+    "PyTorch": (
+        'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
+        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
+        "Launch fewer kernels: `fused=True` in the optimizer, and `scaled_dot_product_attention` for attention.",
+    ),
+    "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
+    "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
+    PLAIN_CUDA: (
+        "Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",
+        "Fuse neighbouring small kernels, or give each launch more work.",
+    ),
+}
+_FUSE = (
+    "Fuse neighbouring small kernels, so that fewer starts are paid for.",
+    "Put several iterations into one graph, and read results back less often.",
+)
+
+
+def _launches(study: Study) -> tuple[Ints, Ints, list[Ints]]:
+    """Each kernel's duration; the time between closely spaced launches; and each GPU's launch calls."""
+    durations, spacings, launches = [], [], []
+    for scope in study.scopes:
+        ops = scope.ops
+        kernel = among(column(ops, "kind"), KERNEL_KINDS)
+        durations.append((column(ops, "end_ns") - column(ops, "start_ns"))[kernel])
+        launched = np.zeros(study.trace.calls.height + 1, dtype=np.bool_)
+        launched[column(ops, "call")[kernel]] = True
+        launches.append(np.flatnonzero(launched[:NO_CALL]))
+        spacing_ns = np.diff(column(study.trace.calls, "start_ns")[launches[-1]])
+        spacings.append(spacing_ns[spacing_ns <= MAX_DISPATCH_NS])
+    return np.concatenate(durations), np.concatenate(spacings), launches
+
+
+def _capturable_runs(study: Study, launches: Ints) -> str | None:
+    """A graph cannot hold a blocking call or an allocation, so those end a run."""
+    calls = study.trace.calls
+    if len(launches) < 2:
+        return None
+    stops = np.flatnonzero(
+        study.timeline.host.blocking | among(column(calls, "kind"), (CallKind.ALLOCATE, CallKind.FREE))
+    )
+    thread = column(calls, "thread")
+    stops = stops[thread[stops] // THREADS_PER_PID == thread[launches[0]] // THREADS_PER_PID]
+    runs = np.diff(np.searchsorted(launches, np.concatenate([[0], stops, [calls.height]])))
+    if runs.max() == len(launches):
+        return "no blocking call or allocation interrupts the launches"
+    lengths, counts = np.unique(runs[runs > 0], return_counts=True)
+    longest = [
+        f"{length:,} ({units.count(count, 'time')})" for length, count in zip(lengths[::-1], counts[::-1], strict=True)
+    ]
+    return f"launches between blocking calls: {', '.join(longest[:3])}"
+
+
+def _larger_batch(study: Study) -> Fact | None:
+    if study.time_ns(Cause.DATA_STALL) > study.time_ns(Cause.LAUNCH_OVERHEAD):
+        return fact("A larger batch", "would not help: the loader is the limit, and its work grows with the batch")
+    growth = 1 + study.time_ns(Reason.DISPATCH) / max(study.time_ns(Cause.COMPUTE), 1)
+    if growth < BATCH_HEADROOM:
+        return fact("A larger batch", "would help little: the kernels already cover most of the dispatch")
+    return fact(
+        "A larger batch", f"would help: kernels could take about {units.factor(growth)} as long before the step grows"
+    )
+
+
+def _draft(study: Study) -> Draft:
+    cost_ns = study.time_ns(Cause.LAUNCH_OVERHEAD)
+    durations_ns, spacings_ns, launches = _launches(study)
+    in_graphs = sum(map(len, launches)) < MOSTLY * len(durations_ns) or not len(durations_ns)
+    host_late = study.time_ns(Reason.DISPATCH) >= MOSTLY * cost_ns
+    each = study.per_step(len(durations_ns))
+    pace = None
+    if len(spacings_ns) and not in_graphs:
+        spacing_ns = float(spacings_ns.mean())
+        shorter = units.percent(float((durations_ns < spacing_ns).mean()))
+        pace = f"one launch every {units.duration(spacing_ns)}; {shorter} of the kernels are shorter than that"
+    return Draft(
+        title="Launch fewer, larger pieces of work" if in_graphs else "Capture the launches in a CUDA graph",
+        seen=f"The GPU sat between short operations for {study.amount(cost_ns)}.",
+        why=(
+            "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
+            "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
+            if host_late
+            else "The work was already queued. Each operation takes microseconds to start, and there are many."
+        ),
+        facts=(
+            fact("Kernels", f"{each:,.0f} a step" if each is not None else f"{len(durations_ns):,}"),
+            fact("Median kernel", units.duration(float(np.median(durations_ns))) if len(durations_ns) else None),
+            fact("Host's pace", pace),
+            fact("Runs a graph could capture", None if in_graphs else _capturable_runs(study, launches[0])),
+            fact("NVTX ranges", by_range(study, Reason.DISPATCH) if host_late else None),
+            _larger_batch(study),
+        ),
+        frames=hot_frames(study, study.host_time([Reason.DISPATCH])) if host_late else (),
+        actions=_FUSE if in_graphs else in_framework(study, _CAPTURE),
+        confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
+        fixes=() if in_graphs else (Fix(FixKind.GRAPH),),
+        assumption="no time passes between operations"
+        if in_graphs
+        else "each run of launches becomes one graph launch",
+    )
+
+
+def _blind(study: Study) -> Blind | None:
+    if any(scope.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for scope in study.scopes):
+        return Blind("Gaps inside CUDA graphs were not recorded.", "--cuda-graph-trace=node")
+    return needs_calls(study)
+
+
+RULE = Rule("launch-overhead", "Launch overhead", Cause.LAUNCH_OVERHEAD, _draft, _blind)

@@ -1,0 +1,71 @@
+"""Every rule, and how each one ends: found, clear, or not checkable."""
+
+from dataclasses import dataclass
+
+from nsys_diagnose import units
+from nsys_diagnose.causes import Cause
+from nsys_diagnose.result import Check, Instance, Status
+from nsys_diagnose.rules import (
+    allocation,
+    blocking_sync,
+    communication,
+    data_stall,
+    device_memory,
+    device_wait,
+    host_code,
+    initialization,
+    launch_overhead,
+    profiler_overhead,
+    transfers,
+    unexplained_time,
+    unified_memory,
+)
+from nsys_diagnose.rules.base import MIN_FINDING_SHARE, Blind, Draft, Rule
+from nsys_diagnose.rules.evidence import worst_instances
+from nsys_diagnose.study import Study, reasons_of
+
+RULES = (
+    data_stall.RULE,
+    launch_overhead.RULE,
+    blocking_sync.RULE,
+    transfers.H2D_RULE,
+    transfers.D2H_RULE,
+    communication.RULE,
+    host_code.RULE,
+    allocation.RULE,
+    initialization.RULE,
+    unified_memory.RULE,
+    device_memory.RULE,
+    device_wait.RULE,
+    profiler_overhead.RULE,
+    unexplained_time.RULE,
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    id: str
+    cause: Cause
+    cost_ns: int
+    draft: Draft
+    instances: tuple[Instance, ...]
+
+
+def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
+    def ended(status: Status, reason: str, flag: str | None = None) -> Check:
+        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
+
+    share = study.share(rule.cause)
+    if share >= MIN_FINDING_SHARE:
+        instances = worst_instances(study, reasons_of(rule.cause))
+        found = Found(rule.id, rule.cause, study.time_ns(rule.cause), rule.draft(study), instances)
+        return ended("found", f"{units.percent(share)} of the window."), found
+    if blind := rule.blind(study) if study.scopes else Blind("The trace holds no GPU work.", "--trace=cuda"):
+        return ended("not_checkable", blind.reason, blind.flag), None
+    amount = f"{units.percent(share)} of the window." if share else "None in the window."
+    return ended("clear", " ".join(filter(None, [amount, rule.remark(study)]))), None
+
+
+def run_rules(study: Study) -> tuple[tuple[Check, ...], list[Found]]:
+    outcomes = [_run(rule, study) for rule in RULES]
+    return tuple(check for check, _ in outcomes), [found for _, found in outcomes if found]

@@ -1,0 +1,113 @@
+"""One trace, the chosen window of each GPU, and the derivations that rules and summaries share."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose import patterns, units
+from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
+from nsys_diagnose.kernels.names import short_names
+from nsys_diagnose.timeline.build import Timeline
+from nsys_diagnose.timeline.host import NO_THREAD
+from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
+from nsys_diagnose.timeline.launches import at_calls
+from nsys_diagnose.timeline.replay.predict import Replay
+from nsys_diagnose.timeline.windows import Scope, leading_scope
+from nsys_diagnose.trace import OpKind
+
+PLAIN_CUDA = "CUDA"
+WHOLE_STEPS_SHARE = 0.8  # with less of the window inside steps, a cost "a step" would mostly be start-up
+
+
+def reasons_of(cause: Cause) -> tuple[Reason, ...]:
+    return tuple(reason for reason in Reason if reason.cause == cause)
+
+
+class Study:
+    def __init__(self, timeline: Timeline, scopes: list[Scope]) -> None:
+        self.timeline, self.trace, self.scopes = timeline, timeline.trace, scopes
+        self.leader = leading_scope(scopes)
+        self.window_ns = sum(scope.window.length_ns for scope in scopes)
+        """Summed over GPUs, as are all costs."""
+        self.by_reason: Counter[Reason] = Counter()
+        for scope in scopes:
+            self.by_reason.update(scope.timeline.ledger.by_reason(scope.window))
+
+    def time_ns(self, what: Cause | Reason) -> int:
+        return sum(self.by_reason[reason] for reason in (reasons_of(what) if isinstance(what, Cause) else (what,)))
+
+    def share(self, what: Cause | Reason) -> float:
+        return self.time_ns(what) / max(self.window_ns, 1)
+
+    @property
+    def idle_share(self) -> float:
+        return (self.window_ns - sum(map(self.time_ns, BUSY_REASONS))) / max(self.window_ns, 1)
+
+    @cached_property
+    def step_ns(self) -> float | None:
+        """The mean step, if the window is made of steps."""
+        if self.leader is None:
+            return None
+        edges_ns = self.leader.edges_ns
+        whole = edges_ns[-1] - edges_ns[0] >= WHOLE_STEPS_SHARE * self.leader.window.length_ns
+        return float(edges_ns[-1] - edges_ns[0]) / self.leader.step_count if whole else None
+
+    def per_step(self, total: float) -> float | None:
+        """A total over all GPUs, for one step of one GPU."""
+        return total * self.step_ns / self.window_ns if self.step_ns else None
+
+    def amount(self, time_ns: int) -> str:
+        """As in "135 ms a step (94% of the window)"."""
+        each_ns = self.per_step(time_ns)
+        if each_ns is not None:
+            text = f"{units.duration(each_ns)} a step"
+        else:
+            text = units.duration(time_ns / len(self.scopes)) + (" on the average GPU" if len(self.scopes) > 1 else "")
+        return f"{text} ({units.percent(time_ns / self.window_ns)} of the window)"
+
+    def ops(self, *kinds: OpKind) -> pl.DataFrame:
+        """The operations of these kinds in every GPU's window."""
+        return pl.concat(scope.ops.filter(pl.col("kind").is_in(kinds)) for scope in self.scopes)
+
+    def call_of(self, scope: Scope, reason: Reason, tags: Ints) -> Ints:
+        """The call behind each ledger piece: its operation's launch, or the blocking call that exposed it."""
+        return tags if reason == Reason.LOST_LEAD else column(scope.timeline.ops, "call")[tags]
+
+    def host_time(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
+        """Each thread whose doing idled a GPU for these reasons, and when. Once for each GPU and reason."""
+        for reason in reasons:
+            for scope in self.scopes:
+                spans = scope.timeline.ledger.pieces[reason].clip(scope.window)
+                calls = self.call_of(scope, reason, spans.tag.astype(np.int64))
+                for thread, rows in groups(at_calls(self.trace.calls, "thread", calls, NO_THREAD)):
+                    if thread != NO_THREAD:
+                        yield thread, spans if len(rows) == len(spans) else spans[rows]
+
+    @cached_property
+    def op_names(self) -> list[str]:
+        dtype = self.trace.ops["name"].dtype
+        assert isinstance(dtype, pl.Enum)
+        return dtype.categories.to_list()
+
+    @cached_property
+    def short_names(self) -> dict[str, str]:
+        return short_names(self.op_names)
+
+    @cached_property
+    def framework(self) -> str:
+        names = pl.DataFrame({"name": [*self.op_names, *self.trace.ranges["label"].unique()]})
+        return next(
+            (
+                name
+                for name, pattern in patterns.FRAMEWORK_NAMES.items()
+                if patterns.named(names, "name", pattern).height
+            ),
+            PLAIN_CUDA,
+        )
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.timeline, self.scopes)

@@ -1,0 +1,1 @@
+"""From timelines to the parts of a `Diagnosis` that are not findings."""

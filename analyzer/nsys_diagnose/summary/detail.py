@@ -1,0 +1,199 @@
+"""Event-level excerpts of the timeline, small enough to embed in a report."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.causes import IDLE_REASONS, Cause
+from nsys_diagnose.result import Finding
+from nsys_diagnose.rules.evidence import INSTANCES, clipped, longest
+from nsys_diagnose.study import Study
+from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
+from nsys_diagnose.timeline.ledger import BUSY_KINDS
+from nsys_diagnose.timeline.windows import Scope
+from nsys_diagnose.trace import THREADS_PER_PID, CallKind
+
+BINS = 500  # across a chart, about one for every two pixels
+OVERVIEW_EVENTS = 500  # in each lane; denser lanes are merged or thinned, and say so
+STEP_EVENTS = 5_000  # so that a typical step is drawn event by event
+EVIDENCE_EVENTS = 1_000
+MAX_OVERVIEWS = 8  # GPUs
+MAX_THREADS = 4
+MAX_STREAMS = 6
+MAX_NVTX_DEPTH = 3
+ZOOMED_FINDINGS = 4
+MIN_CONTEXT_NS = 100_000  # around a short gap, enough to show the launches on either side
+
+_CAUSE_OF_OP = {int(kind): reason.cause.value for reason, kinds in BUSY_KINDS.items() for kind in kinds}
+
+
+class Event(NamedTuple):
+    start_ns: int
+    end_ns: int
+    style: str
+    """A cause, or one of call, blocked, os, nvtx and many."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    events: list[Event]
+    note: str | None = None
+    """How the lane was reduced, if it was."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    id: str
+    title: str
+    span: Span
+    marked: Span | None
+    edges_ns: list[int]
+    shares: dict[str, list[float]]
+    """By cause, its share of each bin between `edges_ns`."""
+    lanes: list[Lane]
+
+
+@dataclass(frozen=True)
+class Detail:
+    excerpts: list[Excerpt]
+
+
+def evidence_id(finding_id: str, number: int) -> str:
+    return f"{finding_id}-{number}"
+
+
+def _overlapping(frame: pl.DataFrame, span: Span) -> pl.DataFrame:
+    before = frame[: int(np.searchsorted(column(frame, "start_ns"), span.end_ns))]
+    reaching = column(before, "end_ns") > span.start_ns
+    if not reaching.any():
+        return before.clear()
+    first = int(np.argmax(reaching))
+    return before[first:] if reaching[first:].all() else before[first:].filter(reaching[first:])
+
+
+def _events(frame: pl.DataFrame, style: pl.Expr, text: pl.Expr) -> list[Event]:
+    rows = frame.select("start_ns", "end_ns", style=style, text=text.cast(pl.String)).iter_rows()
+    return [Event(start_ns, end_ns, own_style, clipped(own_text)) for start_ns, end_ns, own_style, own_text in rows]
+
+
+def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, text: pl.Expr, span: Span, cap: int) -> Lane:
+    """Every event if they fit; otherwise the long ones as they are, and the rest merged where they crowd."""
+    if len(rows) <= cap:
+        return Lane(name, _events(frame[rows], style, text))
+    start_ns, end_ns = column(frame, "start_ns")[rows], column(frame, "end_ns")[rows]
+    grain_ns = span.length_ns // cap + 1
+    long = np.flatnonzero(end_ns - start_ns >= grain_ns)[:cap]
+    start_ns, end_ns = np.delete(start_ns, long), np.delete(end_ns, long)
+    runs = Spans.union(start_ns, end_ns + grain_ns)
+    counts = np.diff(np.searchsorted(start_ns, runs.start_ns), append=len(start_ns))
+    merged = zip(runs.start_ns.tolist(), (runs.end_ns - grain_ns).tolist(), counts.tolist(), strict=True)
+    events = [Event(first_ns, last_ns, "many", f"{count:,} short events") for first_ns, last_ns, count in merged]
+    return Lane(name, events + _events(frame[rows[long]], style, text), f"{len(start_ns):,} short events merged")
+
+
+def _busiest(keys: Ints, count: int) -> list[tuple[int, Ints]]:
+    return sorted(groups(keys), key=lambda group: (-len(group[1]), group[1][0]))[:count]
+
+
+def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
+    nest = study.timeline.threads.nest(thread)
+    start_ns, end_ns = column(nest.ranges, "start_ns"), column(nest.ranges, "end_ns")
+    rows = np.flatnonzero((start_ns < span.end_ns) & (end_ns > span.start_ns))
+    levels = [rows[own] for _, own in groups(nest.depth[rows])]
+    # Of the ranges that fill the whole view, only the innermost is news.
+    filling = sum(
+        len(own) == 1 and start_ns[own[0]] <= span.start_ns and end_ns[own[0]] >= span.end_ns for own in levels
+    )
+    levels = levels[max(filling - 1, 0) :][:MAX_NVTX_DEPTH]
+    name = f"NVTX {thread % THREADS_PER_PID}"
+    return [_lane(name, nest.ranges, own, pl.lit("nvtx"), pl.col("name"), span, cap) for own in levels]
+
+
+def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lane]:
+    trace, lanes = study.trace, []
+    calls = _overlapping(trace.calls.with_columns(blocking=pl.Series(study.timeline.host.blocking)), span)
+    launchers = [
+        thread for team in study.timeline.threads.teams for thread in team if thread // THREADS_PER_PID in pids
+    ]
+    active = [
+        (thread, rows) for thread, rows in _busiest(column(calls, "thread"), len(launchers) + 64) if thread in launchers
+    ]
+    active = sorted(active[:MAX_THREADS], key=lambda group: launchers.index(group[0]))
+    style = pl.when("blocking").then(pl.lit("blocked")).otherwise(pl.lit("call"))
+    for thread, rows in active or [(thread, np.empty(0, dtype=np.int64)) for thread in launchers[:1]]:
+        tid = thread % THREADS_PER_PID
+        lanes += _nvtx_lanes(study, thread, span, cap)
+        rows = rows[~among(column(calls, "kind")[rows], [CallKind.OTHER])]
+        lanes.append(_lane(f"CUDA calls {tid}", calls, rows, style, pl.col("name"), span, cap))
+        for label, events in (("MPI", trace.mpi_calls), ("OS calls", trace.os_calls)):
+            own = _overlapping(events, span)
+            if len(own_rows := np.flatnonzero(column(own, "thread") == thread)):
+                lanes.append(_lane(f"{label} {tid}", own, own_rows, pl.lit("os"), pl.col("name"), span, cap))
+    return lanes
+
+
+def _gap_lane(scope: Scope, span: Span, cap: int) -> Lane:
+    events, total = [], 0
+    for reason in IDLE_REASONS:
+        spans = scope.timeline.ledger.pieces[reason].clip(span)
+        total += len(spans)
+        kept = longest(spans, cap)
+        ends = zip(kept.start_ns.tolist(), kept.end_ns.tolist(), strict=True)
+        events += [Event(start_ns, end_ns, reason.cause.value, reason.text) for start_ns, end_ns in ends]
+    events = sorted(sorted(events, key=lambda event: (event.start_ns - event.end_ns, event.start_ns))[:cap])
+    return Lane("Idle, by cause", events, f"the longest {cap:,} of {total:,} gaps" if total > cap else None)
+
+
+def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marked: Span | None, cap: int) -> Excerpt:
+    gpu = scope.timeline
+    ops = _overlapping(gpu.ops, span)
+    style = pl.col("kind").replace_strict(_CAUSE_OF_OP, return_dtype=pl.String)
+    text = pl.col("name").cast(pl.String).replace(study.short_names)
+    streams = sorted(_busiest(column(ops, "stream"), MAX_STREAMS), key=lambda group: group[1][0])
+    lanes = _host_lanes(study, ops["pid"].unique().to_list(), span, cap)
+    lanes += [_lane(f"Stream {stream}", ops, rows, style, text, span, cap) for stream, rows in streams]
+    edges_ns = span.start_ns + np.unique(np.linspace(0, span.length_ns, BINS + 1).astype(np.int64))
+    times_ns = gpu.ledger.between(edges_ns)
+    shares = {
+        cause.value: (times_ns[cause] / np.diff(edges_ns)).round(3).tolist() for cause in Cause if times_ns[cause].any()
+    }
+    return Excerpt(key, title, span, marked, edges_ns.tolist(), shares, [*lanes, _gap_lane(scope, span, cap)])
+
+
+def _around(scope: Scope, span: Span, margin_ns: int) -> Span:
+    extent = scope.timeline.extent
+    return Span(max(span.start_ns - margin_ns, extent.start_ns), min(span.end_ns + margin_ns, extent.end_ns))
+
+
+def detail(study: Study, findings: tuple[Finding, ...]) -> Detail:
+    """In order of importance, since a report that grows too large drops excerpts from the end."""
+    excerpts = []
+    for scope in study.scopes[:MAX_OVERVIEWS]:
+        key, extent = scope.timeline.gpu.key, scope.timeline.extent
+        marked = scope.window if scope.window != extent else None
+        if extent.length_ns:
+            excerpts.append(_excerpt(study, scope, f"run-{key}", f"Whole run, {key}", extent, marked, OVERVIEW_EVENTS))
+    if scope_with_steps := study.leader:
+        length_ns = np.diff(scope_with_steps.edges_ns)
+        row = int(np.argmin(np.abs(length_ns - length_ns.mean())))
+        step = Span(*scope_with_steps.edges_ns[row : row + 2].tolist())
+        span = _around(scope_with_steps, step, step.length_ns // 20)
+        excerpts.insert(1, _excerpt(study, scope_with_steps, "step", "A typical step", span, step, STEP_EVENTS))
+    scopes = {scope.timeline.gpu.key: scope for scope in study.scopes}
+    for number in range(1, INSTANCES + 1):
+        for rank, finding in enumerate(findings[:ZOOMED_FINDINGS], 1):
+            for instance in finding.instances[number - 1 : number]:
+                scope, marked = (
+                    scopes[instance.device],
+                    Span(instance.start_ns, instance.start_ns + instance.duration_ns),
+                )
+                span = _around(scope, marked, max(marked.length_ns // 2, MIN_CONTEXT_NS))
+                title = f"Finding {rank}, instance {number}"
+                excerpts.append(
+                    _excerpt(study, scope, evidence_id(finding.id, number), title, span, marked, EVIDENCE_EVENTS)
+                )
+    return Detail(excerpts)

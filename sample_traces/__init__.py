@@ -1,0 +1,1 @@
+"""Small simulated traces, and the simulator that writes them."""

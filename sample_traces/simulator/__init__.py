@@ -1,0 +1,1 @@
+"""A discrete-event model of host threads, streams and copies. It imports nothing from the analysis."""

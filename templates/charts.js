@@ -1,0 +1,54 @@
+// What all charts share: unpacking, the theme, and text that stays text.
+
+const CHART_CONFIG = {
+  displaylogo: false,
+  showSendToCloud: false,
+  responsive: true,
+  modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d"],
+};
+
+async function unpack(id) {
+  const bytes = Uint8Array.from(atob(document.getElementById(id).textContent), (char) => char.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+}
+
+async function loadPlotly() {
+  const script = document.createElement("script");
+  script.textContent = await unpack("plotly-js");
+  document.head.append(script);
+}
+
+// Plotly reads labels as markup. It decodes exactly these three entities.
+function plain(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function timeUnit(ns) {
+  return ns >= 1e9 ? [1e9, "s"] : ns >= 1e6 ? [1e6, "ms"] : ns >= 1e3 ? [1e3, "µs"] : [1, "ns"];
+}
+
+function duration(ns) {
+  const [size, unit] = timeUnit(ns);
+  return `${Number((ns / size).toPrecision(3))} ${unit}`;
+}
+
+function themeColour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+}
+
+function themedAxis(settings) {
+  return { gridcolor: themeColour("--line"), zeroline: false, automargin: true, ...settings };
+}
+
+function themedLayout(settings) {
+  return {
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { color: themeColour("--text"), family: getComputedStyle(document.body).fontFamily, size: 12 },
+    margin: { l: 60, r: 16, t: 30, b: 44 },
+    legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", traceorder: "normal" },
+    showlegend: true,
+    hoverlabel: { namelength: -1 },
+    ...settings,
+  };
+}

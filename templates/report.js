@@ -1,0 +1,23 @@
+// Start the report's charts, and keep them in step with the theme.
+
+async function startCharts() {
+  const data = JSON.parse(await unpack("chart-data"));
+  await loadPlotly();
+  const drawers = [];
+  if (document.getElementById("timeline-chart")) drawers.push(setUpTimeline(data.causes));
+  if (data.steps.length) drawers.push(() => drawSteps(data.steps, data.causes));
+  const drawAll = () => Promise.all(drawers.map((draw) => draw()));
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+  await drawAll();
+}
+
+// A link to a folded finding opens it.
+function openTarget() {
+  document.getElementById(location.hash.slice(1))?.querySelector(".finding > details")?.setAttribute("open", "");
+}
+
+addEventListener("hashchange", openTarget);
+openTarget();
+(document.getElementById("plotly-js") ? startCharts() : Promise.resolve()).then(() => {
+  document.body.dataset.ready = "true";
+});

@@ -1,0 +1,30 @@
+// One bar for each step, stacked by cause.
+
+function drawSteps(steps, causes) {
+  const meanNs = (group, cause) => (group.ledger[cause] ?? 0) / group.count;
+  const present = Object.keys(causes).filter((cause) => steps.some((group) => group.ledger[cause]));
+  const longestNs = Math.max(...steps.map((group) => present.reduce((sum, cause) => sum + meanNs(group, cause), 0)));
+  const [size, unit] = timeUnit(longestNs);
+  const grouped = steps[0].count > 1;
+  const traces = present.map((cause) => ({
+    type: "bar",
+    name: causes[cause].label,
+    x: steps.map((group) => group.first),
+    y: steps.map((group) => meanNs(group, cause) / size),
+    marker: { color: causes[cause].colour, line: { width: 0 } },
+    hovertemplate: `step %{x}: %{y:.3~r} ${unit}`,
+  }));
+  const layout = themedLayout({
+    height: 300,
+    barmode: "stack",
+    bargap: steps.length > 120 ? 0 : 0.12,
+    xaxis: themedAxis({
+      title: { text: grouped ? `Step (each bar is the mean of ${steps[0].count})` : "Step" },
+      dtick: steps.length < 12 && !grouped ? 1 : undefined,
+    }),
+    yaxis: themedAxis({ title: { text: unit } }),
+  });
+  const chart = document.getElementById("steps-chart");
+  chart.style.height = `${layout.height}px`;
+  return Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
+}

@@ -1,0 +1,103 @@
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from conftest import sample
+from nsys_diagnose import OutputError, __version__
+from nsys_diagnose.outputs import write_outputs
+
+GOOD = sample("data-stall")
+
+
+def refused(done, words):
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert words in done.stderr
+
+
+def test_the_main_job(command, tmp_path):
+    done = command(GOOD, "-o", "out.html", "--json", "out.json", "--what-if", "kernels=2")
+    result = json.loads((tmp_path / "out.json").read_text())
+
+    assert done.returncode == 0
+    assert done.stdout.startswith("Data stall. The GPU waits for input data")
+    assert "Feed the GPU in time" in done.stdout
+    assert done.stdout.endswith("Report: out.html\n")
+    assert (result["schema_version"], result["options"]) == (1, {"what-if": "kernels=2"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.html", "out.json"]
+
+
+def test_the_same_input_gives_the_same_bytes_on_any_number_of_threads(command, tmp_path):
+    for threads in "14":
+        done = command(GOOD, "-qo", f"{threads}.html", env={"POLARS_MAX_THREADS": threads, "PYTHONHASHSEED": threads})
+        assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert (tmp_path / "1.html").read_bytes() == (tmp_path / "4.html").read_bytes()
+
+
+def test_help_and_version(command):
+    assert "Examples:" in command("--help").stdout
+    assert command("--version").stdout == f"nsys-diagnose {__version__}\n"
+
+
+def test_odd_paths_work_and_leave_nothing_beside_the_input(command, tmp_path):
+    folder = tmp_path / "a b?#%é[x]"
+    folder.mkdir()
+    source = shutil.copy(GOOD, folder / "t?mode=rw&#.db")
+
+    assert command(source, "-o", "out.html", env={"PYTHONIOENCODING": "ascii"}).returncode == 0
+    assert list(folder.iterdir()) == [source]
+    assert source.read_bytes() == GOOD.read_bytes()
+
+
+def foreign_database(path):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("CREATE TABLE customers (name)")
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: None, "does not exist"),
+        (lambda path: path.touch(), "is empty"),
+        (lambda path: path.write_bytes(GOOD.read_bytes()[:-100]), "is truncated"),
+        (lambda path: path.write_bytes(GOOD.read_bytes()[:50]), "is truncated"),
+        (lambda path: path.write_bytes(GOOD.read_bytes()[:20_000].ljust(GOOD.stat().st_size, b"\0")), "is damaged"),
+        (lambda path: path.write_bytes(b"\x89PNG\r\n\0\0\1\2"), "nsys export --type sqlite"),
+        (foreign_database, "not an Nsight Systems export"),
+        (lambda path: path.mkdir(), "is a folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_the_old_report(command, tmp_path, make, words):
+    make(tmp_path / "input.sqlite")
+    (tmp_path / "report.html").write_text("earlier")
+    refused(command("input.sqlite", "-q"), words)
+    assert (tmp_path / "report.html").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-o", "in.sqlite"], "is an input"),
+        (["--json", "link"], "is an input"),
+        (["-o", "other.sqlite"], "holds a profile"),
+        (["-o", "x", "--json", "./x"], "two outputs"),
+        (["-o", "missing/x.html"], "does not exist"),
+        (["-o", "."], "is a folder"),
+        (["-o", "x" * 300], "too long"),
+    ],
+)
+def test_a_bad_output_is_refused(command, tmp_path, arguments, words):
+    for name in ("in.sqlite", "other.sqlite"):
+        shutil.copy(GOOD, tmp_path / name)
+    (tmp_path / "link").symlink_to("in.sqlite")
+    refused(command("in.sqlite", *arguments), words)
+    assert (tmp_path / "in.sqlite").read_bytes() == GOOD.read_bytes()
+
+
+def test_outputs_are_written_whole_or_not_at_all(tmp_path):
+    (tmp_path / "first").write_text("earlier")
+    with pytest.raises(OutputError):
+        write_outputs({tmp_path / "first": "new", tmp_path / "missing" / "second": "new"})
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("first", "earlier")]

@@ -1,0 +1,55 @@
+"""Real profiles. These tests skip where the corpus is absent."""
+
+import os
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from conftest import CORPUS
+from nsys_diagnose import diagnose
+
+ANNOTATED_TRAINING = [
+    "torch-mnist-dataloader-a100",
+    "torch-mnist-dataloader-2workers-a100",
+    "torch-mnist-pinned-gpumetrics-a100",
+    "torch-unet3d-dataloader-a100",
+    "torch-unet3d-16workers-a100",
+    "torch-unet3d-ddp-one-rank-a100",
+    "torch-vit-4workers-healthy-a100",
+    "torch-vit-ddp-h100",
+    "torch-lm-small-train-62k-kernels-a100",
+    "torch-lm-ddp-2proc-3090",
+    "torch-mlp-item-sync-5090",
+    "torch-mlp-no-item-5090",
+]
+
+
+def test_the_known_answers_hold(corpus):
+    command = shlex.join([sys.executable, "-m", "nsys_diagnose"])
+    groups = "runs,facts,verdicts,shares,steps,warnings,speedups"
+    score = [sys.executable, CORPUS.parent / "tools" / "score.py", "--only", groups]
+    done = subprocess.run(score, env=os.environ | {"NSYS_DIAGNOSE": command}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("name", ANNOTATED_TRAINING)
+def test_without_nvtx_the_verdict_and_the_step_stay(corpus, name, tmp_path):
+    (path,) = corpus.inputs(name)
+    bare_path = shutil.copy(path, tmp_path)
+    with closing(sqlite3.connect(bare_path)) as database:
+        database.execute("DROP TABLE NVTX_EVENTS")
+    annotated, bare = diagnose(path), diagnose(bare_path)
+
+    assert bare.verdict.bottleneck == annotated.verdict.bottleneck
+    assert (bare.steps and bare.steps.mean_ns) == (annotated.steps and pytest.approx(annotated.steps.mean_ns, rel=0.08))
+
+
+def test_an_unchanged_replay_reproduces_real_traces(corpus):
+    names = [name for name, case in corpus.cases.items() if len(case["inputs"]) == 1 and case["expect"].get("devices")]
+    errors = [abs(diagnose(*corpus.inputs(name)).replay.error) for name in names]
+    assert sum(error <= 0.02 for error in errors) >= 0.95 * len(errors)

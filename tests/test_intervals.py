@@ -1,0 +1,51 @@
+import random
+
+import numpy as np
+import polars as pl
+import pytest
+
+from nsys_diagnose.timeline.intervals import Span, Spans
+from nsys_diagnose.timeline.nesting import Nest
+
+
+def random_spans(draw):
+    starts = np.array([draw.randrange(100) for _ in range(draw.randrange(12))], dtype=np.int64)
+    ends = starts + np.array([draw.randrange(15) for _ in starts], dtype=np.int64)
+    return Spans.union(starts, ends), {
+        moment for start, end in zip(starts, ends, strict=True) for moment in range(start, end)
+    }
+
+
+def moments(spans):
+    listed = [moment for start, end in zip(spans.start_ns, spans.end_ns, strict=True) for moment in range(start, end)]
+    assert listed == sorted(set(listed)), "spans must be sorted and disjoint"
+    return set(listed)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_interval_arithmetic_agrees_with_sets_of_moments(seed):
+    draw = random.Random(seed)
+    (a, in_a), (b, in_b) = random_spans(draw), random_spans(draw)
+    times = np.arange(-5, 120)
+
+    assert moments(a) == in_a
+    assert moments(a & b) == in_a & in_b
+    assert moments(a - b) == in_a - in_b
+    assert moments(Spans.merge([a, b])) == in_a | in_b
+    assert moments(a.clip(Span(30, 60))) == in_a & set(range(30, 60))
+    assert a.covered_before(times).tolist() == [sum(moment < time for moment in in_a) for time in times]
+    assert a.contains(times).tolist() == [time in in_a for time in times]
+
+
+def test_pieces_keep_their_tag():
+    pieces = Spans.of([0, 20], [10, 30], [7, 8]) - Spans.of([4], [6])
+    assert (pieces.start_ns.tolist(), pieces.tag.tolist()) == ([0, 6, 20], [7, 7, 8])
+
+
+def test_nest_finds_the_innermost_range_and_its_path():
+    rows = [("outer", 0, 100), ("first", 10, 20), ("second", 30, 60), ("deep", 40, 50), ("next", 100, 110)]
+    nest = Nest(pl.DataFrame(rows, schema=["name", "start_ns", "end_ns"], orient="row"))
+
+    assert nest.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
+    assert nest.path_at(45) == ["outer", "second", "deep"]
+    assert nest.depth.tolist() == [0, 1, 1, 2, 0]

@@ -1,0 +1,98 @@
+import random
+
+import pytest
+
+from conftest import sample
+from nsys_diagnose import diagnose
+
+HOSTILE = ["</script><b>x", "=1+1", "a|b", '<a href="//x">y</a> &amp; %{x} `c`']
+
+
+@pytest.fixture(scope="module")
+def stalled():
+    return diagnose(sample("data-stall"))
+
+
+def hostile(trace):
+    for step in range(0, 16_000, 4000):
+        for name, start in zip(HOSTILE, range(step, step + 4000, 1000), strict=True):
+            trace.range(name, start, start + 990)
+            trace.kernel(start, start + 10, start + 400, name)
+    return trace
+
+
+def axis_range(page):
+    return page.evaluate("document.getElementById('timeline-chart').layout.xaxis.range")
+
+
+def test_charts_are_drawn_with_no_error_and_no_request(show, stalled):
+    with show(stalled.to_html()) as page:
+        assert page.locator("#timeline-chart .js-line").count() > 20
+        assert page.locator("#steps-chart .point").count() >= stalled.steps.count
+        assert page.locator("[data-title*='Share']").count() == 0
+
+
+def test_the_first_screen_has_verdict_ledger_and_fixes(show, stalled):
+    with show(stalled.to_html(), viewport={"width": 1280, "height": 720}) as page:
+        for selector in ("h1", "#ledger .bar", ".cards"):
+            box = page.locator(selector).bounding_box()
+            assert box["y"] + box["height"] < 720
+
+
+def test_a_click_on_evidence_zooms_to_it(show, stalled):
+    instance = stalled.findings[0].instances[1]
+    with show(stalled.to_html()) as page:
+        page.locator("#data-stall a[data-view]").nth(1).click()
+        page.wait_for_selector("#timeline-chart[data-view='data-stall-2']")
+        low, high = axis_range(page)
+        assert low < instance.start_ns / 1e9 < high
+        assert high - low <= 2.01 * instance.duration_ns / 1e9
+
+        page.get_by_role("button", name="Zoom in").press("Enter")
+        zoomed = axis_range(page)
+        assert zoomed[1] - zoomed[0] == pytest.approx((high - low) / 2)
+
+
+def test_tables_sort_and_filter(show, stalled):
+    with show(stalled.to_html()) as page:
+        page.locator("#kernels").get_by_role("button", name="Launches").press("Enter")
+        counts = [int(text) for text in page.locator("#kernels td:nth-child(4)").all_inner_texts()]
+        assert counts == sorted((kernel.count for kernel in stalled.kernels), reverse=True)
+
+        page.locator("#kernels input").fill("softmax")
+        assert page.locator("#kernels tbody tr:visible").count() == 2
+
+
+def test_it_reads_with_scripts_off(show, stalled):
+    with show(stalled.to_html(), java_script_enabled=False) as page:
+        text = page.locator("main").inner_text()
+        for words in (stalled.verdict.summary, "Feed the GPU in time", "num_workers", "ampere_sgemm_128x64_nn"):
+            assert words in text
+        assert page.locator("button:visible, select:visible").count() == 0
+
+
+def test_names_stay_text(show, trace):
+    with show(hostile(trace).diagnose().to_html()) as page:
+        page.select_option("#timeline-view", "step")
+        page.wait_for_selector("#timeline-chart[data-view='step']")
+        labels = page.locator("#timeline-chart .annotation-text").all_text_contents()
+        for name in HOSTILE:
+            assert name in page.locator("#kernels").inner_text()
+            assert name in page.locator("#nvtx").inner_text()
+            assert any(label.startswith(name[:12]) for label in labels)
+        assert page.locator("a[href*='//'], #timeline-chart svg a").count() == 0
+
+
+def test_a_trace_with_no_gpu_work_still_gets_a_report(show, trace):
+    with show(trace.diagnose().to_html()) as page:
+        assert "nsys profile --trace=cuda" in page.locator("#capture").inner_text()
+
+
+def test_the_size_is_bounded_whatever_the_names(trace):
+    draw = random.Random(0)
+    for number in range(12_000):
+        start = 1000 * number
+        trace.range(draw.randbytes(100).hex(), start, start + 900)
+        name = draw.randbytes(150).hex() + "<" * 1000 * (number < 100)
+        trace.kernel(start, start + 10, start + 100, name, device=number % 8, stream=number % 48)
+    assert len(trace.diagnose().to_html().encode()) < 4_000_000
