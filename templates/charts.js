@@ -1,10 +1,11 @@
 // What all charts share: unpacking, the theme, and text that stays text.
 
+const MIN_LEGEND_SHARE = 0.001; // a smaller part cannot be seen in the chart
 const CHART_CONFIG = {
   displaylogo: false,
   showSendToCloud: false,
   responsive: true,
-  modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d"],
+  modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d", "zoomIn2d", "zoomOut2d"],
 };
 
 async function unpack(id) {

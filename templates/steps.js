@@ -9,6 +9,7 @@ function drawSteps(steps, causes) {
   const traces = present.map((cause) => ({
     type: "bar",
     name: causes[cause].label,
+    showlegend: steps.some((group) => meanNs(group, cause) >= MIN_LEGEND_SHARE * longestNs),
     x: steps.map((group) => group.first),
     y: steps.map((group) => meanNs(group, cause) / size),
     marker: { color: causes[cause].colour, line: { width: 0 } },

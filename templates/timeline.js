@@ -5,6 +5,7 @@ const HOST_STYLES = {
   blocked: { label: "host blocked on the GPU", colour: "#3f4f73" },
   os: { label: "OS or MPI call", colour: "#c9b79c" },
   nvtx: { label: "NVTX range", colour: "#b9cfe3" },
+  nvtxAlternate: { label: "NVTX range", colour: "#d6e3ef" },
   many: { label: "many short events", colour: "#9aa5a0" },
 };
 const LANE_PX = 22;
@@ -17,7 +18,8 @@ function bandTraces(view, causes, toAxis) {
     y: [...shares, shares.at(-1)],
     yaxis: "y2",
     name: causes[cause].label,
-    legendgroup: cause,
+    legendgroup: causes[cause].label,
+    showlegend: shares.reduce((sum, share) => sum + share) >= MIN_LEGEND_SHARE * shares.length,
     stackgroup: "band",
     mode: "lines",
     line: { shape: "hv", width: 0, color: causes[cause].colour },
@@ -31,14 +33,15 @@ function laneTraces(view, causes, toAxis) {
   const traces = new Map();
   view.lanes.forEach((lane, row) =>
     lane.start.forEach((start, index) => {
-      const style = lane.style[index];
+      // Neighbouring ranges would read as one in a single colour.
+      const style = lane.style[index] === "nvtx" && index % 2 ? "nvtxAlternate" : lane.style[index];
       if (!traces.has(style)) {
         const { label, colour } = causes[style] ?? HOST_STYLES[style];
         traces.set(style, {
           x: [], y: [], hovertext: [],
           name: label,
-          legendgroup: style,
-          showlegend: !(style in view.shares),
+          legendgroup: label,
+          showlegend: style in HOST_STYLES && style !== "nvtxAlternate",
           mode: "lines",
           line: { color: colour, width: LANE_PX - 5, simplify: false },
           hoverinfo: "text",
@@ -117,7 +120,7 @@ async function drawTimeline(id, causes) {
   chart.on("plotly_relayout", (change) => {
     if (!("annotations" in change)) Plotly.relayout(chart, { annotations: labels(chart.layout.xaxis.range) });
   });
-  const notes = view.lanes.filter((lane) => lane.note).map((lane) => `${lane.name}: ${lane.note}.`);
+  const notes = [...new Set(view.lanes.map((lane) => lane.note).filter(Boolean))];
   document.getElementById("timeline-note").textContent = [`This view spans ${duration(view.length)}.`, ...notes].join(" ");
   chart.dataset.view = id;
 }

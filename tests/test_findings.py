@@ -18,7 +18,7 @@ from sample_traces.simulator.workload import MS, Machine, Workload
 VERDICTS = ["data_stall", "launch_overhead", "sync", "h2d_transfer", "gpu_bound"]
 
 
-@pytest.mark.parametrize(("name", "verdict"), zip(SAMPLES, VERDICTS, strict=True))
+@pytest.mark.parametrize(("name", "verdict"), list(zip(SAMPLES, VERDICTS, strict=True)))
 def test_samples_are_current_labelled_and_diagnosed(name, verdict, tmp_path):
     committed = diagnose(sample(name))
     fresh = diagnose(simulate(SAMPLES[name]).recording.write(tmp_path / "fresh.sqlite"))

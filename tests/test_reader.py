@@ -29,6 +29,7 @@ def test_ordinals_map_to_physical_gpus_for_each_process(trace):
 
 def test_two_processes_on_one_gpu_share_a_ledger_and_may_reuse_ids(trace):
     trace.kernel(0, 10, 110, pid=10)
+    trace.call("cudaMalloc", 20, 30, pid=20)
     trace.kernel(300, 310, 410, pid=20)
     assert trace.ledger() == {"compute": 200, "launch_overhead": 200}
 

@@ -48,7 +48,7 @@ def test_a_click_on_evidence_zooms_to_it(show, stalled):
         assert low < instance.start_ns / 1e9 < high
         assert high - low <= 2.01 * instance.duration_ns / 1e9
 
-        page.get_by_role("button", name="Zoom in").press("Enter")
+        page.get_by_text("Zoom in").press("Enter")
         zoomed = axis_range(page)
         assert zoomed[1] - zoomed[0] == pytest.approx((high - low) / 2)
 

@@ -48,6 +48,7 @@ class Cuda:
         self._randoms: dict[str, random.Random] = {}
         self._last: dict[int, simpy.Event] = {}
         self._queue: list[simpy.Event] = []
+        self._graphs: dict[tuple[Kernel, ...], int] = {}
         self._collectives = self._events = 0
 
     def _random(self, source: str) -> random.Random:
@@ -103,6 +104,8 @@ class Cuda:
         yield from self._issue("cudaLaunchKernel", MAIN_STREAM, lambda place: self._run_kernel(kernel, place), after)
 
     def launch_graph(self, kernels: list[Kernel], nodes: bool, after: simpy.Event | None = None) -> Work:
+        graph = self._graphs.setdefault(tuple(kernels), len(self._graphs) + 1)
+
         def run(place: Row) -> Work:
             start_ns = self.env.now
             for number, kernel in enumerate(kernels):
@@ -110,7 +113,7 @@ class Cuda:
                 yield from self._run_kernel(kernel, place if nodes else None)
             if not nodes:
                 times = {"start": self._on_gpu(start_ns), "end": self._on_gpu(self.env.now)}
-                self.out.add(recording.GRAPH, **times, **place, graphId=1, graphExecId=1)
+                self.out.add(recording.GRAPH, **times, **place, graphId=graph, graphExecId=graph)
 
         yield self.pause(2 * self.machine.launch_call_ns)
         yield from self._issue("cudaGraphLaunch", MAIN_STREAM, run, after)

@@ -23,6 +23,7 @@ _COPY_KINDS = {
     13: OpKind.MIGRATION,
 }
 _PAGEABLE = 0
+_FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 _OP_NAMES = {
     OpKind.GRAPH: "CUDA graph",
     OpKind.H2D: "host-to-device copy",
@@ -58,16 +59,19 @@ def read_ops(export: Export) -> pl.DataFrame:
     name_column = (
         "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
     )
+    graphs = of_kind(read("GRAPH_TRACE", {"graph": ("graphId", pl.UInt16)}), pl.lit(int(OpKind.GRAPH)))
+    graphs = graphs.with_columns(name=pl.coalesce(_FIRST_GRAPH_NAME - pl.col("graph").cast(pl.Int32), "name"))
+    graph_names = {_FIRST_GRAPH_NAME - graph: f"CUDA graph {graph}" for graph in graphs["graph"].drop_nulls().unique()}
     ops = pl.concat(
         [
             read("KERNEL", {"name": (name_column, pl.Int32)}),
-            of_kind(read("GRAPH_TRACE", {}), pl.lit(int(OpKind.GRAPH))),
+            graphs.drop("graph"),
             copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
             of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
         ],
         how="diagonal",
     )
-    names = export.names(ops["name"], extra={-int(kind): name for kind, name in _OP_NAMES.items()})
+    names = export.names(ops["name"], extra=graph_names | {-int(kind): name for kind, name in _OP_NAMES.items()})
     return ops.with_columns(
         names,
         pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),

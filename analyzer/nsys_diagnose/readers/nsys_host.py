@@ -69,11 +69,15 @@ def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
     ranges = closed.filter((pl.col("end_ns") - pl.col("start_ns")).is_between(0, MAX_EVENT_NS))
     if dropped := closed.height - ranges.height:
         export.dropped_rows["NVTX_EVENTS"] += dropped
-    label = pl.col("name").str.replace(_OPERATOR_SUFFIX, "").str.replace_all(r"\b\d+\b|\d+$", "#")
+    plain = pl.col("plain")
+    ranges = ranges.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
+    ranges = ranges.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
+    # A number is a counter only if it varies.
+    label = pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain)
     library = (pl.col("domain").fill_null(0) != 0) | pl.col("name").str.contains(
         f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"
     )
-    ranges = ranges.select(*TIMES, "thread", "name", label=label.str.replace_all(r"_\d+", "_#"), library=library)
+    ranges = ranges.select(*TIMES, "thread", "name", label=label, library=library)
     return in_time_order(ranges, "thread", "name"), rows.filter(type=_NVTX_THREAD_NAME).select("thread", "name")
 
 

@@ -92,7 +92,7 @@ def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, text: pl.E
     counts = np.diff(np.searchsorted(start_ns, runs.start_ns), append=len(start_ns))
     merged = zip(runs.start_ns.tolist(), (runs.end_ns - grain_ns).tolist(), counts.tolist(), strict=True)
     events = [Event(first_ns, last_ns, "many", f"{count:,} short events") for first_ns, last_ns, count in merged]
-    return Lane(name, events + _events(frame[rows[long]], style, text), f"{len(start_ns):,} short events merged")
+    return Lane(name, events + _events(frame[rows[long]], style, text), "Short events are merged where they crowd.")
 
 
 def _busiest(keys: Ints, count: int) -> list[tuple[int, Ints]]:
@@ -145,7 +145,9 @@ def _gap_lane(scope: Scope, span: Span, cap: int) -> Lane:
         ends = zip(kept.start_ns.tolist(), kept.end_ns.tolist(), strict=True)
         events += [Event(start_ns, end_ns, reason.cause.value, reason.text) for start_ns, end_ns in ends]
     events = sorted(sorted(events, key=lambda event: (event.start_ns - event.end_ns, event.start_ns))[:cap])
-    return Lane("Idle, by cause", events, f"the longest {cap:,} of {total:,} gaps" if total > cap else None)
+    return Lane(
+        "Idle, by cause", events, f"The idle lane has the longest {cap:,} of {total:,} gaps." if total > cap else None
+    )
 
 
 def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marked: Span | None, cap: int) -> Excerpt:

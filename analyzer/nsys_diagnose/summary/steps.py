@@ -20,7 +20,8 @@ USUAL_QUANTILE = 0.25  # with two loader workers every other step is slow, so th
 OUTLIER_RATIO = 2  # over the median, for a slow step that stands alone
 MIN_EXCESS_SHARE = 0.005  # of all steps' time; smaller excesses are jitter
 MIN_RECURRENCES = 3
-PERIODIC_SHARE = 0.7  # of the distances between slow steps must be the same
+PERIODIC_SHARE = 0.65  # of the excess must fall on the beat, and of the beats must be slow
+MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
 MAX_OUTLIERS = 5
 TELLING_SHARE = 0.5  # of the excess: a range or OS call that covers this much names it
 
@@ -66,12 +67,17 @@ def _explanation(study: Study, scope: Scope, steps: Spans, cause: Cause, excess_
     return LABELS[cause]
 
 
-def _period(steps: Ints) -> int | None:
-    if len(steps) < MIN_RECURRENCES:
-        return None
+def _recurring(steps: Ints, excess_ns: Ints, step_count: int) -> tuple[int, Ints] | None:
+    """The longest interval at which slow steps recur, and the steps that keep to it."""
     distances, counts = np.unique(np.diff(steps), return_counts=True)
-    every = int(distances[np.argmax(counts)])
-    return every if every > 1 and counts.max() >= PERIODIC_SHARE * (len(steps) - 1) else None
+    candidates = {*distances[np.argsort(-counts, kind="stable")[:MAX_PERIODS]].tolist(), *range(2, MAX_PERIODS)} - {1}
+    for every in sorted(candidates, reverse=True):
+        sums_ns = np.bincount(steps % every, excess_ns)
+        on_beat = steps[steps % every == np.argmax(sums_ns)]
+        recurs = len(on_beat) >= max(MIN_RECURRENCES, PERIODIC_SHARE * (step_count // every))
+        if recurs and sums_ns.max() >= PERIODIC_SHARE * sums_ns.sum():
+            return every, on_beat
+    return None
 
 
 def _slow(study: Study, scope: Scope, times_ns: dict[Cause, Ints], first: int) -> tuple[SlowSteps, ...]:
@@ -83,8 +89,8 @@ def _slow(study: Study, scope: Scope, times_ns: dict[Cause, Ints], first: int) -
     extra_ns = table_ns[:, is_slow] - np.median(table_ns[:, ~is_slow], axis=1, keepdims=True)
     slow, periodic, alone = np.flatnonzero(is_slow), [], []
     for index, rows in groups(np.argmax(extra_ns, axis=0)):
-        if every := _period(slow[rows]):
-            periodic.append((slow[rows], causes[index], every))
+        if recurring := _recurring(slow[rows], (length_ns[slow[rows]] - usual_ns).astype(np.int64), len(length_ns)):
+            periodic.append((recurring[1], causes[index], recurring[0]))
         else:
             outliers = slow[rows][length_ns[slow[rows]] > OUTLIER_RATIO * np.median(length_ns)]
             alone += [(step, causes[index]) for step in outliers]

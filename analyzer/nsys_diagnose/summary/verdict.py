@@ -84,7 +84,8 @@ def _window_text(study: Study, selection: Selection) -> str:
     length = units.duration(scope.window.length_ns)
     if selection.kind == "auto" and study.leader:
         whole = units.duration(scope.timeline.extent.length_ns)
-        return f"steady state: {units.count(scope.step_count, 'step')}, {length} of the GPU's {whole}"
+        steps = units.count(scope.step_count, "step" if scope.loop and scope.loop.source == "nvtx" else "inferred step")
+        return f"steady state: {steps}, {length} of the GPU's {whole}"
     if selection.kind in ("auto", "full"):
         return f"first GPU operation to last, {length}" + (" (no loop was found)" if selection.kind == "auto" else "")
     return f"{units.timestamp(scope.window.start_ns)} to {units.timestamp(scope.window.end_ns)}, as chosen"

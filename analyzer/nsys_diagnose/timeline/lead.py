@@ -6,6 +6,7 @@ from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, Spans, first_afte
 from nsys_diagnose.units import MS
 
 QUEUE_LAUNCHES = 1024  # the driver blocks the host once about this many launches are pending
+SAME_STOP_LAUNCHES = 8  # blocking calls with fewer launches between them are one stop of the program
 AHEAD_NS = 1 * MS  # a launch that waits this long has two slow dispatches of work before it: the host leads again
 
 
@@ -29,8 +30,14 @@ def lost_lead(idle: Spans, calls: Ints, return_ns: Ints, waited_ns: Ints, launch
     and how long its operation then waited to start.
     """
     ahead_ns = first_after(launch_ns[lag_ns >= AHEAD_NS], return_ns)
-    queue_full = np.minimum(np.searchsorted(launch_ns, return_ns) + QUEUE_LAUNCHES, len(launch_ns))
-    until_ns = np.minimum(ahead_ns, np.append(launch_ns, FOREVER_NS)[queue_full])
+
+    def launch_after(count: int) -> Ints:
+        return np.append(launch_ns, FOREVER_NS)[
+            np.minimum(np.searchsorted(launch_ns, return_ns) + count, len(launch_ns))
+        ]
+
+    next_stop_ns = first_after(return_ns, launch_after(SAME_STOP_LAUNCHES))
+    until_ns = np.minimum(np.minimum(ahead_ns, launch_after(QUEUE_LAUNCHES)), next_stop_ns)
     # Long waits first: in `a.item(); b.item()` the second call finds the queue drained, and must not
     # end the first one's account.
     found = []

@@ -43,7 +43,8 @@ class Nest:
 
     @cached_property
     def depth(self) -> Ints:
-        depth, above = (self._parent != NO_RANGE).astype(np.int64), self._parent.copy()
+        depth: Ints = (self._parent != NO_RANGE).astype(np.int64)
+        above = self._parent.copy()
         while len(rows := np.flatnonzero(above != NO_RANGE)):
             depth[rows] += depth[above[rows]]
             above[rows] = above[above[rows]]

@@ -13,6 +13,7 @@ from nsys_diagnose.timeline.sequence import MIN_LIKENESS, Sequence, likeness
 MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's
 LENGTH_TOLERANCE = 0.1  # libraries pick kernels by shape, so equal steps differ a little in their launches
 MIN_COVERAGE = 0.3  # of the launches, in steps of equal length; less is some side activity, not the main loop
+MIN_UNFED_COVERAGE = 0.7  # with no upload or wait in each period, less is the layers of a forward or backward pass
 RIVAL_COVERAGE = 0.75  # a period that covers this much of what the best one covers describes the same loop
 SAMPLE_KERNELS = 200_000  # enough for three of the longest real steps; the period is chosen on this many
 COMPARED_PAIRS = 5  # of neighbouring periods, to tell whole steps from halves of equal length
@@ -132,7 +133,7 @@ def kernel_period(sequence: Sequence) -> tuple[Period, Ints] | None:
     ]
     chosen = _choose(sample, [period for _, _, period in anchors])
     for paired, token, period in anchors:
-        if period is chosen:
+        if period is chosen and (period.coverage >= MIN_UNFED_COVERAGE or takes_turns(sample, period)):
             cuts = np.flatnonzero(_tokens(sequence, paired) == token)
             positions = _like_most(sequence, cuts, period.length)
             if len(positions) > 1 and usual_length(np.searchsorted(cuts, positions)) > 1:

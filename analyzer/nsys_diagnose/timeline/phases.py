@@ -47,6 +47,10 @@ def _named(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[
     for phase in found:
         if not any(len(phase.spans & inner.spans) for inner in kept):
             kept.append(phase)
+    if len(kept) == 1:  # a program often marks only its occasional phase
+        rest = _on_gpu(sequence, np.array([0]), np.array([len(sequence)])) - kept[0].spans
+        steps = int(rest.contains(loop.starts_ns).sum()) if loop else 0
+        kept.append(PhaseSpans(f"all but {kept[0].name}", rest, steps or None))
     return kept
 
 
@@ -93,15 +97,16 @@ def _by_content(sequence: Sequence, ranges: pl.DataFrame, loop: Loop) -> list[Ph
     return found
 
 
+def _notable(phases: list[PhaseSpans]) -> list[PhaseSpans]:
+    total_ns = sum(phase.spans.total_ns for phase in phases)
+    phases = [phase for phase in phases if phase.spans.total_ns > MIN_PHASE_SHARE * total_ns]
+    phases = sorted(phases, key=lambda phase: -phase.spans.total_ns)[:MAX_PHASES]
+    return sorted(phases, key=lambda phase: phase.spans.start_ns[0]) if len(phases) > 1 else []
+
+
 def find_phases(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[PhaseSpans]:
     """In order of first appearance. Empty where the run does one kind of work."""
     if not len(sequence):
         return []
     ranges = sequence.own(ranges)
-    phases = _named(sequence, ranges, loop)
-    if len(phases) < 2 and loop:
-        phases = _by_content(sequence, ranges, loop)
-    total_ns = sum(phase.spans.total_ns for phase in phases)
-    phases = [phase for phase in phases if phase.spans.total_ns > MIN_PHASE_SHARE * total_ns]
-    phases = sorted(phases, key=lambda phase: -phase.spans.total_ns)[:MAX_PHASES]
-    return sorted(phases, key=lambda phase: phase.spans.start_ns[0]) if len(phases) > 1 else []
+    return _notable(_named(sequence, ranges, loop)) or (_notable(_by_content(sequence, ranges, loop)) if loop else [])
