@@ -8,6 +8,7 @@ from nsys_diagnose.errors import DiagnoseError, InputError, OptionError, OutputE
 
 if TYPE_CHECKING:
     from nsys_diagnose.api import diagnose
+    from nsys_diagnose.job import Job
     from nsys_diagnose.result import Diagnosis, Finding, Speedup
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Diagnosis",
     "Finding",
     "InputError",
+    "Job",
     "OptionError",
     "OutputError",
     "Speedup",
@@ -23,7 +25,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` does not wait for polars.
-_HOMES = {"diagnose": "api", "Diagnosis": "result", "Finding": "result", "Speedup": "result"}
+_HOMES = {"diagnose": "api", "Job": "job", "Diagnosis": "result", "Finding": "result", "Speedup": "result"}
 
 
 def __getattr__(name: str) -> Any:

@@ -39,6 +39,12 @@ LABELS: dict[str, str] = {
     Cause.DEVICE_WAIT: "device wait",
     Cause.PROFILER: "profiler overhead",
     Cause.UNEXPLAINED: "unexplained",
+    # What can bound a kernel, besides compute.
+    "dram": "DRAM",
+    "l2": "the L2 cache",
+    "l1": "L1 or shared memory",
+    "memory": "memory",
+    "latency": "latency",
 }
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from nsys_diagnose.errors import OptionError
 
@@ -34,6 +35,15 @@ SYNTAX = (
 )
 
 
+class KernelSaving(NamedTuple):
+    """The share of their time that the launches of one kernel and configuration could save at best."""
+
+    name: str
+    grid: int
+    block: int
+    share: float
+
+
 @dataclass(frozen=True)
 class Fix:
     kind: FixKind
@@ -41,6 +51,8 @@ class Fix:
     """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all."""
     factor: float = math.inf
     """How many times faster. Infinite where the time goes away altogether."""
+    savings: tuple[KernelSaving, ...] = ()
+    """For a kernel finding, in place of `target` and `factor`."""
 
     def __str__(self) -> str:
         target = f":{self.target}" if self.target else ""

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nsys_diagnose.errors import OutputError
+from nsys_diagnose.readers.formats import MAGIC
 
 # Nobody means to replace a profile with a report, even one that this run does not read.
-_PROFILE_HEADS = (b"SQLite format 3\0", b"NVIDIA Tegra Profiler Report", b"NVR\0")
+_PROFILE_HEADS = tuple(MAGIC)
 
 
 def _same(one: Path, other: Path) -> bool:

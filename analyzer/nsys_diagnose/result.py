@@ -161,9 +161,11 @@ class Finding:
     why: str
     confidence: Confidence
     cost_ns: int
-    """Summed over GPUs."""
+    """Summed over GPUs. For a kernel finding, the kernels' time times their headroom."""
     share: float
     speedup: Speedup | None
+    saving_per_hour: float | None
+    """Given a price: what the fix saves of each hour that the analysed GPUs now run."""
     assumption: str | None
     """What the speed-up takes the change to achieve."""
     worth_fixing: bool
@@ -218,13 +220,111 @@ class ReplayCheck:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Counters:
+    """Sums over the launches that Nsight Compute profiled. What it did not measure is null or absent."""
+
+    launches: int
+    duration_ns: int | None
+    dram_bytes: int | None
+    flops: dict[str, int]
+    flops_estimated: tuple[str, ...]
+    bound: str | None
+    """compute, dram, l2, l1, memory (the level is not known) or latency."""
+    bound_share: float | None
+    """The busiest unit's share of its peak."""
+    achieved_occupancy: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
     short_name: str
     count: int
     total_ns: int
     share: float
-    """Of all kernel time in the window."""
+    """Of all kernel time in the window or, with no trace, of the profiled time."""
+    family: str
+    """An estimate from its name."""
+    sm_fill: float | None
+    """The share of SMs that get a block. This and the occupancy are of the configuration that takes most time."""
+    occupancy: float | None
+    """Theoretical."""
+    occupancy_limiters: tuple[str, ...]
+    tensor_cores: bool | None
+    """From counters where there are any, else from its name."""
+    counters: Counters | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RooflinePoint:
+    """One kernel in one configuration."""
+
+    kernel: str
+    blocks: int | None
+    time_ns: int
+    traced: bool
+    """Whether `time_ns` is from the trace rather than from Nsight Compute."""
+    precision: str | None
+    estimated: bool
+    flops_per_s: float | None
+    flops_per_byte: dict[str, float]
+    """By dram, l2 and l1."""
+    roof_share: float | None
+    """Of the lowest roof above it."""
+    compute_share: float | None
+    memory_share: float | None
+    """These two are Nsight Compute's Speed of Light."""
+    bound: str | None
+    bound_share: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """Peaks are dense, and at the clock that Nsight Compute ran the main kernel at."""
+
+    gpu: str | None
+    clock_hz: int | None
+    peak_flops_per_s: dict[str, float]
+    peak_bytes_per_s: dict[str, float]
+    points: tuple[RooflinePoint, ...]
+    point_count: int
+    """Including those left out of `points`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CounterCoverage:
+    share: float | None
+    """Of the kernel time in the window."""
+    profile_command: str | None
+    export_command: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    id: str
+    name: str
+    definition: str
+    value: float | None
+    attainable: float | None = None
+    """Once the plan is carried out."""
+    source: str | None
+    reading: str | None
+    how_to_get: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """In the currency of the price."""
+
+    gpu_hour_price: float
+    useful_share: float
+    per_useful_hour: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Utilisation:
+    rungs: tuple[Rung, ...]
+    cost: Cost | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,6 +388,9 @@ class Diagnosis:
     what_if: WhatIf | None
     replay: ReplayCheck | None
     kernels: tuple[Kernel, ...]
+    counter_coverage: CounterCoverage
+    roofline: Roofline | None
+    utilisation: Utilisation | None
     transfers: tuple[Transfer, ...]
     nvtx_ranges: tuple[NvtxRange, ...]
     capture: Capture

@@ -3,23 +3,33 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns, units
 from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
+from nsys_diagnose.kernels.groups import Group, join, merged, trace_groups
 from nsys_diagnose.kernels.names import short_names
+from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.host import NO_THREAD
 from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
 from nsys_diagnose.timeline.launches import at_calls
 from nsys_diagnose.timeline.replay.predict import Replay
 from nsys_diagnose.timeline.windows import Scope, leading_scope
-from nsys_diagnose.trace import OpKind
+from nsys_diagnose.trace import KERNEL_KINDS, OpKind
 
 PLAIN_CUDA = "CUDA"
 WHOLE_STEPS_SHARE = 0.8  # with less of the window inside steps, a cost "a step" would mostly be start-up
+
+
+class Kernels(NamedTuple):
+    groups: list[Group]
+    """Those of the trace, in the window or not, then those that only Nsight Compute saw."""
+    unjoined: dict[str, str]
+    """By name, why profiles were not joined to the trace."""
 
 
 def reasons_of(cause: Cause) -> tuple[Reason, ...]:
@@ -27,7 +37,8 @@ def reasons_of(cause: Cause) -> tuple[Reason, ...]:
 
 
 class Study:
-    def __init__(self, timeline: Timeline, scopes: list[Scope]) -> None:
+    def __init__(self, timeline: Timeline, scopes: list[Scope], profiles: list[Profile]) -> None:
+        self._profiles = profiles
         self.timeline, self.trace, self.scopes = timeline, timeline.trace, scopes
         self.leader = leading_scope(scopes)
         self.window_ns = sum(scope.window.length_ns for scope in scopes)
@@ -94,11 +105,11 @@ class Study:
 
     @cached_property
     def short_names(self) -> dict[str, str]:
-        return short_names(self.op_names)
+        return short_names([*self.op_names, *(group.name for group in self.kernels.groups if group.gpu is None)])
 
     @cached_property
     def framework(self) -> str:
-        names = pl.DataFrame({"name": [*self.op_names, *self.trace.ranges["label"].unique()]})
+        names = pl.DataFrame({"name": [*self.short_names, *self.trace.ranges["label"].unique()]})
         return next(
             (
                 name
@@ -111,3 +122,44 @@ class Study:
     @cached_property
     def replay(self) -> Replay:
         return Replay(self.timeline, self.scopes)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        found = []
+        for scope in self.scopes:
+            gpu = scope.timeline
+            inside = pl.col("start_ns").is_between(
+                *scope.window, closed="both" if scope.window == gpu.extent else "left"
+            )
+            ops = gpu.ops.select(
+                "name", "grid", "block", "stream", "kind", "start_ns", "end_ns", inside=inside
+            ).with_row_index("row")
+            found += trace_groups(gpu.index, gpu.gpu, ops.filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH])))
+        found = merged(found)
+        leftovers, unjoined = join(found, self._profiles)
+        return Kernels(found + leftovers, unjoined)
+
+    def weight_ns(self, group: Group) -> float:
+        """How much a group matters: its time in the trace or, with no trace, under Nsight Compute."""
+        return group.total_ns if self.scopes else group.profiled_ns
+
+    @cached_property
+    def judged_ns(self) -> int:
+        """What findings are shares of: the window or, with no trace, the profiled time."""
+        return self.window_ns if self.scopes else round(sum(group.profiled_ns for group in self.kernels.groups))
+
+    @cached_property
+    def opaque_graphs(self) -> bool:
+        """Whether most of the compute is inside graphs that were traced whole."""
+        return 2 * sum(group.total_ns for group in self.kernels.groups if group.family == "graph") > self.time_ns(
+            Cause.COMPUTE
+        )
+
+    def launch_path(self, group: Group) -> list[str]:
+        """The NVTX ranges around the launch of a group's longest kernel."""
+        if group.longest is None or self.trace.ranges.is_empty():
+            return []
+        call = self.timeline.gpus[group.longest[0]].ops["call"][group.longest[1]]
+        return (
+            self.timeline.threads.path_at(*self.trace.calls.select("thread", "start_ns").row(call)) if call >= 0 else []
+        )

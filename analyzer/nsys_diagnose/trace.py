@@ -12,6 +12,23 @@ from typing import NamedTuple, Protocol
 import polars as pl
 
 THREADS_PER_PID = 1 << 24
+GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
+BLOCK_FACTORS = (1, 2**11, 2**22, 2**29, 2**38)  # x, y, z, registers a thread, bytes of shared memory
+
+
+def _unpack(packed: int, factors: tuple[int, ...]) -> list[int]:
+    return [packed % above // factor for factor, above in zip(factors, (*factors[1:], 2**63), strict=True)]
+
+
+def unpack_grid(packed: int) -> tuple[int, int, int]:
+    x, y, z = _unpack(packed, GRID_FACTORS)
+    return x, y, z
+
+
+def unpack_block(packed: int) -> tuple[tuple[int, int, int], int, int]:
+    """The block's dimensions, registers a thread, and bytes of shared memory."""
+    x, y, z, registers, shared_bytes = _unpack(packed, BLOCK_FACTORS)
+    return (x, y, z), registers, shared_bytes
 
 
 class OpKind(IntEnum):
@@ -71,6 +88,18 @@ class Gpu:
     sm_count: int | None = None
     clock_hz: int | None = None
     memory_bytes_per_s: int | None = None
+    export_id: int | None = None
+    major: int | None = None
+    minor: int | None = None
+    # What one SM holds.
+    max_warps: int | None = None
+    max_blocks: int | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return (self.major, self.minor or 0) if self.major else None
 
 
 class Frame(NamedTuple):
@@ -100,7 +129,8 @@ class Trace:
     gpus: tuple[Gpu, ...]
     ops: pl.DataFrame
     """GPU work: start_ns, end_ns, gpu (index into `gpus`), pid, stream, correlation, kind (OpKind),
-    name, size_bytes (0 for kernels), pageable (the host side of a copy is not pinned)."""
+    name, size_bytes (0 for kernels), pageable (the host side of a copy is not pinned),
+    grid and block (packed by GRID_FACTORS and BLOCK_FACTORS; 0 if not known)."""
     calls: pl.DataFrame
     """CUDA API calls, one per correlation id: start_ns, end_ns, thread, correlation, name, kind (CallKind), failed."""
     stream_refs: pl.DataFrame
@@ -115,6 +145,10 @@ class Trace:
     """start_ns, end_ns, thread, name, setup (the program's own loading or JIT, not the profiler's cost)."""
     faults: pl.DataFrame
     """GPU page faults: start_ns, end_ns, gpu."""
+    metrics: pl.DataFrame
+    """Samples: start_ns, gpu, metric (sm_active, occupancy, tensor_active, dram_read, dram_write, clock_hz), value."""
+    capture_ns: int | None
+    began_utc_ns: int | None
     stacks: Stacks
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""

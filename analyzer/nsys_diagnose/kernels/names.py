@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cache
 
 _ANONYMOUS = re.compile(r"(\(anonymous namespace\)|<?unnamed>)::")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
@@ -49,3 +50,21 @@ def short_names(full_names: Iterable[str]) -> dict[str, str]:
             seen[short] += 1
             shorts[full] = f"{short} #{seen[short]}"
     return shorts
+
+
+def _without_parameters(name: str) -> str:
+    depth = 0
+    for position in range(len(name) - 1, -1, -1) if name.endswith(")") else ():
+        depth += {")": 1, "(": -1}.get(name[position], 0)
+        if depth == 0:
+            return name[:position]
+    return name
+
+
+@cache
+def join_key(name: str) -> tuple[str, ...]:
+    """What survives of a name in both tools. Nsight Compute drops namespaces and casts, and unbalances brackets."""
+    text = _without_parameters(_ANONYMOUS.sub("", name).strip())
+    text = re.sub(r"\b\w+::", "", re.sub(r"\([\w :]+\)(?=-?\d)", "", text))
+    words = (re.sub(r"^(\d+)[ulUL]+$", r"\1", word) for word in re.findall(r"\w+", text))
+    return tuple({"true": "1", "false": "0"}.get(word, word) for word in words if word not in ("void", "const"))

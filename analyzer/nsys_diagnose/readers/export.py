@@ -7,7 +7,7 @@ from enum import IntEnum
 import polars as pl
 
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.readers.sqlite_file import EXPORT_AGAIN, Columns, Shape, SqliteFile
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
 from nsys_diagnose.trace import THREADS_PER_PID
 
 UNNAMED = "(unnamed)"
@@ -58,7 +58,7 @@ def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
 
 
 class Export:
-    def __init__(self, file: SqliteFile) -> None:
+    def __init__(self, file: Tables) -> None:
         if "StringIds" not in file.tables:
             raise InputError(
                 f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
@@ -73,7 +73,7 @@ class Export:
         table: str,
         columns: Columns,
         required: tuple[str, ...] = (),
-        shape: Shape = lambda chunk: chunk,
+        shape: Shape = unchanged,
     ) -> pl.DataFrame:
         """Rows with usable times and `required` values. The others are counted in `dropped_rows`."""
         columns = {**TIMES, **columns}

@@ -1,40 +1,86 @@
-"""Recognise input files by their content."""
+"""Recognise input files by their content, and read each with its reader."""
 
 import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from nsys_diagnose import units
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.readers.sqlite_file import MAGIC
+from nsys_diagnose.kernels.profile import Profile
+from nsys_diagnose.readers import unpack
+from nsys_diagnose.readers.formats import Format, format_of
+from nsys_diagnose.readers.ncu import to_profiles
+from nsys_diagnose.readers.ncu_csv import read_csv
+from nsys_diagnose.readers.ncu_rep import read_report
+from nsys_diagnose.readers.nsys import read_trace
+from nsys_diagnose.readers.parquet_folder import ParquetFolder
+from nsys_diagnose.readers.sqlite_file import SqliteFile
+from nsys_diagnose.result import DataWarning, Input
+from nsys_diagnose.trace import Trace
 
-TRACE = "trace"
-HEAD_BYTES = 4096
-_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"  # .nsys-rep and .qdrep files still begin with the tool's first name
+
+@dataclass
+class Loaded:
+    inputs: list[Input] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    warnings: list[DataWarning] = field(default_factory=list)
 
 
 def shown_name(path: Path) -> str:
     """A file's name as valid, printable text, without the folders that may name a user."""
-    name = path.name.encode(errors="replace").decode()
+    name = (path.name or path.resolve().name).encode(errors="replace").decode()
     return "".join(char if char.isprintable() else "?" for char in name)
 
 
-def kind_of(path: Path) -> str:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give the .sqlite file that nsys export wrote")
-    if not path.exists():
-        raise InputError(f"{path} does not exist; check the path")
-    if not path.is_file():
-        raise InputError(f"{path} is not a regular file; save the export to disk first")
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    if not head:
-        raise InputError(f"{path} is empty; the export or the copy did not finish, so make it again")
-    if head.startswith(MAGIC):
-        return TRACE
-    if head.startswith(_REPORT_MAGIC):
-        raise InputError(f"{path} is a report, not an export; run: nsys export --type sqlite {path.name}")
-    raise InputError(f"{path} is not an SQLite file; make one with: nsys export --type sqlite REPORT.nsys-rep")
+def _fingerprint(path: Path) -> tuple[int, str]:
+    """Size and SHA-256: of a file, or of a folder's tables one after another in name order."""
+    digest, size_bytes = hashlib.sha256(), 0
+    for part in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
+        with part.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+            size_bytes += file.tell()
+    return size_bytes, digest.hexdigest()
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _read(path: Path, loaded: Loaded, scratch: ExitStack) -> str:
+    plain, kind = path, format_of(path)
+    if kind in unpack.CODECS:
+        plain = unpack.decompress(path, kind, scratch)
+        kind = format_of(plain, shown=path)
+    if kind == Format.NSYS_REPORT:
+        plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
+    if kind in (Format.SQLITE, Format.PARQUET):
+        loaded.traces.append(read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)))
+        return "trace"
+    if kind not in (Format.TEXT, Format.NCU_REPORT):
+        raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: nsys export --type sqlite")
+    profiles, failed = to_profiles(path, (read_csv if kind == Format.TEXT else read_report)(plain, path))
+    loaded.profiles += profiles
+    if failed:
+        message = (
+            f"An ncu file has {units.count(failed, 'launch', 'launches')} with no measurements, which went unused."
+        )
+        loaded.warnings.append(DataWarning(code="ncu_failed_launches", message=message))
+    return "ncu"
+
+
+def load(paths: Iterable[Path], scratch: ExitStack) -> Loaded:
+    """Unpacked copies live until `scratch` closes, because call stacks are read from them on demand."""
+    loaded = Loaded()
+    with ThreadPoolExecutor(1) as hasher:
+        for path in paths:
+            try:
+                format_of(path)  # before hashing, which would wait for ever on a pipe
+                fingerprint = hasher.submit(_fingerprint, path)
+                kind = _read(path, loaded, scratch)
+                size_bytes, sha256 = fingerprint.result()
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror or error}; check its permissions") from error
+            if any(sha256 == earlier.sha256 for earlier in loaded.inputs):
+                raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
+            loaded.inputs.append(Input(name=shown_name(path), kind=kind, size_bytes=size_bytes, sha256=sha256))
+    return loaded

@@ -1,15 +1,15 @@
-"""Read an Nsight Systems SQLite export into a `Trace`."""
+"""Read an Nsight Systems export into a `Trace`."""
 
 import re
-from pathlib import Path
 
 import polars as pl
 
 from nsys_diagnose.readers import nsys_device, nsys_host
 from nsys_diagnose.readers.export import Export, in_time_order
 from nsys_diagnose.readers.nsys_gpus import identify_gpus, read_ranks
+from nsys_diagnose.readers.nsys_metrics import read_metrics
 from nsys_diagnose.readers.nsys_samples import ExportStacks
-from nsys_diagnose.readers.sqlite_file import SqliteFile
+from nsys_diagnose.readers.tables import Tables
 from nsys_diagnose.trace import Trace
 
 
@@ -18,8 +18,13 @@ def _matching(pattern: str, value: str | None) -> str | None:
     return value if value and re.fullmatch(pattern, value) else None
 
 
-def read_trace(path: Path) -> Trace:
-    export = Export(SqliteFile(path))
+def _number(export: Export, table: str, column: str) -> int | None:
+    values = export.file.read(table, {"value": (column, pl.Int64)})["value"].drop_nulls()
+    return int(values[0]) if len(values) and values[0] > 0 else None
+
+
+def read_trace(tables: Tables) -> Trace:
+    export = Export(tables)
     ops = nsys_device.read_ops(export)
     ranges, thread_names = nsys_host.read_nvtx(export)
     gpus, users = identify_gpus(export, ops.select("pid", "ordinal").unique(), read_ranks(export, thread_names))
@@ -43,6 +48,11 @@ def read_trace(path: Path) -> Trace:
         mpi_calls=nsys_host.read_mpi_calls(export),
         overhead=nsys_host.read_overhead(export),
         faults=in_time_order(on_gpu(nsys_device.read_faults(export)).drop("pid")),
+        metrics=read_metrics(
+            export, {gpu.export_id: index for index, gpu in enumerate(gpus) if gpu.export_id is not None}
+        ),
+        capture_ns=_number(export, "ANALYSIS_DETAILS", "duration"),
+        began_utc_ns=_number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
         stacks=ExportStacks(export),
         dropped_rows=dict(export.dropped_rows),
         uses_managed_memory=any(name.endswith("Managed") for name in calls["name"].unique()),

@@ -7,11 +7,16 @@ import polars as pl
 from nsys_diagnose import patterns
 from nsys_diagnose.kernels.names import function_name
 from nsys_diagnose.readers.export import PROCESS, Export, kinds_of, unpack_ids
-from nsys_diagnose.readers.sqlite_file import Columns
-from nsys_diagnose.trace import OpKind
+from nsys_diagnose.readers.tables import Columns, Packed
+from nsys_diagnose.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
 
 _ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
 _PLACE: Columns = {**_ORDINAL, "stream": ("streamId", pl.Int32), "correlation": ("correlationId", pl.UInt32)}
+_BLOCK_SOURCES = ("blockX", "blockY", "blockZ", "registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
+_LAUNCH: Columns = {
+    "grid": (Packed(tuple(zip(("gridX", "gridY", "gridZ"), GRID_FACTORS, strict=True))), pl.Int64),
+    "block": (Packed(tuple(zip(_BLOCK_SOURCES, (*BLOCK_FACTORS, BLOCK_FACTORS[-1]), strict=True))), pl.Int64),
+}
 _COPY_KINDS = {
     1: OpKind.H2D,
     2: OpKind.D2H,
@@ -64,7 +69,7 @@ def read_ops(export: Export) -> pl.DataFrame:
     graph_names = {_FIRST_GRAPH_NAME - graph: f"CUDA graph {graph}" for graph in graphs["graph"].drop_nulls().unique()}
     ops = pl.concat(
         [
-            read("KERNEL", {"name": (name_column, pl.Int32)}),
+            read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}),
             graphs.drop("graph"),
             copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
             of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
@@ -75,7 +80,7 @@ def read_ops(export: Export) -> pl.DataFrame:
     return ops.with_columns(
         names,
         pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),
-        pl.col("stream", "correlation", "size_bytes").fill_null(0),
+        pl.col("stream", "correlation", "size_bytes", "grid", "block").fill_null(0),
         pl.col("pageable").fill_null(False),
     )
 

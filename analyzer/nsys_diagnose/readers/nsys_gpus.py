@@ -14,6 +14,12 @@ _PROPERTIES = {
     "sm_count": ("smCount", "numMultiprocessors"),
     "clock_hz": ("clockRate", "coreClockRate"),
     "memory_bytes_per_s": ("memoryBandwidth", "globalMemoryBandwidth"),
+    "major": ("computeMajor", "computeCapabilityMajor"),
+    "minor": ("computeMinor", "computeCapabilityMinor"),
+    "max_warps": ("maxWarpsPerSm", "maxWarpsPerMultiprocessor"),
+    "max_blocks": ("maxBlocksPerSm", "maxBlocksPerMultiprocessor"),
+    "registers": ("maxRegistersPerSm", "maxRegistersPerMultiprocessor"),
+    "shared_bytes": ("maxShmemPerSm", "maxSharedMemoryPerMultiprocessor"),
 }
 
 
@@ -70,6 +76,7 @@ def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) ->
             Gpu(
                 key=f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}",
                 ordinal=ordinal,
+                export_id=known.get("id"),
                 rank=own_ranks.pop() if len(own_ranks) == 1 else None,
                 **{name: known.get(name) for name in ("name", *_PROPERTIES)},
             )

@@ -15,7 +15,7 @@ from nsys_diagnose.readers.export import (
     public_text,
     unpack_ids,
 )
-from nsys_diagnose.readers.sqlite_file import Columns
+from nsys_diagnose.readers.tables import Columns
 from nsys_diagnose.trace import THREADS_PER_PID
 
 _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}

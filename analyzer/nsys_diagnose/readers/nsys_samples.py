@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from nsys_diagnose.readers.export import THREAD, Export, unpack_ids
-from nsys_diagnose.readers.sqlite_file import Columns
+from nsys_diagnose.readers.tables import Columns
 from nsys_diagnose.trace import Frame, Stack
 
 _PYTHON_SAMPLE = "Python Periodic Sampling"

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,38 +14,34 @@ import pyarrow as pa
 import sqlite_utils
 
 from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
-MAGIC = b"SQLite format 3\0"
 HEADER_BYTES = 100
-EXPORT_AGAIN = "export it again with: nsys export --type sqlite REPORT.nsys-rep"
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
-Shape = Callable[[pl.DataFrame], pl.DataFrame]
-Columns = Mapping[str, tuple[str, type[pl.DataType]]]
-"""Our name for each column, to its name in the file and the type that we want."""
 
-
-def _check_whole(path: Path) -> None:
+def _check_whole(path: Path, shown: Path) -> None:
     """SQLite reads a file cut inside its last page without complaint, so compare the size with the header's."""
     with path.open("rb") as file:
         header = file.read(HEADER_BYTES)
-    if not header.startswith(MAGIC):
-        raise InputError(f"{path} is not an SQLite file; {EXPORT_AGAIN}")
     page_bytes = int.from_bytes(header[16:18])
     expected_bytes = (65536 if page_bytes == 1 else page_bytes) * int.from_bytes(header[28:32])
     size_bytes = path.stat().st_size
     if size_bytes < HEADER_BYTES or (header[24:28] == header[92:96] and size_bytes < expected_bytes):
-        raise InputError(f"{path} is truncated at {size_bytes:,} bytes; copy it again, or {EXPORT_AGAIN}")
+        raise InputError(f"{shown} is truncated at {size_bytes:,} bytes; copy it again, or {EXPORT_AGAIN}")
     log = Path(f"{path.resolve()}-wal")
     if log.is_file() and log.stat().st_size:
-        raise InputError(f"{path} has unmerged changes in {log.name}; close the program that is writing it")
+        raise InputError(f"{shown} has unmerged changes in {log.name}; close the program that is writing it")
 
 
 class SqliteFile:
-    def __init__(self, path: Path) -> None:
-        _check_whole(path)
-        self.path = path
+    """Implements `Tables`. `shown` is the path that the user gave, which differs for an unpacked copy."""
+
+    def __init__(self, path: Path, shown: Path) -> None:
+        _check_whole(path, shown)
+        self.path = shown
+        self._columns: dict[str, frozenset[str]] = {}
         # `immutable` keeps SQLite from leaving -wal and -shm files beside the input.
         self._uri = path.resolve().as_uri() + "?mode=ro&immutable=1"
         with self._connection() as connection:
@@ -67,41 +63,33 @@ class SqliteFile:
             raise InputError(f"{self.path} has a view in place of the table {table}; {EXPORT_AGAIN}")
         if table not in self.tables:
             return frozenset()
-        with self._connection() as connection:
-            return frozenset(sqlite_utils.Database(connection, execute_plugins=False)[table].columns_dict)
+        if table not in self._columns:
+            with self._connection() as connection:
+                self._columns[table] = frozenset(
+                    sqlite_utils.Database(connection, execute_plugins=False)[table].columns_dict
+                )
+        return self._columns[table]
 
-    def read(self, table: str, columns: Columns, shape: Shape = lambda chunk: chunk, where: str = "1") -> pl.DataFrame:
-        """A missing table is empty; a missing column, or a value of the wrong type, is null.
-
-        `shape` runs on each chunk as it arrives, so wide rows never exist for the whole table at once.
-        """
+    def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         ranges = self._row_ranges(table) if self.columns(table) else []
-        return self._select(
-            table, columns, shape, [f"rowid BETWEEN {low} AND {high} AND {where}" for low, high in ranges]
-        )
+        conditions = [f"rowid BETWEEN {low} AND {high} AND ({where or 1})" for low, high in ranges]
+        return self._select(table, columns, shape, conditions)
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
-        """As `read`, for the few rows whose `key` is among `values`."""
         listed = ",".join(str(int(value)) for value in sorted(set(values)))
         usable = listed and key in self.columns(table) | {"rowid"}
-        return self._select(
-            table, columns, lambda chunk: chunk, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else []
-        )
+        return self._select(table, columns, unchanged, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else [])
 
     def _select(self, table: str, columns: Columns, shape: Shape, conditions: list[str]) -> pl.DataFrame:
-        present = self.columns(table)
-        wanted = sorted({source for source, _ in columns.values()} & (present | {"rowid"})) if present else []
+        wanted = selected(columns, self.columns(table))
         if not wanted or not conditions:
-            return shape(pl.DataFrame(schema={name: dtype for name, (_, dtype) in columns.items()}))
-        listed = ", ".join(f'"{source}" AS "{source}"' for source in wanted)
+            return shape(typed(None, columns))
+        # The prefix keeps our names for columns from shadowing the table's own in a condition.
+        listed = ", ".join(f'{sql} AS "our {name}"' for name, sql in wanted.items())
 
         def fetch(condition: str) -> pl.DataFrame:
             chunk = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
-            typed = chunk.with_columns(
-                (pl.col(source) if source in wanted else pl.lit(None)).cast(dtype, strict=False).alias(name)
-                for name, (source, dtype) in columns.items()
-            )
-            return shape(typed.select(list(columns)))
+            return shape(typed(chunk.rename(lambda name: name.removeprefix("our ")), columns))
 
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_READ_THREADS))
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.fixes import Fix
-from nsys_diagnose.result import Confidence, Fact, HotFrame
+from nsys_diagnose.result import Confidence, Fact, HotFrame, Instance
 from nsys_diagnose.study import PLAIN_CUDA, Study
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
@@ -32,6 +32,15 @@ class Draft:
     fixes: tuple[Fix, ...] = ()
     assumption: str | None = None
     """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
+
+
+@dataclass(frozen=True)
+class Found:
+    id: str
+    cause: Cause
+    cost_ns: int
+    draft: Draft
+    instances: tuple[Instance, ...]
 
 
 @dataclass(frozen=True)

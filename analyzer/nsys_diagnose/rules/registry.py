@@ -1,10 +1,8 @@
 """Every rule, and how each one ends: found, clear, or not checkable."""
 
-from dataclasses import dataclass
 
 from nsys_diagnose import units
-from nsys_diagnose.causes import Cause
-from nsys_diagnose.result import Check, Instance, Status
+from nsys_diagnose.result import Check, Status
 from nsys_diagnose.rules import (
     allocation,
     blocking_sync,
@@ -20,8 +18,9 @@ from nsys_diagnose.rules import (
     unexplained_time,
     unified_memory,
 )
-from nsys_diagnose.rules.base import MIN_FINDING_SHARE, Blind, Draft, Rule
+from nsys_diagnose.rules.base import MIN_FINDING_SHARE, Blind, Found, Rule
 from nsys_diagnose.rules.evidence import worst_instances
+from nsys_diagnose.rules.kernels.registry import run_kernel_rules
 from nsys_diagnose.study import Study, reasons_of
 
 RULES = (
@@ -42,15 +41,6 @@ RULES = (
 )
 
 
-@dataclass(frozen=True)
-class Found:
-    id: str
-    cause: Cause
-    cost_ns: int
-    draft: Draft
-    instances: tuple[Instance, ...]
-
-
 def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
@@ -60,12 +50,12 @@ def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
         instances = worst_instances(study, reasons_of(rule.cause))
         found = Found(rule.id, rule.cause, study.time_ns(rule.cause), rule.draft(study), instances)
         return ended("found", f"{units.percent(share)} of the window."), found
-    if blind := rule.blind(study) if study.scopes else Blind("The trace holds no GPU work.", "--trace=cuda"):
+    if blind := rule.blind(study) if study.scopes else Blind("It needs a trace with GPU work.", "--trace=cuda"):
         return ended("not_checkable", blind.reason, blind.flag), None
     amount = f"{units.percent(share)} of the window." if share else "None in the window."
     return ended("clear", " ".join(filter(None, [amount, rule.remark(study)]))), None
 
 
 def run_rules(study: Study) -> tuple[tuple[Check, ...], list[Found]]:
-    outcomes = [_run(rule, study) for rule in RULES]
+    outcomes = [_run(rule, study) for rule in RULES] + run_kernel_rules(study)
     return tuple(check for check, _ in outcomes), [found for _, found in outcomes if found]

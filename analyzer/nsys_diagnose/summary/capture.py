@@ -95,6 +95,8 @@ def _notes(study: Study) -> list[tuple[str, str, tuple[str, ...]]]:
     if lost_share(study) >= MIN_LOST_SHARE:
         advice = "End with cudaDeviceSynchronize() and cudaProfilerStop(), with an nsys as new as the driver."
         notes.append(("Lost records", advice, ("--cuda-flush-interval=100",)))
+    if not study.scopes and study.kernels.groups:
+        return [*notes, ("No trace", "Only a trace shows idle time, and how much each kernel matters.", ())]
     if not study.scopes:
         advice = "Trace CUDA in the process that uses the GPU, and make sure that the capture covers its work."
         return [*notes, ("No GPU work", advice, ("--trace-fork-before-exec=true",))]

@@ -7,7 +7,7 @@ from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.errors import OptionError
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.result import Fact, Finding, PlanStep, ReplayCheck, Speedup, WhatIf
-from nsys_diagnose.rules.registry import Found
+from nsys_diagnose.rules.base import Found
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.replay.predict import MIN_TIME_LEFT
 
@@ -22,6 +22,7 @@ DIGITS = 4
 class Gains:
     findings: tuple[Finding, ...]
     plan: tuple[PlanStep, ...]
+    plan_fixes: tuple[Fix, ...]
     not_worth_doing: tuple[Fact, ...]
 
 
@@ -36,7 +37,7 @@ def _step_after(study: Study, speedup: Speedup) -> int | None:
 
 
 def _replayable(study: Study, found: Found) -> bool:
-    if not found.draft.fixes or not study.replay.trusted:
+    if not found.draft.fixes or not study.scopes or not study.replay.trusted:
         return False
     spans = [(scope.timeline.ledger, study.replay.sample.spans[scope.timeline.index]) for scope in study.scopes]
     sampled_ns = sum(ledger.by_cause(span)[found.cause] for ledger, span in spans)
@@ -49,11 +50,11 @@ def _speedup(study: Study, found: Found) -> Speedup | None:
     if found.draft.assumption is None:
         return None
     removed = max((1 - 1 / fix.factor for fix in found.draft.fixes), default=1)
-    ceiling = round(1 / max(1 - removed * found.cost_ns / study.window_ns, MIN_TIME_LEFT), DIGITS)
+    ceiling = round(1 / max(1 - removed * found.cost_ns / study.judged_ns, MIN_TIME_LEFT), DIGITS)
     return Speedup(expected=ceiling, low=1.0, high=ceiling, method="ceiling")
 
 
-def _plan(study: Study, ranked: list[tuple[Found, Speedup | None]]) -> tuple[PlanStep, ...]:
+def _plan(study: Study, ranked: list[tuple[Found, Speedup | None]]) -> tuple[tuple[PlanStep, ...], tuple[Fix, ...]]:
     """Fixes are replayed together, since one can mask another or make it pointless."""
     steps: list[PlanStep] = []
     fixes: tuple[Fix, ...] = ()
@@ -73,12 +74,12 @@ def _plan(study: Study, ranked: list[tuple[Found, Speedup | None]]) -> tuple[Pla
                     next_bottleneck=after,
                 )
             )
-    return tuple(steps)
+    return tuple(steps), fixes
 
 
 def _not_worth_doing(study: Study, findings: tuple[Finding, ...]) -> tuple[Fact, ...]:
     found = []
-    if study.replay.trusted and study.time_ns(Cause.COMPUTE):
+    if study.time_ns(Cause.COMPUTE) and study.replay.trusted:
         doubled = (Fix(FixKind.KERNELS, factor=2),)
         if (speedup := max(1 / study.replay.time_left(doubled), 1)) < FASTER_GPU_WORTHWHILE:
             limit = LABELS[study.replay.bottleneck_after(doubled)]
@@ -93,9 +94,9 @@ def _not_worth_doing(study: Study, findings: tuple[Finding, ...]) -> tuple[Fact,
     )
 
 
-def rank(study: Study, all_found: list[Found]) -> Gains:
-    if not study.window_ns:
-        return Gains((), (), ())
+def rank(study: Study, all_found: list[Found], gpu_hour_price: float | None) -> Gains:
+    if not study.judged_ns:
+        return Gains((), (), (), ())
     ranked = [(found, _speedup(study, found)) for found in all_found]
 
     def order(item: tuple[Found, Speedup | None]) -> tuple[float, int]:
@@ -105,7 +106,7 @@ def rank(study: Study, all_found: list[Found]) -> Gains:
         return -round(saved, 3), -found.cost_ns
 
     ranked.sort(key=order)
-    plan = _plan(study, ranked)
+    plan, plan_fixes = _plan(study, ranked)
     findings = tuple(
         Finding(
             id=found.id,
@@ -115,8 +116,11 @@ def rank(study: Study, all_found: list[Found]) -> Gains:
             why=found.draft.why,
             confidence=found.draft.confidence,
             cost_ns=found.cost_ns,
-            share=round(found.cost_ns / study.window_ns, DIGITS),
+            share=round(found.cost_ns / study.judged_ns, DIGITS),
             speedup=speedup,
+            saving_per_hour=round(gpu_hour_price * len(study.scopes) * (1 - 1 / speedup.expected), DIGITS)
+            if gpu_hour_price and speedup and study.scopes
+            else None,
             assumption=found.draft.assumption,
             worth_fixing=bool(speedup and speedup.expected >= WORTHWHILE)
             or any(step.finding == found.id for step in plan),
@@ -128,7 +132,7 @@ def rank(study: Study, all_found: list[Found]) -> Gains:
         )
         for found, speedup in ranked
     )
-    return Gains(findings, plan, _not_worth_doing(study, findings))
+    return Gains(findings, plan, plan_fixes, _not_worth_doing(study, findings))
 
 
 def what_if(study: Study, fixes: tuple[Fix, ...]) -> WhatIf | None:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.causes import BUSY_REASONS, IDLE_REASONS, Reason
-from nsys_diagnose.result import Device, Kernel, NvtxRange, Transfer
+from nsys_diagnose.result import Device, NvtxRange, Transfer
 from nsys_diagnose.rules.evidence import clipped
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Span, among, column, groups
@@ -50,26 +50,6 @@ def devices(study: Study) -> tuple[Device, ...]:
             )
         )
     return tuple(found)
-
-
-def kernels(study: Study) -> tuple[Kernel, ...]:
-    if not study.scopes:
-        return ()
-    ops = pl.concat(scope.ops.lazy() for scope in study.scopes).filter(
-        pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH])
-    )
-    totals = ops.group_by("name").agg(pl.len(), total_ns=DURATION_NS.sum()).collect()
-    all_ns = max(int(totals["total_ns"].sum()), 1)
-    return tuple(
-        Kernel(
-            name=name,
-            short_name=study.short_names[name],
-            count=count,
-            total_ns=total_ns,
-            share=round(total_ns / all_ns, 6),
-        )
-        for name, count, total_ns in totals.sort("total_ns", "name", descending=[True, False]).iter_rows()
-    )
 
 
 def transfers(study: Study) -> tuple[Transfer, ...]:

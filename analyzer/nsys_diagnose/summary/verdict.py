@@ -1,11 +1,14 @@
 """The verdict, for the window and for each phase."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import polars as pl
 
 from nsys_diagnose import units
 from nsys_diagnose.causes import LABELS, Cause
+from nsys_diagnose.kernels.groups import Group
+from nsys_diagnose.kernels.roofline import bound
 from nsys_diagnose.result import Phase, Verdict
 from nsys_diagnose.selection import Selection
 from nsys_diagnose.study import Study
@@ -50,10 +53,25 @@ def lost_share(study: Study) -> float:
     return len(study.timeline.lost_calls) / max(launch_count(study), 1)
 
 
+def _counters_only(groups: list[Group]) -> str:
+    times_ns: Counter[str] = Counter()
+    for group in groups:
+        if group.profile and (limit := bound(group.profile)):
+            times_ns[limit.by] += round(group.profiled_ns)
+    all_ns = sum(group.profiled_ns for group in groups)
+    no_trace = "With no trace, idle time cannot be judged."
+    if not all_ns or not +times_ns:
+        return f"These counters do not show what bounds the kernels. {no_trace}"
+    by = max(sorted(times_ns), key=times_ns.__getitem__)
+    return f"{units.percent(min(times_ns[by] / all_ns, 1))} of the profiled kernel time is bound by {LABELS[by]}. {no_trace}"
+
+
 def _judgement(study: Study) -> tuple[str, str]:
     if lost_share(study) > MAX_LOST_SHARE:
         lost = units.percent(lost_share(study))
         return INCONCLUSIVE, f"This trace cannot tell: the GPU records of {lost} of the launches are missing."
+    if not study.scopes and (groups := study.kernels.groups):
+        return INCONCLUSIVE, _counters_only(groups)
     if not study.scopes and launch_count(study):
         return INCONCLUSIVE, "This trace cannot tell: the program launched work, but none of it was recorded on a GPU."
     if not study.scopes:

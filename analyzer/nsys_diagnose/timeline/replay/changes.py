@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.fixes import Fix, FixKind
+from nsys_diagnose.fixes import Fix, FixKind, KernelSaving
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.intervals import Flags, among, column
@@ -42,6 +42,8 @@ class Outlook:
     """Likewise for collectives, of which the last in a step has nothing left to hide behind."""
     assumed_rate: float
     """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
+    headroom_won: float
+    """The share of a kernel's headroom that tuning wins. On NVIDIA's own samples it ranges from none to most."""
     cautious: bool = False
     """Whether event waits without a record wait for every other stream, and any loader sets the pace."""
     hopeful: bool = False
@@ -55,11 +57,21 @@ CAUTIOUS = Outlook(
     exposed=0.3,
     exposed_collective=0.5,
     assumed_rate=0.5,
+    headroom_won=0,
     cautious=True,
 )
-EXPECTED = Outlook(left_over=0, uncaptured=0, graph_gap_ns=600, exposed=0, exposed_collective=0.2, assumed_rate=1)
+EXPECTED = Outlook(
+    left_over=0, uncaptured=0, graph_gap_ns=600, exposed=0, exposed_collective=0.2, assumed_rate=1, headroom_won=0.5
+)
 HOPEFUL = Outlook(
-    left_over=0, uncaptured=0, graph_gap_ns=200, exposed=0, exposed_collective=0, assumed_rate=1.1, hopeful=True
+    left_over=0,
+    uncaptured=0,
+    graph_gap_ns=200,
+    exposed=0,
+    exposed_collective=0,
+    assumed_rate=1.1,
+    headroom_won=1,
+    hopeful=True,
 )
 
 
@@ -113,8 +125,21 @@ class Changer:
         state.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
         state.parts["data"] -= edges["waiting"].to_numpy() * paced
         for fix in fixes:
-            self._apply(state, fix, outlook)
+            if not fix.savings:
+                self._apply(state, fix, outlook)
+        if savings := [saving for fix in fixes for saving in fix.savings]:
+            state.run_ns *= 1 - outlook.headroom_won * self._saved(savings)
         return state
+
+    def _saved(self, savings: list[KernelSaving]) -> Floats:
+        """Two findings on one kernel draw on the same headroom, so the larger counts and they do not add."""
+        keys = self._ops.select("name", "grid", "block")
+        best = (
+            pl.DataFrame(savings, schema={**keys.schema, "share": pl.Float64}, orient="row")
+            .group_by(keys.columns)
+            .max()
+        )
+        return keys.join(best, on=keys.columns, how="left", maintain_order="left")["share"].fill_null(0).to_numpy()
 
     def kernels(self, text: str) -> Flags:
         """The sample's kernels whose full or short name holds `text`."""

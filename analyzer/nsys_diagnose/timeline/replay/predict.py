@@ -125,6 +125,13 @@ class Replay:
         longest, shortest = max(views) + margin, max(min(views) - margin, min(views) / 2)
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
 
+    def compute_left(self, fixes: tuple[Fix, ...]) -> float:
+        """Kernel time after the fixes, as a share of that before."""
+        kernels = self._changer.kernels("")
+        return float(
+            self._changer.apply(fixes, EXPECTED).run_ns[kernels].sum() / max(self._graph.run_ns[kernels].sum(), 1)
+        )
+
     def bottleneck_after(self, fixes: tuple[Fix, ...]) -> Cause:
         """What most of the critical path consists of once the fixes are made."""
         state = self._changer.apply(fixes, EXPECTED)

@@ -1,0 +1,173 @@
+"""The trace's launches grouped by kernel and configuration, joined to Nsight Compute's profiles of them."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from nsys_diagnose.kernels import families, occupancy
+from nsys_diagnose.kernels.names import join_key
+from nsys_diagnose.kernels.profile import Dims, Profile
+from nsys_diagnose.kernels.roofline import completed
+from nsys_diagnose.trace import Gpu, unpack_block, unpack_grid
+
+
+@dataclass
+class Group:
+    """Launches of one kernel with one grid and block, on one model of GPU."""
+
+    name: str
+    gpu: Gpu | None = None
+    """None for a kernel that only Nsight Compute saw."""
+    packed: tuple[int, int] = (0, 0)
+    """The trace's `grid` and `block`."""
+    count: int = 0
+    total_ns: int = 0
+    """In the window, over all GPUs of that model."""
+    chained_ns: int = 0
+    """Of that, the launches that directly follow a pointwise kernel on their stream."""
+    longest: tuple[int, int] | None = None
+    """The GPU index and the row of its longest launch."""
+    profiles: list[Profile] = field(default_factory=list)
+
+    @property
+    def profile(self) -> Profile | None:
+        """The profiled launch of median length."""
+        ranked = sorted(self.profiles, key=lambda profile: profile.duration_ns or 0)
+        return ranked[len(ranked) // 2] if ranked else None
+
+    @property
+    def profiled_ns(self) -> float:
+        return sum((profile.duration_ns or 0) * profile.launches for profile in self.profiles)
+
+    @property
+    def family(self) -> str:
+        return families.family(self.name)
+
+    @property
+    def grid(self) -> Dims | None:
+        return unpack_grid(self.packed[0]) if self.packed[0] else self.profiles[0].grid if self.profiles else None
+
+    @property
+    def blocks(self) -> int | None:
+        return math.prod(self.grid) if self.grid else self.profiles[0].blocks if self.profiles else None
+
+    @property
+    def sm_count(self) -> int | None:
+        return (self.gpu.sm_count if self.gpu else None) or (self.profiles[0].sm_count if self.profiles else None)
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return (self.gpu.capability if self.gpu else None) or (self.profiles[0].capability if self.profiles else None)
+
+    @property
+    def sm_fill(self) -> float | None:
+        """The share of SMs that get at least one block."""
+        return min(self.blocks / self.sm_count, 1) if self.blocks and self.sm_count else None
+
+    @property
+    def block_limits(self) -> dict[str, int]:
+        if (profile := self.profile) and profile.block_limits:
+            return profile.block_limits
+        block, registers, shared_bytes = unpack_block(self.packed[1])
+        return occupancy.block_limits(self.gpu, math.prod(block), registers, shared_bytes) if self.gpu else {}
+
+    @property
+    def occupancy(self) -> float | None:
+        """Theoretical."""
+        if (profile := self.profile) and profile.theoretical_occupancy is not None:
+            return profile.theoretical_occupancy
+        if not (self.gpu and self.gpu.max_warps and self.packed[1] and (limits := self.block_limits)):
+            return None
+        return min(
+            min(limits.values()) * occupancy.warps(math.prod(unpack_block(self.packed[1])[0])) / self.gpu.max_warps, 1
+        )
+
+    @property
+    def waves(self) -> float | None:
+        if (profile := self.profile) and profile.waves:
+            return profile.waves
+        limits = self.block_limits
+        return (
+            self.blocks / (self.sm_count * min(limits.values())) if self.blocks and self.sm_count and limits else None
+        )
+
+
+def trace_groups(index: int, gpu: Gpu, kernels: pl.DataFrame) -> list[Group]:
+    """`kernels` are one GPU's, in order of start, with `row`, and `inside` to mark those in the window."""
+    pointwise = [name for name in kernels["name"].unique() if families.family(name) == families.POINTWISE]
+    time_ns = (pl.col("end_ns") - pl.col("start_ns")) * pl.col("inside")
+    chained = pl.col("name").is_in(pointwise).shift() & (pl.col("stream") == pl.col("stream").shift())
+    totals = (
+        kernels.select("name", "grid", "block", "row", "inside", time_ns=time_ns, chained_ns=time_ns * chained)
+        .group_by("name", "grid", "block")
+        .agg(pl.col("inside", "time_ns", "chained_ns").sum(), pl.col("row").get(pl.col("time_ns").arg_max()))
+        .sort("name", "grid", "block")
+    )
+    return [
+        Group(name, gpu, (grid, block), count, total_ns, chained_ns, (index, row))
+        for name, grid, block, count, total_ns, chained_ns, row in totals.iter_rows()
+    ]
+
+
+def merged(groups: list[Group]) -> list[Group]:
+    """One group for all GPUs of a model."""
+    found: dict[object, Group] = {}
+    for group in sorted(groups, key=lambda group: -group.total_ns):
+        first = found.setdefault((group.name, group.packed, group.gpu and group.gpu.name), group)
+        if first is not group:
+            first.count += group.count
+            first.total_ns += group.total_ns
+            first.chained_ns += group.chained_ns
+    return list(found.values())
+
+
+def _model(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|\W", "", name.lower())
+
+
+def _mismatch(profile: Profile, group: Group) -> str | None:
+    """Why this profile is not of these launches, or None if it is."""
+    gpu = group.gpu
+    assert gpu is not None
+    if profile.gpu_name and gpu.name and _model(profile.gpu_name) != _model(gpu.name):
+        return f"profiled on {profile.gpu_name} but traced on {gpu.name}"
+    if profile.capability and gpu.capability and profile.capability != gpu.capability:
+        return "profiled on compute capability {}.{} but traced on {}.{}".format(*profile.capability, *gpu.capability)
+    if not group.packed[0]:
+        return None
+    for what, dims, size, traced in (
+        ("grid", profile.grid, profile.blocks, unpack_grid(group.packed[0])),
+        ("block", profile.block, profile.threads, unpack_block(group.packed[1])[0]),
+    ):
+        if (dims and dims != traced) or (size and size != math.prod(traced)):
+            return f"profiled with {what} {dims or size} but traced with {traced}"
+    return None
+
+
+def join(groups: list[Group], profiles: list[Profile]) -> tuple[list[Group], dict[str, str]]:
+    """Attach each profile to its launches. Returns groups for the profiles left over, and by name why they are."""
+    by_name, by_key = defaultdict(list), defaultdict(list)
+    for group in groups:
+        by_name[group.name].append(group)
+    for name, own in by_name.items() if profiles else ():
+        by_key[join_key(name)] += own
+    leftovers: dict[object, Group] = {}
+    reasons = {}
+    for profile in profiles:
+        candidates = by_name.get(profile.name) or by_key.get(join_key(profile.name), [])
+        matching = [group for group in candidates if _mismatch(profile, group) is None]
+        if len({group.name for group in matching}) > 1:
+            reasons[profile.name] = "its shortened name fits several kernels; export with --rename-kernels off"
+        elif len({group.grid for group in matching}) > 1:
+            reasons[profile.name] = "the report gives no grid, and the trace has several; add --section LaunchStats"
+        elif matching:
+            matching[0].profiles.append(completed(profile, matching[0].gpu))
+            continue
+        else:
+            reasons[profile.name] = (_mismatch(profile, candidates[0]) if candidates else None) or "not in the trace"
+        key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)
+        leftovers.setdefault(key, Group(profile.name)).profiles.append(completed(profile, None))
+    return list(leftovers.values()), reasons

@@ -1,0 +1,55 @@
+"""An export made with `nsys export --type parquetdir`: one file for each table."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
+
+
+class ParquetFolder:
+    """Implements `Tables`. With no folder it is an export that holds nothing."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path or Path()
+        self._files = {file.stem: file for file in path.glob("*.parquet")} if path else {}
+        self.tables = frozenset({"StringIds", *self._files})
+
+    def _scan(self, table: str) -> pl.LazyFrame:
+        # An absolute path with globbing off, so that no name is taken for a pattern or an address.
+        return pl.scan_parquet(self._files[table].resolve(), glob=False, hive_partitioning=False)
+
+    def _damaged(self, table: str, error: BaseException) -> InputError:
+        return InputError(f"{self._files[table]} is damaged ({str(error).splitlines()[0][:80]}); {EXPORT_AGAIN}")
+
+    def columns(self, table: str) -> frozenset[str]:
+        try:
+            return frozenset(self._scan(table).collect_schema()) if table in self._files else frozenset()
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise self._damaged(table, error) from error
+
+    def _select(self, table: str, columns: Columns, condition: pl.Expr) -> pl.DataFrame:
+        if not (wanted := selected(columns, self.columns(table))):
+            return typed(None, columns)
+        rows = (
+            self._scan(table)
+            .with_row_index("rowid", 1)
+            .with_columns(pl.selectors.integer().cast(pl.Int64, strict=False))
+        )
+        try:
+            chunk = (
+                rows.filter(condition).select(pl.sql_expr(sql).alias(name) for name, sql in wanted.items()).collect()
+            )
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise self._damaged(table, error) from error
+        return typed(chunk, columns)
+
+    def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
+        return shape(self._select(table, columns, pl.sql_expr(where) if where else pl.lit(True)))
+
+    def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
+        if key not in self.columns(table) | {"rowid"}:
+            return typed(None, columns)
+        return self._select(table, columns, pl.col(key).is_in(list(values)))

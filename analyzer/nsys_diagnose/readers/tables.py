@@ -1,0 +1,63 @@
+"""What the reader of exports needs from a store of tables, be it SQLite or Parquet."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import polars as pl
+
+EXPORT_AGAIN = "export it again with: nsys export --type sqlite REPORT.nsys-rep"
+
+
+class Packed(NamedTuple):
+    """The sum of several columns, each times a factor. One wide number is read much faster than five small ones."""
+
+    factors: tuple[tuple[str, int], ...]
+
+
+Source = str | Packed
+Columns = Mapping[str, tuple[Source, type[pl.DataType]]]
+"""Our name for each column, to its source in the file and the type that we want."""
+Shape = Callable[[pl.DataFrame], pl.DataFrame]
+
+
+def unchanged(chunk: pl.DataFrame) -> pl.DataFrame:
+    return chunk
+
+
+class Tables(Protocol):
+    """A missing table is empty; a missing column, or a value of the wrong type, is null."""
+
+    path: Path
+    tables: frozenset[str]
+
+    def columns(self, table: str) -> frozenset[str]: ...
+
+    def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
+        """`where` is an SQL condition. `shape` runs on each chunk, so wide rows never exist all at once."""
+        ...
+
+    def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
+        """The few rows whose `key`, which may be `rowid`, is among `values`."""
+        ...
+
+
+def selected(columns: Columns, present: frozenset[str]) -> dict[str, str]:
+    """The SQL for each of our columns whose sources exist."""
+    found = {}
+    for name, (source, _) in columns.items():
+        if isinstance(source, Packed):
+            if all(part in present for part, _ in source.factors):
+                found[name] = " + ".join(f'"{part}" * {factor}' for part, factor in source.factors)
+        elif source in present or (present and source == "rowid"):
+            found[name] = f'"{source}"'
+    return found
+
+
+def typed(chunk: pl.DataFrame | None, columns: Columns) -> pl.DataFrame:
+    if chunk is None:
+        return pl.DataFrame(schema={name: dtype for name, (_, dtype) in columns.items()})
+    return chunk.with_columns(
+        (pl.col(name) if name in chunk.columns else pl.lit(None)).cast(dtype, strict=False).alias(name)
+        for name, (_, dtype) in columns.items()
+    ).select(list(columns))

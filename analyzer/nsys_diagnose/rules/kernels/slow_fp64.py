@@ -1,0 +1,40 @@
+"""Double precision on a GPU that has hardly any units for it."""
+
+from nsys_diagnose import units
+from nsys_diagnose.kernels import roofline
+from nsys_diagnose.kernels.groups import Group
+from nsys_diagnose.kernels.peaks import flops_per_clock
+from nsys_diagnose.rules.kernels.base import FINE, KernelRule, Loss
+from nsys_diagnose.study import PLAIN_CUDA, Study
+
+SLOW_RATIO = 16  # data-centre GPUs have half the FP32 rate; the others a 32nd or a 64th
+MIN_PIPE_SHARE = 0.3  # a less busy FP64 pipe hides behind other work
+
+
+def _judge(study: Study, group: Group) -> Loss | None:
+    profile, rates = group.profile, flops_per_clock(group.capability)
+    if rates and rates["fp32"] < SLOW_RATIO * rates["fp64"]:
+        return FINE
+    if not rates or not profile or (profile.fp64_active is None and "fp64" not in profile.flops):
+        return None
+    counted = roofline.arithmetic_share(profile) if roofline.main_precision(profile) == "fp64" else None
+    if (busy := profile.fp64_active or counted or 0) < MIN_PIPE_SHARE:
+        return FINE
+    memory = profile.speed_of_light.get("memory", roofline.level_share(profile, "dram")) or 0
+    note = f"FP64 pipe {units.percent(busy)} busy, at 1/{rates['fp32'] // rates['fp64']} of the FP32 rate"
+    return Loss(max(min(busy, 1 - memory / roofline.PRACTICAL_TOP), 0), note)
+
+
+RULE = KernelRule(
+    id="slow-fp64",
+    name="FP64 on a GPU that is slow at it",
+    title="Get out of double precision",
+    seen="held up by FP64 arithmetic",
+    why="This GPU has very few FP64 units, and these kernels keep them busy.",
+    advice={
+        "PyTorch": ("Convert to `float32`: tensors made from NumPy arrays are `float64`.",),
+        PLAIN_CUDA: ("Use `float`, and write `1.0f` and `sqrtf`: one bare `1.0` promotes an expression to double.",),
+    },
+    confirm="In a new profile the FP64 pipe should be idle.",
+    judge=_judge,
+)
