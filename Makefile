@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	mkdir -p build
-	$(BIN)/nsys-diagnose sample_traces/simulated-data-stall.sqlite -o build/demo.html
+	$(BIN)/nsys-diagnose sample_traces/simulated-data-stall.sqlite sample_traces/simulated-data-stall.ncu.csv -o build/demo.html
 
 test: install
 	tests/install-chromium.sh

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sample_traces.simulator.counters import write_counters
 from sample_traces.simulator.program import simulate
 from sample_traces.simulator.scenarios import SAMPLES
 
@@ -9,6 +10,7 @@ from sample_traces.simulator.scenarios import SAMPLES
 def write_samples(folder: Path) -> None:
     for name, workload in SAMPLES.items():
         simulate(workload).recording.write(folder / f"simulated-{name}.sqlite")
+    write_counters(SAMPLES["data-stall"], folder / "simulated-data-stall.ncu.csv")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 // What all charts share: unpacking, the theme, and text that stays text.
 
 const MIN_LEGEND_SHARE = 0.001; // a smaller part cannot be seen in the chart
+const SERIES_COLOURS = ["#1f77d0", "#e0730b", "#2e9d5c", "#b04fc4", "#d0453a", "#8a8f98"];
 const CHART_CONFIG = {
   displaylogo: false,
   showSendToCloud: false,

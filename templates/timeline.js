@@ -28,6 +28,20 @@ function bandTraces(view, causes, toAxis) {
   }));
 }
 
+function metricTraces(view, toAxis) {
+  const middles = view.edges.slice(1).map((edge, bin) => toAxis((edge + view.edges[bin]) / 2));
+  return Object.entries(view.metrics).map(([name, values], series) => ({
+    name,
+    x: middles,
+    y: values,
+    yaxis: "y3",
+    mode: "lines",
+    connectgaps: true,
+    line: { width: 1.5, color: SERIES_COLOURS[series], dash: ["solid", "dot", "solid", "dash"][series] },
+    hovertemplate: "%{y:.0%}",
+  }));
+}
+
 // One thick line for each style, broken between events: thousands of bars would be slow to draw.
 function laneTraces(view, causes, toAxis) {
   const traces = new Map();
@@ -93,7 +107,8 @@ async function drawTimeline(id, causes) {
   const toAxis = (ns) => (view.origin + ns) / 1e9;
   const range = [toAxis(0), toAxis(view.length)];
   const lanesPx = Math.max(view.lanes.length, 1) * LANE_PX;
-  const plotPx = lanesPx + BAND_PX + 12;
+  const metricsPx = Object.keys(view.metrics).length ? BAND_PX : 0;
+  const plotPx = lanesPx + BAND_PX + metricsPx + 12;
   const labels = (visible) => eventLabels(view, causes, toAxis, visible, chart.clientWidth - 160);
   const height = plotPx + 110;
   const layout = themedLayout({
@@ -109,6 +124,11 @@ async function drawTimeline(id, causes) {
       fixedrange: true,
     }),
     yaxis2: themedAxis({ domain: [1 - BAND_PX / plotPx, 1], range: [0, 1], tickformat: ".0%", dtick: 0.5, fixedrange: true, title: { text: "GPU time" } }),
+    yaxis3: themedAxis({
+      visible: metricsPx > 0,
+      domain: [(lanesPx + 12) / plotPx, (lanesPx + Math.max(metricsPx - 8, 13)) / plotPx],
+      rangemode: "tozero", tickformat: ".0%", nticks: 4, fixedrange: true, title: { text: "GPU metrics" },
+    }),
     shapes: (view.marked ?? []).map((ns) => ({
       type: "line", x0: toAxis(ns), x1: toAxis(ns), yref: "paper", y0: 0, y1: 1,
       line: { color: themeColour("--text"), width: 1.5, dash: "dash" },
@@ -116,7 +136,7 @@ async function drawTimeline(id, causes) {
     annotations: labels(range),
   });
   chart.style.height = `${height}px`;
-  await Plotly.newPlot(chart, [...bandTraces(view, causes, toAxis), ...laneTraces(view, causes, toAxis)], layout, CHART_CONFIG);
+  await Plotly.newPlot(chart, [...bandTraces(view, causes, toAxis), ...metricTraces(view, toAxis), ...laneTraces(view, causes, toAxis)], layout, CHART_CONFIG);
   chart.on("plotly_relayout", (change) => {
     if (!("annotations" in change)) Plotly.relayout(chart, { annotations: labels(chart.layout.xaxis.range) });
   });

@@ -31,8 +31,7 @@ ANNOTATED_TRAINING = [
 
 def test_the_known_answers_hold(corpus):
     command = shlex.join([sys.executable, "-m", "nsys_diagnose"])
-    groups = "runs,facts,verdicts,shares,steps,warnings,speedups"
-    score = [sys.executable, CORPUS.parent / "tools" / "score.py", "--only", groups]
+    score = [sys.executable, CORPUS.parent / "tools" / "score.py"]
     done = subprocess.run(score, env=os.environ | {"NSYS_DIAGNOSE": command}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -9,6 +9,7 @@ from builders import facts, finding, ns
 from conftest import sample
 from nsys_diagnose import diagnose
 from nsys_diagnose.causes import Cause
+from nsys_diagnose.rules.kernels.registry import KERNEL_RULES
 from nsys_diagnose.rules.registry import RULES
 from sample_traces.simulator.program import simulate
 from sample_traces.simulator.recording import H2D, PID, global_tid
@@ -31,7 +32,7 @@ def test_samples_are_current_labelled_and_diagnosed(name, verdict, tmp_path):
 def test_every_cause_has_a_rule_and_every_rule_ends_one_way():
     assert {rule.cause for rule in RULES} >= set(Cause) - {Cause.COMPUTE}
     diagnosis = diagnose(sample("data-stall"))
-    assert [check.id for check in diagnosis.checks] == [rule.id for rule in RULES]
+    assert [check.id for check in diagnosis.checks] == [rule.id for rule in (*RULES, *KERNEL_RULES)]
     assert {check.id for check in diagnosis.checks if check.status == "found"} == {
         found.id for found in diagnosis.findings
     }

@@ -6,6 +6,7 @@ import polars as pl
 COLLECTIVE_KERNEL = (
     r"^nccl|^rccl|nvshmem|deep_ep::|cross_device_reduce|(one|two)_?shot_?all_?reduce|multimem_all_|^mscclpp"
 )
+AUTOTUNE_KERNEL = r"RepeatBufferKernel|redzone_?(checker|allocator)|DelayKernel|xla_\w+_comparison"
 OPTIMIZER = r"multi_tensor_apply|adam|sgd|lamb_|^optim"
 
 LOADER_RANGE = (

@@ -202,6 +202,8 @@ class PlanStep:
 @dataclass(frozen=True, kw_only=True)
 class WhatIf:
     changes: tuple[str, ...]
+    without_effect: tuple[str, ...]
+    """The changes that found nothing in the window to act on."""
     speedup: Speedup
     step_ns: int | None
     next_bottleneck: str

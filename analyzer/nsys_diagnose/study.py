@@ -19,9 +19,11 @@ from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
 from nsys_diagnose.timeline.launches import at_calls
 from nsys_diagnose.timeline.replay.predict import Replay
 from nsys_diagnose.timeline.windows import Scope, leading_scope
-from nsys_diagnose.trace import KERNEL_KINDS, OpKind
+from nsys_diagnose.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
 
 PLAIN_CUDA = "CUDA"
+SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
+MAX_LOST_SHARE = 0.1  # of the launches; with more of their records lost, any ledger is a guess
 WHOLE_STEPS_SHARE = 0.8  # with less of the window inside steps, a cost "a step" would mostly be start-up
 
 
@@ -162,4 +164,29 @@ class Study:
         call = self.timeline.gpus[group.longest[0]].ops["call"][group.longest[1]]
         return (
             self.timeline.threads.path_at(*self.trace.calls.select("thread", "start_ns").row(call)) if call >= 0 else []
+        )
+
+    @cached_property
+    def launch_count(self) -> int:
+        """Calls that should have left a GPU record."""
+        calls = self.trace.calls
+        issued = (column(calls, "kind") == CallKind.LAUNCH) & ~calls["failed"].to_numpy()
+        issued[self.timeline.lost_calls] = True
+        return int(issued.sum())
+
+    @property
+    def lost_share(self) -> float:
+        return len(self.timeline.lost_calls) / max(self.launch_count, 1)
+
+    @property
+    def too_much_lost(self) -> bool:
+        return self.lost_share > MAX_LOST_SHARE
+
+    @property
+    def may_hide_mpi(self) -> bool:
+        """Whether several processes stop for the host often, with no record of how they talk to each other."""
+        processes = {team[0] // THREADS_PER_PID for team in self.timeline.threads.teams}
+        suspect = self.share(Cause.HOST_CODE) + self.share(Cause.SYNC) >= SUSPECT_HOST_SHARE
+        return (
+            len(processes) > 1 and self.trace.mpi_calls.is_empty() and suspect and not self.time_ns(Cause.COMMUNICATION)
         )

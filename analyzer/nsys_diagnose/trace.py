@@ -64,6 +64,7 @@ class CallKind(IntEnum):
     INITIALIZE = 12
     CAPTURE_BEGIN = 13
     CAPTURE_END = 14
+    QUERY = 15
 
 
 SYNC_KINDS = (CallKind.DEVICE_SYNC, CallKind.STREAM_SYNC, CallKind.EVENT_SYNC)
@@ -153,5 +154,6 @@ class Trace:
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""
     uses_managed_memory: bool
+    prefetches_managed_memory: bool
     exporter_version: str | None
     cpu_cores: int | None

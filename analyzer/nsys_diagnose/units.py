@@ -11,8 +11,7 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
     while abs(value) >= 999.5 and position < len(units) - 1:
         value /= 1000
         position += 1
-    digits = f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
-    return f"{digits} {units[position]}"
+    return f"{figure(value)} {units[position]}"
 
 
 def duration(time_ns: float) -> str:
@@ -48,3 +47,13 @@ def factor(ratio: float) -> str:
 
 def count(number: float, noun: str, plural: str | None = None) -> str:
     return f"{number:,.0f} {noun if round(number) == 1 else plural or noun + 's'}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent where that stays short."""
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def money(amount: float) -> str:
+    """In whatever currency the user's price was."""
+    return f"{amount:,.2f}"

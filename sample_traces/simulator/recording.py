@@ -16,6 +16,7 @@ H2D, D2H, D2D = 1, 2, 8
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
 PUSH_POP = 59
 PID = 4200
+GPU_NAME = "Simulated A100-SXM4-40GB"
 
 _PLACE = "deviceId contextId streamId correlationId globalPid"
 _COLUMNS = {
@@ -143,7 +144,7 @@ class Recording:
             "OSRT_API", start=start, end=end, eventClass=0, globalTid=thread, nameId=self.intern(name), nestingLevel=0
         )
 
-    def gpu(self, device: int = 0, name: str = "Simulated A100-SXM4-40GB") -> Row:
+    def gpu(self, device: int = 0, name: str = GPU_NAME) -> Row:
         rates = {"smCount": 108, "clockRate": 1_410_000_000, "memoryBandwidth": 1_555_200_000_000}
         limits = {"maxWarpsPerSm": 64, "maxBlocksPerSm": 32, "maxRegistersPerSm": 65_536, "maxShmemPerSm": 167_936}
         return self.add(

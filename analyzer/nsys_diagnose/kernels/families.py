@@ -23,7 +23,10 @@ _FAMILIES = (
     ("reduction", r"reduc|^triton_(red|per)_|scan|sort|topk"),
     (POINTWISE, r"elementwise|pointwise|^triton_poi_|EigenMetaKernel|dropout"),
 )
-_TENSOR_CORES = r"[shdi](884|1688|16816|16832|16864)|tensorop|tensorsize|wmma|[hgi]mma|xmma(?!.*ffma)|nvjet|flash_(fwd|bwd)|fmha|_sdpa_|tf32"
+_TENSOR_CORES = (
+    r"[shdi](884|1688|16816|16832|16864)|tensorop|tensorsize|wmma|[hgi]mma|xmma(?!.*ffma)"
+    r"|nvjet|flash_(fwd|bwd)|fmha|_sdpa_|tf32"
+)
 _PLAIN_CORES = r"sgemm|simt|ffma|scudnn|(volta|turing|maxwell|pascal)_[dh]gemm"
 _PRECISIONS = (
     ("fp8", r"fp8|e4m3|e5m2|float8"),

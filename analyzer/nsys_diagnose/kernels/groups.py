@@ -149,7 +149,8 @@ def _mismatch(profile: Profile, group: Group) -> str | None:
 
 def join(groups: list[Group], profiles: list[Profile]) -> tuple[list[Group], dict[str, str]]:
     """Attach each profile to its launches. Returns groups for the profiles left over, and by name why they are."""
-    by_name, by_key = defaultdict(list), defaultdict(list)
+    by_name = defaultdict(list)
+    by_key: defaultdict[tuple[str, ...], list[Group]] = defaultdict(list)
     for group in groups:
         by_name[group.name].append(group)
     for name, own in by_name.items() if profiles else ():

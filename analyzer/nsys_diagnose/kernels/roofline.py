@@ -78,7 +78,9 @@ def level_share(profile: Profile, level: str) -> float | None:
 
 def bound(profile: Profile) -> Bound | None:
     levels = {level: share for level in LEVELS if (share := level_share(profile, level)) is not None}
-    compute = profile.speed_of_light.get("compute", arithmetic_share(profile))
+    # A GeForce's tensor pipe reads half busy when FP32 accumulation has it at its limit, so the FLOPs count too.
+    known = [share for share in (profile.speed_of_light.get("compute"), arithmetic_share(profile)) if share is not None]
+    compute = max(known, default=None)
     memory = profile.speed_of_light.get("memory", max(levels.values(), default=None))
     if compute is None or memory is None:
         # One side alone settles it only if that side is near its peak.

@@ -16,6 +16,7 @@ _CUDA_CALLS = (
     (CallKind.DEVICE_SYNC, r"(Device|Ctx|Thread)Synchronize"),
     (CallKind.STREAM_SYNC, r"StreamSynchronize"),
     (CallKind.EVENT_SYNC, r"EventSynchronize"),
+    (CallKind.QUERY, r"(Event|Stream)Query"),
     (CallKind.EVENT_RECORD, r"EventRecord"),
     (CallKind.STREAM_WAIT, r"StreamWaitEvent"),
     (CallKind.CAPTURE_BEGIN, r"StreamBeginCapture"),

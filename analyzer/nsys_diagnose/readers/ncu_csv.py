@@ -108,7 +108,7 @@ def _long_layout(keys: list[str], rows: list[tuple[int, list[str]]]) -> list[Raw
             metric = metric_of(label, unit, row.get("body item label", "")) or label
             if not launch.cells.get(metric, ("",))[0]:
                 launch.cells[metric] = (value, unit)
-    return list(launches.values())
+    return [launch for launch in launches.values() if launch.cells]
 
 
 def _wide_layout(path: Path, headings: list[str], rows: list[tuple[int, list[str]]]) -> list[RawLaunch]:
@@ -157,17 +157,13 @@ def _gui_layout(lines: list[str]) -> list[RawLaunch]:
 def _nothing_found(path: Path, lines: list[str]) -> InputError:
     complaints = [line for line in lines if re.match(r"==(ERROR|WARNING)==", line)]
     if any("ERR_NVGPUCTRPERM" in line for line in complaints):
-        return InputError(
-            f"{path} holds no launches: ncu was not allowed to read counters; run it with that permission"
-        )
+        return InputError(f"{path} holds no launches: ncu may not read counters; run it with that permission")
     if complaints:
         return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]}); profile again")
     if any(re.search(r"kernel name", line, re.I) for line in lines[:50]):
-        return InputError(
-            f"{path} has no launches in a layout that ncu writes (with ID or Invocations); {EXPORT_AGAIN}"
-        )
+        return InputError(f"{path} has no launches in a layout that ncu writes; {EXPORT_AGAIN}")
     return InputError(
-        f"{path} is not an SQLite file or an Nsight Compute CSV; make one with: nsys export --type sqlite REPORT.nsys-rep"
+        f"{path} is not an SQLite file or an ncu CSV; make one with: nsys export --type sqlite REPORT.nsys-rep"
     )
 
 

@@ -36,6 +36,7 @@ def read_trace(tables: Tables) -> Trace:
 
     ops = in_time_order(on_gpu(ops), "gpu", "kind", "name", "stream")
     calls = nsys_host.read_calls(export)
+    call_names = calls["name"].unique().to_list()
     version = export.setting(("META_DATA_EXPORT", "EXPORT_META_DATA"), "EXPORT_PRODUCT_VERSION")
     cores = _matching(r"[1-9]\d{0,4}", export.setting(("TARGET_INFO_SYSTEM_ENV",), "CpuCores"))
     return Trace(
@@ -55,7 +56,8 @@ def read_trace(tables: Tables) -> Trace:
         began_utc_ns=_number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
         stacks=ExportStacks(export),
         dropped_rows=dict(export.dropped_rows),
-        uses_managed_memory=any(name.endswith("Managed") for name in calls["name"].unique()),
+        uses_managed_memory=any(name.endswith("Managed") for name in call_names),
+        prefetches_managed_memory=any("Prefetch" in name for name in call_names),
         exporter_version=_matching(r"\d{4}(\.\d+){1,3}", version),
         cpu_cores=int(cores) if cores else None,
     )

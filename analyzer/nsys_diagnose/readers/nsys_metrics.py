@@ -30,7 +30,9 @@ def read_metrics(export: Export, gpu_by_id: dict[int, int]) -> pl.DataFrame:
         for metric, pattern in _METRICS.items()
         if type_id % _GPU_IDS in gpu_by_id and re.search(pattern, name, re.I)
     ]
-    schema = {"type": pl.Int64, "metric_id": pl.Int32, "gpu": pl.Int16, "metric": pl.Enum(list(_METRICS))}
+    schema = pl.Schema(
+        {"type": pl.Int64(), "metric_id": pl.Int32(), "gpu": pl.Int16(), "metric": pl.Enum(list(_METRICS))}
+    )
     wanted = pl.DataFrame(rows, schema=schema, orient="row").unique(["gpu", "metric"], keep="first")
     usable = wanted.height and {"metricId", "value"} <= export.file.columns("GPU_METRICS")
     columns: Columns = {**ids, "start_ns": ("timestamp", pl.Int64), "value": ("value", pl.Float64)}

@@ -1,11 +1,13 @@
 """The HTML report."""
 
+from dataclasses import asdict
 from typing import Any
 
 from nsys_diagnose.causes import Cause
+from nsys_diagnose.kernels.families import MATRIX_FAMILIES
 from nsys_diagnose.report import words
 from nsys_diagnose.report.page import pack_json, render_page
-from nsys_diagnose.result import Diagnosis
+from nsys_diagnose.result import Diagnosis, Roofline
 from nsys_diagnose.summary.detail import Excerpt, Lane, evidence_id
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
@@ -35,6 +37,7 @@ def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
         "length": excerpt.span.length_ns,
         "marked": excerpt.marked and [time_ns - origin_ns for time_ns in excerpt.marked],
         "edges": [edge_ns - origin_ns for edge_ns in excerpt.edges_ns],
+        "metrics": excerpt.metrics,
         "shares": excerpt.shares,
         "lanes": [_lane(lane, origin_ns) for lane in excerpt.lanes if lane.events],
     }
@@ -49,6 +52,16 @@ def _views(diagnosis: Diagnosis) -> list[tuple[Excerpt, str]]:
     return views
 
 
+def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
+    if roofline is None:
+        return None
+    data = asdict(roofline)
+    for point in data["points"]:
+        point["bound"] = point["bound"] and words.label(point["bound"])
+    keys = [*roofline.peak_flops_per_s, *(point.precision for point in roofline.points if point.precision)]
+    return data | {"names": {key: words.precision(key) for key in keys}}
+
+
 def render_report(diagnosis: Diagnosis) -> str:
     views = _views(diagnosis)
     series = diagnosis.steps.series if diagnosis.steps else ()
@@ -61,17 +74,19 @@ def render_report(diagnosis: Diagnosis) -> str:
             }
             for cause in Cause
         },
+        "roofline": _roofline(diagnosis.roofline),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
     return render_page(
         "report.html.j2",
-        ("tables.js", "charts.js", "timeline.js", "steps.js", "report.js"),
-        charts=bool(views or series),
+        ("tables.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
+        charts=bool(views or series or diagnosis.roofline),
         d=diagnosis,
         views=views,
         view_ids={excerpt.id for excerpt, _ in views},
         evidence_id=evidence_id,
         chart_data=pack_json(chart_data),
+        matrix_families=MATRIX_FAMILIES,
         shown_rows=SHOWN_ROWS,
         shown_devices=SHOWN_DEVICES,
     )

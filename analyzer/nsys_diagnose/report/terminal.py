@@ -12,19 +12,27 @@ from nsys_diagnose.result import Diagnosis
 def print_summary(console: Console, diagnosis: Diagnosis) -> None:
     """Everything goes through `Text`, so that brackets in a name are never read as markup."""
     verdict = diagnosis.verdict
-    console.print(Text.assemble((f"{words.sentence_case(words.label(verdict.bottleneck))}. ", "bold"), verdict.summary))
+    console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
     if diagnosis.devices:
         step = f"; a step takes {units.duration(diagnosis.steps.mean_ns)}" if diagnosis.steps else ""
         console.print(Text(f"Window: {verdict.window}{step}", "dim"))
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
     if top := words.top_fixes(diagnosis):
-        table = Table("", "Fix", "Cost", "Speed-up", box=None, pad_edge=False)
+        table = Table("", "Fix", "Cost", "Speed-up", "If", box=None, pad_edge=False)
         for rank, finding in enumerate(top, 1):
             gain, qualifier = words.headline_gain(diagnosis, finding)
-            table.add_row(f"{rank}.", Text(finding.title), units.percent(finding.share), f"{gain} ({qualifier})")
+            table.add_row(
+                f"{rank}.",
+                Text(finding.title),
+                units.percent(finding.share),
+                f"{gain} ({qualifier})",
+                Text(finding.assumption or ""),
+            )
         console.print("", table, "", sep="")
     if what_if := diagnosis.what_if:
         console.print(Text(f"What if {' and '.join(what_if.changes)}: {words.gain_in_full(what_if.speedup)}"))
-    if not diagnosis.devices and diagnosis.capture.command:
+        for change in what_if.without_effect:
+            console.print(Text(f"Nothing in the window is affected by {change}."))
+    if not diagnosis.devices and not diagnosis.kernels and diagnosis.capture.command:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)

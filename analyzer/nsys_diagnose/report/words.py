@@ -45,6 +45,21 @@ def sentence_case(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def badge(diagnosis: Diagnosis) -> str:
+    kernels_only = diagnosis.kernels and not diagnosis.devices
+    return "Kernels only" if kernels_only else sentence_case(label(diagnosis.verdict.bottleneck))
+
+
+def cost(finding: Finding) -> str:
+    what = "kernel headroom" if finding.cause == Cause.COMPUTE else label(finding.cause)
+    return f"{what}, {units.percent(finding.share)}"
+
+
+def precision(key: str | None) -> str:
+    """As in "BF16 tensor"."""
+    return f"{key.removeprefix('tensor_').upper()}{' tensor' if key.startswith('tensor_') else ''}" if key else ""
+
+
 def parts(ledger_ns: Mapping[str, int]) -> list[Part]:
     """Compute, then the other entries from the largest down."""
     total_ns = sum(ledger_ns.values())

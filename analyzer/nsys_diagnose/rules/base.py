@@ -9,7 +9,6 @@ from nsys_diagnose.result import Confidence, Fact, HotFrame, Instance
 from nsys_diagnose.study import PLAIN_CUDA, Study
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
-SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
 
 Advice = Mapping[str, tuple[str, ...]]
 """Actions by framework. Plain CUDA's serve for a framework that has none of its own."""
@@ -62,6 +61,8 @@ class Rule:
     """Called otherwise."""
     remark: Callable[[Study], str | None] = lambda study: None
     """For a clear result: what looks like this problem in the trace, and is not."""
+    inside_kernels_ns: Callable[[Study], int] = lambda study: 0
+    """A further cost, which the ledger counts as compute."""
 
 
 def needs_calls(study: Study) -> Blind | None:

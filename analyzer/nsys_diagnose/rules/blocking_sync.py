@@ -6,10 +6,10 @@ import polars as pl
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
-from nsys_diagnose.rules.base import SUSPECT_HOST_SHARE, Advice, Draft, Rule, fact, in_framework, needs_calls
+from nsys_diagnose.rules.base import Advice, Draft, Rule, fact, in_framework, needs_calls
 from nsys_diagnose.rules.evidence import LISTED, MIN_LISTED_SHARE, clipped
 from nsys_diagnose.rules.frames import calling_frames
-from nsys_diagnose.study import PLAIN_CUDA, Study
+from nsys_diagnose.study import PLAIN_CUDA, SUSPECT_HOST_SHARE, Study
 from nsys_diagnose.timeline.intervals import Spans, column
 from nsys_diagnose.timeline.sites import sync_sites
 from nsys_diagnose.timeline.transfers import DURATION_NS
@@ -94,7 +94,7 @@ def _draft(study: Study) -> Draft:
         actions=tuple(action for copy in copies for action in in_framework(study, advice[copy])),
         confirm="Take the call out for one run, even if the results are then wrong, and compare step times.",
         fixes=(Fix(FixKind.SYNC),),
-        assumption=f"the blocking calls go, except before MPI and for large downloads{steering}",
+        assumption=f"the blocking calls go, except those whose data the host works on{steering}",
     )
 
 

@@ -3,26 +3,26 @@
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
-from nsys_diagnose.rules.base import SUSPECT_HOST_SHARE, Blind, Draft, Rule, fact, in_framework
+from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework
 from nsys_diagnose.rules.evidence import breakdown, by_event, by_range
 from nsys_diagnose.study import PLAIN_CUDA, Study
 from nsys_diagnose.timeline.transfers import DURATION_NS
-from nsys_diagnose.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.trace import OpKind
 
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
 
 _OVERLAP = {
-    "PyTorch": (
-        "Let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), prefetch in FSDP, "
-        "or start collectives with `async_op=True`.",
-        "Under gradient accumulation, wrap all but the last micro-batch in `no_sync()`.",
-    ),
+    "PyTorch": ("Start the collective with `async_op=True`, do independent work, and only then call `wait()`.",),
     "JAX": ("Turn on XLA's latency-hiding scheduler, and shard so that fewer collectives lie on the critical path.",),
     PLAIN_CUDA: (
         "Compute the boundary first, exchange it on a second stream (or with `MPI_Isend` and `MPI_Irecv`), and "
         "compute the interior meanwhile.",
     ),
 }
+_GRADIENTS = (
+    "For gradients, let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), and use "
+    "`no_sync()` on all but the last micro-batch.",
+)
 _SHRINK = (
     "Check that ranks arrive together: a collective's time includes waiting for the slowest.",
     "Send less, and less often: lower precision, larger messages, more work on each GPU between exchanges.",
@@ -37,6 +37,8 @@ def _draft(study: Study) -> Draft:
     total_ns, host_ns = sum(times_ns.values()), study.time_ns(Reason.HOST_COLLECTIVE)
     hidden = 1 - min(study.time_ns(Reason.COLLECTIVE) / total_ns, 1) if total_ns else None
     overlap = study.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
+    reducing = 2 * sum(time_ns for name, time_ns in times_ns.items() if "AllReduce" in name) > total_ns
+    hiding = (_GRADIENTS if reducing and study.framework == "PyTorch" else ()) + in_framework(study, _OVERLAP)
     return Draft(
         title="Overlap communication with compute" if overlap else "Spend less time communicating",
         seen=f"Communication held up the GPU for {study.amount(cost_ns)}.",
@@ -53,7 +55,7 @@ def _draft(study: Study) -> Draft:
             fact("MPI calls", by_event(study, study.trace.mpi_calls, Reason.HOST_COLLECTIVE)),
             fact("NVTX ranges", by_range(study, Reason.HOST_COLLECTIVE)),
         ),
-        actions=in_framework(study, _OVERLAP) + _SHRINK[:1] if overlap else _SHRINK,
+        actions=hiding + _SHRINK[:1] if overlap else _SHRINK,
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
         fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else Fix(FixKind.COMM, factor=2),),
         assumption="communication runs beside other work" if overlap else "communication takes half the time",
@@ -61,9 +63,8 @@ def _draft(study: Study) -> Draft:
 
 
 def _blind(study: Study) -> Blind | None:
-    processes = {team[0] // THREADS_PER_PID for team in study.timeline.threads.teams}
-    if len(processes) > 1 and study.trace.mpi_calls.is_empty() and study.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE:
-        return Blind("Several processes run, and some of their host code could be untraced MPI.", "--trace=cuda,mpi")
+    if study.may_hide_mpi:
+        return Blind("Several processes run, and some of their host time could be untraced MPI.", "--trace=cuda,mpi")
     return None
 
 

@@ -9,10 +9,10 @@ from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.result import Confidence, Fact
-from nsys_diagnose.rules.base import SUSPECT_HOST_SHARE, Blind, Draft, Rule, fact, in_framework, needs_calls
+from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework, needs_calls
 from nsys_diagnose.rules.evidence import breakdown, by_event, by_range
 from nsys_diagnose.rules.frames import hot_frames
-from nsys_diagnose.study import PLAIN_CUDA, Study, reasons_of
+from nsys_diagnose.study import PLAIN_CUDA, SUSPECT_HOST_SHARE, Study, reasons_of
 from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.stalls import FETCH, OFF_CPU, PREP, UNKNOWN, WORKERS, split_stalls
 from nsys_diagnose.timeline.transfers import total_bytes
@@ -38,6 +38,7 @@ _PARALLEL = {
     PLAIN_CUDA: ("Load in producer threads that fill a ring of pinned buffers, a few batches ahead of the GPU.",),
 }
 _CHEAPER = "Make a sample cheaper: decode and resize once offline, cache the result, or augment on the GPU."
+_SLOW_WORKERS = "If the workers themselves wait on I/O, stage the data on a local disk, in large shards."
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
 
 
@@ -119,9 +120,7 @@ def _draft(study: Study) -> Draft:
     kind = max(_KINDS, key=lambda kind: times_ns[kind])
     confidence, why = _grounds(study, kind)
     reasons = reasons_of(Cause.DATA_STALL)
-    extra = {FETCH: (_STORAGE,), PREP: (_CHEAPER,)}.get(
-        kind, (_CHEAPER, f"If the workers wait on I/O: {_STORAGE.lower()}")
-    )
+    extra = {FETCH: (_STORAGE,), PREP: (_CHEAPER,)}.get(kind, (_CHEAPER, _SLOW_WORKERS))
     return Draft(
         title="Feed the GPU in time",
         seen=f"The GPU waited for input for {study.amount(cost_ns)}.",

@@ -21,7 +21,7 @@ def _draft(study: Study) -> Draft:
         why=(
             "After its last launch the program went on reading managed memory, which the GPU only served."
             if paging
-            else "The launching thread issued nothing for over 0.5 ms at a time, longer than a framework needs to "
+            else "The launching thread had issued nothing for over 0.5 ms, longer than a framework needs to "
             "dispatch an operation, and nothing marks this time as loading, communication or set-up."
         ),
         facts=(fact("NVTX ranges", ranges), fact("OS calls", os_calls)),

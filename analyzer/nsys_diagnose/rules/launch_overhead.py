@@ -17,7 +17,7 @@ from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
 
 MOSTLY = 0.5  # of the kernels or of the cost: which story the finding tells
-BATCH_HEADROOM = 1.5  # kernels that could grow by less than this gain little from a larger batch
+BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
 
 _CAPTURE = {
     "PyTorch": (
@@ -76,11 +76,12 @@ def _capturable_runs(study: Study, launches: Ints) -> str | None:
 def _larger_batch(study: Study) -> Fact | None:
     if study.time_ns(Cause.DATA_STALL) > study.time_ns(Cause.LAUNCH_OVERHEAD):
         return fact("A larger batch", "would not help: the loader is the limit, and its work grows with the batch")
-    growth = 1 + study.time_ns(Reason.DISPATCH) / max(study.time_ns(Cause.COMPUTE), 1)
+    growth = 1 + study.time_ns(Cause.LAUNCH_OVERHEAD) / max(study.time_ns(Cause.COMPUTE), 1)
     if growth < BATCH_HEADROOM:
-        return fact("A larger batch", "would help little: the kernels already cover most of the dispatch")
+        return fact("A larger batch", "would help little: the overhead is small beside the kernels")
     return fact(
-        "A larger batch", f"would help: kernels could take about {units.factor(growth)} as long before the step grows"
+        "A larger batch",
+        f"would help: the overhead is paid by the launch, and is {units.factor(growth - 1)} the kernels' time",
     )
 
 

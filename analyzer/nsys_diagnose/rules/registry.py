@@ -1,6 +1,5 @@
 """Every rule, and how each one ends: found, clear, or not checkable."""
 
-
 from nsys_diagnose import units
 from nsys_diagnose.result import Check, Status
 from nsys_diagnose.rules import (
@@ -45,10 +44,11 @@ def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
 
-    share = study.share(rule.cause)
+    cost_ns = study.time_ns(rule.cause) + rule.inside_kernels_ns(study)
+    share = cost_ns / max(study.window_ns, 1)
     if share >= MIN_FINDING_SHARE:
         instances = worst_instances(study, reasons_of(rule.cause))
-        found = Found(rule.id, rule.cause, study.time_ns(rule.cause), rule.draft(study), instances)
+        found = Found(rule.id, rule.cause, cost_ns, rule.draft(study), instances)
         return ended("found", f"{units.percent(share)} of the window."), found
     if blind := rule.blind(study) if study.scopes else Blind("It needs a trace with GPU work.", "--trace=cuda"):
         return ended("not_checkable", blind.reason, blind.flag), None

@@ -10,15 +10,16 @@ from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.kernels.links import host_link
 from nsys_diagnose.result import Fact
-from nsys_diagnose.rules.base import Draft, Rule, fact, in_framework
+from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework
 from nsys_diagnose.study import PLAIN_CUDA, Study
 from nsys_diagnose.timeline.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.timeline.transfers import DURATION_NS, large_copy_rate, pinned_rate, total_bytes
-from nsys_diagnose.trace import OpKind
+from nsys_diagnose.trace import CallKind, OpKind
 
 MOSTLY = 0.5  # of the copies' time: which story the finding tells
 SLOW_LINK_SHARE = 0.6  # pinned copies below this share of the usual rate suggest half the lanes or an older slot
 PIN_WORTH = 0.25  # of the cost; pinning that saves less is only the first step towards overlapping
+MIN_MERGED, MAX_MERGED = 4, 10  # copies of one step that can be packed together; more needs restructuring
 MIN_TINY_COPIES = 50  # fewer small copies than this are not a pattern
 
 
@@ -93,12 +94,13 @@ def _pinning_saves_ns(study: Study, direction: Direction) -> float:
 def _remedy(study: Study, direction: Direction, tiny: bool) -> tuple[str, tuple[str, ...], Fix, str]:
     """Title, actions, fix and assumption: the cheapest change that takes away a good part of the cost."""
     cost_ns, nouns, target = study.time_ns(direction.cause), f"{direction.noun}s", direction.shrink.value
-    if tiny:
+    merged = min(round(study.per_step(study.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
+    if tiny and merged >= MIN_MERGED:
         return (
             f"Merge the many small {nouns}",
             _BATCH,
-            Fix(direction.shrink, factor=10),
-            f"the {nouns} take a tenth of the time",
+            Fix(direction.shrink, factor=merged),
+            f"every {merged} {nouns} become one",
         )
     if _pinning_saves_ns(study, direction) >= PIN_WORTH * cost_ns:
         actions = in_framework(study, _PIN[direction]) + in_framework(study, _OVERLAP)
@@ -165,5 +167,14 @@ def _draft(direction: Direction, study: Study) -> Draft:
     )
 
 
-H2D_RULE = Rule("h2d-transfer", "Host-to-device transfer", UP.cause, partial(_draft, UP))
-D2H_RULE = Rule("d2h-transfer", "Device-to-host transfer", DOWN.cause, partial(_draft, DOWN))
+def _blind(study: Study) -> Blind | None:
+    lost = study.trace.calls["kind"].gather(study.timeline.lost_calls)
+    return (
+        Blind("Copy calls were traced, but not the copies.", "--trace=cuda")
+        if (lost != CallKind.LAUNCH).any()
+        else None
+    )
+
+
+H2D_RULE = Rule("h2d-transfer", "Host-to-device transfer", UP.cause, partial(_draft, UP), _blind)
+D2H_RULE = Rule("d2h-transfer", "Device-to-host transfer", DOWN.cause, partial(_draft, DOWN), _blind)

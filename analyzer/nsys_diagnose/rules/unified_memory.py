@@ -1,24 +1,45 @@
 """Managed memory migrates on demand, and the GPU waits for the pages."""
 
 from nsys_diagnose import units
-from nsys_diagnose.causes import Cause
+from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.rules.base import Blind, Draft, Rule, fact
 from nsys_diagnose.study import Study
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.transfers import total_bytes
 from nsys_diagnose.trace import OpKind
 
 
+def faulting_ns(study: Study, within: Spans | None = None) -> int:
+    """Time that the ledger gives to compute, during which the GPU was serving page faults."""
+    total_ns = 0
+    for scope in study.scopes:
+        faults = scope.timeline.faults.clip(scope.window)
+        faults = faults if within is None else faults & within
+        total_ns += (faults & scope.timeline.ledger.pieces[Reason.COMPUTE]).total_ns
+    return total_ns
+
+
 def _draft(study: Study) -> Draft:
-    migrations = study.ops(OpKind.MIGRATION)
+    migrations, inside_ns = study.ops(OpKind.MIGRATION), faulting_ns(study)
     moved = f"{units.size(total_bytes(migrations))} in {units.count(migrations.height, 'migration')}"
+    cost_ns = study.time_ns(Cause.UNIFIED_MEMORY) + inside_ns
+    prefetches = study.trace.prefetches_managed_memory
     return Draft(
-        title="Prefetch managed memory",
-        seen=f"Page migrations and faults held up the GPU for {study.amount(study.time_ns(Cause.UNIFIED_MEMORY))}.",
-        why="Pages moved, or faults were being served, while no kernel ran. Faults inside kernels count as compute.",
-        facts=(fact("Moved", moved),),
+        title="Stop managed memory moving back and forth" if prefetches else "Prefetch managed memory",
+        seen=f"Page migrations and faults held up the GPU for {study.amount(cost_ns)}.",
+        why="Pages moved while no kernel ran, or kernels stalled on page faults.",
+        facts=(
+            fact("Moved", moved),
+            fact(
+                "Faults inside kernels",
+                f"{study.amount(inside_ns)}, which the ledger counts as compute" if inside_ns else None,
+            ),
+        ),
         actions=(
-            "Call `cudaMemPrefetchAsync` before the kernels, or the host code, that will touch the data.",
-            "Stop pages going back and forth: set `cudaMemAdvise`, or use `cudaMalloc` for what only the GPU needs.",
+            "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
+            if prefetches
+            else "Call `cudaMemPrefetchAsync` before the kernels, or the host code, that will touch the data.",
+            "Keep the working set within the GPU's memory, and use `cudaMalloc` for what only the GPU needs.",
         ),
         confirm="In a new trace, migrations should be few and large, and the kernels that faulted shorter.",
         assumption="no migration or fault is exposed",
@@ -32,13 +53,4 @@ def _blind(study: Study) -> Blind | None:
     return None
 
 
-def _remark(study: Study) -> str | None:
-    faults = study.trace.faults
-    inside = sum(
-        faults.filter(faults["start_ns"].is_between(*scope.window), gpu=scope.timeline.index).height
-        for scope in study.scopes
-    )
-    return f"{inside:,} groups of page faults fall inside kernels, and count as compute." if inside else None
-
-
-RULE = Rule("unified-memory", "Unified memory", Cause.UNIFIED_MEMORY, _draft, _blind, _remark)
+RULE = Rule("unified-memory", "Unified memory", Cause.UNIFIED_MEMORY, _draft, _blind, inside_kernels_ns=faulting_ns)

@@ -5,9 +5,7 @@ import polars as pl
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.result import Capture, Check, DataWarning, Fact
-from nsys_diagnose.rules.base import SUSPECT_HOST_SHARE
-from nsys_diagnose.study import Study
-from nsys_diagnose.summary.verdict import launch_count, lost_share
+from nsys_diagnose.study import SUSPECT_HOST_SHARE, Study
 from nsys_diagnose.timeline.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.trace import OpKind
 
@@ -30,8 +28,8 @@ def _graph_share(study: Study) -> float:
 
 def warnings(study: Study) -> tuple[DataWarning, ...]:
     found = []
-    if lost_share(study) >= MIN_LOST_SHARE:
-        lost = f"{len(study.timeline.lost_calls):,} of {launch_count(study):,} launches"
+    if study.lost_share >= MIN_LOST_SHARE:
+        lost = f"{len(study.timeline.lost_calls):,} of {study.launch_count:,} launches"
         found.append(
             (
                 "lost_events",
@@ -59,16 +57,20 @@ def warnings(study: Study) -> tuple[DataWarning, ...]:
         found.append(
             ("dropped_rows", f"{units.count(count, 'row')} of {table} had unusable times or ids, and went unused.")
         )
-    if study.window_ns and not study.replay.trusted:
-        error = units.percent(abs(study.replay.error))
+    if study.may_hide_mpi:
+        message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
+        found.append(("untraced_communication", f"{message} Capture with --trace=cuda,mpi."))
+    if study.window_ns and not study.replay.trusted and not study.too_much_lost:
         found.append(
-            ("replay_mismatch", f"A replay with no change misses this trace by {error}, so gains are only ceilings.")
+            ("replay_mismatch", "The recorded dependencies do not reproduce this trace, so gains are only ceilings.")
         )
     return tuple(DataWarning(code=code, message=message) for code, message in found)
 
 
 def _length_notes(study: Study) -> list[tuple[str, str, tuple[str, ...]]]:
     scope = study.leader
+    if study.scopes[0].chosen:
+        return []  # the user's window says nothing about the capture's length
     if scope is None:
         span_ns = max(scope.timeline.extent.length_ns for scope in study.scopes)
         if span_ns < MIN_SPAN_NS:
@@ -92,7 +94,7 @@ def _notes(study: Study) -> list[tuple[str, str, tuple[str, ...]]]:
     """Label, explanation and the flags that would mend it."""
     trace = study.trace
     notes: list[tuple[str, str, tuple[str, ...]]] = []
-    if lost_share(study) >= MIN_LOST_SHARE:
+    if study.lost_share >= MIN_LOST_SHARE:
         advice = "End with cudaDeviceSynchronize() and cudaProfilerStop(), with an nsys as new as the driver."
         notes.append(("Lost records", advice, ("--cuda-flush-interval=100",)))
     if not study.scopes and study.kernels.groups:
@@ -109,6 +111,8 @@ def _notes(study: Study) -> list[tuple[str, str, tuple[str, ...]]]:
         notes.append(
             ("High overhead", f"The profiler itself takes {units.percent(study.share(Cause.PROFILER))}.", _WARM)
         )
+    if trace.calls.is_empty():
+        notes.append(("No CUDA calls", "Without them, no gap can be given a cause.", ()))
     if trace.ranges.is_empty():
         notes.append(
             ("No NVTX", "Ranges around the step and around data loading would turn inference into evidence.", ())

@@ -26,6 +26,12 @@ MAX_NVTX_DEPTH = 3
 ZOOMED_FINDINGS = 4
 MIN_CONTEXT_NS = 100_000  # around a short gap, enough to show the launches on either side
 
+_DRAWN_METRICS = {
+    "SM activity": ["sm_active"],
+    "Occupancy": ["occupancy"],
+    "Tensor activity": ["tensor_active"],
+    "DRAM activity": ["dram_read", "dram_write"],
+}
 _CAUSE_OF_OP = {int(kind): reason.cause.value for reason, kinds in BUSY_KINDS.items() for kind in kinds}
 
 
@@ -55,6 +61,8 @@ class Excerpt:
     shares: dict[str, list[float]]
     """By cause, its share of each bin between `edges_ns`."""
     lanes: list[Lane]
+    metrics: dict[str, list[float | None]]
+    """Sampled GPU metrics by name: the mean in each bin, or None where it has no sample."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lan
     for thread, rows in active or [(thread, np.empty(0, dtype=np.int64)) for thread in launchers[:1]]:
         tid = thread % THREADS_PER_PID
         lanes += _nvtx_lanes(study, thread, span, cap)
-        rows = rows[~among(column(calls, "kind")[rows], [CallKind.OTHER])]
+        rows = rows[~among(column(calls, "kind")[rows], [CallKind.OTHER, CallKind.QUERY])]
         lanes.append(_lane(f"CUDA calls {tid}", calls, rows, style, pl.col("name"), span, cap))
         for label, events in (("MPI", trace.mpi_calls), ("OS calls", trace.os_calls)):
             own = _overlapping(events, span)
@@ -150,6 +158,23 @@ def _gap_lane(scope: Scope, span: Span, cap: int) -> Lane:
     )
 
 
+def _metrics(study: Study, scope: Scope, edges_ns: Ints) -> dict[str, list[float | None]]:
+    samples = study.trace.metrics.filter(
+        pl.col("start_ns").is_between(edges_ns[0], edges_ns[-1], "left"), gpu=scope.timeline.index
+    )
+    found = {}
+    for name, parts in _DRAWN_METRICS.items() if samples.height else ():
+        own = samples.filter(pl.col("metric").is_in(parts))
+        bins = np.searchsorted(edges_ns, column(own, "start_ns"), "right") - 1
+        sums, counts = (np.bincount(bins, weights, len(edges_ns) - 1) for weights in (own["value"].to_numpy(), None))
+        if own.height:
+            found[name] = [
+                round(total / count * len(parts), 3) if count else None
+                for total, count in zip(sums.tolist(), counts.tolist(), strict=True)
+            ]
+    return found
+
+
 def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marked: Span | None, cap: int) -> Excerpt:
     gpu = scope.timeline
     ops = _overlapping(gpu.ops, span)
@@ -163,7 +188,16 @@ def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marke
     shares = {
         cause.value: (times_ns[cause] / np.diff(edges_ns)).round(3).tolist() for cause in Cause if times_ns[cause].any()
     }
-    return Excerpt(key, title, span, marked, edges_ns.tolist(), shares, [*lanes, _gap_lane(scope, span, cap)])
+    return Excerpt(
+        key,
+        title,
+        span,
+        marked,
+        edges_ns.tolist(),
+        shares,
+        [*lanes, _gap_lane(scope, span, cap)],
+        _metrics(study, scope, edges_ns),
+    )
 
 
 def _around(scope: Scope, span: Span, margin_ns: int) -> Span:

@@ -13,6 +13,7 @@ from nsys_diagnose.timeline.replay.predict import MIN_TIME_LEFT
 
 WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
+KNOCK_ON_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
 PLAN_LENGTH = 3
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
 DIGITS = 4
@@ -45,6 +46,8 @@ def _replayable(study: Study, found: Found) -> bool:
 
 
 def _speedup(study: Study, found: Found) -> Speedup | None:
+    if study.too_much_lost:
+        return None
     if _replayable(study, found):
         return _replayed(study, found.draft.fixes)
     if found.draft.assumption is None:
@@ -52,6 +55,13 @@ def _speedup(study: Study, found: Found) -> Speedup | None:
     removed = max((1 - 1 / fix.factor for fix in found.draft.fixes), default=1)
     ceiling = round(1 / max(1 - removed * found.cost_ns / study.judged_ns, MIN_TIME_LEFT), DIGITS)
     return Speedup(expected=ceiling, low=1.0, high=ceiling, method="ceiling")
+
+
+def _knock_on(study: Study, found: Found, speedup: Speedup | None) -> Fact | None:
+    if speedup is None or 1 - 1 / speedup.expected <= KNOCK_ON_RATIO * found.cost_ns / study.judged_ns:
+        return None
+    value = "The fix also lets the host run further ahead, which hides idle time that the ledger gives to other causes."
+    return Fact(label="Why the gain exceeds the cost", value=value)
 
 
 def _plan(study: Study, ranked: list[tuple[Found, Speedup | None]]) -> tuple[tuple[PlanStep, ...], tuple[Fix, ...]]:
@@ -79,7 +89,7 @@ def _plan(study: Study, ranked: list[tuple[Found, Speedup | None]]) -> tuple[tup
 
 def _not_worth_doing(study: Study, findings: tuple[Finding, ...]) -> tuple[Fact, ...]:
     found = []
-    if study.time_ns(Cause.COMPUTE) and study.replay.trusted:
+    if study.time_ns(Cause.COMPUTE) and not study.too_much_lost and study.replay.trusted:
         doubled = (Fix(FixKind.KERNELS, factor=2),)
         if (speedup := max(1 / study.replay.time_left(doubled), 1)) < FASTER_GPU_WORTHWHILE:
             limit = LABELS[study.replay.bottleneck_after(doubled)]
@@ -103,6 +113,8 @@ def rank(study: Study, all_found: list[Found], gpu_hour_price: float | None) -> 
         found, speedup = item
         # Time that the trace cannot explain has no gain, but the more there is, the less the rest can be trusted.
         saved = 1 - 1 / speedup.expected if speedup else study.share(found.cause) / 2
+        if study.too_much_lost and found.cause == Cause.UNEXPLAINED:
+            saved = 1
         return -round(saved, 3), -found.cost_ns
 
     ranked.sort(key=order)
@@ -124,7 +136,7 @@ def rank(study: Study, all_found: list[Found], gpu_hour_price: float | None) -> 
             assumption=found.draft.assumption,
             worth_fixing=bool(speedup and speedup.expected >= WORTHWHILE)
             or any(step.finding == found.id for step in plan),
-            facts=tuple(filter(None, found.draft.facts)),
+            facts=tuple(filter(None, (*found.draft.facts, _knock_on(study, found, speedup)))),
             instances=found.instances,
             frames=found.draft.frames,
             actions=found.draft.actions,
@@ -145,7 +157,11 @@ def what_if(study: Study, fixes: tuple[Fix, ...]) -> WhatIf | None:
     speedup = _replayed(study, fixes)
     after = study.replay.bottleneck_after(fixes).value
     return WhatIf(
-        changes=tuple(map(str, fixes)), speedup=speedup, step_ns=_step_after(study, speedup), next_bottleneck=after
+        changes=tuple(map(str, fixes)),
+        without_effect=tuple(str(fix) for fix in fixes if fix.factor != 1 and not study.replay.affects(fix)),
+        speedup=speedup,
+        step_ns=_step_after(study, speedup),
+        next_bottleneck=after,
     )
 
 

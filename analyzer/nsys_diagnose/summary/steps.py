@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 
 from nsys_diagnose import patterns
-from nsys_diagnose.causes import LABELS, Cause
+from nsys_diagnose.causes import Cause
 from nsys_diagnose.result import SlowSteps, StepGroup, Steps
 from nsys_diagnose.rules.evidence import clipped
+from nsys_diagnose.rules.unified_memory import faulting_ns
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Ints, Spans, groups
 from nsys_diagnose.timeline.windows import Scope
@@ -24,6 +25,14 @@ PERIODIC_SHARE = 0.65  # of the excess must fall on the beat, and of the beats m
 MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
 MAX_OUTLIERS = 5
 TELLING_SHARE = 0.5  # of the excess: a range or OS call that covers this much names it
+
+_LOOKS_LIKE = {
+    Cause.DATA_STALL: "the loader's queue ran dry",
+    Cause.COMMUNICATION: "a late rank, or a slow exchange",
+    Cause.ALLOCATION: "the allocator's cache missed",
+    Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
+    Cause.PROFILER: "the profiler flushed its buffers",
+}
 
 
 def _series(edges_ns: Ints, times_ns: dict[Cause, Ints], first: int) -> tuple[StepGroup, ...]:
@@ -55,6 +64,8 @@ def _explanation(study: Study, scope: Scope, steps: Spans, cause: Cause, excess_
             return f"{name}, in \u201c{clipped(max(sorted(matching), key=labels.__getitem__))}\u201d"
     if writing_ns >= TELLING_SHARE * excess_ns:
         return "file writes, as for a checkpoint"
+    if faulting_ns(study, steps) >= TELLING_SHARE * excess_ns:
+        return "page faults on managed memory"
     if cause == Cause.COMPUTE:
         return "extra GPU work, as for an evaluation or a larger input"
     if cause == Cause.HOST_CODE:
@@ -64,7 +75,7 @@ def _explanation(study: Study, scope: Scope, steps: Spans, cause: Cause, excess_
                 if time_ns >= TELLING_SHARE * excess_ns and scope.loop and label != scope.loop.period.marker:
                     return f"host code in \u201c{clipped(label)}\u201d"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
-    return LABELS[cause]
+    return _LOOKS_LIKE.get(cause, "a one-off" if every is None else "periodic work")
 
 
 def _recurring(steps: Ints, excess_ns: Ints, step_count: int) -> tuple[int, Ints] | None:

@@ -97,7 +97,8 @@ def _warnings(values: dict[str, float | None]) -> tuple[DataWarning, ...]:
     ]
     model, counted = values.get("hfu") or values.get("mfu"), values.get("flops")
     if model and counted and not 1 / MAX_DISAGREEMENT <= model / counted <= MAX_DISAGREEMENT:
-        message = f"The model's FLOPs give {units.percent(model)} of the peak, but the counters {units.percent(counted)}. {check}"
+        both = f"{units.percent(model)} of the peak, but the counters {units.percent(counted)}"
+        message = f"The model's FLOPs give {both}. {check}"
         found.append(DataWarning(code="mfu_disagrees", message=message))
     return tuple(found)
 

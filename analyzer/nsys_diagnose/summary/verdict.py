@@ -3,21 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import polars as pl
-
 from nsys_diagnose import units
 from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.kernels.groups import Group
 from nsys_diagnose.kernels.roofline import bound
 from nsys_diagnose.result import Phase, Verdict
+from nsys_diagnose.rules.unified_memory import faulting_ns
 from nsys_diagnose.selection import Selection
 from nsys_diagnose.study import Study
-from nsys_diagnose.trace import CallKind
+from nsys_diagnose.timeline.windows import ranges_called
 
 GPU_BOUND, INCONCLUSIVE, NO_GPU_ACTIVITY = "gpu_bound", "inconclusive", "no_gpu_activity"
 MINOR_SHARE = 0.1  # a cause below this does not define a run whose GPU mostly computes
 BOUND_COMPUTE_SHARE = 0.75
-MAX_LOST_SHARE = 0.1  # of the launches; with more of their records lost, any ledger is a guess
 
 _PHRASES = {
     Cause.DATA_STALL: "waits for input data",
@@ -45,14 +43,6 @@ def bottleneck_of(ledger_ns: Mapping[Cause, int]) -> str:
     return INCONCLUSIVE if largest in (Cause.UNEXPLAINED, Cause.PROFILER) else largest.value
 
 
-def launch_count(study: Study) -> int:
-    return int(study.trace.calls.select(((pl.col("kind") == CallKind.LAUNCH) & ~pl.col("failed")).sum()).item())
-
-
-def lost_share(study: Study) -> float:
-    return len(study.timeline.lost_calls) / max(launch_count(study), 1)
-
-
 def _counters_only(groups: list[Group]) -> str:
     times_ns: Counter[str] = Counter()
     for group in groups:
@@ -63,22 +53,28 @@ def _counters_only(groups: list[Group]) -> str:
     if not all_ns or not +times_ns:
         return f"These counters do not show what bounds the kernels. {no_trace}"
     by = max(sorted(times_ns), key=times_ns.__getitem__)
-    return f"{units.percent(min(times_ns[by] / all_ns, 1))} of the profiled kernel time is bound by {LABELS[by]}. {no_trace}"
+    share = units.percent(min(times_ns[by] / all_ns, 1))
+    return f"{share} of the profiled kernel time is bound by {LABELS[by]}. {no_trace}"
 
 
 def _judgement(study: Study) -> tuple[str, str]:
-    if lost_share(study) > MAX_LOST_SHARE:
-        lost = units.percent(lost_share(study))
+    if study.too_much_lost:
+        lost = units.percent(study.lost_share)
         return INCONCLUSIVE, f"This trace cannot tell: the GPU records of {lost} of the launches are missing."
     if not study.scopes and (groups := study.kernels.groups):
         return INCONCLUSIVE, _counters_only(groups)
-    if not study.scopes and launch_count(study):
+    if not study.scopes and study.launch_count:
         return INCONCLUSIVE, "This trace cannot tell: the program launched work, but none of it was recorded on a GPU."
     if not study.scopes:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
     bottleneck = bottleneck_of({cause: study.time_ns(cause) for cause in Cause})
     subject = "The GPU" if len(study.scopes) == 1 else "The average GPU"
     compute = units.percent(study.share(Cause.COMPUTE))
+    if bottleneck == GPU_BOUND and (faulting := faulting_ns(study) / study.window_ns) >= MINOR_SHARE:
+        return (
+            bottleneck,
+            f"{subject} runs kernels {compute} of the time, but {units.percent(faulting)} is spent in page faults.",
+        )
     if bottleneck == GPU_BOUND:
         return (
             bottleneck,
@@ -103,10 +99,13 @@ def _window_text(study: Study, selection: Selection) -> str:
     if selection.kind == "auto" and study.leader:
         whole = units.duration(scope.timeline.extent.length_ns)
         steps = units.count(scope.step_count, "step" if scope.loop and scope.loop.source == "nvtx" else "inferred step")
-        return f"steady state: {steps}, {length} of the GPU's {whole}"
+        return f"{'steady state' if scope.step_count > 1 else 'after warm-up'}: {steps}, {length} of the GPU's {whole}"
     if selection.kind in ("auto", "full"):
         return f"first GPU operation to last, {length}" + (" (no loop was found)" if selection.kind == "auto" else "")
-    return f"{units.timestamp(scope.window.start_ns)} to {units.timestamp(scope.window.end_ns)}, as chosen"
+    chosen = "as chosen"
+    if selection.range_name and (count := ranges_called(study.trace.ranges, selection.range_name, "window").height) > 1:
+        chosen = f"the first of {count:,} ranges to the last, with all between (Phases has the ranges alone)"
+    return f"{units.timestamp(scope.window.start_ns)} to {units.timestamp(scope.window.end_ns)}, {chosen}"
 
 
 def verdict(study: Study, selection: Selection) -> Verdict:
@@ -130,7 +129,7 @@ def phases(study: Study) -> tuple[Phase, ...]:
             found.append(
                 Phase(
                     name=phase.name,
-                    bottleneck=INCONCLUSIVE if lost_share(study) > MAX_LOST_SHARE else bottleneck_of(ledger_ns),
+                    bottleneck=INCONCLUSIVE if study.too_much_lost else bottleneck_of(ledger_ns),
                     start_ns=int(phase.spans.start_ns[0]),
                     total_ns=phase.spans.total_ns,
                     step_count=phase.step_count,

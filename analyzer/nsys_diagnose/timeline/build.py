@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.timeline.clocks import ClockFit, fit_clock
+from nsys_diagnose.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.timeline.host import HostActivity
 from nsys_diagnose.timeline.intervals import Ints, Span, Spans, column
 from nsys_diagnose.timeline.launches import NO_CALL, has_operation, lost_launches, with_calls
@@ -24,6 +25,7 @@ class GpuTimeline:
     """This GPU's rows of `Trace.ops`, on the host's clock, with `call` (a row of `Trace.calls`, or NO_CALL)."""
     clock: ClockFit
     ledger: Ledger
+    faults: Spans
     extent: Span
     """From the start of the first operation to the end of the last."""
 
@@ -65,7 +67,11 @@ def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame)
 
 
 def build_timeline(trace: Trace) -> Timeline:
-    calls, all_ops, refs = trace.calls, with_calls(trace), stream_calls(trace)
+    all_ops = with_calls(trace)
+    if not (waits := hidden_waits(trace, all_ops)).is_empty():
+        trace = replace(trace, calls=with_waits(trace.calls, waits))
+        all_ops = with_calls(trace)
+    calls, refs = trace.calls, stream_calls(trace)
     trace = replace(trace, ops=trace.ops.clear())
     launched = has_operation(calls, all_ops)
     lost = lost_launches(calls, launched)
@@ -83,5 +89,5 @@ def build_timeline(trace: Trace) -> Timeline:
         lost_ns = column(calls, "start_ns")[lost[np.isin(lost_pid, ops["pid"].unique().to_numpy())]]
         ledger = build_ledger(ops, calls, host, clock, Spans.cover(faults), lost_ns)
         extent = Span(int(column(ops, "start_ns")[0]), int(column(ops, "end_ns").max()))
-        gpus.append(GpuTimeline(index, gpu, ops, clock, ledger, extent))
+        gpus.append(GpuTimeline(index, gpu, ops, clock, ledger, Spans.cover(faults), extent))
     return Timeline(trace, tuple(gpus), host, Threads(trace, all_ops), refs, lost)

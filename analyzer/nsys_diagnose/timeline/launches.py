@@ -7,6 +7,7 @@ from nsys_diagnose.timeline.intervals import FOREVER_NS, Flags, Ints, Spans, amo
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind, Trace
 
 NO_CALL = -1
+MIN_LOST_COPIES = 3
 
 
 def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> Ints:
@@ -63,7 +64,10 @@ def _captures(calls: pl.DataFrame) -> Spans:
 def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
     """Rows of launches that must have run, yet have no GPU record. `launched` marks calls that have one."""
     kind, start_ns, end_ns = column(calls, "kind"), column(calls, "start_ns"), column(calls, "end_ns")
-    orphan = (kind == CallKind.LAUNCH) & ~launched & ~calls["failed"].to_numpy()
+    # A copy of no bytes, or between host buffers, has no record. So copies are lost only if none has one.
+    copies = among(kind, (CallKind.COPY, CallKind.ASYNC_COPY))
+    all_lost = copies.sum() >= MIN_LOST_COPIES and not launched[copies].any()
+    orphan = ((kind == CallKind.LAUNCH) | (copies & all_lost)) & ~launched & ~calls["failed"].to_numpy()
     if not orphan.any():
         return np.flatnonzero(orphan)
     thread = column(calls, "thread")

@@ -106,13 +106,13 @@ def _handovers(ops: pl.DataFrame, thread: Ints) -> tuple[Ints, Flags]:
     return other, same_stream
 
 
-def _unknown(gaps: Spans, lost_ns: Ints) -> Spans:
-    """From a lost launch to the end of the gap that it falls in or precedes, the GPU may have been busy."""
+def _unknown(gaps: Spans, ops: pl.DataFrame, calls: pl.DataFrame, lost_ns: Ints) -> Spans:
+    """A launch that was lost after the last one to run may be what filled the gap."""
     if not len(lost_ns) or not len(gaps):
         return Spans.of()
-    following = np.searchsorted(gaps.end_ns, lost_ns, "right")
-    inside = following < len(gaps)
-    return Spans.union(lost_ns[inside], gaps.end_ns[following[inside]])
+    ran_ns = np.maximum.accumulate(at_calls(calls, "start_ns", column(ops, "call"), missing=-FOREVER_NS))
+    first_lost_ns = first_after(lost_ns, ran_ns[gaps.tag - 1])
+    return Spans.of(np.maximum(first_lost_ns, gaps.start_ns), gaps.end_ns)
 
 
 def _charge_syncs(pieces: dict[Reason, Spans], ops: pl.DataFrame, calls: pl.DataFrame, host: HostActivity) -> None:
@@ -153,7 +153,7 @@ def build_ledger(
     gaps, trailing = _gaps(ops)
     paging = _paging(ops, faults)
     found[Reason.HOST_PAGING].append(take(Reason.PAGE_FAULT, trailing, paging))
-    gaps = take(Reason.LOST_RECORD, gaps, _unknown(gaps, lost_ns))
+    gaps = take(Reason.LOST_RECORD, gaps, _unknown(gaps, ops, calls, lost_ns))
 
     split_ns = np.clip(_queued_at(ops, calls)[gaps.tag], gaps.start_ns, gaps.end_ns)
     started_ns = np.minimum(split_ns + START_LATENCY_NS, gaps.end_ns)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose import patterns
-from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
+from nsys_diagnose import patterns, units
+from nsys_diagnose.timeline.intervals import Ints, Span, Spans, column, groups
 from nsys_diagnose.timeline.loops import Loop, find_loop
 from nsys_diagnose.timeline.periods import takes_turns
 from nsys_diagnose.timeline.sequence import MIN_LIKENESS, Sequence, likeness
@@ -24,20 +24,30 @@ class PhaseSpans:
     step_count: int | None
 
 
+def _edges_ns(sequence: Sequence) -> Ints:
+    """For each position, when the kernels before it had ended."""
+    reach_ns = np.maximum.accumulate(column(sequence.kernels, "end_ns"))
+    return np.append(column(sequence.kernels, "start_ns").min(), reach_ns)
+
+
 def _on_gpu(sequence: Sequence, firsts: Ints, lasts: Ints) -> Spans:
     """Runs of kernels as GPU time. Each run owns the idle time before it: the GPU was waiting for that run."""
-    reach_ns = np.maximum.accumulate(column(sequence.kernels, "end_ns"))
-    edges_ns = np.append(column(sequence.kernels, "start_ns").min(), reach_ns)
+    edges_ns = _edges_ns(sequence)
     return Spans.union(edges_ns[firsts], edges_ns[lasts])
 
 
-def _named(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[PhaseSpans]:
+def range_phases(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[PhaseSpans]:
+    """One phase for each name among `ranges`."""
     found = []
-    ranges = patterns.named(ranges, "label", patterns.PHASE_RANGE)
+    if not len(sequence):
+        return []
     for (label,), own in ranges.sort("label", maintain_order=True).group_by("label", maintain_order=True):
         host = Spans.cover(own)
         firsts, lasts = (np.searchsorted(sequence.launch_ns, times_ns) for times_ns in (host.start_ns, host.end_ns))
-        spans = _on_gpu(sequence, firsts, lasts)
+        # A moment on the host reaches the GPU once the work launched before it is done.
+        edges_ns = _edges_ns(sequence)
+        spans = Spans.union(np.maximum(edges_ns[firsts], host.start_ns), np.maximum(edges_ns[lasts], host.end_ns))
+        spans = spans.clip(Span(int(edges_ns[0]), int(edges_ns[-1])))
         steps = int(host.contains(sequence.launch_ns[loop.cuts]).sum()) if loop else 0
         if len(spans):
             found.append(PhaseSpans(label, spans, steps or None))
@@ -50,8 +60,8 @@ def _named(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> list[
     if len(kept) == 1:  # a program often marks only its occasional phase
         rest = _on_gpu(sequence, np.array([0]), np.array([len(sequence)])) - kept[0].spans
         steps = int(rest.contains(loop.starts_ns).sum()) if loop else 0
-        kept.append(PhaseSpans(f"all but {kept[0].name}", rest, steps or None))
-    return kept
+        kept.append(PhaseSpans("everything else", rest, steps or None))
+    return [phase for phase in kept if len(phase.spans)]
 
 
 def _same_kind(sequence_codes: Ints, time_ns: Ints, ours: slice, theirs: slice) -> bool:
@@ -92,7 +102,8 @@ def _by_content(sequence: Sequence, ranges: pl.DataFrame, loop: Loop) -> list[Ph
         rows = np.sort(np.concatenate(members))
         if len(rows) == 1 and likeness(codes[model], codes[kinds[0][0]]) < MIN_LIKENESS:
             continue  # a single odd step is warm-up or an outlier; a single prefill still resembles its decodes
-        name = f"{'main loop' if number == 0 else f'other work {number}'} ({model.stop - model.start:,} kernels a step)"
+        each = units.count(model.stop - model.start, "kernel")
+        name = f"{'main loop' if number == 0 else f'other work {number}'} ({each} a step)"
         found.append(PhaseSpans(name, _on_gpu(sequence, firsts[rows], lasts[rows]), len(rows)))
     return found
 
@@ -109,4 +120,5 @@ def find_phases(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) -> 
     if not len(sequence):
         return []
     ranges = sequence.own(ranges)
-    return _notable(_named(sequence, ranges, loop)) or (_notable(_by_content(sequence, ranges, loop)) if loop else [])
+    named = range_phases(sequence, patterns.named(ranges, "label", patterns.PHASE_RANGE), loop)
+    return _notable(named) or (_notable(_by_content(sequence, ranges, loop)) if loop else [])

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import patterns
 from nsys_diagnose.timeline.intervals import Flags, Ints, among, column
 from nsys_diagnose.timeline.launches import NO_CALL, at_calls
 from nsys_diagnose.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 
 # Steps of one kind share this much of their kernels; the rest are variants that libraries pick by shape.
 MIN_LIKENESS = 0.7
+MIN_TUNED_SHARE = 0.25  # of the kernels; with fewer after the last trial, tuning goes on throughout the run
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Sequence:
 
     def between(self, first: int, last: int) -> "Sequence":
         return Sequence(self.pid, self.kernels[first:last], self.turns_ns)
+
+    def after_tuning(self) -> "Sequence":
+        """An autotuner's trials repeat like a loop, and are none."""
+        tuning = patterns.named(self.kernels.select("name").with_row_index(), "name", patterns.AUTOTUNE_KERNEL)
+        rest = self.between(tuning["index"][-1] + 1, len(self)) if tuning.height else self
+        return rest if len(rest) >= MIN_TUNED_SHARE * len(self) else self
 
     def own(self, ranges: pl.DataFrame) -> pl.DataFrame:
         return ranges.filter(pl.col("thread") // THREADS_PER_PID == self.pid)

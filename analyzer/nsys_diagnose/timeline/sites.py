@@ -5,11 +5,11 @@ import polars as pl
 
 from nsys_diagnose import units
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.timeline.intervals import Ints, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import HOST_COPY_KINDS, CallKind, OpKind
 
+RESULT_BYTES = 1024  # a download this large is data that the host works on, not a figure for a log
 SCALAR_BYTES = 64  # a readback this small is a loss, a flag or a token, and its size names it well
 
 
@@ -19,7 +19,7 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     kind, thread = column(calls, "kind"), column(calls, "thread")
     owner = rows.copy()
     for own_thread, own in groups(thread[rows]):
-        sequence = np.flatnonzero((thread == own_thread) & (kind != CallKind.OTHER))
+        sequence = np.flatnonzero((thread == own_thread) & (kind != CallKind.OTHER) & (kind != CallKind.QUERY))
         before = sequence[np.maximum(np.searchsorted(sequence, rows[own]) - 1, 0)]
         completes = (kind[rows[own]] == CallKind.STREAM_SYNC) & (kind[before] == CallKind.ASYNC_COPY)
         owner[own] = np.where(completes, before, rows[own])
@@ -43,9 +43,7 @@ def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
             "copy": copies["kind"],
             "name": timeline.trace.calls["name"].gather(copies["call"]).cast(pl.String),
             "size_bytes": copies.select(pl.when(pl.col("size_bytes") <= SCALAR_BYTES).then("size_bytes")).to_series(),
-            "bulk_download": ((copies["kind"] == OpKind.D2H) & (copies["size_bytes"] >= SIZEABLE_COPY_BYTES)).fill_null(
-                False
-            ),
+            "bulk_download": ((copies["kind"] == OpKind.D2H) & (copies["size_bytes"] >= RESULT_BYTES)).fill_null(False),
             "label": timeline.threads.labels_at(column(calls, "thread"), column(calls, "start_ns")),
         }
     )

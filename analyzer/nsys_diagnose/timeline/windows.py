@@ -13,7 +13,7 @@ from nsys_diagnose.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.timeline.intervals import Ints, Span, column
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.loops import Loop, find_loop, loop_from_marker
-from nsys_diagnose.timeline.phases import PhaseSpans, find_phases
+from nsys_diagnose.timeline.phases import PhaseSpans, find_phases, range_phases
 from nsys_diagnose.timeline.sequence import kernel_sequence
 
 SLOW_WARMUP_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
@@ -30,6 +30,8 @@ class Scope:
     edges_ns: Ints
     """The start of each steady step, and the end of the last. Empty without a loop."""
     phases: list[PhaseSpans]
+    chosen: bool
+    """Whether the user gave the window, by time or by range."""
 
     @property
     def ops(self) -> pl.DataFrame:
@@ -45,7 +47,7 @@ def listed(names: list[str]) -> str:
     return shown + (f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else "")
 
 
-def _ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
+def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
     """An exact name wins, then a name without its counter, then any name that holds the text."""
     label = pl.col("label").str.to_lowercase()
     for wanted in (
@@ -89,7 +91,7 @@ def _clipped(span: Span, extent: Span) -> Span | None:
 
 def _asked_window(timeline: Timeline, gpu: GpuTimeline, selection: Selection) -> Span | None:
     if selection.range_name is not None:
-        ranges = _ranges_called(timeline.trace.ranges, selection.range_name, "window")
+        ranges = ranges_called(timeline.trace.ranges, selection.range_name, "window")
         return _clipped(_range_on_gpu(gpu, timeline.trace.calls, ranges), gpu.extent)
     start_ns = gpu.extent.start_ns if selection.start_ns is None else selection.start_ns
     return _clipped(Span(start_ns, gpu.extent.end_ns if selection.end_ns is None else selection.end_ns), gpu.extent)
@@ -111,19 +113,21 @@ def _steady_edges(gpu: GpuTimeline, starts_ns: Ints) -> Ints:
 
 def _scope(timeline: Timeline, gpu: GpuTimeline, window: Span, selection: Selection) -> Scope:
     ranges = timeline.trace.ranges
-    sequence = kernel_sequence(gpu.ops_in(window), timeline.trace.calls, timeline.host.blocking)
+    sequence = kernel_sequence(gpu.ops_in(window), timeline.trace.calls, timeline.host.blocking).after_tuning()
     if selection.step_marker is None:
         loop = find_loop(sequence, ranges)
     else:
-        markers = _ranges_called(ranges, selection.step_marker, "step marker")
+        markers = ranges_called(ranges, selection.step_marker, "step marker")
         loop = loop_from_marker(sequence, markers, markers["label"][0])
-    phases = find_phases(sequence, ranges, loop)
+    phases, chosen = find_phases(sequence, ranges, loop), selection.kind in ("time", "nvtx")
+    if selection.range_name and (asked := ranges_called(ranges, selection.range_name, "window")).height > 1:
+        phases = range_phases(sequence, asked, loop)
     if loop is None or len(loop.starts_ns) < 2:
-        return Scope(gpu, window, None, np.empty(0, dtype=np.int64), phases)
+        return Scope(gpu, window, None, np.empty(0, dtype=np.int64), phases, chosen)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
     edges_ns = _steady_edges(gpu, loop.starts_ns) if window.start_ns == gpu.extent.start_ns else loop.starts_ns
     steady = Span(int(edges_ns[0]), int(edges_ns[-1]))
-    return Scope(gpu, steady if selection.kind == "auto" else window, loop, edges_ns, phases)
+    return Scope(gpu, steady if selection.kind == "auto" else window, loop, edges_ns, phases, chosen)
 
 
 def leading_scope(scopes: list[Scope]) -> Scope | None:

@@ -1,7 +1,7 @@
 """Too few warps on each SM to hide latency. Low occupancy alone is no fault."""
 
 from nsys_diagnose import units
-from nsys_diagnose.kernels import roofline
+from nsys_diagnose.kernels import families, roofline
 from nsys_diagnose.kernels.groups import Group
 from nsys_diagnose.kernels.occupancy import limiters
 from nsys_diagnose.rules.kernels.base import FINE, KernelRule, Loss
@@ -13,6 +13,8 @@ TENSOR_BUSY = 0.2  # matrix kernels trade warps for large tiles on purpose
 
 def _judge(study: Study, group: Group) -> Loss | None:
     occupancy = group.occupancy
+    if families.uses_tensor_cores(group.name):
+        return FINE
     if occupancy is not None and (occupancy >= ENOUGH_OCCUPANCY or (group.waves or 1) < 1):
         return FINE  # with under one wave, room for more blocks would stay empty
     if occupancy is None or not group.profile or not (limit := roofline.bound(group.profile)):
@@ -20,7 +22,8 @@ def _judge(study: Study, group: Group) -> Loss | None:
     if limit.by != roofline.LATENCY or (group.profile.tensor_active or 0) >= TENSOR_BUSY:
         return FINE
     held_by = " and ".join(limiters(group.block_limits, occupancy)) or "an unrecorded resource"
-    note = f"theoretical occupancy {units.percent(occupancy)}, limited by {held_by}; busiest unit {units.percent(limit.share)}"
+    note = f"theoretical occupancy {units.percent(occupancy)}, limited by {held_by}"
+    note += f"; busiest unit {units.percent(limit.share)}"
     return Loss(min(1 - occupancy / ENOUGH_OCCUPANCY, roofline.headroom(group.profile)), note)
 
 

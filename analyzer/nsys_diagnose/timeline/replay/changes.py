@@ -175,6 +175,8 @@ class Changer:
                     state.parts[fix.kind] *= left
             case FixKind.DATA | FixKind.HOST | FixKind.INIT:
                 state.parts[fix.kind] *= left
+                if fix.kind == FixKind.HOST and math.isfinite(fix.factor):  # a faster CPU dispatches faster too
+                    state.parts["dispatch"] *= left
             case FixKind.ALLOC:
                 state.parts["alloc"] *= left
                 self._unblock(state, pl.col("frees"))

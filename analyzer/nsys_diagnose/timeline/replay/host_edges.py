@@ -195,7 +195,7 @@ def _program_order(timeline: Timeline, chain: pl.DataFrame, woken: Flags, origin
         if part == "host":
             # A thread that is silent while its work is stuck in the queue is most likely polling for that work.
             held = spans & stuck
-            parts["other"] += np.bincount(held.tag, held.length_ns, len(time_ns) - 1)
+            parts["carried"] += np.bincount(held.tag, held.length_ns, len(time_ns) - 1)
             spans -= stuck
         parts[part] += np.bincount(spans.tag, spans.length_ns, len(time_ns) - 1)
         stalls += [spans] if part == "data" else []
@@ -210,20 +210,34 @@ def _program_order(timeline: Timeline, chain: pl.DataFrame, woken: Flags, origin
     if len(arrivals) < MIN_ARRIVALS:
         arrivals = arrivals[:0]
     parts["waiting"][np.setdiff1d(np.arange(len(time_ns) - 1), arrivals)] = 0
+    first_event = chain["first_event"][0]
     launch = chain["capturable"].to_numpy()
     return [
-        edges(EdgeKind.FIXED, ORIGIN, node[:1], other=time_ns[0] - origin_ns),
+        edges(EdgeKind.FIXED, ORIGIN, node[:1][node[:1] >= first_event], other=time_ns[0] - origin_ns),
         edges(EdgeKind.HOST, node[:-1], node[1:], capturable=launch[:-1] & launch[1:], sure=sure, **parts),
         edges(EdgeKind.ARRIVAL, ORIGIN, node[1:][arrivals], data=end_ns[arrivals] - origin_ns, sure=sure),
     ]
 
 
-def _host_order(timeline: Timeline, events: pl.DataFrame, origin_ns: int) -> list[pl.DataFrame]:
+def _from_the_start(main: pl.DataFrame, ops: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
+    """The chain, led in from the sample's start, so that a fix also reaches a stall that the window opens with."""
+    first = main.row(0, named=True)
+    if first["from_ns"] <= origin_ns:
+        return main
+    # Where the calls begin later than the operations, the host was keeping pace with those.
+    earlier = np.flatnonzero((column(ops, "start_ns") < first["from_ns"]) & (column(ops, "pid") == first["pid"]))
+    node, time_ns = (op_node(earlier[-1]), ops["start_ns"][int(earlier[-1])]) if len(earlier) else (ORIGIN, origin_ns)
+    lead_in = main[0].with_columns(node=int(node), time_ns=time_ns, from_ns=time_ns, capturable=False)
+    return pl.concat([lead_in.cast(main.schema), main])
+
+
+def _host_order(timeline: Timeline, ops: pl.DataFrame, events: pl.DataFrame, origin_ns: int) -> list[pl.DataFrame]:
     leads = {thread: team[0] for team in timeline.threads.teams for thread in team}
-    events = events.with_columns(team=pl.col("thread").replace(leads))
+    events = events.with_columns(team=pl.col("thread").replace(leads), first_event=op_node(ops.height))
     found = []
     for process in events.with_columns(pid=pl.col("thread") // THREADS_PER_PID).partition_by("pid"):
         main, *helpers = sorted(process.partition_by("team"), key=lambda chain: -chain.height)
+        main = _from_the_start(main, ops, origin_ns)
         found += _program_order(timeline, main, np.zeros(main.height - 1, dtype=np.bool_), origin_ns)
         for chain in helpers:
             # A helper (a prefetcher, say) sleeps until the main thread gives it work.
@@ -252,5 +266,7 @@ def host_graph(timeline: Timeline, ops: pl.DataFrame, origin_ns: int) -> HostGra
         return HostGraph(events, [], issue_node)
     waits, events = _wait_edges(timeline, ops, events)
     return HostGraph(
-        events, [waits, *_queue_edges(ops, events, issue_node), *_host_order(timeline, events, origin_ns)], issue_node
+        events,
+        [waits, *_queue_edges(ops, events, issue_node), *_host_order(timeline, ops, events, origin_ns)],
+        issue_node,
     )

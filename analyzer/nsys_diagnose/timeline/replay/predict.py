@@ -23,6 +23,7 @@ from nsys_diagnose.trace import COMPUTE_KINDS
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
 RUN_NOISE = 0.004  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
+MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
 
 _PART_CAUSES = {
@@ -79,7 +80,7 @@ class Replay:
 
     @property
     def trusted(self) -> bool:
-        return abs(self.error) <= MAX_TRUSTED_ERROR
+        return abs(self.error) <= MAX_TRUSTED_ERROR and self.carried_share <= MAX_CARRIED_SHARE
 
     def _lane(self, gpu: int, rows: Ints) -> _Lane:
         ops, origin_ns = self.sample.ops[rows], int(self._graph.node_ns[ORIGIN])
@@ -123,7 +124,13 @@ class Replay:
         doubt = MODEL_MARGIN + abs(self.error) + self.carried_share / 2
         margin = doubt * min(abs(1 - expected), expected) + RUN_NOISE * expected
         longest, shortest = max(views) + margin, max(min(views) - margin, min(views) / 2)
+        shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
+
+    def affects(self, fix: Fix) -> bool:
+        before, after = (self._changer.apply(fixes, EXPECTED) for fixes in ((), (fix,)))
+        same_work = np.array_equal(before.run_ns * before.exposed, after.run_ns * after.exposed)
+        return not (same_work and np.array_equal(before.weights_ns(self._graph), after.weights_ns(self._graph)))
 
     def compute_left(self, fixes: tuple[Fix, ...]) -> float:
         """Kernel time after the fixes, as a share of that before."""

@@ -1,0 +1,81 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from nsys_diagnose.job import Job
+from nsys_diagnose.kernels.peaks import PRECISIONS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CHANGES = """\b
+Changes for --what-if (N is how many times faster):
+  kernels[:NAME]=N         all compute kernels, or those whose name holds NAME
+  data[=N]                 batches are ready in time, or the loader is faster
+  graph                    runs of launches are captured in CUDA graphs
+  sync[:SITE]              blocking calls go, or those whose site holds SITE
+  pin[:h2d|d2h]            pageable copies use pinned memory
+  overlap[:h2d|d2h|comm]   copies or collectives run beside compute
+  h2d=N d2h=N d2d=N comm=N copies or communication take less time
+  alloc, init              allocations are cached; set-up is done beforehand
+  host[=N]                 long host work goes, or the CPU is faster"""
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _number(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, type=float, metavar="N", help=text)
+
+
+window_options = _together(
+    click.option(
+        "--window",
+        default="auto",
+        show_default=True,
+        metavar="WINDOW",
+        help="auto (the steady steps), full, START:END (as in 1.5s:3s), or nvtx:NAME (first such range to last).",
+    ),
+    click.option("--step-marker", metavar="NAME", help="The NVTX range that opens each step."),
+    click.option("--device", multiple=True, metavar="ID[,ID]", help="Only these GPUs."),
+)
+price_option = _number("--gpu-hour-price", "The price of one GPU for an hour, to give costs in money.")
+job_options = _together(
+    _number("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
+    _number("--parameters", "The model's parameters: with --tokens-per-step, gives the FLOPs."),
+    _number("--tokens-per-step", "Tokens in one step of the analysed GPUs."),
+    click.option("--inference", is_flag=True, help="Count 2 FLOPs a parameter and token, not 6."),
+    click.option("--recompute", is_flag=True, help="Activations are recomputed: also give HFU."),
+    _number("--weight-bytes", "Bytes of weights read in one step, for MBU."),
+    _number("--kv-cache-bytes", "Bytes of KV cache read in one step."),
+    click.option("--precision", type=click.Choice(PRECISIONS), help="For MFU's peak. By default, from kernel names."),
+    _number("--peak-tflops", "One GPU's dense peak, for a model that is not known."),
+    _number("--peak-gb-per-s", "One GPU's memory bandwidth, likewise."),
+    price_option,
+    _number("--allocated-share", "The share of paid hours in which a job holds the GPU."),
+    _number("--restart-loss", "The share of work lost to restarts."),
+)
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
+
+
+def split_devices(listed: Iterable[str]) -> list[str]:
+    return [name.strip() for names in listed for name in names.split(",")]
+
+
+def analysis_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `diagnose` among a command's options."""
+    return {
+        "window": options["window"],
+        "step_marker": options["step_marker"],
+        "devices": split_devices(options["device"]),
+        "job": Job(**{own.name: options[own.name] for own in fields(Job) if own.name in options}),
+    }

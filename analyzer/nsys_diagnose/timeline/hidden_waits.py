@@ -1,0 +1,70 @@
+"""Waits for the GPU that are not CUDA syncs: JAX sleeps on a futex, and some programs poll an event."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.timeline.intervals import column, groups
+from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OsKind, Trace
+from nsys_diagnose.units import US
+
+MIN_WAIT_NS = 100 * US  # shorter sleeps are locks
+MAX_WAKE_NS = 500 * US  # from the GPU's last operation, through a callback, to the sleeper running again
+MAX_POLL_PAUSE_NS = 50 * US  # a loop that does more than this between queries is working, not waiting
+MIN_WAITS = 3
+MIN_TIMELY_SHARE = 0.5  # a wait for something else, such as a batch, ends just after the GPU only by chance
+
+
+def _polls(calls: pl.DataFrame) -> pl.DataFrame:
+    """Runs of closely spaced queries, each as one wait."""
+    queries = calls.filter(kind=int(CallKind.QUERY)).sort("thread", maintain_order=True)
+    apart = (pl.col("start_ns") - pl.col("end_ns").shift() > MAX_POLL_PAUSE_NS) | (pl.col("thread").diff() != 0)
+    runs = queries.group_by(run=apart.fill_null(True).cum_sum())
+    return runs.agg(pl.col("start_ns", "thread", "name").first(), pl.col("end_ns").last()).drop("run")
+
+
+def hidden_waits(trace: Trace, ops: pl.DataFrame) -> pl.DataFrame:
+    """start_ns, end_ns, thread and name of waits that begin with work queued and end just after it does."""
+    fields = ("start_ns", "end_ns", "thread", pl.col("name").cast(pl.String))
+    long = pl.col("end_ns") - pl.col("start_ns") >= MIN_WAIT_NS
+    sleeps = trace.os_calls.filter(long, kind=int(OsKind.WAIT))
+    waits = pl.concat([sleeps.select(fields), _polls(trace.calls).filter(long).select(fields)])
+    thread, call_ns = column(trace.calls, "thread"), column(trace.calls, "start_ns")
+    found = [waits.clear()]
+    for pid, rows in groups(column(waits, "thread") // THREADS_PER_PID):
+        own_ops = ops.select("pid", "call", "end_ns").filter(pl.col("call") != NO_CALL, pid=pid)
+        if own_ops.is_empty():
+            continue
+        own_ops = own_ops if own_ops["call"].is_sorted() else own_ops.sort("call")
+        call, own = column(own_ops, "call"), waits[rows]
+        before, by_end = (np.searchsorted(call_ns[call], column(own, name)) for name in ("start_ns", "end_ns"))
+        drained_ns = np.maximum.accumulate(column(own_ops, "end_ns"))[before - 1]
+        # If the process launched meanwhile, the sleeper was waiting for that other thread.
+        spans_drain = (before > 0) & (before == by_end) & (column(own, "start_ns") < drained_ns)
+        spans_drain &= (drained_ns <= column(own, "end_ns")) & (
+            thread[call[np.minimum(by_end, len(call) - 1)]] == column(own, "thread")
+        )
+        timely = pl.col("timely")
+        own = own.with_columns(timely=pl.Series(column(own, "end_ns") - drained_ns <= MAX_WAKE_NS)).filter(spans_drain)
+        habit = (timely.sum() >= MIN_WAITS) & (timely.mean() >= MIN_TIMELY_SHARE)
+        found.append(own.filter(timely & habit.over("thread", "name")).drop("timely"))
+    waits = pl.concat(found).sort("start_ns", "thread")
+    if waits.is_empty():
+        return waits
+    # A CUDA sync or an MPI call that sleeps or polls inside is accounted for already.
+    calls = trace.calls.filter(~pl.col("kind").is_in([CallKind.OTHER, CallKind.QUERY]))
+    blocking = pl.concat(own.select("start_ns", "thread", until_ns="end_ns") for own in (calls, trace.mpi_calls))
+    blocking = blocking.sort("start_ns").with_columns(pl.col("until_ns").cum_max().over("thread"))
+    waits = waits.join_asof(blocking, on="start_ns", by="thread", check_sortedness=False)
+    return waits.filter(pl.col("until_ns").fill_null(pl.col("start_ns")) <= pl.col("start_ns")).drop("until_ns")
+
+
+def with_waits(calls: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
+    """`calls`, with each hidden wait as one more sync."""
+    names = pl.Enum(sorted({*calls["name"].unique(), *waits["name"]}))
+    syncs = waits.with_columns(correlation=0, kind=int(CallKind.EVENT_SYNC), failed=False)
+    schema = pl.Schema({**calls.schema, "name": names})
+    return pl.concat(
+        frame.with_columns(pl.col("name").cast(pl.String)).select(calls.columns).cast(schema)
+        for frame in (calls, syncs)
+    ).sort("start_ns", maintain_order=True)
