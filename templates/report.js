@@ -10,6 +10,7 @@ async function startCharts() {
   const drawAll = () => Promise.all(drawers.map((draw) => draw()));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   await drawAll();
+  document.body.dataset.ready = "true";
 }
 
 // A link to a folded finding opens it.
@@ -19,6 +20,4 @@ function openTarget() {
 
 addEventListener("hashchange", openTarget);
 openTarget();
-(document.getElementById("plotly-js") ? startCharts() : Promise.resolve()).then(() => {
-  document.body.dataset.ready = "true";
-});
+if (document.getElementById("plotly-js")) startCharts();

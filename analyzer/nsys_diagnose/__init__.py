@@ -7,25 +7,39 @@ from nsys_diagnose._version import __version__
 from nsys_diagnose.errors import DiagnoseError, InputError, OptionError, OutputError
 
 if TYPE_CHECKING:
-    from nsys_diagnose.api import diagnose
+    from nsys_diagnose.api import compare, diagnose
+    from nsys_diagnose.comparison.result import Comparison
+    from nsys_diagnose.gate import Gate
     from nsys_diagnose.job import Job
     from nsys_diagnose.result import Diagnosis, Finding, Speedup
 
 __all__ = [
+    "Comparison",
     "DiagnoseError",
     "Diagnosis",
     "Finding",
+    "Gate",
     "InputError",
     "Job",
     "OptionError",
     "OutputError",
     "Speedup",
     "__version__",
+    "compare",
     "diagnose",
 ]
 
 # Imported on first use, so that `--help` does not wait for polars.
-_HOMES = {"diagnose": "api", "Job": "job", "Diagnosis": "result", "Finding": "result", "Speedup": "result"}
+_HOMES = {
+    "diagnose": "api",
+    "compare": "api",
+    "Comparison": "comparison.result",
+    "Gate": "gate",
+    "Job": "job",
+    "Diagnosis": "result",
+    "Finding": "result",
+    "Speedup": "result",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,111 +1,142 @@
-"""`diagnose`: from input files to a `Diagnosis`."""
+"""`diagnose` and `compare`: the library's entries, and all that the commands call."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from nsys_diagnose._version import __version__
-from nsys_diagnose.errors import InputError
-from nsys_diagnose.fixes import Fix, parse_fix
+from nsys_diagnose.assemble import Request, assemble
+from nsys_diagnose.comparison.result import Comparison
+from nsys_diagnose.comparison.runs import compare_results
+from nsys_diagnose.errors import InputError, OptionError
+from nsys_diagnose.fixes import parse_fix
+from nsys_diagnose.gate import Gate, judge
 from nsys_diagnose.job import Job
-from nsys_diagnose.readers.inputs import Loaded, load
-from nsys_diagnose.readers.nsys import read_trace
-from nsys_diagnose.readers.parquet_folder import ParquetFolder
+from nsys_diagnose.naming import Names
+from nsys_diagnose.patterns import any_of
+from nsys_diagnose.readers.inputs import load, saved_result
 from nsys_diagnose.result import Diagnosis
-from nsys_diagnose.rules.registry import run_rules
-from nsys_diagnose.selection import Selection, parse_selection
+from nsys_diagnose.selection import parse_selection
 from nsys_diagnose.study import Study
-from nsys_diagnose.summary import capture, gains, kernels, tables, verdict
-from nsys_diagnose.summary.detail import detail
-from nsys_diagnose.summary.steps import steps
-from nsys_diagnose.summary.utilisation import utilisation
-from nsys_diagnose.timeline.build import build_timeline
+from nsys_diagnose.timeline.build import build_timeline, with_patterns
 from nsys_diagnose.timeline.windows import choose_scopes
+
+PathLike = str | os.PathLike[str]
+MAX_TITLE_CHARS = 300
 
 
 def _texts(values: str | int | Iterable[str | int]) -> tuple[str, ...]:
     return (str(values),) if isinstance(values, str | int) else tuple(map(str, values))
 
 
+def _one_line(text: str | None) -> str | None:
+    return " ".join(text.encode(errors="replace").decode().split())[:MAX_TITLE_CHARS] or None if text else None
+
+
 def diagnose(
-    *inputs: str | os.PathLike[str],
+    *inputs: PathLike,
     window: str = "auto",
     step_marker: str | None = None,
     devices: str | int | Iterable[str | int] = (),
+    data_patterns: str | Iterable[str] = (),
+    collective_patterns: str | Iterable[str] = (),
     what_if: str | Iterable[str] = (),
     job: Job | None = None,
+    gate: Gate | None = None,
+    title: str | None = None,
+    ticket: str | None = None,
+    redact: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Diagnosis:
-    """Diagnose an Nsight Systems export, Nsight Compute files, or both. The options are those of the command.
+    """Diagnose Nsight Systems exports, Nsight Compute files, or both. The options are those of the command.
 
     `progress` is called with a few words as each stage begins.
     Raises `InputError` for a file that cannot be used, and `OptionError` for an option that cannot.
     """
-    selection = parse_selection(window, step_marker, _texts(devices))
-    fixes = tuple(map(parse_fix, _texts(what_if)))
     if not inputs:
         raise InputError("there is no input; give an Nsight Systems export, an Nsight Compute file, or both")
-    job = job or Job()
-    options = {
+    selection, job = parse_selection(window, step_marker, _texts(devices)), job or Job()
+    fixes = tuple(map(parse_fix, _texts(what_if)))
+    data_patterns, collective_patterns = _texts(data_patterns), _texts(collective_patterns)
+    loading, communicating = any_of(data_patterns), any_of(collective_patterns)
+    naming_options = {
         "window": "" if window == "auto" else window,
         "step-marker": step_marker,
-        "device": ",".join(selection.devices),
-        "what-if": " ".join(map(str, fixes)),
-        **job._options(),
+        "data-pattern": "|".join(data_patterns),
+        "collective-pattern": "|".join(collective_patterns),
+        "what-if": " ".join(fix.shown(redact) for fix in fixes),
     }
+    if redact:
+        quoting = ["step-marker", "data-pattern", "collective-pattern", *(["window"] if selection.range_name else [])]
+        naming_options |= {name: "(redacted)" for name in quoting if naming_options[name]} | {"redact": "true"}
+    options = {**naming_options, "device": ",".join(selection.devices), **job._options()}
+    options = {name: text for name, value in options.items() if (text := _one_line(value))}
+    request = Request(selection, fixes, job, options, _one_line(title), _one_line(ticket))
+
+    baseline = None
+    if gate and gate.baseline is not None:
+        progress("Reading the baseline")
+        alike = {
+            "data_patterns": data_patterns,
+            "collective_patterns": collective_patterns,
+            "devices": selection.devices,
+        }
+        baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
     with ExitStack() as scratch:
         progress("Reading the inputs")
         loaded = load(map(Path, inputs), scratch)
-        if len(loaded.traces) > 1:
-            raise InputError("there are several traces; give one")
         progress("Explaining idle time")
-        timeline = build_timeline(loaded.traces.pop() if loaded.traces else read_trace(ParquetFolder(None)))
+        timeline = build_timeline(with_patterns(loaded.take_trace(), loading, communicating))
         progress("Finding steps")
-        study = Study(timeline, choose_scopes(timeline, selection), loaded.profiles)
-        return _diagnosis(
-            study, loaded, selection, fixes, job, {name: value for name, value in options.items() if value}, progress
-        )
+        study = Study(timeline, choose_scopes(timeline, selection), loaded.profiles, Names(redact))
+        diagnosis = assemble(study, loaded, request, progress)
+    if gate is None or gate == Gate():
+        return diagnosis
+    judged = replace(diagnosis, gate=judge(gate, diagnosis, baseline))
+    object.__setattr__(judged, "_detail", diagnosis._detail)
+    return judged
 
 
-def _diagnosis(
-    study: Study,
-    loaded: Loaded,
-    selection: Selection,
-    fixes: tuple[Fix, ...],
-    job: Job,
-    options: dict[str, str],
-    progress: Callable[[str], object],
-) -> Diagnosis:
-    progress("Predicting gains")
-    asked = gains.what_if(study, fixes)
-    checks, found = run_rules(study)
-    ranked = gains.rank(study, found, job.gpu_hour_price)
-    progress("Summing up")
-    ladder, ladder_warnings = utilisation(study, job, ranked)
-    diagnosis = Diagnosis(
-        tool_version=__version__,
-        inputs=tuple(loaded.inputs),
-        options=options,
-        framework=study.framework,
-        verdict=verdict.verdict(study, selection),
-        devices=tables.devices(study),
-        steps=steps(study),
-        phases=verdict.phases(study),
-        findings=ranked.findings,
-        checks=checks,
-        plan=ranked.plan,
-        not_worth_doing=ranked.not_worth_doing,
-        what_if=asked,
-        replay=gains.replay_check(study),
-        kernels=kernels.kernels(study),
-        counter_coverage=kernels.coverage(study),
-        roofline=kernels.roofline_of(study),
-        utilisation=ladder,
-        transfers=tables.transfers(study),
-        nvtx_ranges=tables.nvtx_ranges(study),
-        capture=capture.capture(study, checks),
-        warnings=(*capture.warnings(study), *loaded.warnings, *kernels.mismatch_warnings(study), *ladder_warnings),
-    )
-    object.__setattr__(diagnosis, "_detail", detail(study, ranked.findings))
-    return diagnosis
+def _result_of(run: PathLike | Diagnosis, **options: Any) -> Diagnosis:
+    if isinstance(run, Diagnosis):
+        return run
+    # Without the events, which a comparison does not need and two large traces cannot afford.
+    return saved_result(Path(run)) or replace(diagnose(run, **options))
+
+
+def compare(
+    before: PathLike | Diagnosis,
+    after: PathLike | Diagnosis,
+    *,
+    items_per_step: tuple[float, float] | None = None,
+    window: str = "auto",
+    step_marker: str | None = None,
+    devices: str | int | Iterable[str | int] = (),
+    data_patterns: str | Iterable[str] = (),
+    collective_patterns: str | Iterable[str] = (),
+    title: str | None = None,
+    ticket: str | None = None,
+    redact: bool = False,
+    progress: Callable[[str], object] = lambda stage: None,
+) -> Comparison:
+    """Compare two runs, each a trace, a saved JSON result or a `Diagnosis`.
+
+    With `items_per_step` (before, after), throughput is compared. The options of `diagnose` apply to traces.
+    """
+    if items_per_step is not None and (
+        len(items_per_step) != 2 or not all(math.isfinite(items) and 1e-6 <= items <= 1e15 for items in items_per_step)
+    ):
+        raise OptionError("--items-per-step takes two positive numbers: the earlier run's, then the later run's")
+    options = {
+        "window": window,
+        "step_marker": step_marker,
+        "devices": _texts(devices),
+        "data_patterns": _texts(data_patterns),
+        "collective_patterns": _texts(collective_patterns),
+    }
+    earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
+    comparison = compare_results(earlier, later, items_per_step, redact)
+    return replace(comparison, title=_one_line(title), ticket=_one_line(ticket))

@@ -1,7 +1,7 @@
 """The changes whose effect can be predicted, and how users write them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -57,6 +57,9 @@ class Fix:
     def __str__(self) -> str:
         target = f":{self.target}" if self.target else ""
         return f"{self.kind}{target}" + (f"={self.factor:g}" if math.isfinite(self.factor) else "")
+
+    def shown(self, redact: bool) -> str:
+        return str(replace(self, target="(redacted)") if redact and self.target and self.kind in _TAKES_TEXT else self)
 
     def covers(self, target: str) -> bool:
         return self.target in ("", target)

@@ -29,6 +29,8 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
             folder = Path(os.path.realpath(path)).parent
             if any(_same(path, source) for source in inputs):
                 raise OutputError(f"{path} is an input, and inputs are never overwritten; choose another output")
+            if any(_same(folder, source) for source in inputs):
+                raise OutputError(f"{path} lies inside an input, and inputs are never changed; choose another output")
             if any(_same(path, other) for other in seen):
                 raise OutputError(f"{path} is given for two outputs; give each its own file")
             if path.exists() and not path.is_file():

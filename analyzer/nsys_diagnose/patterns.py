@@ -1,6 +1,10 @@
 """What names mean. The patterns ignore case, and are valid for both `re` and polars."""
 
+from collections.abc import Iterable
+
 import polars as pl
+
+from nsys_diagnose.errors import OptionError
 
 # Matched against the function's own name, so that an argument type cannot make a kernel a collective.
 COLLECTIVE_KERNEL = (
@@ -58,3 +62,17 @@ def named(frame: pl.DataFrame, column: str, pattern: str) -> pl.DataFrame:
     """The rows whose `column` matches. The pattern runs once for each distinct name, not for each row."""
     names = frame.select(pl.col(column).unique()).filter(matches(column, pattern))
     return frame.filter(pl.col(column).is_in(names[column].implode()))
+
+
+def any_of(given: Iterable[str]) -> str | None:
+    """One pattern for the user's own, each checked."""
+    patterns = list(given)
+    for pattern in patterns:
+        try:
+            if pl.Series([""]).str.contains(f"(?i){pattern}").item():
+                raise OptionError(f"the pattern {pattern!r} matches every name; make it narrower")
+        except (pl.exceptions.PolarsError, UnicodeError) as error:
+            raise OptionError(
+                f"the pattern {pattern!r} is not a regular expression; escape any of ( [ * + with a backslash"
+            ) from error
+    return "|".join(f"(?:{pattern})" for pattern in patterns) or None

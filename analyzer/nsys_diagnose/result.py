@@ -1,6 +1,7 @@
 """The diagnosis, as frozen values. Field names are those of the JSON form.
 
 Times are integer nanoseconds; those that name a moment count from the start of the capture.
+A field that is added later needs a default, so that saved results keep loading.
 A ledger maps every cause to its time. Shares run from 0 to 1.
 """
 
@@ -11,7 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from nsys_diagnose.errors import InputError
+
 if TYPE_CHECKING:
+    import polars as pl
+
     from nsys_diagnose.summary.detail import Detail
 
 SCHEMA_VERSION = 1
@@ -372,9 +377,45 @@ class DataWarning:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class GateResult:
+    passed: bool
+    failures: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    schema_version: int
+
+
+class Result:
+    """The views that a diagnosis and a comparison share."""
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return data
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+
+    def to_html(self) -> str:
+        """The self-contained report."""
+        from nsys_diagnose.report import html
+
+        return html.render_report(self) if isinstance(self, Diagnosis) else html.render_comparison(self)
+
+    def to_markdown(self) -> str:
+        """A summary to paste into a ticket."""
+        from nsys_diagnose.report.markdown import render_markdown
+
+        return render_markdown("summary.md.j2" if isinstance(self, Diagnosis) else "comparison.md.j2", self)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Diagnosis(Result):
     schema_version: int = SCHEMA_VERSION
     tool_version: str
+    title: str | None
+    ticket: str | None
     inputs: tuple[Input, ...]
     options: dict[str, str]
     """Those that differ from their defaults, by the name of their flag."""
@@ -397,20 +438,44 @@ class Diagnosis:
     nvtx_ranges: tuple[NvtxRange, ...]
     capture: Capture
     warnings: tuple[DataWarning, ...]
+    gate: GateResult | None = None
     if TYPE_CHECKING:
         _detail: Detail | None = field(default=None, init=False)
     else:
         _detail = None  # Event-level data for the timeline. It is no field, so it stays out of the JSON form.
 
-    def to_dict(self) -> dict[str, Any]:
-        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
-        return data
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {self.verdict.summary}>"
 
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+    def _repr_html_(self) -> str:
+        from nsys_diagnose.report.html import render_cell
 
-    def to_html(self) -> str:
-        """The self-contained report."""
-        from nsys_diagnose.report.html import render_report
+        return render_cell(self)
 
-        return render_report(self)
+    @staticmethod
+    def from_json(text: str | bytes) -> Diagnosis:
+        """The inverse of `to_json`. Raises `InputError`."""
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).schema_version
+            if version > SCHEMA_VERSION:
+                raise InputError(f"the result has schema version {version}; upgrade nsys-diagnose")
+            return msgspec.json.decode(text, type=Diagnosis)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise InputError(f"this is not a whole diagnosis ({error}); make it again with --json") from error
+
+    def gaps_frame(self) -> pl.DataFrame:
+        """One row for each idle stretch of one cause in the window."""
+        from nsys_diagnose import frames
+
+        return frames.gaps_frame(self)
+
+    def steps_frame(self) -> pl.DataFrame:
+        """One row for each steady step, with its ledger."""
+        from nsys_diagnose import frames
+
+        return frames.steps_frame(self)
+
+    def kernels_frame(self) -> pl.DataFrame:
+        from nsys_diagnose import frames
+
+        return frames.kernels_frame(self)

@@ -8,7 +8,7 @@ from typing import Literal
 from nsys_diagnose.errors import OptionError
 from nsys_diagnose.units import MS, SECOND, US
 
-_UNITS_NS = {"ns": 1, "us": US, "µs": US, "ms": MS, "s": SECOND, "": SECOND}
+UNITS_NS = {"ns": 1, "us": US, "µs": US, "ms": MS, "s": SECOND, "": SECOND}
 _TIME = r"\s*(?:(-?\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|))?\s*"
 
 WindowKind = Literal["auto", "full", "time", "nvtx"]
@@ -34,7 +34,7 @@ def parse_selection(window: str, step_marker: str | None, devices: tuple[str, ..
     if not (found := re.fullmatch(f"{_TIME}:{_TIME}", window)):
         raise OptionError(f"cannot read the window {window!r}; use auto, full, START:END (as in 1.5s:3s) or nvtx:NAME")
     start_ns, end_ns = (
-        int(Decimal(found[group]) * _UNITS_NS[found[group + 1]]) if found[group] else None for group in (1, 3)
+        int(Decimal(found[group]) * UNITS_NS[found[group + 1]]) if found[group] else None for group in (1, 3)
     )
     if start_ns is not None and end_ns is not None and end_ns <= start_ns:
         raise OptionError(f"the window {window!r} does not end after it starts; write START:END")

@@ -13,6 +13,7 @@ from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.kernels.groups import Group, join, merged, trace_groups
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.kernels.profile import Profile
+from nsys_diagnose.naming import Names
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.host import NO_THREAD
 from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
@@ -39,8 +40,8 @@ def reasons_of(cause: Cause) -> tuple[Reason, ...]:
 
 
 class Study:
-    def __init__(self, timeline: Timeline, scopes: list[Scope], profiles: list[Profile]) -> None:
-        self._profiles = profiles
+    def __init__(self, timeline: Timeline, scopes: list[Scope], profiles: list[Profile], names: Names) -> None:
+        self._profiles, self.names = profiles, names
         self.timeline, self.trace, self.scopes = timeline, timeline.trace, scopes
         self.leader = leading_scope(scopes)
         self.window_ns = sum(scope.window.length_ns for scope in scopes)
@@ -107,7 +108,20 @@ class Study:
 
     @cached_property
     def short_names(self) -> dict[str, str]:
-        return short_names([*self.op_names, *(group.name for group in self.kernels.groups if group.gpu is None)])
+        """By full name. When redacting, kernels are numbered by their time, and copies and the like keep theirs."""
+        groups = sorted(self.kernels.groups, key=lambda group: (-group.total_ns, -group.profiled_ns))
+        shorts = short_names([*self.op_names, *(group.name for group in groups if group.gpu is None)])
+        if not self.names.redact:
+            return shorts
+        generic = {
+            name
+            for gpu in self.timeline.gpus
+            for name in gpu.ops.filter(~pl.col("kind").is_in(KERNEL_KINDS))["name"].unique()
+        }
+        return {
+            name: name if name in generic else self.names.of("kernel", name)
+            for name in [*(group.name for group in groups), *shorts]
+        }
 
     @cached_property
     def framework(self) -> str:

@@ -157,3 +157,6 @@ class Trace:
     prefetches_managed_memory: bool
     exporter_version: str | None
     cpu_cores: int | None
+    own_loader_pattern: str | None = None
+    own_collective_pattern: str | None = None
+    """These two are the user's, for NVTX ranges that our own patterns miss."""

@@ -4,10 +4,11 @@ import sys
 
 import click
 
+from nsys_diagnose.cli.compare import compare_command
 from nsys_diagnose.cli.diagnose import diagnose_command
 
-COMMANDS: dict[str, click.Command] = {}
-RESERVED = ("compare", "batch")
+COMMANDS: dict[str, click.Command] = {"compare": compare_command}
+RESERVED = ("batch",)
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 EXIT_FAILED, EXIT_UNUSABLE, EXIT_INTERRUPTED = 1, 2, 130
+HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 SLOW_S = 2.0  # in a log, progress is only noise until the work has taken this long
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -42,6 +43,10 @@ def plain_errors() -> Iterator[None]:
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def print_path(label: str, path: Path) -> None:
+    console().print(f"{label}: {printable(str(path))}", markup=False, soft_wrap=True)
 
 
 def console() -> "Console":

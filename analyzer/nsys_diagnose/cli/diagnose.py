@@ -1,14 +1,18 @@
 """The main command."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from nsys_diagnose._version import __version__
-from nsys_diagnose.cli.common import PATH, console, plain_errors, printable, progress
-from nsys_diagnose.cli.options import CHANGES, analysis_arguments, job_options, quiet_option, window_options
-from nsys_diagnose.outputs import check_outputs, write_outputs
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, console, plain_errors, print_path, progress
+from nsys_diagnose.cli.config import config_option
+from nsys_diagnose.cli.limits import gate_of, gate_options
+from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
+from nsys_diagnose.outputs import check_outputs
 
 EXAMPLES = """\b
 Examples:
@@ -16,41 +20,50 @@ Examples:
   nsys-diagnose report.sqlite prof.csv --parameters 7e9 --tokens-per-step 32768
   nsys-diagnose report.sqlite --window 12s:15s --device 0 --json result.json
   nsys-diagnose report.sqlite --what-if data --what-if kernels:gemm=2
+  nsys-diagnose report.sqlite --max-idle 20% --baseline main.json --max-regression 5%
 
 \b
-Exit status: 0 a report was written, 2 unusable input or usage.
+Other commands, each with its own --help:
+  nsys-diagnose compare BEFORE AFTER    what changed between two runs
+
+\b
+Exit status: 0 a report was written, 1 a gate failed, 2 unusable input or usage.
 """
 
 
-@click.command(
-    epilog=f"{CHANGES}\n\n{EXAMPLES}", no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
-)
+@click.command(epilog=f"{CHANGES}\n\n{EXAMPLES}", no_args_is_help=True, context_settings=HELP_FLAGS)
 @click.argument("inputs", nargs=-1, required=True, type=PATH, metavar="INPUT...")
-@click.option("-o", "--output", type=PATH, default="report.html", show_default=True, help="The HTML report.")
-@click.option("--json", "json_path", type=PATH, help="Also write the result as JSON.")
+@view_options("report.html")
 @window_options
 @click.option("--what-if", multiple=True, metavar="CHANGE", help="Predict a change (see below); repeat to combine.")
 @job_options
+@gate_options
+@config_option
 @quiet_option
 @click.version_option(__version__, message="nsys-diagnose %(version)s")
-def diagnose_command(
-    inputs: tuple[Path, ...], output: Path, json_path: Path | None, quiet: bool, **options: Any
-) -> None:
+def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool, **options: Any) -> None:
     """Find out where a GPU's time went, what to fix first, and what that gains.
 
-    Each INPUT is an Nsight Systems export or an Nsight Compute file, and is recognised by its content.
+    Each INPUT is recognised by its content: an Nsight Systems export (SQLite or a Parquet folder) or report,
+    or an Nsight Compute CSV or report. Files may be compressed with gzip, xz or zstd.
     """
     with plain_errors():
-        check_outputs(filter(None, (output, json_path)), inputs)
+        check_outputs(view_paths(options), filter(None, (*inputs, config, options["baseline"])))
+        arguments = (
+            window_arguments(options) | view_arguments(options) | {"job": job_of(options), "gate": gate_of(options)}
+        )
         with progress(quiet) as stage:
             from nsys_diagnose.api import diagnose
 
-            diagnosis = diagnose(*inputs, **analysis_arguments(options), what_if=options["what_if"], progress=stage)
+            diagnosis = diagnose(*inputs, what_if=options["what_if"], progress=stage, **arguments)
             stage("Writing the report")
-            write_outputs({output: diagnosis.to_html()} | ({json_path: diagnosis.to_json()} if json_path else {}))
+            write_views(diagnosis, options)
         if not quiet:
             from nsys_diagnose.report.terminal import print_summary
 
-            terminal = console()
-            print_summary(terminal, diagnosis)
-            terminal.print(f"Report: {printable(str(output))}", markup=False, soft_wrap=True)
+            print_summary(console(), diagnosis)
+            print_path("Report", options["output"])
+    if diagnosis.gate and not diagnosis.gate.passed:
+        for failure in diagnosis.gate.failures:
+            click.echo(f"Gate failed: {failure}", err=True)
+        sys.exit(EXIT_FAILED)

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ Changes for --what-if (N is how many times faster):
   host[=N]                 long host work goes, or the CPU is faster"""
 
 
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
     def apply(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -37,7 +37,7 @@ def _number(flag: str, text: str) -> Callable[[Any], Any]:
     return click.option(flag, type=float, metavar="N", help=text)
 
 
-window_options = _together(
+window_options = together(
     click.option(
         "--window",
         default="auto",
@@ -47,9 +47,13 @@ window_options = _together(
     ),
     click.option("--step-marker", metavar="NAME", help="The NVTX range that opens each step."),
     click.option("--device", multiple=True, metavar="ID[,ID]", help="Only these GPUs."),
+    click.option("--data-pattern", multiple=True, metavar="REGEX", help="More NVTX names that mean data loading."),
+    click.option(
+        "--collective-pattern", multiple=True, metavar="REGEX", help="More kernel or NVTX names of collectives."
+    ),
 )
 price_option = _number("--gpu-hour-price", "The price of one GPU for an hour, to give costs in money.")
-job_options = _together(
+job_options = together(
     _number("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
     _number("--parameters", "The model's parameters: with --tokens-per-step, gives the FLOPs."),
     _number("--tokens-per-step", "Tokens in one step of the analysed GPUs."),
@@ -67,15 +71,15 @@ job_options = _together(
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
 
 
-def split_devices(listed: Iterable[str]) -> list[str]:
-    return [name.strip() for names in listed for name in names.split(",")]
-
-
-def analysis_arguments(options: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `diagnose` among a command's options."""
+def window_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return {
         "window": options["window"],
         "step_marker": options["step_marker"],
-        "devices": split_devices(options["device"]),
-        "job": Job(**{own.name: options[own.name] for own in fields(Job) if own.name in options}),
+        "devices": [name.strip() for names in options["device"] for name in names.split(",")],
+        "data_patterns": options["data_pattern"],
+        "collective_patterns": options["collective_pattern"],
     }
+
+
+def job_of(options: dict[str, Any]) -> Job:
+    return Job(**{own.name: options[own.name] for own in fields(Job) if own.name in options})

@@ -34,8 +34,11 @@ class Group:
 
     @property
     def profile(self) -> Profile | None:
-        """The profiled launch of median length."""
-        ranked = sorted(self.profiles, key=lambda profile: profile.duration_ns or 0)
+        """The launch of median length, among those that have FLOP counters if any has."""
+        ranked = sorted(
+            [profile for profile in self.profiles if profile.flops] or self.profiles,
+            key=lambda profile: profile.duration_ns or 0,
+        )
         return ranked[len(ranked) // 2] if ranked else None
 
     @property

@@ -13,7 +13,7 @@ LEVELS = ("dram", "l2", "l1")
 COMPUTE, LATENCY = "compute", "latency"
 LATENCY_BELOW = 0.6  # NVIDIA's rule: with every unit under this, none of them is the limit
 MEMORY_TIE = 0.1  # a memory unit this close to the SM's figure is what keeps the SM's load/store pipe busy
-PRACTICAL_TOP = 0.85  # of a peak; well-tuned kernels get no further
+PRACTICAL_TOP = 0.9  # of a peak; well-tuned kernels get no further
 MIN_TENSOR_ACTIVE = 0.05  # kernels with no matrix work read up to 4% on the tensor pipe
 
 

@@ -1,9 +1,11 @@
 """Tell file formats apart by their first bytes, never by their names."""
 
+import re
 from enum import Enum
 from pathlib import Path
 
 from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.text import decode
 
 HEAD_BYTES = 4096
 
@@ -37,6 +39,12 @@ def is_parquet_export(path: Path) -> bool:
     return (path / "StringIds.parquet").is_file()
 
 
+def is_json(head: bytes) -> bool:
+    """Whether this begins a JSON object, and not a line of JSON that a profiled program printed before its CSV."""
+    text = decode(head).lstrip()
+    return text.startswith("{") and ('"schema_version"' in text or bool(re.match(r'\{\s*\n\s*"', text)))
+
+
 def format_of(path: Path, shown: Path | None = None) -> Format:
     """Anything unknown is TEXT, which the CSV reader will then take or refuse."""
     shown = shown or path
@@ -56,6 +64,6 @@ def format_of(path: Path, shown: Path | None = None) -> Format:
         return Format.ARCHIVE
     if head.startswith(b"PAR1"):
         raise InputError(f"{shown} is a single Parquet table; give the export's whole folder")
-    if b'"schema_version"' in head and head.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
+    if is_json(head):
         return Format.JSON
     return next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), Format.TEXT)

@@ -11,14 +11,15 @@ from nsys_diagnose import units
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.readers import unpack
-from nsys_diagnose.readers.formats import Format, format_of
+from nsys_diagnose.readers.formats import Format, format_of, is_json
 from nsys_diagnose.readers.ncu import to_profiles
 from nsys_diagnose.readers.ncu_csv import read_csv
 from nsys_diagnose.readers.ncu_rep import read_report
 from nsys_diagnose.readers.nsys import read_trace
 from nsys_diagnose.readers.parquet_folder import ParquetFolder
 from nsys_diagnose.readers.sqlite_file import SqliteFile
-from nsys_diagnose.result import DataWarning, Input
+from nsys_diagnose.readers.text import decode
+from nsys_diagnose.result import DataWarning, Diagnosis, Input
 from nsys_diagnose.trace import Trace
 
 
@@ -28,6 +29,13 @@ class Loaded:
     traces: list[Trace] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     warnings: list[DataWarning] = field(default_factory=list)
+
+    def take_trace(self) -> Trace:
+        """The one trace to analyse, which is empty if there is none. Handing it over lets its memory be reused."""
+        traces, self.traces = self.traces, []
+        if len(traces) > 1:
+            raise InputError("there are several traces; give one")
+        return traces[0] if traces else read_trace(ParquetFolder(None))
 
 
 def shown_name(path: Path) -> str:
@@ -68,6 +76,10 @@ def _read(path: Path, loaded: Loaded, scratch: ExitStack) -> str:
     return "ncu"
 
 
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror or error}; check the path and its permissions")
+
+
 def load(paths: Iterable[Path], scratch: ExitStack) -> Loaded:
     """Unpacked copies live until `scratch` closes, because call stacks are read from them on demand."""
     loaded = Loaded()
@@ -79,8 +91,27 @@ def load(paths: Iterable[Path], scratch: ExitStack) -> Loaded:
                 kind = _read(path, loaded, scratch)
                 size_bytes, sha256 = fingerprint.result()
             except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror or error}; check its permissions") from error
+                raise _unreadable(path, error) from error
             if any(sha256 == earlier.sha256 for earlier in loaded.inputs):
                 raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
             loaded.inputs.append(Input(name=shown_name(path), kind=kind, size_bytes=size_bytes, sha256=sha256))
     return loaded
+
+
+def saved_result(path: Path) -> Diagnosis | None:
+    """None if the file is something else."""
+    try:
+        with ExitStack() as scratch:
+            kind = format_of(path)
+            if kind in unpack.CODECS and not is_json(unpack.head_of(path, kind)):
+                return None
+            plain = unpack.decompress(path, kind, scratch) if kind in unpack.CODECS else path
+            if format_of(plain, path) != Format.JSON:
+                return None
+            text = decode(plain.read_bytes())
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    try:
+        return Diagnosis.from_json(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

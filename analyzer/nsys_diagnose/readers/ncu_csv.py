@@ -1,6 +1,5 @@
 """Find the table in an Nsight Compute CSV, whatever its layout and whatever was printed around it."""
 
-import codecs
 import csv
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.ncu_labels import metric_of
+from nsys_diagnose.readers.text import decode
 
 MAX_CSV_BYTES = 1 << 30  # a full set of metrics for some 20,000 launches
 EXPORT_AGAIN = "export it again with: LC_ALL=C ncu --import REPORT.ncu-rep --csv --page raw --print-units base"
@@ -30,26 +30,6 @@ class RawLaunch:
     @property
     def name(self) -> str:
         return next((self.columns[key] for key in _NAME_KEYS if self.columns.get(key)), "")
-
-
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) > len(data[:400]) / 4:
-        return data.decode("utf-16-le" if odd > even else "utf-16-be", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        # Program output may be in any encoding and the table in another, so each line decides for itself.
-        return "\n".join(map(_decode_line, data.removeprefix(codecs.BOM_UTF8).split(b"\n")))
-
-
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -15,10 +15,12 @@ from typing import Any
 import pyarrow as pa
 
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.readers.formats import Format
+from nsys_diagnose.readers.formats import HEAD_BYTES, Format
 
 MAX_UNPACKED_BYTES = 64 << 30  # several times the largest trace that fits in a workstation's memory
 BLOCK_BYTES = 4 << 20
+
+_DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException)
 
 CODECS: dict[Format, Callable[[Any], Any]] = {
     Format.GZIP: gzip.open,
@@ -31,13 +33,22 @@ def _folder(scratch: ExitStack) -> Path:
     return Path(scratch.enter_context(tempfile.TemporaryDirectory(prefix="nsys-diagnose-", ignore_cleanup_errors=True)))
 
 
+def head_of(path: Path, kind: Format) -> bytes:
+    """The first bytes of a compressed file's content; none if it is damaged, which unpacking will report."""
+    try:
+        with path.open("rb") as packed, CODECS[kind](packed) as source:
+            return bytes(source.read(HEAD_BYTES))
+    except _DAMAGE:
+        return b""
+
+
 def decompress(path: Path, kind: Format, scratch: ExitStack) -> Path:
     target = _folder(scratch) / "unpacked"
     with path.open("rb") as packed, CODECS[kind](packed) as source, target.open("wb", buffering=0) as file:
         while True:
             try:
                 block = source.read(BLOCK_BYTES)
-            except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
+            except _DAMAGE as error:
                 raise InputError(f"{path} is truncated or damaged ({error}); copy it again") from error
             if not block:
                 return target

@@ -6,8 +6,8 @@ from typing import Any
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.kernels.families import MATRIX_FAMILIES
 from nsys_diagnose.report import words
-from nsys_diagnose.report.page import pack_json, render_page
-from nsys_diagnose.result import Diagnosis, Roofline
+from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
+from nsys_diagnose.result import Diagnosis, Result, Roofline
 from nsys_diagnose.summary.detail import Excerpt, Lane, evidence_id
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
@@ -79,7 +79,7 @@ def render_report(diagnosis: Diagnosis) -> str:
     }
     return render_page(
         "report.html.j2",
-        ("tables.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
+        ("charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
         charts=bool(views or series or diagnosis.roofline),
         d=diagnosis,
         views=views,
@@ -90,3 +90,11 @@ def render_report(diagnosis: Diagnosis) -> str:
         shown_rows=SHOWN_ROWS,
         shown_devices=SHOWN_DEVICES,
     )
+
+
+def render_comparison(comparison: Result) -> str:
+    return render_page("comparison.html.j2", (), charts=False, d=comparison, shown_rows=SHOWN_ROWS)
+
+
+def render_cell(diagnosis: Diagnosis) -> str:
+    return environment_for_html().get_template("notebook.html.j2").render(d=diagnosis)

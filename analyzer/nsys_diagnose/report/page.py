@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,23 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
 TEMPLATES = next(path for path in (_PACKAGE / "templates", _PACKAGE.parent.parent / "templates") if path.is_dir())
 GZIP_LEVEL = 6  # level 9 takes twice as long, for 0.3% less
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "duration": units.duration,
+    "timestamp": units.timestamp,
+    "size": units.size,
+    "rate": units.rate,
+    "percent": units.percent,
+    "factor": units.factor,
+    "figure": units.figure,
+    "money": units.money,
+    "css_percent": lambda share: f"{min(share, 1):.3%}",
+    "count_of": units.count,
+    "number": "{:,}".format,
+    "label": words.label,
+    "sentence": words.sentence_case,
+}
 
 
 class Library(NamedTuple):
@@ -55,7 +73,7 @@ def _with_code(text: str) -> Markup:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def environment_for_html() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -63,33 +81,18 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "duration": units.duration,
-        "timestamp": units.timestamp,
-        "size": units.size,
-        "rate": units.rate,
-        "percent": units.percent,
-        "factor": units.factor,
-        "figure": units.figure,
-        "money": units.money,
-        "css_percent": lambda share: f"{min(share, 1):.3%}",
-        "count_of": units.count,
-        "number": "{:,}".format,
-        "label": words.label,
-        "sentence": words.sentence_case,
-        "with_code": _with_code,
-    }
+    environment.filters |= FILTERS | {"with_code": _with_code}
     environment.globals |= {"words": words}
     return environment
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:
     """The page's policy lets exactly these scripts run, and lets nothing load."""
-    script = "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in scripts)
+    script = "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("tables.js", *scripts))
     library = plotly_js() if charts else None
     digests = [_digest(script.encode()), *([library.digest] if library else [])]
     return (
-        _environment()
+        environment_for_html()
         .get_template(template)
         .render(
             script=Markup(script),

@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nsys_diagnose import units
+from nsys_diagnose.comparison.result import Comparison
 from nsys_diagnose.report import words
 from nsys_diagnose.result import Diagnosis
 
@@ -34,5 +35,15 @@ def print_summary(console: Console, diagnosis: Diagnosis) -> None:
         console.print(Text(f"What if {' and '.join(what_if.changes)}: {words.gain_in_full(what_if.speedup)}"))
         for change in what_if.without_effect:
             console.print(Text(f"Nothing in the window is affected by {change}."))
+    if diagnosis.gate and diagnosis.gate.passed:
+        console.print("Gate passed.")
     if not diagnosis.devices and not diagnosis.kernels and diagnosis.capture.command:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    console.print(Text(comparison.summary, "bold"))
+    for line in words.comparison_lines(comparison):
+        console.print(Text(line))
+    for caveat in comparison.caveats:
+        console.print(Text.assemble(("Note: ", "yellow"), caveat))

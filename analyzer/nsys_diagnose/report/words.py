@@ -1,12 +1,14 @@
 """Wording and colours that every view shares."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nsys_diagnose import units
 from nsys_diagnose.causes import LABELS, Cause
+from nsys_diagnose.comparison.result import Change, Comparison
 from nsys_diagnose.result import Diagnosis, Finding, Instance, SlowSteps, Speedup
 
+MIN_SHOWN_SHARE = 0.001  # of a step; smaller causes only lengthen a comparison
 TOP_FIXES = 3
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -101,12 +103,15 @@ def top_fixes(diagnosis: Diagnosis) -> list[Finding]:
     return [finding for finding in diagnosis.findings if finding.worth_fixing][:TOP_FIXES]
 
 
-def hardware(diagnosis: Diagnosis) -> str:
-    names = [device.name or "unnamed GPU" for device in diagnosis.devices]
-    counted = [
+def counted(names: Sequence[str]) -> str:
+    listed = [
         name if names.count(name) == 1 else f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" for name in names
     ]
-    return ", ".join(dict.fromkeys(counted)) or "none"
+    return ", ".join(dict.fromkeys(listed)) or "none"
+
+
+def hardware(diagnosis: Diagnosis) -> str:
+    return counted([device.name or "unnamed GPU" for device in diagnosis.devices])
 
 
 def thread(instance: Instance) -> str:
@@ -117,3 +122,36 @@ def which_steps(slow: SlowSteps) -> str:
     if slow.every:
         return f"One step in {slow.every}, from step {slow.first} ({slow.count:,} times)"
     return f"Step {slow.first}"
+
+
+def difference(change: Change) -> str:
+    time_ns = change.after_ns - change.before_ns
+    return ("+" if time_ns > 0 else "\N{MINUS SIGN}") + units.duration(abs(time_ns)) if time_ns else "none"
+
+
+def notable(comparison: Comparison, changes: Iterable[Change]) -> list[Change]:
+    least_ns = MIN_SHOWN_SHARE * min(comparison.before.time_ns, comparison.after.time_ns)
+    return [change for change in changes if max(change.before_ns, change.after_ns) >= least_ns]
+
+
+def comparison_lines(comparison: Comparison) -> list[str]:
+    """What was measured, and what had been predicted."""
+    if (speedup := comparison.speedup) is None:
+        return []
+    before, after = (
+        f"{units.figure(run.items_per_step / run.time_ns * units.SECOND)} items/s"
+        if run.items_per_step
+        else units.duration(run.time_ns)
+        for run in (comparison.before, comparison.after)
+    )
+    interval = f" (95% interval {gain_range(speedup)})" if speedup.low < speedup.high else ""
+    lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
+    if prediction := comparison.prediction:
+        titles = " and ".join(
+            f"\u201c{own.title}\u201d" for own in comparison.findings if own.id in prediction.findings
+        )
+        removed = units.percent(prediction.removed_share)
+        lines.append(
+            f"For {titles}, {gain_in_full(prediction.speedup)} had been predicted; {removed} of that cost has gone."
+        )
+    return lines

@@ -7,7 +7,7 @@ from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.rules.base import Advice, Draft, Rule, fact, in_framework, needs_calls
-from nsys_diagnose.rules.evidence import LISTED, MIN_LISTED_SHARE, clipped
+from nsys_diagnose.rules.evidence import LISTED, MIN_LISTED_SHARE
 from nsys_diagnose.rules.frames import calling_frames
 from nsys_diagnose.study import PLAIN_CUDA, SUSPECT_HOST_SHARE, Study
 from nsys_diagnose.timeline.intervals import Spans, column
@@ -58,7 +58,7 @@ def _blocking_calls(study: Study) -> pl.DataFrame:
 
 def _draft(study: Study) -> Draft:
     cost_ns, calls = study.time_ns(Cause.SYNC), _blocking_calls(study)
-    calls = calls.hstack(sync_sites(study.timeline, column(calls, "call")).drop("call"))
+    calls = calls.hstack(sync_sites(study.timeline, column(calls, "call"), study.names.range).drop("call"))
     sites = calls.group_by("site").agg(
         pl.col("cost_ns").sum(),
         pl.col("copy").first(),
@@ -89,7 +89,7 @@ def _draft(study: Study) -> Draft:
             "simulation only."
         ),
         confidence="likely",
-        facts=tuple(fact(clipped(site["site"]), account(site)) for site in sites.iter_rows(named=True)),
+        facts=tuple(fact(site["site"], account(site)) for site in sites.iter_rows(named=True)),
         frames=calling_frames(study, calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),
         actions=tuple(action for copy in copies for action in in_framework(study, advice[copy])),
         confirm="Take the call out for one run, even if the results are then wrong, and compare step times.",

@@ -8,6 +8,7 @@ import polars as pl
 
 from nsys_diagnose import units
 from nsys_diagnose.causes import BUSY_REASONS, Reason
+from nsys_diagnose.naming import clipped
 from nsys_diagnose.result import Instance
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Span, Spans, column
@@ -19,11 +20,6 @@ INSTANCES = 5  # enough to see whether the worst is alone
 LISTED = 3  # names in one line of a breakdown
 MIN_LISTED_SHARE = 0.02  # of a breakdown's total
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
-MAX_LABEL_CHARS = 100  # of a name inside a sentence or a table cell
-
-
-def clipped(name: str) -> str:
-    return name if len(name) <= MAX_LABEL_CHARS else name[: MAX_LABEL_CHARS - 1] + "\u2026"
 
 
 def breakdown(times_ns: Mapping[str, int], total_ns: int, quote: bool = False) -> str | None:
@@ -43,7 +39,10 @@ def by_range(study: Study, *reasons: Reason) -> str | None:
     if not study.trace.ranges.is_empty():
         for thread, spans in study.host_time(reasons):
             times_ns.update(study.timeline.threads.time_by_label(thread, spans))
-    return breakdown(times_ns, sum(map(study.time_ns, reasons)), quote=True)
+    shown_ns = {
+        study.names.range(label): time_ns for label, time_ns in sorted(times_ns.items(), key=lambda item: item[::-1])
+    }
+    return breakdown(shown_ns, sum(map(study.time_ns, reasons)), quote=True)
 
 
 def time_by_name(study: Study, events: pl.DataFrame, reasons: Iterable[Reason]) -> Counter[str]:
@@ -52,7 +51,8 @@ def time_by_name(study: Study, events: pl.DataFrame, reasons: Iterable[Reason]) 
     for thread, spans in study.host_time(reasons) if events.height else ():
         own = events.filter(thread=thread)
         overlap_ns = pl.Series(spans.covered_between(column(own, "start_ns"), column(own, "end_ns")))
-        times_ns.update(dict(own.select("name", time_ns=overlap_ns).group_by("name").sum().iter_rows()))
+        for name, time_ns in own.select("name", time_ns=overlap_ns).group_by("name").sum().iter_rows():
+            times_ns[study.names.call(name)] += time_ns
     return +times_ns
 
 
@@ -69,7 +69,7 @@ def _host_call(study: Study, thread: int, span: Span) -> str | None:
             pl.col("end_ns") > span.start_ns, thread=thread
         )
         for name in near.filter(overlap_ns * 2 >= span.length_ns)["name"]:
-            return str(name)
+            return study.names.call(name)
     return None
 
 
@@ -92,7 +92,7 @@ def describe(study: Study, scope: Scope, reason: Reason, span: Span, tag: int) -
         pid=op["pid"] if thread is None else thread // THREADS_PER_PID,
         tid=None if thread is None else thread % THREADS_PER_PID,
         stream=op["stream"],
-        nvtx_path=tuple(map(clipped, path[-MAX_PATH_DEPTH:])),
+        nvtx_path=tuple(map(study.names.range, path[-MAX_PATH_DEPTH:])),
         host_call=host_call,
         operation=study.short_names[op["name"]],
         evidence=reason.text,

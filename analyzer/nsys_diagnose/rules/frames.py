@@ -9,7 +9,6 @@ import polars as pl
 
 from nsys_diagnose.kernels.names import function_name
 from nsys_diagnose.result import HotFrame
-from nsys_diagnose.rules.evidence import clipped
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Spans, column
 from nsys_diagnose.trace import Frame, Stack
@@ -40,11 +39,16 @@ def _telling_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in named if not _FRAMEWORK.match(frame.place)), named[0] if named else None)
 
 
-def _hottest(stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
+def _hottest(study: Study, stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
     counts = Counter(frame[:2] for stack in stacks if (frame := _telling_frame(stack)))
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:SHOWN_FRAMES]
     return tuple(
-        HotFrame(function=clipped(function), place=clipped(place), share=round(count / len(stacks), 3), source=source)
+        HotFrame(
+            function=study.names.of("function", function),
+            place=study.names.of("file", place),
+            share=round(count / len(stacks), 3),
+            source=source,
+        )
         for (function, place), count in ranked
         if count >= MIN_FRAME_SHARE * len(stacks)
     )
@@ -69,7 +73,7 @@ def hot_frames(study: Study, host_time: Iterable[tuple[int, Spans]], helpers: bo
             wanted = ~np.isin(threads, launchers) if helpers else threads == thread
             inside |= wanted & spans.contains(column(samples, "start_ns"))
         if inside.sum() >= MIN_STACKS and (
-            found := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
+            found := _hottest(study, fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
         ):
             return found
     return ()
@@ -79,4 +83,4 @@ def calling_frames(study: Study, calls: pl.DataFrame) -> tuple[HotFrame, ...]:
     """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
     chains = study.trace.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
     by_thread = [(own["thread"][0], Spans.cover(own)) for own in calls.partition_by("thread")]
-    return _hottest(chains, "CUDA call chains") or hot_frames(study, by_thread)
+    return _hottest(study, chains, "CUDA call chains") or hot_frames(study, by_thread)

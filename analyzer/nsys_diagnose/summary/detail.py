@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.causes import IDLE_REASONS, Cause
+from nsys_diagnose.causes import IDLE_REASONS, Cause, Reason
+from nsys_diagnose.naming import clipped
 from nsys_diagnose.result import Finding
-from nsys_diagnose.rules.evidence import INSTANCES, clipped, longest
+from nsys_diagnose.rules.evidence import INSTANCES, longest
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
-from nsys_diagnose.timeline.ledger import BUSY_KINDS
+from nsys_diagnose.timeline.ledger import BUSY_KINDS, Ledger
 from nsys_diagnose.timeline.windows import Scope
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind
 
@@ -68,6 +69,10 @@ class Excerpt:
 @dataclass(frozen=True)
 class Detail:
     excerpts: list[Excerpt]
+    gaps: list[tuple[str, Reason, Spans]]
+    """By device key."""
+    leader: tuple[Ledger, Ints] | None
+    """The ledger of the GPU whose steps stand for the job's, and those steps' edges."""
 
 
 def evidence_id(finding_id: str, number: int) -> str:
@@ -118,7 +123,12 @@ def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
     )
     levels = levels[max(filling - 1, 0) :][:MAX_NVTX_DEPTH]
     name = f"NVTX {thread % THREADS_PER_PID}"
-    return [_lane(name, nest.ranges, own, pl.lit("nvtx"), pl.col("name"), span, cap) for own in levels]
+    lanes = [_lane(name, nest.ranges, own, pl.lit("nvtx"), pl.col("name"), span, cap) for own in levels]
+    for lane in lanes:
+        lane.events[:] = [
+            own._replace(text=study.names.range(own.text)) if own.style == "nvtx" else own for own in lane.events
+        ]
+    return lanes
 
 
 def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lane]:
@@ -232,4 +242,9 @@ def detail(study: Study, findings: tuple[Finding, ...]) -> Detail:
                 excerpts.append(
                     _excerpt(study, scope, evidence_id(finding.id, number), title, span, marked, EVIDENCE_EVENTS)
                 )
-    return Detail(excerpts)
+    gaps = [
+        (key, reason, own.timeline.ledger.pieces[reason].clip(own.window))
+        for key, own in scopes.items()
+        for reason in IDLE_REASONS
+    ]
+    return Detail(excerpts, gaps, (study.leader.timeline.ledger, study.leader.edges_ns) if study.leader else None)

@@ -157,8 +157,10 @@ def what_if(study: Study, fixes: tuple[Fix, ...]) -> WhatIf | None:
     speedup = _replayed(study, fixes)
     after = study.replay.bottleneck_after(fixes).value
     return WhatIf(
-        changes=tuple(map(str, fixes)),
-        without_effect=tuple(str(fix) for fix in fixes if fix.factor != 1 and not study.replay.affects(fix)),
+        changes=tuple(fix.shown(study.names.redact) for fix in fixes),
+        without_effect=tuple(
+            fix.shown(study.names.redact) for fix in fixes if fix.factor != 1 and not study.replay.affects(fix)
+        ),
         speedup=speedup,
         step_ns=_step_after(study, speedup),
         next_bottleneck=after,

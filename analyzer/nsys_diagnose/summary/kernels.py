@@ -12,7 +12,6 @@ from nsys_diagnose.kernels.names import function_name
 from nsys_diagnose.kernels.occupancy import limiters
 from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
-from nsys_diagnose.rules.evidence import clipped
 from nsys_diagnose.study import Study
 
 MAX_POINTS = 150
@@ -68,7 +67,7 @@ def kernels(study: Study) -> tuple[Kernel, ...]:
         counted = profiled and (profiled.tensor_counted or profiled.tensor_active is not None)
         found.append(
             Kernel(
-                name=name,
+                name=study.short_names[name] if study.names.redact else name,
                 short_name=study.short_names[name],
                 count=sum(group.count for group in groups),
                 total_ns=sum(group.total_ns for group in groups),
@@ -155,7 +154,7 @@ def _ncu_command(study: Study) -> str | None:
         if wanted_ns > 0 and time_ns:
             names.append(re.escape(name[:MAX_FUNCTION_CHARS]) + ("$" if len(name) <= MAX_FUNCTION_CHARS else ""))
             wanted_ns -= time_ns
-    selector = shlex.quote(f"regex:^({'|'.join(names)})")
+    selector = "KERNELS" if study.names.redact else shlex.quote(f"regex:^({'|'.join(names)})")
     run = (
         f"ncu --set full --kernel-name {selector} --filter-mode per-launch-config --launch-count 2 -f -o prof APP ARGS"
     )
@@ -178,9 +177,7 @@ def mismatch_warnings(study: Study) -> tuple[DataWarning, ...]:
     reasons = study.kernels.unjoined
     if not reasons or not study.timeline.gpus:
         return ()
-    listed = "; ".join(
-        f"{clipped(study.short_names[name])}: {why}" for name, why in list(reasons.items())[:LISTED_MISMATCHES]
-    )
+    listed = "; ".join(f"{study.short_names[name]}: {why}" for name, why in list(reasons.items())[:LISTED_MISMATCHES])
     more = f"; and {len(reasons) - LISTED_MISMATCHES:,} more" if len(reasons) > LISTED_MISMATCHES else ""
     message = f"Profiles of {units.count(len(reasons), 'kernel')} were not joined to the trace ({listed}{more})."
     return (DataWarning(code="ncu_mismatch", message=message),)

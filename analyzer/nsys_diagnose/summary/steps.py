@@ -8,7 +8,6 @@ import numpy as np
 from nsys_diagnose import patterns
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.result import SlowSteps, StepGroup, Steps
-from nsys_diagnose.rules.evidence import clipped
 from nsys_diagnose.rules.unified_memory import faulting_ns
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Ints, Spans, groups
@@ -61,7 +60,7 @@ def _explanation(study: Study, scope: Scope, steps: Spans, cause: Cause, excess_
     for name, pattern in patterns.OCCASIONAL_WORK.items():
         matching = {label: time_ns for label, time_ns in labels.items() if re.search(pattern, label, re.I)}
         if sum(matching.values()) >= TELLING_SHARE * excess_ns:
-            return f"{name}, in \u201c{clipped(max(sorted(matching), key=labels.__getitem__))}\u201d"
+            return f"{name}, in \u201c{study.names.range(max(sorted(matching), key=labels.__getitem__))}\u201d"
     if writing_ns >= TELLING_SHARE * excess_ns:
         return "file writes, as for a checkpoint"
     if faulting_ns(study, steps) >= TELLING_SHARE * excess_ns:
@@ -73,7 +72,7 @@ def _explanation(study: Study, scope: Scope, steps: Spans, cause: Cause, excess_
         for team in study.timeline.threads.teams:
             for label, time_ns in sorted(study.timeline.threads.time_by_label(team[0], idle).items()):
                 if time_ns >= TELLING_SHARE * excess_ns and scope.loop and label != scope.loop.period.marker:
-                    return f"host code in \u201c{clipped(label)}\u201d"
+                    return f"host code in \u201c{study.names.range(label)}\u201d"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
     return _LOOKS_LIKE.get(cause, "a one-off" if every is None else "periodic work")
 
@@ -140,7 +139,7 @@ def steps(study: Study) -> Steps | None:
         min_ns=int(length_ns.min()),
         max_ns=int(length_ns.max()),
         source=scope.loop.source,
-        marker=clipped(marker) if scope.loop.source == "nvtx" else study.short_names[marker],
+        marker=study.names.range(marker) if scope.loop.source == "nvtx" else study.short_names[marker],
         device=scope.timeline.gpu.key,
         series=_series(scope.edges_ns, times_ns, first),
         slow=_slow(study, scope, times_ns, first),

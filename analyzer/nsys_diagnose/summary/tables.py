@@ -7,7 +7,6 @@ import polars as pl
 
 from nsys_diagnose.causes import BUSY_REASONS, IDLE_REASONS, Reason
 from nsys_diagnose.result import Device, NvtxRange, Transfer
-from nsys_diagnose.rules.evidence import clipped
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Span, among, column, groups
 from nsys_diagnose.timeline.launches import at_calls
@@ -132,6 +131,6 @@ def nvtx_ranges(study: Study) -> tuple[NvtxRange, ...]:
         )
     )
     return tuple(
-        NvtxRange(name=clipped(label), count=count, host_ns=host, gpu_ns=gpu, idle_ns=idle)
+        NvtxRange(name=study.names.range(label), count=count, host_ns=host, gpu_ns=gpu, idle_ns=idle)
         for label, count, host, gpu, idle, _ in totals.head(MAX_RANGES).iter_rows()
     )

@@ -48,7 +48,7 @@ def _counters_only(groups: list[Group]) -> str:
     for group in groups:
         if group.profile and (limit := bound(group.profile)):
             times_ns[limit.by] += round(group.profiled_ns)
-    all_ns = sum(group.profiled_ns for group in groups)
+    all_ns = sum(round(group.profiled_ns) for group in groups)
     no_trace = "With no trace, idle time cannot be judged."
     if not all_ns or not +times_ns:
         return f"These counters do not show what bounds the kernels. {no_trace}"
@@ -128,7 +128,7 @@ def phases(study: Study) -> tuple[Phase, ...]:
                 ledger_ns[reason.cause] += int(spans.covered_between(phase.spans.start_ns, phase.spans.end_ns).sum())
             found.append(
                 Phase(
-                    name=phase.name,
+                    name=study.names.range(phase.name) if phase.from_nvtx else phase.name,
                     bottleneck=INCONCLUSIVE if study.too_much_lost else bottleneck_of(ledger_ns),
                     start_ns=int(phase.spans.start_ns[0]),
                     total_ns=phase.spans.total_ns,

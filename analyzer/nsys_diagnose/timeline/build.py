@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import patterns
 from nsys_diagnose.timeline.clocks import ClockFit, fit_clock
 from nsys_diagnose.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.timeline.host import HostActivity
@@ -14,7 +15,7 @@ from nsys_diagnose.timeline.launches import NO_CALL, has_operation, lost_launche
 from nsys_diagnose.timeline.ledger import Ledger, build_ledger
 from nsys_diagnose.timeline.threads import Threads
 from nsys_diagnose.timeline.waits import certain_waits, stream_calls
-from nsys_diagnose.trace import THREADS_PER_PID, Gpu, Trace
+from nsys_diagnose.trace import THREADS_PER_PID, Gpu, OpKind, Trace
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame)
         column(ops, "start_ns")[launched] - column(calls, "start_ns")[call[launched]],
         column(calls, "end_ns")[waiting] - column(ops, "end_ns")[awaited],
     )
+
+
+def with_patterns(trace: Trace, loading: str | None, communicating: str | None) -> Trace:
+    """The trace, knowing the user's own names for data loading and for collectives."""
+    ops = trace.ops
+    if communicating:
+        names = patterns.named(ops.select(pl.col("name").unique()), "name", communicating)["name"]
+        collective = (pl.col("kind") == OpKind.KERNEL) & pl.col("name").is_in(names.implode())
+        ops = ops.with_columns(kind=pl.when(collective).then(int(OpKind.COLLECTIVE)).otherwise("kind").cast(pl.UInt8))
+    return replace(trace, ops=ops, own_loader_pattern=loading, own_collective_pattern=communicating)
 
 
 def build_timeline(trace: Trace) -> Timeline:

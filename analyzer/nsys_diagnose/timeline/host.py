@@ -82,6 +82,9 @@ class HostActivity:
         def layer(*frames: pl.DataFrame) -> defaultdict[int, Spans]:
             return _by_thread(pl.concat(frame.select("start_ns", "end_ns", "thread") for frame in frames))
 
+        def own(pattern: str | None) -> list[pl.DataFrame]:
+            return [patterns.named(trace.ranges, "name", pattern)] if pattern else []
+
         def copy_calls(kind: OpKind) -> pl.DataFrame:
             sizeable = (pl.col("kind") == kind) & (pl.col("size_bytes") >= SIZEABLE_COPY_BYTES)
             found = calls[ops.filter(sizeable, pl.col("call") != NO_CALL)["call"]]
@@ -91,9 +94,12 @@ class HostActivity:
         is_setup = patterns.matches("name", patterns.SETUP_RANGE)
         return {
             Reason.PROFILER: layer(trace.overhead.filter(~pl.col("setup"))),
-            Reason.LOADER_NAMED: layer(self._ranges(patterns.LOADER_RANGE, launch_times_ns)),
+            Reason.LOADER_NAMED: layer(
+                self._ranges(patterns.LOADER_RANGE, launch_times_ns), *own(trace.own_loader_pattern)
+            ),
             Reason.HOST_COLLECTIVE: layer(
                 trace.mpi_calls.filter(~is_setup),
+                *own(trace.own_collective_pattern),
                 self._ranges(patterns.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup),
             ),
             Reason.INITIALIZATION: layer(

@@ -22,6 +22,7 @@ class PhaseSpans:
     name: str
     spans: Spans
     step_count: int | None
+    from_nvtx: bool = False
 
 
 def _edges_ns(sequence: Sequence) -> Ints:
@@ -50,7 +51,7 @@ def range_phases(sequence: Sequence, ranges: pl.DataFrame, loop: Loop | None) ->
         spans = spans.clip(Span(int(edges_ns[0]), int(edges_ns[-1])))
         steps = int(host.contains(sequence.launch_ns[loop.cuts]).sum()) if loop else 0
         if len(spans):
-            found.append(PhaseSpans(label, spans, steps or None))
+            found.append(PhaseSpans(label, spans, steps or None, from_nvtx=True))
     # `generate` around `prefill` and `decode` is their sum, not a phase of its own.
     found.sort(key=lambda phase: phase.spans.total_ns)
     kept: list[PhaseSpans] = []

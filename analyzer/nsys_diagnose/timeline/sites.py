@@ -1,5 +1,7 @@
 """Name the places in a program at which it blocks on the GPU."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
@@ -33,7 +35,7 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     return owners.join(copies.unique("call", keep="first"), on="call", how="left", maintain_order="left")
 
 
-def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
+def sync_sites(timeline: Timeline, rows: Ints, shown: Callable[[str], str] = str) -> pl.DataFrame:
     """For blocking calls at `rows`: call, copy (the OpKind that it completes, or null), bulk_download and site."""
     calls = timeline.trace.calls[rows]
     copies = _copies_behind(timeline, rows)
@@ -51,10 +53,10 @@ def sync_sites(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     def describe(copy: int | None, name: str, size_bytes: int | None, label: str | None) -> str:
         what = "" if copy is None else "readback" if copy == OpKind.D2H else "blocking upload"
         what += f" of {units.size(size_bytes)}" if size_bytes else ""
-        return (f"{what} ({name})" if what else name) + (f" in \u201c{label}\u201d" if label else "")
+        return (f"{what} ({name})" if what else name) + (f" in \u201c{shown(label)}\u201d" if label else "")
 
     keys = ["copy", "name", "size_bytes", "label"]
-    distinct = sites.select(keys).unique()
+    distinct = sites.select(keys).unique(maintain_order=True)
     distinct = distinct.with_columns(site=pl.Series([describe(*row) for row in distinct.iter_rows()], dtype=pl.String))
     return sites.join(distinct, on=keys, nulls_equal=True, maintain_order="left").select(
         "call", "copy", "bulk_download", "site"

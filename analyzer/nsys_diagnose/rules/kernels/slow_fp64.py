@@ -22,7 +22,9 @@ def _judge(study: Study, group: Group) -> Loss | None:
         return FINE
     memory = profile.speed_of_light.get("memory", roofline.level_share(profile, "dram")) or 0
     note = f"FP64 pipe {units.percent(busy)} busy, at 1/{rates['fp32'] // rates['fp64']} of the FP32 rate"
-    return Loss(max(min(busy, 1 - memory / roofline.PRACTICAL_TOP), 0), note)
+    # A pipe that is the limit holds up everything else too, so then all but the memory's part is at stake.
+    at_stake = 1 - rates["fp64"] / rates["fp32"] if busy >= roofline.LATENCY_BELOW else busy
+    return Loss(max(min(at_stake, 1 - memory / roofline.PRACTICAL_TOP), 0), note)
 
 
 RULE = KernelRule(

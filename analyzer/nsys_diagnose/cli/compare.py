@@ -1,0 +1,43 @@
+"""The `compare` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nsys_diagnose.cli.common import HELP_FLAGS, PATH, console, plain_errors, print_path, progress
+from nsys_diagnose.cli.config import config_option
+from nsys_diagnose.cli.options import quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
+from nsys_diagnose.outputs import check_outputs
+
+EXAMPLES = """\b
+Examples:
+  nsys-diagnose compare before.sqlite after.sqlite -o comparison.html
+  nsys-diagnose compare before.json after.sqlite --items-per-step 32 64
+"""
+
+
+@click.command(epilog=EXAMPLES, no_args_is_help=True, context_settings=HELP_FLAGS)
+@click.argument("before", type=PATH)
+@click.argument("after", type=PATH)
+@view_options("comparison.html")
+@click.option("--items-per-step", type=float, nargs=2, metavar="BEFORE AFTER", help="Compare throughput instead.")
+@window_options
+@config_option
+@quiet_option
+def compare_command(before: Path, after: Path, config: Path | None, quiet: bool, **options: Any) -> None:
+    """Say what changed between two runs, and why. Each is a trace or a saved JSON result."""
+    with plain_errors():
+        check_outputs(view_paths(options), filter(None, (before, after, config)))
+        with progress(quiet) as stage:
+            from nsys_diagnose.api import compare
+
+            arguments = window_arguments(options) | view_arguments(options)
+            comparison = compare(before, after, items_per_step=options["items_per_step"], progress=stage, **arguments)
+            write_views(comparison, options)
+        if not quiet:
+            from nsys_diagnose.report.terminal import print_comparison
+
+            print_comparison(console(), comparison)
+            print_path("Report", options["output"])

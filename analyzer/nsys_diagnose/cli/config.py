@@ -1,0 +1,76 @@
+"""Options from a TOML file. Its keys are the long flags; the command line wins over it."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nsys_diagnose.cli.common import PATH, plain_errors
+from nsys_diagnose.errors import OptionError
+from nsys_diagnose.readers.text import decode
+
+CONFIG_VERSION = 1
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def _options(commands: Iterable[click.Command]) -> dict[str, click.Option]:
+    options = [option for command in commands for option in command.params if isinstance(option, click.Option)]
+    return {max(option.opts, key=len).lstrip("-"): option for option in options if not option.is_eager}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:
+            raise OptionError(f"{path} is {'not a settings file' if path.exists() else 'missing'}; check the path")
+        return tomllib.loads(decode(path.read_bytes()).replace("\r\n", "\n"))
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}; check its permissions") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise OptionError(f"{path} is not valid TOML: {error}; mend that line") from error
+
+
+def _value(path: Path, key: str, option: click.Option, value: Any) -> Any:
+    """As it would have been typed, so that the option's own parser judges it."""
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise OptionError(f"{path}: {key} must be true or false")
+        return value
+    if isinstance(value, dict) and key == "max-share":
+        value = [f"{cause}={limit}" for cause, limit in value.items()]
+    several = option.multiple or option.nargs > 1
+    items = value if isinstance(value, list) and several else [value]
+    if any(isinstance(item, bool) or not isinstance(item, str | int | float) for item in items):
+        raise OptionError(f"{path}: {key} must be {'a list of texts or numbers' if several else 'one text or number'}")
+    texts = [str(path.parent / str(item)) if option.type is PATH else str(item) for item in items]
+    return texts if several else texts[0]
+
+
+def _load(context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+    from nsys_diagnose.cli import COMMANDS
+    from nsys_diagnose.cli.diagnose import diagnose_command
+
+    if path is None:
+        return None
+    with plain_errors():
+        settings = _read(path)
+        if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+            raise OptionError(f"{path} has settings of version {version}; upgrade nsys-diagnose")
+        # One file serves all commands: each takes the keys that it has.
+        known, own = _options([diagnose_command, *COMMANDS.values()]), _options([context.command])
+        context.default_map = {}
+        for written, value in settings.items():
+            if (key := written.replace("_", "-")) not in known:
+                near = difflib.get_close_matches(key.lower(), known, 1)
+                hint = f"did you mean {near[0]}?" if near else "keys are the long flags, with no [section]"
+                raise OptionError(f"{path}: there is no option {written!r}; {hint}")
+            if key in own:
+                context.default_map[str(own[key].name)] = _value(path, key, own[key], value)
+    return path
+
+
+config_option = click.option(
+    "--config", type=PATH, is_eager=True, callback=_load, help="A TOML file of options, by their long names."
+)

@@ -1,0 +1,38 @@
+"""The files that a result is written to."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nsys_diagnose.cli.common import PATH
+from nsys_diagnose.cli.options import together
+from nsys_diagnose.outputs import write_outputs
+
+if TYPE_CHECKING:
+    from nsys_diagnose.result import Result
+
+_VIEWS = {"output": "to_html", "json": "to_json", "markdown": "to_markdown"}
+
+
+def view_options(default_name: str) -> Any:
+    return together(
+        click.option("-o", "--output", type=PATH, default=default_name, show_default=True, help="The HTML report."),
+        click.option("--json", type=PATH, help="Also write the result as JSON."),
+        click.option("--markdown", type=PATH, help="Also write a summary to paste into a ticket."),
+        click.option("--title", metavar="TEXT", help="A title for the report."),
+        click.option("--ticket", metavar="TEXT", help="A ticket reference to show in it."),
+        click.option("--redact", is_flag=True, help="Replace kernel, NVTX, function and file names in every output."),
+    )
+
+
+def view_paths(options: dict[str, Any]) -> list[Path]:
+    return [options[name] for name in _VIEWS if options[name]]
+
+
+def view_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ("title", "ticket", "redact")}
+
+
+def write_views(result: "Result", options: dict[str, Any]) -> None:
+    write_outputs({options[name]: getattr(result, method)() for name, method in _VIEWS.items() if options[name]})

@@ -1,0 +1,1 @@
+"""Before and after, from `Diagnosis` values alone."""

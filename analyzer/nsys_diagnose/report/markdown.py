@@ -1,0 +1,47 @@
+"""Summaries to paste into a ticket: CommonMark with tables, as GitHub, GitLab and Jira's editor take it."""
+
+import re
+
+import jinja2
+
+from nsys_diagnose.report import words
+from nsys_diagnose.report.page import FILTERS, TEMPLATES
+from nsys_diagnose.result import Result
+
+_MARKUP = re.compile(r"([\\`*_\[\]<>|~&$!{}]|^[#+=-])")
+# Trackers turn these into mentions, issue links, addresses and emoji even when escaped; only code is left alone.
+_LINKABLE = re.compile(r"(\S*(?:@|://|www\.|[#!]\d|:\w+:)\S*)")
+
+
+class _Markdown(str):
+    """Text that is Markdown already."""
+
+
+def _code(text: str) -> _Markdown:
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    padding = " " if "`" in text else ""
+    return _Markdown(f"{fence}{padding}{text}{padding}{fence}")
+
+
+def _cell_code(text: str) -> _Markdown:
+    return _Markdown(_code(text).replace("|", "\\|"))
+
+
+def _escaped(value: object) -> str:
+    if isinstance(value, _Markdown):
+        return value
+    parts = _LINKABLE.split(" ".join(str(value).splitlines()))
+    return "".join(_code(part) if number % 2 else _MARKUP.sub(r"\\\1", part) for number, part in enumerate(parts))
+
+
+def render_markdown(template: str, result: Result) -> str:
+    """Every value is escaped on its way out, unless a filter has made it Markdown."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        finalize=_escaped,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= FILTERS | {"code": _code, "cell_code": _cell_code, "with_code": _Markdown}
+    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(d=result, words=words)).strip() + "\n"
