@@ -8,12 +8,14 @@ from nsys_diagnose.errors import DiagnoseError, InputError, OptionError, OutputE
 
 if TYPE_CHECKING:
     from nsys_diagnose.api import compare, diagnose
+    from nsys_diagnose.archive.batch import BatchResult, batch
     from nsys_diagnose.comparison.result import Comparison
     from nsys_diagnose.gate import Gate
     from nsys_diagnose.job import Job
     from nsys_diagnose.result import Diagnosis, Finding, Speedup
 
 __all__ = [
+    "BatchResult",
     "Comparison",
     "DiagnoseError",
     "Diagnosis",
@@ -25,6 +27,7 @@ __all__ = [
     "OutputError",
     "Speedup",
     "__version__",
+    "batch",
     "compare",
     "diagnose",
 ]
@@ -32,6 +35,8 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for polars.
 _HOMES = {
     "diagnose": "api",
+    "batch": "archive.batch",
+    "BatchResult": "archive.batch",
     "compare": "api",
     "Comparison": "comparison.result",
     "Gate": "gate",

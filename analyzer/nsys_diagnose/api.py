@@ -19,17 +19,14 @@ from nsys_diagnose.naming import Names
 from nsys_diagnose.patterns import any_of
 from nsys_diagnose.readers.inputs import load, saved_result
 from nsys_diagnose.result import Diagnosis
-from nsys_diagnose.selection import parse_selection
+from nsys_diagnose.selection import parse_selection, texts
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.build import build_timeline, with_patterns
+from nsys_diagnose.timeline.merging import merge
 from nsys_diagnose.timeline.windows import choose_scopes
 
 PathLike = str | os.PathLike[str]
 MAX_TITLE_CHARS = 300
-
-
-def _texts(values: str | int | Iterable[str | int]) -> tuple[str, ...]:
-    return (str(values),) if isinstance(values, str | int) else tuple(map(str, values))
 
 
 def _one_line(text: str | None) -> str | None:
@@ -58,9 +55,9 @@ def diagnose(
     """
     if not inputs:
         raise InputError("there is no input; give an Nsight Systems export, an Nsight Compute file, or both")
-    selection, job = parse_selection(window, step_marker, _texts(devices)), job or Job()
-    fixes = tuple(map(parse_fix, _texts(what_if)))
-    data_patterns, collective_patterns = _texts(data_patterns), _texts(collective_patterns)
+    selection, job = parse_selection(window, step_marker, texts(devices)), job or Job()
+    fixes = tuple(map(parse_fix, texts(what_if)))
+    data_patterns, collective_patterns = texts(data_patterns), texts(collective_patterns)
     loading, communicating = any_of(data_patterns), any_of(collective_patterns)
     naming_options = {
         "window": "" if window == "auto" else window,
@@ -72,8 +69,8 @@ def diagnose(
     if redact:
         quoting = ["step-marker", "data-pattern", "collective-pattern", *(["window"] if selection.range_name else [])]
         naming_options |= {name: "(redacted)" for name in quoting if naming_options[name]} | {"redact": "true"}
-    options = {**naming_options, "device": ",".join(selection.devices), **job._options()}
-    options = {name: text for name, value in options.items() if (text := _one_line(value))}
+    given = {**naming_options, "device": ",".join(selection.devices), **job._options()}
+    options = {name: text for name, value in given.items() if (text := _one_line(value))}
     request = Request(selection, fixes, job, options, _one_line(title), _one_line(ticket))
 
     baseline = None
@@ -89,10 +86,14 @@ def diagnose(
         progress("Reading the inputs")
         loaded = load(map(Path, inputs), scratch)
         progress("Explaining idle time")
-        timeline = build_timeline(with_patterns(loaded.take_trace(), loading, communicating))
+        traces, names = loaded.take_traces()
+        trace, shifts = merge([with_patterns(own, loading, communicating) for own in traces], names)
+        del traces
+        timeline = build_timeline(trace)
+        del trace
         progress("Finding steps")
         study = Study(timeline, choose_scopes(timeline, selection), loaded.profiles, Names(redact))
-        diagnosis = assemble(study, loaded, request, progress)
+        diagnosis = assemble(study, loaded, shifts, request, progress)
     if gate is None or gate == Gate():
         return diagnosis
     judged = replace(diagnosis, gate=judge(gate, diagnosis, baseline))
@@ -133,9 +134,9 @@ def compare(
     options = {
         "window": window,
         "step_marker": step_marker,
-        "devices": _texts(devices),
-        "data_patterns": _texts(data_patterns),
-        "collective_patterns": _texts(collective_patterns),
+        "devices": texts(devices),
+        "data_patterns": texts(data_patterns),
+        "collective_patterns": texts(collective_patterns),
     }
     earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
     comparison = compare_results(earlier, later, items_per_step, redact)

@@ -13,8 +13,10 @@ from nsys_diagnose.selection import Selection
 from nsys_diagnose.study import Study
 from nsys_diagnose.summary import capture, gains, kernels, tables, verdict
 from nsys_diagnose.summary.detail import detail
+from nsys_diagnose.summary.ranks import ranks
 from nsys_diagnose.summary.steps import steps
 from nsys_diagnose.summary.utilisation import utilisation
+from nsys_diagnose.timeline.alignment import Shift
 
 Progress = Callable[[str], object]
 
@@ -30,13 +32,14 @@ class Request:
     ticket: str | None
 
 
-def assemble(study: Study, loaded: Loaded, request: Request, progress: Progress) -> Diagnosis:
+def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request, progress: Progress) -> Diagnosis:
     progress("Predicting gains")
     asked = gains.what_if(study, request.fixes)
     checks, found = run_rules(study)
     ranked = gains.rank(study, found, request.job.gpu_hour_price)
     progress("Summing up")
     ladder, ladder_warnings = utilisation(study, request.job, ranked)
+    across = ranks(study, shifts)
     diagnosis = Diagnosis(
         tool_version=__version__,
         title=request.title,
@@ -51,6 +54,7 @@ def assemble(study: Study, loaded: Loaded, request: Request, progress: Progress)
         devices=tables.devices(study),
         steps=steps(study),
         phases=verdict.phases(study),
+        ranks=across,
         findings=ranked.findings,
         checks=checks,
         plan=ranked.plan,
@@ -66,5 +70,9 @@ def assemble(study: Study, loaded: Loaded, request: Request, progress: Progress)
         capture=capture.capture(study, checks),
         warnings=(*capture.warnings(study), *loaded.warnings, *kernels.mismatch_warnings(study), *ladder_warnings),
     )
-    object.__setattr__(diagnosis, "_detail", detail(study, ranked.findings))
+    object.__setattr__(
+        diagnosis,
+        "_detail",
+        detail(study, ranked.findings, across.straggler.device if across and across.straggler else None),
+    )
     return diagnosis

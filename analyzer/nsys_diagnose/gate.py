@@ -68,7 +68,8 @@ def _time_failures(gate: Gate, diagnosis: "Diagnosis", baseline: "Diagnosis | No
             yield f"The baseline cannot be checked. {comparison.summary}"
         # Noise must not fail a build: the slowdown has to be over the limit, and beyond doubt a slowdown.
         elif (slowdown := 1 / speedup.expected - 1) > gate.max_regression and speedup.high < 1:
-            yield f"The run is {_exact(slowdown)} slower than the baseline, over the limit of {_exact(gate.max_regression)}."
+            limit = _exact(gate.max_regression)
+            yield f"The run is {_exact(slowdown)} slower than the baseline, over the limit of {limit}."
 
 
 def judge(gate: Gate, diagnosis: "Diagnosis", baseline: "Diagnosis | None") -> "GateResult":

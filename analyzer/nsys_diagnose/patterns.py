@@ -10,6 +10,7 @@ from nsys_diagnose.errors import OptionError
 COLLECTIVE_KERNEL = (
     r"^nccl|^rccl|nvshmem|deep_ep::|cross_device_reduce|(one|two)_?shot_?all_?reduce|multimem_all_|^mscclpp"
 )
+POINT_TO_POINT_KERNEL = r"SendRecv|_(Send|Recv)(_|\(|$)"
 AUTOTUNE_KERNEL = r"RepeatBufferKernel|redzone_?(checker|allocator)|DelayKernel|xla_\w+_comparison"
 OPTIMIZER = r"multi_tensor_apply|adam|sgd|lamb_|^optim"
 

@@ -63,6 +63,8 @@ class Device:
     """The ledger from the window to the GPU's last operation."""
     clock_offset_ns: int
     """Add this to a time in the result to find a GPU event in Nsight's GUI."""
+    shift_ns: int
+    """Added to its file's times to align it with the other ranks. Instances give their file's own time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,42 @@ class Phase:
     total_ns: int
     step_count: int | None
     ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    device: str
+    compute_ns: int
+    collective_ns: int
+    waiting_ns: int
+    """In collectives, for the last rank to arrive."""
+    transfer_ns: int
+    """In collectives, after that. What is neither had no partner in these traces."""
+    hidden_ns: int
+    bubble_ns: int
+    """Waiting in sends and receives with no compute beside them."""
+    host_communication_ns: int
+    caused_wait_ns: int
+    """The other ranks' waiting for this one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Straggler:
+    device: str
+    cause: str
+    wait_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    summary: str
+    alignment: str
+    straggler: Straggler | None
+    imbalance: float | None
+    """The largest share of compute over the mean share, less one."""
+    hidden_share: float | None
+    bubble_share: float
+    rows: tuple[Rank, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -424,6 +462,7 @@ class Diagnosis(Result):
     devices: tuple[Device, ...]
     steps: Steps | None
     phases: tuple[Phase, ...]
+    ranks: Ranks | None
     findings: tuple[Finding, ...]
     checks: tuple[Check, ...]
     plan: tuple[PlanStep, ...]

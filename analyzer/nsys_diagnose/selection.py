@@ -1,6 +1,7 @@
 """What the user asks to have analysed, parsed before any file is read."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -22,6 +23,10 @@ class Selection:
     range_name: str | None = None
     step_marker: str | None = None
     devices: tuple[str, ...] = ()
+
+
+def texts(values: str | int | Iterable[str | int]) -> tuple[str, ...]:
+    return (str(values),) if isinstance(values, str | int) else tuple(map(str, values))
 
 
 def parse_selection(window: str, step_marker: str | None, devices: tuple[str, ...]) -> Selection:

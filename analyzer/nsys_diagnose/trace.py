@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import polars as pl
 
 THREADS_PER_PID = 1 << 24
+PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
 GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
 BLOCK_FACTORS = (1, 2**11, 2**22, 2**29, 2**38)  # x, y, z, registers a thread, bytes of shared memory
 
@@ -89,6 +90,8 @@ class Gpu:
     sm_count: int | None = None
     clock_hz: int | None = None
     memory_bytes_per_s: int | None = None
+    shift_ns: int = 0
+    """What was added to its file's times to align it with the other ranks."""
     export_id: int | None = None
     major: int | None = None
     minor: int | None = None
@@ -160,3 +163,8 @@ class Trace:
     own_loader_pattern: str | None = None
     own_collective_pattern: str | None = None
     """These two are the user's, for NVTX ranges that our own patterns miss."""
+    file_count: int = 1
+
+    def own_pid(self, pid: int) -> int:
+        """As the process's own file has it."""
+        return pid % PIDS_PER_FILE if self.file_count > 1 else pid

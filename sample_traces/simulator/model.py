@@ -43,14 +43,14 @@ class Model(NamedTuple):
     prefill: list[Kernel]
 
 
-def build_model(workload: Workload) -> Model:
+def build_model(workload: Workload, slowness: float = 1) -> Model:
     """The same seed gives the same kernels, whatever else about the workload is changed."""
     draw = random.Random(workload.seed)
 
     def kernels(*rows: tuple[str, float, Shape]) -> list[Kernel]:
         found = []
         for name, weight, shape in rows:
-            speed = workload.kernel_speed * (workload.matmul_speed if "gemm" in name else 1)
+            speed = workload.kernel_speed / slowness * (workload.matmul_speed if "gemm" in name else 1)
             found.append(Kernel(name, workload.kernel_ns * weight * draw.uniform(0.8, 1.2) / speed, shape))
         return found
 

@@ -1,5 +1,6 @@
 """The simulated program: its loader, and the loop that each rank's main thread runs."""
 
+import random
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ Marker = tuple[int, simpy.Event | None]
 class Program:
     def __init__(self, cuda: Cuda, workload: Workload, meeting: Rendezvous) -> None:
         self._cuda, self._work, self._meeting, self._env = cuda, workload, meeting, cuda.env
-        self._model = build_model(workload)
-        self._load_ns = workload.straggler_load_ns if workload.straggler == cuda.rank else workload.load_ns
+        late = workload.straggler == cuda.rank
+        self._model = build_model(workload, workload.straggler_slowness if late else 1)
+        self._load_ns = workload.load_ns + (workload.straggler_load_ns if late else 0)
         self._queues = [simpy.Store(self._env, BATCHES_AHEAD - 1) for _ in range(workload.workers)]
         self._taken = 0
         self._awaited: simpy.Event | None = None
@@ -186,6 +188,16 @@ class Run:
         return (starts_ns[-1] - starts_ns[1]) / (len(starts_ns) - 2)
 
 
+def _start_earlier(out: Recording, draw: random.Random) -> None:
+    """Each rank's capture begins at its own moment, and its node's wall clock is a few milliseconds off."""
+    earlier_ns = round(draw.uniform(0, 400 * MS))
+    for rows in out.rows.values():
+        for row in rows:
+            row.update({name: int(row[name] or 0) + earlier_ns for name in ("start", "end") if name in row})
+    began = out.rows["TARGET_INFO_SESSION_START_TIME"][0]
+    began["utcEpochNs"] = int(began["utcEpochNs"] or 0) - earlier_ns + round(draw.uniform(-3 * MS, 3 * MS))
+
+
 def simulate(workload: Workload, file_per_rank: bool = False) -> Run:
     env = simpy.Environment()
     meeting = Rendezvous(env, workload.ranks)
@@ -203,4 +215,6 @@ def simulate(workload: Workload, file_per_rank: bool = False) -> Run:
         out.add("TARGET_INFO_SYSTEM_ENV", name="CpuCores", value=str(workload.machine.cores))
         out.add("TARGET_INFO_SESSION_START_TIME", utcEpochNs=1_700_000_000 * 10**9)
         out.add("ANALYSIS_DETAILS", duration=float(env.now), startTime=0, stopTime=float(env.now))
+    for out in recordings[1:]:
+        _start_earlier(out, random.Random(f"{workload.seed} {out.rows['MPI_RANKS']}"))
     return Run(workload, recordings)

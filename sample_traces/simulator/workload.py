@@ -64,6 +64,9 @@ class Workload:
     overlap_comm: bool = False
     straggler: int | None = None
     straggler_load_ns: float = 0.0
+    """The straggler's extra time for each batch."""
+    straggler_slowness: float = 1.0
+    """Its kernels' time over the others'."""
 
     nvtx: bool = True
     osrt: bool = True

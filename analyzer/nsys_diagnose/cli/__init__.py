@@ -4,11 +4,11 @@ import sys
 
 import click
 
+from nsys_diagnose.cli.batch import batch_command
 from nsys_diagnose.cli.compare import compare_command
 from nsys_diagnose.cli.diagnose import diagnose_command
 
-COMMANDS: dict[str, click.Command] = {"compare": compare_command}
-RESERVED = ("batch",)
+COMMANDS: dict[str, click.Command] = {"compare": compare_command, "batch": batch_command}
 
 
 def main() -> None:
@@ -16,9 +16,4 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0] in COMMANDS:
         COMMANDS[arguments[0]].main(arguments[1:], prog_name=f"nsys-diagnose {arguments[0]}")
-    if arguments and arguments[0] in RESERVED:
-        click.echo(
-            f"Error: {arguments[0]} is a reserved word; for a file of that name write ./{arguments[0]}", err=True
-        )
-        sys.exit(2)
     diagnose_command.main(arguments, prog_name="nsys-diagnose")

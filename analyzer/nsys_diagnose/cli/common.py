@@ -59,12 +59,14 @@ def console() -> "Console":
 
 @contextmanager
 def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere a line for each stage, once the work proves long."""
+    """A spinner on a terminal; elsewhere a line every few seconds."""
     began_s = time.monotonic()
 
     def log(stage: str) -> None:
+        nonlocal began_s
         if not quiet and time.monotonic() - began_s > SLOW_S:
             click.echo(f"{stage}...", err=True)
+            began_s = time.monotonic()
 
     if quiet or not sys.stderr.isatty():
         yield log

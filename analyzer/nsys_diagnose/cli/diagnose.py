@@ -25,6 +25,7 @@ Examples:
 \b
 Other commands, each with its own --help:
   nsys-diagnose compare BEFORE AFTER    what changed between two runs
+  nsys-diagnose batch PATH... -o DIR    a report for every profile in an archive
 
 \b
 Exit status: 0 a report was written, 1 a gate failed, 2 unusable input or usage.
@@ -46,10 +47,11 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
 
     Each INPUT is recognised by its content: an Nsight Systems export (SQLite or a Parquet folder) or report,
     or an Nsight Compute CSV or report. Files may be compressed with gzip, xz or zstd.
+    Several traces are the ranks of one job.
     """
     with plain_errors():
         check_outputs(view_paths(options), filter(None, (*inputs, config, options["baseline"])))
-        arguments = (
+        arguments: dict[str, Any] = (
             window_arguments(options) | view_arguments(options) | {"job": job_of(options), "gate": gate_of(options)}
         )
         with progress(quiet) as stage:

@@ -1,12 +1,13 @@
 """The files that a result is written to."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from nsys_diagnose.cli.common import PATH
-from nsys_diagnose.cli.options import together
+from nsys_diagnose.cli.options import Function, together
 from nsys_diagnose.outputs import write_outputs
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _VIEWS = {"output": "to_html", "json": "to_json", "markdown": "to_markdown"}
 
 
-def view_options(default_name: str) -> Any:
+def view_options(default_name: str) -> Callable[[Function], Function]:
     return together(
         click.option("-o", "--output", type=PATH, default=default_name, show_default=True, help="The HTML report."),
         click.option("--json", type=PATH, help="Also write the result as JSON."),

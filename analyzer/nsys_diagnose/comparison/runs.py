@@ -56,7 +56,7 @@ def _obstacle(before: Diagnosis, after: Diagnosis, by_items: bool) -> str | None
     if before.steps is None and by_items:
         return "items were given for a step, and neither has steps"
     if before.steps is None and counts[0] != counts[1]:
-        return f"neither has steps, and nothing shows that they did the same work ({counts[0]:,} and {counts[1]:,} kernels)"
+        return f"neither has steps, and their work may differ ({counts[0]:,} and {counts[1]:,} kernels)"
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 
 _ANONYMOUS = re.compile(r"(\(anonymous namespace\)|<?unnamed>)::")
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+_IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*\b(?!::[A-Za-z])")  # but not a namespace
 # Wrappers whose own name says nothing: the operation is in their template arguments.
 _GENERIC = re.compile(
     r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel)$", re.I

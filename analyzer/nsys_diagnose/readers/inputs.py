@@ -30,12 +30,10 @@ class Loaded:
     profiles: list[Profile] = field(default_factory=list)
     warnings: list[DataWarning] = field(default_factory=list)
 
-    def take_trace(self) -> Trace:
-        """The one trace to analyse, which is empty if there is none. Handing it over lets its memory be reused."""
+    def take_traces(self) -> tuple[list[Trace], list[str]]:
+        """The traces and their names, or one empty trace. Handing them over lets their memory be reused."""
         traces, self.traces = self.traces, []
-        if len(traces) > 1:
-            raise InputError("there are several traces; give one")
-        return traces[0] if traces else read_trace(ParquetFolder(None))
+        return traces or [read_trace(ParquetFolder(None))], [own.name for own in self.inputs if own.kind == "trace"]
 
 
 def shown_name(path: Path) -> str:

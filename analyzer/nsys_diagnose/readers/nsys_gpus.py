@@ -76,6 +76,7 @@ def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) ->
             Gpu(
                 key=f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}",
                 ordinal=ordinal,
+                shift_ns=0,
                 export_id=known.get("id"),
                 rank=own_ranks.pop() if len(own_ranks) == 1 else None,
                 **{name: known.get(name) for name in ("name", *_PROPERTIES)},

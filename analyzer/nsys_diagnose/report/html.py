@@ -13,7 +13,8 @@ from nsys_diagnose.summary.detail import Excerpt, Lane, evidence_id
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
 MAX_CHART_DATA_BYTES = 900_000
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
-SHOWN_DEVICES = 64
+SHOWN_DEVICES = 128
+FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
 
 def _lane(lane: Lane, origin_ns: int) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def _lane(lane: Lane, origin_ns: int) -> dict[str, Any]:
 def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
     origin_ns = excerpt.span.start_ns
     return {
-        "origin": origin_ns,
+        "origin": origin_ns - excerpt.shift_ns,
         "length": excerpt.span.length_ns,
         "marked": excerpt.marked and [time_ns - origin_ns for time_ns in excerpt.marked],
         "edges": [edge_ns - origin_ns for edge_ns in excerpt.edges_ns],
@@ -88,6 +89,7 @@ def render_report(diagnosis: Diagnosis) -> str:
         chart_data=pack_json(chart_data),
         matrix_families=MATRIX_FAMILIES,
         shown_rows=SHOWN_ROWS,
+        first_screen_devices=FIRST_SCREEN_DEVICES,
         shown_devices=SHOWN_DEVICES,
     )
 

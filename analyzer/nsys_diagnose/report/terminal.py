@@ -17,6 +17,8 @@ def print_summary(console: Console, diagnosis: Diagnosis) -> None:
     if diagnosis.devices:
         step = f"; a step takes {units.duration(diagnosis.steps.mean_ns)}" if diagnosis.steps else ""
         console.print(Text(f"Window: {verdict.window}{step}", "dim"))
+    if diagnosis.ranks and diagnosis.ranks.straggler:
+        console.print(Text(diagnosis.ranks.summary))
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
     if top := words.top_fixes(diagnosis):

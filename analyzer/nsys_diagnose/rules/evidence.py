@@ -87,9 +87,9 @@ def describe(study: Study, scope: Scope, reason: Reason, span: Span, tag: int) -
         host_call = calls["name"][call] if at_call else _host_call(study, thread, span)
     return Instance(
         device=scope.timeline.gpu.key,
-        start_ns=span.start_ns,
+        start_ns=span.start_ns - scope.timeline.gpu.shift_ns,
         duration_ns=span.length_ns,
-        pid=op["pid"] if thread is None else thread // THREADS_PER_PID,
+        pid=study.trace.own_pid(op["pid"] if thread is None else thread // THREADS_PER_PID),
         tid=None if thread is None else thread % THREADS_PER_PID,
         stream=op["stream"],
         nvtx_path=tuple(map(study.names.range, path[-MAX_PATH_DEPTH:])),

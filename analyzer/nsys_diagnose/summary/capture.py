@@ -7,7 +7,7 @@ from nsys_diagnose.causes import Cause
 from nsys_diagnose.result import Capture, Check, DataWarning, Fact
 from nsys_diagnose.study import SUSPECT_HOST_SHARE, Study
 from nsys_diagnose.timeline.clocks import NOTABLE_OFFSET_NS
-from nsys_diagnose.trace import OpKind
+from nsys_diagnose.trace import PIDS_PER_FILE, OpKind
 
 MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
 MIN_STEADY_STEPS = 10  # fewer cannot show a stall that comes every few steps
@@ -56,6 +56,17 @@ def warnings(study: Study) -> tuple[DataWarning, ...]:
     for table, count in sorted(study.trace.dropped_rows.items()):
         found.append(
             ("dropped_rows", f"{units.count(count, 'row')} of {table} had unusable times or ids, and went unused.")
+        )
+    if (
+        silent := study.trace.file_count - len({gpu.ops["pid"][0] // PIDS_PER_FILE for gpu in study.timeline.gpus})
+        if study.trace.file_count > 1
+        else 0
+    ):
+        found.append(
+            (
+                "rank_without_gpu_work",
+                f"{silent} of the {study.trace.file_count} traces hold no GPU work, and are left out.",
+            )
         )
     if study.may_hide_mpi:
         message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."

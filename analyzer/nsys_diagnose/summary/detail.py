@@ -57,6 +57,8 @@ class Excerpt:
     id: str
     title: str
     span: Span
+    shift_ns: int
+    """Take this from its times to get those of the GPU's own file."""
     marked: Span | None
     edges_ns: list[int]
     shares: dict[str, list[float]]
@@ -202,6 +204,7 @@ def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marke
         key,
         title,
         span,
+        gpu.gpu.shift_ns,
         marked,
         edges_ns.tolist(),
         shares,
@@ -215,10 +218,10 @@ def _around(scope: Scope, span: Span, margin_ns: int) -> Span:
     return Span(max(span.start_ns - margin_ns, extent.start_ns), min(span.end_ns + margin_ns, extent.end_ns))
 
 
-def detail(study: Study, findings: tuple[Finding, ...]) -> Detail:
+def detail(study: Study, findings: tuple[Finding, ...], straggler: str | None) -> Detail:
     """In order of importance, since a report that grows too large drops excerpts from the end."""
     excerpts = []
-    for scope in study.scopes[:MAX_OVERVIEWS]:
+    for scope in sorted(study.scopes, key=lambda scope: scope.timeline.gpu.key != straggler)[:MAX_OVERVIEWS]:
         key, extent = scope.timeline.gpu.key, scope.timeline.extent
         marked = scope.window if scope.window != extent else None
         if extent.length_ns:
@@ -233,10 +236,9 @@ def detail(study: Study, findings: tuple[Finding, ...]) -> Detail:
     for number in range(1, INSTANCES + 1):
         for rank, finding in enumerate(findings[:ZOOMED_FINDINGS], 1):
             for instance in finding.instances[number - 1 : number]:
-                scope, marked = (
-                    scopes[instance.device],
-                    Span(instance.start_ns, instance.start_ns + instance.duration_ns),
-                )
+                scope = scopes[instance.device]
+                start_ns = instance.start_ns + scope.timeline.gpu.shift_ns
+                marked = Span(start_ns, start_ns + instance.duration_ns)
                 span = _around(scope, marked, max(marked.length_ns // 2, MIN_CONTEXT_NS))
                 title = f"Finding {rank}, instance {number}"
                 excerpts.append(

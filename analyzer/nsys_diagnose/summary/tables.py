@@ -46,6 +46,7 @@ def devices(study: Study) -> tuple[Device, ...]:
                 before_ns=_ledger_ns(gpu.ledger, Span(gpu.extent.start_ns, window.start_ns)),
                 after_ns=_ledger_ns(gpu.ledger, Span(window.end_ns, gpu.extent.end_ns)),
                 clock_offset_ns=gpu.clock.offset_ns,
+                shift_ns=gpu.gpu.shift_ns,
             )
         )
     return tuple(found)

@@ -43,6 +43,12 @@ def stream_keys(frame: pl.DataFrame) -> Ints:
     return (column(frame, "pid").astype(np.int64) << 32) + column(frame, "stream")
 
 
+def streams_of(ops: pl.DataFrame) -> list[Ints]:
+    """The rows of each stream, among the operations of several GPUs."""
+    keys = stream_keys(ops)
+    return [rows[own] for _, rows in groups(column(ops, "gpu")) for _, own in groups(keys[rows])]
+
+
 def issued_by(times_ns: Ints) -> Ints:
     """Launch times of one stream's operations, made monotonic: each was issued before any that follows it."""
     return np.minimum.accumulate(times_ns[::-1])[::-1]

@@ -5,14 +5,13 @@ import polars as pl
 
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, among, column, groups
-from nsys_diagnose.timeline.launches import NO_CALL, stream_keys
+from nsys_diagnose.timeline.launches import NO_CALL, stream_keys, streams_of
 from nsys_diagnose.timeline.replay.edges import CAPTURABLE_KINDS, ORIGIN, EdgeKind, edges, op_node
 from nsys_diagnose.timeline.waits import NO_OP, last_on_stream, recorded_events
 from nsys_diagnose.trace import CallKind, OpKind
 from nsys_diagnose.units import US
 
 MAX_LATENCY_NS = 20 * US  # an operation starts within this of its last dependency; later, we have missed one
-PARTNER_SLACK_NS = 1_000 * US  # the ranks of one collective finish within this of each other
 MAX_GUESSED_STREAMS = 8  # the busiest streams of a process, which a wait without a record may have meant
 
 
@@ -54,23 +53,6 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
     return np.where((before >= 0) & (start_ns - end_ns[before] <= MAX_LATENCY_NS), order[before], NO_OP)
 
 
-def partners(ops: pl.DataFrame) -> tuple[Ints, Ints]:
-    """Pairs of rows: a collective, and the same collective on another GPU."""
-    rows = np.flatnonzero(column(ops, "kind") == OpKind.COLLECTIVE)
-    start_ns, end_ns, gpu = column(ops, "start_ns"), column(ops, "end_ns"), column(ops, "gpu")
-    ours, theirs = [rows[:0]], [rows[:0]]
-    for own_gpu, own in groups(gpu[rows]):
-        others = rows[own][np.argsort(end_ns[rows[own]], kind="stable")]
-        asking = rows[gpu[rows] != own_gpu]
-        middles_ns = end_ns[others][:-1] + np.diff(end_ns[others]) // 2
-        nearest = others[np.searchsorted(middles_ns, end_ns[asking])]
-        meets = (start_ns[nearest] < end_ns[asking]) & (start_ns[asking] < end_ns[nearest])
-        meets &= np.abs(end_ns[nearest] - end_ns[asking]) <= PARTNER_SLACK_NS
-        ours.append(asking[meets])
-        theirs.append(nearest[meets])
-    return np.concatenate(ours), np.concatenate(theirs)
-
-
 def _dependencies(
     timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -92,9 +74,7 @@ def _dependencies(
             kind=pl.lit(int(EdgeKind.LAUNCH))
         )
     ]
-    found += [
-        after(EdgeKind.STREAM, rows[:-1], rows[1:]) for _, rows in groups(stream_keys(ops) * 64 + column(ops, "gpu"))
-    ]
+    found += [after(EdgeKind.STREAM, rows[:-1], rows[1:]) for rows in streams_of(ops)]
     source, target, guessed_source, guessed_target = _event_waits(timeline, ops)
     known = pl.concat([*found, after(EdgeKind.EVENT, source, target)])
 

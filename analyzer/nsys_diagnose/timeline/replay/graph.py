@@ -7,9 +7,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Ints, column, groups
-from nsys_diagnose.timeline.launches import stream_keys
-from nsys_diagnose.timeline.replay.device_edges import device_edges, partners
+from nsys_diagnose.timeline.collectives import last_arrivals
+from nsys_diagnose.timeline.intervals import Ints, column
+from nsys_diagnose.timeline.launches import streams_of
+from nsys_diagnose.timeline.replay.device_edges import device_edges
 from nsys_diagnose.timeline.replay.edges import ORIGIN, EdgeKind, edges, op_node
 from nsys_diagnose.timeline.replay.host_edges import host_graph
 from nsys_diagnose.timeline.replay.sample import Sample
@@ -40,7 +41,7 @@ def _anchors(sample: Sample, found: pl.DataFrame, origin_ns: int) -> pl.DataFram
     free = np.ones(ops.height, dtype=np.bool_)
     targets = column(found, "target")
     free[targets[targets <= ops.height] - 1] = False
-    firsts = np.array([rows[0] for _, rows in groups(stream_keys(ops) * 64 + column(ops, "gpu"))], dtype=np.int64)
+    firsts = np.array([rows[0] for rows in streams_of(ops)], dtype=np.int64)
     rows = np.union1d(firsts, np.flatnonzero(free))
     return edges(EdgeKind.FIXED, ORIGIN, op_node(rows), other=np.where(free, start_ns, earliest_ns)[rows] - origin_ns)
 
@@ -54,18 +55,17 @@ def build_graph(timeline: Timeline, sample: Sample) -> Graph:
     found = pl.concat([found, _anchors(sample, found.filter(pl.col("kind") != EdgeKind.GUESS), origin_ns)])
 
     # A collective's duration is mostly waiting for the other ranks, and a wait is an edge.
-    ours, theirs = partners(ops)
-    met_ns = start_ns.copy()
-    np.maximum.at(met_ns, ours, start_ns[theirs])
-    meeting = np.unique(ours)
-    run_node = op_node(np.arange(ops.height))
-    run_node[meeting] = len(node_ns) + np.arange(len(meeting))
-    node_ns = np.append(node_ns, met_ns[meeting])
+    members, last = last_arrivals(ops)
+    meetings, meeting = np.unique(last, return_inverse=True)
+    met_ns, run_node = start_ns.copy(), op_node(np.arange(ops.height))
+    met_ns[members], run_node[members] = start_ns[last], len(node_ns) + meeting
+    arrivals = edges(EdgeKind.RENDEZVOUS, op_node(np.append(members, last)), np.tile(run_node[members], 2))
+    node_ns = np.append(node_ns, start_ns[meetings])
     op = column(found, "op")
     found = pl.concat(
         [
             found.with_columns(source=np.where(op == NO_OP, column(found, "source"), run_node[op])),
-            edges(EdgeKind.RENDEZVOUS, op_node(np.append(meeting, theirs)), run_node[np.append(meeting, ours)]),
+            arrivals,
         ]
     )
 

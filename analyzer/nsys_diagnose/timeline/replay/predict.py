@@ -124,6 +124,8 @@ class Replay:
         doubt = MODEL_MARGIN + abs(self.error) + self.carried_share / 2
         margin = doubt * min(abs(1 - expected), expected) + RUN_NOISE * expected
         longest, shortest = max(views) + margin, max(min(views) - margin, min(views) / 2)
+        if expected < 1 - MODEL_MARGIN / 2:
+            longest = min(longest, 1)  # at worst, a fix with a clear gain gains nothing
         shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
 

@@ -1,0 +1,1 @@
+"""Many profiles: find them, diagnose each in a worker, and keep a catalogue."""

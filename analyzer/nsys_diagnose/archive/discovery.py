@@ -1,0 +1,130 @@
+"""Find the profiles under some paths, each with the Nsight Compute files that belong to it."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.formats import MAGIC, Format, is_parquet_export
+from nsys_diagnose.readers.text import decode
+
+CATALOGUE_NAME = "catalogue.sqlite"
+SNIFF_BYTES = 256 * 1024  # program output can precede an ncu table by hundreds of lines
+MAX_STEM_CHARS = 60
+
+_PACKED = r"(\.(gz|xz|zst|zstd))?$"
+# A damaged profile no longer looks like one, so its name has to count too: it must be listed, not passed over.
+_TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep){_PACKED}", re.I)
+_NCU_NAME = re.compile(rf"(\.ncu-rep|ncu[^/]*\.csv){_PACKED}", re.I)
+_SUFFIXES = re.compile(rf"\.(sqlite3?|db|nsys-rep|qdrep|ncu-rep|csv){_PACKED}", re.I)
+_NCU_TEXT = re.compile(r'^"?(ID|Process ID)"?[,;\t].*Kernel Name|^ID,\d+\s*$|^==PROF==', re.M)
+
+
+@dataclass(frozen=True)
+class Item:
+    paths: tuple[Path, ...]
+    """Absolute: the profile, then its ncu files."""
+    name: str
+    """The profile's path below the folder that was searched."""
+
+    @property
+    def key(self) -> str:
+        """Names the item's outputs. Equal names in different folders differ in their hash."""
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", _stem(self.paths[0]))[:MAX_STEM_CHARS].strip("_-") or "profile"
+        return f"{stem}-{hashlib.sha256(os.fsencode(self.paths[0])).hexdigest()[:10]}"
+
+    @property
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """The name, size and time of each file, to tell whether any has changed."""
+        files = [file for path in self.paths for file in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
+        try:
+            return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        except OSError:
+            return []
+
+
+def _stem(path: Path) -> str:
+    return _SUFFIXES.sub("", path.name)
+
+
+def _role(path: Path) -> str | None:
+    if _TRACE_NAME.search(path.name):
+        return "trace"
+    if _NCU_NAME.search(path.name):
+        return "ncu"
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            head = file.read(SNIFF_BYTES)
+    except OSError:
+        return None
+    kind = next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
+    if kind == Format.NSYS_REPORT or (kind == Format.SQLITE and (b"StringIds" in head or path.suffix == ".db")):
+        return "trace"
+    return "ncu" if kind == Format.NCU_REPORT or (kind is None and _NCU_TEXT.search(decode(head))) else None
+
+
+def _one_form_each(paths: list[Path]) -> list[Path]:
+    """A report and its export are one profile, and the export is the quicker to read."""
+    exported = {_stem(path) for path in paths if not re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)}
+    return [
+        path for path in paths if _stem(path) not in exported or not re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)
+    ]
+
+
+def _grouped(traces: list[Path], counters: list[Path]) -> Iterator[tuple[Path, ...]]:
+    """An ncu file belongs to the trace whose name begins its own, or to the only trace in its folder."""
+    owned: dict[Path, list[Path]] = {trace: [] for trace in _one_form_each(traces)}
+    for path in _one_form_each(counters):
+        owners = [trace for trace in owned if re.match(rf"{re.escape(_stem(trace))}($|[._-])", _stem(path))]
+        owners = owners or (list(owned) if len(owned) == 1 else [])
+        if owners:
+            owned[max(owners, key=lambda trace: len(_stem(trace)))].append(path)
+        else:
+            yield (path,)
+    yield from ((trace, *own) for trace, own in owned.items())
+
+
+def _walk(root: Path, output: Path) -> Iterator[tuple[Path, ...]]:
+    unreadable: list[OSError] = []
+    for folder, folders, files in os.walk(root, onerror=unreadable.append):
+        here = Path(folder)
+        exports = [here / name for name in sorted(folders) if is_parquet_export(here / name)]
+        is_output = here == output or (CATALOGUE_NAME in files and "index.html" in files)
+        ours = {"reports"} if is_output else set()
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and here / name not in exports and name not in ours
+        )
+        roles = {
+            here / name: _role(here / name)
+            for name in sorted(files)
+            if not name.startswith(".") and not (is_output and name == CATALOGUE_NAME)
+        }
+        yield from _grouped(
+            [*exports, *(path for path, role in roles.items() if role == "trace")],
+            [path for path, role in roles.items() if role == "ncu"],
+        )
+    yield from ((Path(error.filename),) for error in unreadable)  # they fail as items, and so get listed
+
+
+def find_items(paths: Iterable[Path], output: Path) -> list[Item]:
+    found: dict[Path, Item] = {}
+    roots = [Path(os.path.realpath(path)) for path in paths]
+    for root in roots:
+        if not root.exists():
+            raise InputError(f"{root} does not exist; check the path")
+        if root.is_dir() and not is_parquet_export(root):
+            base = root if len(roots) == 1 else root.parent
+            for own in _walk(root, Path(os.path.realpath(output))):
+                found.setdefault(own[0], Item(own, own[0].relative_to(base).as_posix()))
+    files = [root for root in dict.fromkeys(roots) if not root.is_dir() or is_parquet_export(root)]
+    for folder in dict.fromkeys(file.parent for file in files):
+        here = [file for file in files if file.parent == folder]
+        counters = [file for file in here if _role(file) == "ncu"]
+        for own in _grouped([file for file in here if file not in counters], counters):
+            found.setdefault(own[0], Item(own, f"{folder.name}/{own[0].name}"))
+    return sorted(found.values(), key=lambda item: item.paths)

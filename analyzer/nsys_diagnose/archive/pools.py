@@ -1,0 +1,107 @@
+"""Where tasks run: in local processes, or on a Dask cluster. Both yield outcomes as they come."""
+
+import os
+import threading
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from nsys_diagnose._version import __version__
+from nsys_diagnose.archive.supervisor import Outcome, Supervisor, failure
+from nsys_diagnose.errors import OptionError
+
+CONNECT_S = 15
+STALL_MARGIN_S = 120  # beyond an item's own time limit, for a cluster to replace a lost worker
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    payload: dict[str, Any]
+    expected_bytes: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    jobs: int
+    memory_bytes: int
+    timeout_s: float
+
+
+def run_locally(tasks: list[Task], limits: Limits) -> Generator[tuple[str, Outcome], None, None]:
+    """A task starts when its expected memory fits beside those running. One that fits nowhere runs alone."""
+    everyone = [Supervisor(max((os.cpu_count() or 1) // limits.jobs, 1)) for _ in range(limits.jobs)]
+    idle, waiting = list(everyone), sorted(tasks, key=lambda task: task.expected_bytes)
+    running: dict[Future[Outcome], tuple[Task, Supervisor]] = {}
+    threads = ThreadPoolExecutor(limits.jobs)
+    try:
+        while waiting or running:
+            free_bytes = limits.memory_bytes - sum(task.expected_bytes for task, _ in running.values())
+            fitting = [task for task in waiting if task.expected_bytes <= free_bytes] if running else waiting
+            if idle and fitting:
+                task, supervisor = fitting[-1], idle.pop()
+                waiting.remove(task)
+                running[threads.submit(supervisor.run, task.payload, limits.timeout_s, limits.memory_bytes)] = (
+                    task,
+                    supervisor,
+                )
+                continue
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                task, supervisor = running.pop(future)
+                idle.append(supervisor)
+                yield task.key, future.result()
+    finally:
+        for supervisor in everyone:
+            supervisor.cancelled.set()
+        threads.shutdown()
+        for supervisor in everyone:
+            supervisor.close()
+
+
+_on_this_thread = threading.local()
+
+
+def _run_on_worker(payload: dict[str, Any], limits: Limits, version: str) -> Outcome:
+    """Dask's workers cannot interrupt a task, so it runs in a supervised process there too."""
+    if version != __version__:
+        return failure(f"the worker has nsys-diagnose {__version__}, not {version}; install the same on both")
+    if not hasattr(_on_this_thread, "supervisor"):
+        _on_this_thread.supervisor = Supervisor(threads=1)
+    outcome: Outcome = _on_this_thread.supervisor.run(payload, limits.timeout_s, limits.memory_bytes)
+    return outcome
+
+
+def connect(address: str) -> Any:
+    try:
+        distributed = import_module("distributed")
+    except ImportError:
+        raise OptionError("--scheduler needs Dask; install it with: pip install distributed") from None
+    if "://" in address and not address.startswith(("tcp://", "tls://")):
+        raise OptionError(f"cannot use the scheduler address {address!r}; write tcp://HOST:PORT or tls://HOST:PORT")
+    try:
+        return distributed.Client(address, timeout=CONNECT_S, set_as_default=False)
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise OptionError(
+            f"no Dask scheduler answers at {address}; check the address, and that it is running"
+        ) from error
+
+
+def run_on_cluster(client: Any, tasks: list[Task], limits: Limits) -> Generator[tuple[str, Outcome], None, None]:
+    executor = client.get_executor(pure=False)
+    ordered = sorted(tasks, key=lambda task: -task.expected_bytes)
+    running = {executor.submit(_run_on_worker, task.payload, limits, __version__): task.key for task in ordered}
+    try:
+        # A cluster can stall for good, so no wait is without an end.
+        while running and (done := wait(running, limits.timeout_s + STALL_MARGIN_S, FIRST_COMPLETED).done):
+            for future in done:
+                error = "it was cancelled" if future.cancelled() else future.exception()
+                yield (
+                    running.pop(future),
+                    failure(f"the cluster failed it ({str(error)[:150]}); run again") if error else future.result(),
+                )
+        for key in running.values():
+            yield key, failure("the cluster stopped making progress; check its workers, and run again")
+    finally:
+        executor.shutdown(wait=False)

@@ -1,0 +1,59 @@
+"""The `batch` command."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nsys_diagnose import units
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, print_path, progress
+from nsys_diagnose.cli.config import config_option
+from nsys_diagnose.cli.options import price_option, quiet_option, window_arguments, window_options
+
+EXAMPLES = """\b
+Examples:
+  nsys-diagnose batch /data/profiles -o audit --gpu-hour-price 3.99
+  nsys-diagnose batch /data/profiles -o /data/audit --scheduler tcp://head-node:8786
+
+\b
+Exit status: 0 all profiles have a report, 1 some failed, 2 unusable input or usage.
+"""
+
+
+@click.command(epilog=EXAMPLES, no_args_is_help=True, context_settings=HELP_FLAGS)
+@click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
+@click.option("-o", "--output", "folder", type=PATH, required=True, help="The folder for reports, index and catalogue.")
+@click.option("--title", metavar="TEXT", help="A title for the index page.")
+@click.option("-j", "--jobs", type=int, metavar="N", help="Profiles at a time. By default, one for each core.")
+@click.option("--memory-gb", type=float, metavar="N", help="The memory budget. By default, 75% of what is free.")
+@click.option("--timeout-s", type=float, default=1800, show_default=True, metavar="N", help="For each profile.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster, not locally.")
+@window_options
+@price_option
+@config_option
+@quiet_option
+def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, quiet: bool, **options: Any) -> None:
+    """Diagnose every profile under each PATH, and rank them by the GPU time that they could recover.
+
+    A rerun skips what has not changed, so an interrupted run can simply be started again.
+    """
+    with plain_errors():
+        with progress(quiet) as stage:
+            from nsys_diagnose.archive.batch import batch
+
+            own = {
+                name: options[name]
+                for name in ("jobs", "memory_gb", "timeout_s", "scheduler", "gpu_hour_price", "title")
+            }
+            result = batch(*paths, output=folder, progress=stage, **own, **window_arguments(options))
+        for name, reason in result.failures.items():
+            click.echo(f"Failed: {name}: {reason}", err=True)
+        if not quiet:
+            total = units.count(result.analysed + result.skipped, "profile")
+            click.echo(
+                f"{total}: {result.analysed:,} analysed, {result.skipped:,} unchanged, {len(result.failures):,} failed."
+            )
+            print_path("Index", result.index)
+    if result.failures:
+        sys.exit(EXIT_FAILED)
