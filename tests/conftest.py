@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from browser import chromium, opened
 from builders import Builder
-from nsys_diagnose import diagnose
+from nsys_diagnose import Comparison, Diagnosis, api, diagnose
 from sample_traces.simulator.program import simulate
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -83,3 +84,24 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     return lambda html, **options: opened(browser, html, tmp_path, **options)
+
+
+@pytest.fixture(scope="session")
+def validators():
+    schemas = {Diagnosis: "result", Comparison: "comparison"}
+    return {
+        kind: Draft202012Validator(json.loads((ROOT / "docs" / f"{name}.schema.json").read_text()))
+        for kind, name in schemas.items()
+    }
+
+
+@pytest.fixture(autouse=True)
+def every_result_fits_the_published_schema(monkeypatch, validators):
+    """Whatever any test makes in this process is checked once that test is over."""
+    made = []
+    for name in ("assemble", "compare_results"):
+        real = getattr(api, name)
+        monkeypatch.setattr(api, name, lambda *given, real=real: made.append(real(*given)) or made[-1])
+    yield
+    for result in made:
+        validators[type(result)].validate(result.to_dict())

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from conftest import CORPUS
-from nsys_diagnose import diagnose
+from nsys_diagnose import compare, diagnose
 
 ANNOTATED_TRAINING = [
     "torch-mnist-dataloader-a100",
@@ -52,3 +52,31 @@ def test_an_unchanged_replay_reproduces_real_traces(corpus):
     names = [name for name, case in corpus.cases.items() if len(case["inputs"]) == 1 and case["expect"].get("devices")]
     errors = [abs(diagnose(*corpus.inputs(name)).replay.error) for name in names]
     assert sum(error <= 0.02 for error in errors) >= 0.95 * len(errors)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "speedup", "words"),
+    [
+        ("torch-unet3d-dataloader-a100", "torch-unet3d-16workers-a100", 4.2, "by less data stall"),
+        ("gemm-pageable-a6000", "gemm-pinned-a6000", 1.13, "by less device-to-host transfer"),
+        ("torch-mlp-item-sync-5090", "torch-mlp-no-item-5090", 1.0, "has not changed"),
+    ],
+)
+def test_real_pairs(corpus, before, after, speedup, words):
+    comparison = compare(*corpus.inputs(before), *corpus.inputs(after))
+    assert comparison.speedup.expected == pytest.approx(speedup, rel=0.015)
+    assert words in comparison.summary
+
+
+def test_two_real_ranks(corpus):
+    summary = diagnose(
+        *corpus.inputs("nccl-allgather-rank0-a100"), *corpus.inputs("nccl-allgather-rank4-a100")
+    ).ranks.summary
+    assert summary.startswith("Rank 4 comes late")
+    assert summary.endswith("Rank 0 mostly waits: 167 ms of its 186 ms in collectives.")
+
+
+def test_every_counter_file_s_result_fits_the_schema(corpus):
+    names = [name for name, case in corpus.cases.items() if case["inputs"][-1].endswith(".csv")]
+    results = [diagnose(*corpus.inputs(name)) for name in names if not corpus.cases[name]["expect"].get("refused")]
+    assert all(result.kernels for result in results)

@@ -289,3 +289,51 @@ def test_a_whole_graph_is_compute_and_is_disclosed(trace):
     assert codes(diagnosis) == {"graph_level_trace"}
     assert "--cuda-graph-trace=node" in diagnosis.capture.command
     assert {check.id: check.status for check in diagnosis.checks}["launch-overhead"] == "not_checkable"
+
+
+@pytest.mark.parametrize("wait", ["sleep", "poll"])
+def test_sleeping_or_polling_until_the_gpu_is_done_is_a_sync(trace, wait):
+    for start in range(0, 20_000, 4000):
+        trace.kernel(start, start + 10, start + 3010)
+        if wait == "sleep":
+            trace.os_call("futex", start + 20, start + 3100)
+        for query in range(start + 20, start + 3100, 40) if wait == "poll" else ():
+            trace.call("cudaEventQuery", query, query + 2)
+    diagnosis = trace.diagnose(window="auto", what_if="kernels=2")
+    assert diagnosis.verdict.bottleneck == "sync"
+    assert diagnosis.what_if.speedup.expected == pytest.approx(4000 / 2500, rel=0.02)
+
+
+def test_queued_time_behind_a_lost_launch_is_unexplained_and_promises_no_gain(trace):
+    trace.kernel(0, 10, 110)
+    trace.call("cudaGraphLaunch", 10, 15)
+    trace.kernel(20, 9000, 9100)
+    trace.sync(30, 9105)
+    (found,) = trace.diagnose().findings
+    assert (found.id, found.cost_ns, found.speedup) == ("unexplained-time", 8_890_000, None)
+
+
+def test_copy_calls_with_no_copies_are_lost_records(trace):
+    two_kernels(trace)
+    for start in (200, 400, 600):
+        trace.call("cudaMemcpy", start, start + 100)
+    trace.sync(2200, 2215)
+    diagnosis = trace.diagnose()
+    assert codes(diagnosis) == {"lost_events"}
+    assert {check.id: check.status for check in diagnosis.checks}["h2d-transfer"] == "not_checkable"
+
+
+def test_several_processes_with_no_mpi_trace_get_a_warning(trace):
+    for device, pid in enumerate((10, 20)):
+        trace.kernel(0, 10, 110, pid=pid, device=device)
+        trace.kernel(2100, 2110, 2210, pid=pid, device=device)
+    diagnosis = trace.diagnose()
+    assert codes(diagnosis) == {"untraced_communication"}
+    assert "osrt,mpi" in diagnosis.capture.command
+
+
+def test_faults_inside_kernels_are_compute_in_the_ledger_and_still_a_finding(trace):
+    trace.kernel(0, 10, 1010)
+    trace.out.add("CUDA_UM_GPU_PAGE_FAULT_EVENTS", start=ns(100), end=ns(700), globalPid=global_tid(PID, 0), deviceId=0)
+    assert trace.ledger() == {"compute": 1000}
+    assert finding(trace.diagnose(), "unified-memory").cost_ns == 600_000

@@ -108,3 +108,20 @@ def test_a_replay_that_misses_the_trace_gives_ceilings_and_says_so(simulated, mo
     assert (found.speedup.method, found.speedup.low, diagnosis.plan) == ("ceiling", 1, ())
     assert found.speedup.high == pytest.approx(1 / (1 - found.share), rel=0.001)
     assert diagnosis.warnings[0].code == "replay_mismatch"
+
+
+def test_a_stall_that_opens_the_window_is_fixed_too(trace):
+    trace.kernel(0, 10, 110)
+    trace.range("data loading", 200, 10_000)
+    trace.kernel(10_000, 10_010, 11_000)
+    assert gain(trace.diagnose(window="1.001s:", what_if="data")) == pytest.approx(10, rel=0.01)
+
+
+def test_calls_that_begin_late_do_not_pin_the_replay(trace):
+    for number in range(100):
+        trace.kernel(None if number < 50 else 1000 * number - 900, 1000 * number, 1000 * number + 1000)
+    assert gain(trace.diagnose(what_if="kernels=2", window="1s:1.052s")) == pytest.approx(2, rel=0.03)
+
+
+def test_a_change_with_nothing_to_act_on_says_so(simulated):
+    assert simulated(Workload(), what_if=["pin", "kernels=2", "comm=2"]).what_if.without_effect == ("pin", "comm=2")

@@ -163,3 +163,16 @@ def test_ranges_show_the_work_they_launch_and_the_idle_time_they_cause(two_gpus)
 def test_a_choice_that_matches_nothing_lists_what_exists(two_gpus, options, message):
     with pytest.raises(OptionError, match=message):
         two_gpus.diagnose(**options)
+
+
+def test_a_repeated_range_as_the_window_says_so_and_gets_its_own_ledger(two_gpus):
+    diagnosis = two_gpus.diagnose(window="nvtx:tick", devices=0)
+    assert "the first of 6 ranges to the last" in diagnosis.verdict.window
+    assert (diagnosis.phases[0].name, diagnosis.phases[0].ledger_ns["compute"]) == ("tick #", 600_000)
+
+
+def test_an_autotuner_s_trials_are_not_the_loop(trace):
+    for number in range(30):
+        name = "step" if number >= 20 else ("stream_executor::RepeatBufferKernelImpl", "trial")[number % 2]
+        trace.kernel(1000 * number, 1000 * number + 10, 1000 * number + 900, name)
+    assert trace.diagnose().steps.mean_ns == 1_000_000

@@ -1,0 +1,221 @@
+import csv
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+
+import polars as pl
+import psutil
+import pytest
+
+from conftest import ROOT, sample
+from nsys_diagnose import OptionError, OutputError, batch
+from nsys_diagnose.archive import pools, supervisor
+from nsys_diagnose.archive.discovery import find_items
+from sample_traces.simulator.scenarios import SAMPLES
+from test_cli import foreign_database
+from test_sharing import serious_violations
+
+BAD = {"bad/cut.sqlite": "truncated", "bad/empty.sqlite": "empty", "bad/foreign.sqlite": "not an Nsight Systems export"}
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    """Ten profiles that share two names, three bad files, and some files that are no profiles."""
+    root = tmp_path_factory.mktemp("archive")
+    for name in SAMPLES:
+        (root / name).mkdir()
+        for copy in ("run.sqlite", "=1+1 <b>.sqlite"):
+            shutil.copy(sample(name), root / name / copy)
+    shutil.copy(sample("data-stall").with_suffix(".ncu.csv"), root / "data-stall" / "run-counters.csv")
+    (root / "bad").mkdir()
+    (root / "bad" / "cut.sqlite").write_bytes(sample("healthy").read_bytes()[:50_000])
+    (root / "bad" / "empty.sqlite").touch()
+    foreign_database(root / "bad" / "foreign.sqlite")
+    (root / "notes.txt").write_text("hello")
+    (root / "losses.csv").write_text("step,loss\n1,2\n")
+    return root
+
+
+@pytest.fixture(scope="module")
+def clean(archive, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    return batch(archive, output=folder, gpu_hour_price=4), folder
+
+
+def catalogue(folder):
+    with closing(sqlite3.connect(folder / "catalogue.sqlite")) as database:
+        return {
+            table: sorted(database.execute(f"SELECT * FROM {table}"), key=str)
+            for table in ("profiles", "causes", "kernels")
+        }
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_bad_files_fail_alone_and_the_rest_are_ranked(clean):
+    result, folder = clean
+    rows = pl.read_parquet(folder / "profiles.parquet")
+
+    assert result.failures.keys() == BAD.keys()
+    assert all(words in result.failures[name] for name, words in BAD.items())
+    assert rows["status"].to_list() == ["ok"] * 10 + ["failed"] * 3
+    assert (rows["bottleneck"][0], rows["recoverable_ns"].drop_nulls().is_sorted(descending=True)) == (
+        "data_stall",
+        True,
+    )
+    assert rows["recoverable_cost"][0] == pytest.approx(4 * rows["recoverable_ns"][0] / 3600e9)
+    assert len({report for report in rows["report"].drop_nulls() if (folder / report).is_file()}) == 10
+
+
+def test_ncu_files_go_with_their_trace(archive, tmp_path):
+    together = [item for item in find_items([archive], tmp_path) if len(item.paths) > 1]
+    assert [(item.name, item.paths[1].name) for item in together] == [("data-stall/run.sqlite", "run-counters.csv")]
+
+
+def test_the_index_links_filters_and_keeps_names_as_text(clean, show):
+    with show((clean[1] / "index.html").read_text(encoding="utf-8")) as page:
+        assert serious_violations(page) == []
+        page.locator("#profiles input").fill("=1+1 <b>")
+        assert page.locator("#profiles tbody tr:visible a[href^='reports/']").count() == 5
+        assert page.locator("#failures tbody tr").count() == 3
+
+
+def test_a_name_is_no_formula_in_the_csv(archive, tmp_path):
+    batch(archive / "healthy", output=tmp_path)
+    with (tmp_path / "profiles.csv").open(newline="", encoding="utf-8") as file:
+        assert sorted(row["name"] for row in csv.DictReader(file)) == ["'=1+1 <b>.sqlite", "run.sqlite"]
+
+
+def test_a_rerun_does_only_what_changed(archive, tmp_path, monkeypatch):
+    source = shutil.copytree(archive / "healthy", tmp_path / "in")
+
+    def analysed(**options):
+        return batch(source, output=source / "out", jobs=1, **options).analysed
+
+    assert (analysed(), analysed()) == (2, 0)
+    os.utime(source / "run.sqlite", ns=(1, 1))
+    assert analysed() == 1
+    next((source / "out" / "reports").glob("run-*.html")).unlink()
+    assert (analysed(), analysed(window="full")) == (1, 2)
+    monkeypatch.setattr(sys.modules["nsys_diagnose.archive.batch"], "__version__", "next")
+    assert analysed(window="full") == 2
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_run_that_is_stopped_and_resumed_gives_the_clean_catalogue(archive, clean, tmp_path, command, how):
+    arguments = ["batch", str(archive), "-o", str(tmp_path), "--gpu-hour-price", "4", "-q", "-j", "1"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "nsys_diagnose", *arguments],
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as process:
+        wait_for(lambda: len(list(tmp_path.glob("reports/*.json"))) >= 2)
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(how)
+    wait_for(lambda: not [own for own in workers if own.is_running() and own.status() != psutil.STATUS_ZOMBIE])
+
+    assert 0 < len(catalogue(tmp_path)["profiles"]) < 13
+    assert command(*arguments).returncode == 1
+    assert catalogue(tmp_path) == catalogue(clean[1])
+
+
+@pytest.mark.parametrize(
+    ("trouble", "limits", "words"),
+    [
+        ("time.sleep(600)", {"timeout_s": 15}, "took over 15 s"),
+        ("os.kill(os.getpid(), 9)", {}, "was killed"),
+        ("(hoard := b'x' * 900_000_000, time.sleep(600))", {"memory_gb": 0.7}, "needs over 700 MB"),
+    ],
+)
+def test_a_hanging_killed_or_huge_item_fails_alone_and_is_tried_again(
+    archive, tmp_path, monkeypatch, trouble, limits, words
+):
+    script = (
+        "import os, time; from nsys_diagnose.archive import worker; real = worker.run_task\n"
+        f"worker.run_task = lambda task: {trouble} if task['paths'][0].endswith('run.sqlite') else real(task)\n"
+        "worker.main()"
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(supervisor, "WORKER_COMMAND", (sys.executable, "-c", script))
+        failures = batch(archive / "healthy", output=tmp_path, **limits).failures
+    assert list(failures) == ["run.sqlite"]
+    assert words in failures["run.sqlite"]
+    again = batch(archive / "healthy", output=tmp_path)
+    assert (again.analysed, again.failures) == (1, {})
+
+
+def test_running_tasks_stay_within_the_memory_budget(monkeypatch):
+    running, peaks, lock = [], [], threading.Lock()
+
+    def run(self, payload, timeout_s, memory_bytes):
+        with lock:
+            running.append(payload["size"])
+            peaks.append((sum(running), len(running)))
+        time.sleep(0.05)
+        running.remove(payload["size"])
+        return {}
+
+    monkeypatch.setattr(supervisor.Supervisor, "run", run)
+    tasks = [pools.Task(str(number), {"size": size}, size) for number, size in enumerate([60, 60, 30, 10, 150, 40])]
+    assert len(list(pools.run_locally(tasks, pools.Limits(4, 100, 10)))) == 6
+    assert all(total <= 100 or count == 1 for total, count in peaks)
+
+
+def test_a_dask_cluster_that_loses_a_worker_gives_the_clean_catalogue(archive, clean, tmp_path):
+    from distributed import LocalCluster
+
+    loopback = {
+        "host": "127.0.0.1",
+        "protocol": "tcp://",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, scheduler_kwargs=scheduler, dashboard=False, **loopback
+    ) as cluster:
+        victim = cluster.workers[0].pid
+
+        def kill_one(stage):
+            if stage.startswith("2 of"):
+                os.kill(victim, signal.SIGKILL)
+
+        batch(archive, output=tmp_path, gpu_hour_price=4, scheduler=cluster.scheduler_address, progress=kill_one)
+        assert cluster.workers[0].pid != victim
+    assert catalogue(tmp_path) == catalogue(clean[1])
+
+
+def test_an_in_process_address_is_refused(archive, tmp_path):
+    with pytest.raises(OptionError, match="tcp://HOST:PORT"):
+        batch(archive, output=tmp_path, scheduler="inproc://x")
+
+
+def test_other_people_s_files_and_newer_catalogues_are_left_alone(archive, clean, tmp_path):
+    (tmp_path / "index.html").write_text("mine")
+    with pytest.raises(OutputError, match="would be lost"):
+        batch(archive, output=tmp_path)
+    with closing(sqlite3.connect(shutil.copy(clean[1] / "catalogue.sqlite", tmp_path))) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(OutputError, match="upgrade"):
+        batch(archive, output=tmp_path)
+    assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def test_a_catalogue_of_format_1_opens_whole(archive, tmp_path):
+    """The dump stays as it is for good: it stands for what users have stored."""
+    with closing(sqlite3.connect(tmp_path / "catalogue.sqlite")) as database:
+        database.executescript((ROOT / "tests" / "stored" / "catalogue-1.sql").read_text(encoding="utf-8"))
+    stored = catalogue(tmp_path)
+    batch(archive / "healthy" / "run.sqlite", output=tmp_path)
+    assert all(rows and set(rows) < set(catalogue(tmp_path)[table]) for table, rows in stored.items())

@@ -1,0 +1,148 @@
+"""Comparison, the gate and settings files."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from conftest import sample
+from nsys_diagnose import Diagnosis, Gate, InputError, Job, compare, diagnose
+from sample_traces.simulator.workload import MS, Machine, Workload
+
+STALLED, HEALTHY = sample("data-stall"), sample("healthy")
+
+
+def test_a_fix_shows_by_cause_beside_its_prediction():
+    comparison = compare(STALLED, HEALTHY)
+    statuses = {own.id: own.status for own in comparison.findings}
+
+    assert comparison.summary == "A step is 3.7\N{MULTIPLICATION SIGN} faster, mostly by less data stall."
+    assert sum(own.before_ns - own.after_ns for own in comparison.causes) == pytest.approx(
+        comparison.before.time_ns - comparison.after.time_ns, abs=10
+    )
+    assert (statuses["data-stall"], statuses["no-tensor-cores"]) == ("resolved", "remaining")
+    assert comparison.prediction.findings == ("data-stall",)
+    assert comparison.prediction.speedup.low <= comparison.speedup.expected <= comparison.prediction.speedup.high
+    assert compare(HEALTHY, STALLED).outcome == "slower"
+
+
+def test_a_run_against_its_saved_self_has_not_changed(tmp_path):
+    diagnosis = diagnose(STALLED)
+    (tmp_path / "saved").write_text(diagnosis.to_json(), encoding="utf-16")
+    comparison = compare(tmp_path / "saved", STALLED)
+
+    assert Diagnosis.from_json(diagnosis.to_json()) == diagnosis
+    assert (comparison.outcome, comparison.speedup.expected, comparison.prediction) == ("unchanged", 1, None)
+
+
+def test_noise_is_not_a_change(simulated):
+    noisy = Workload(load_ns=30 * MS, machine=Machine(jitter=0.3), steps=30)
+    runs = [simulated(replace(noisy, seed=seed)) for seed in range(12)]
+    comparisons = [compare(one, other) for one, other in zip(runs[::2], runs[1::2], strict=True)]
+
+    assert max(abs(own.speedup.expected - 1) for own in comparisons) > 0.03
+    assert sum(own.outcome == "unchanged" for own in comparisons) >= 5
+
+
+def test_a_doubled_batch_is_no_regression(simulated):
+    small, large = simulated(Workload()), simulated(Workload(kernel_speed=0.5))
+    assert compare(small, large).outcome == "slower"
+    assert compare(small, large, items_per_step=(32, 64)).outcome == "unchanged"
+
+
+def test_the_change_is_split_by_kernel(simulated):
+    comparison = compare(simulated(Workload()), simulated(Workload(matmul_speed=2)))
+    assert all(
+        "gemm" in own.name and own.before_ns / own.after_ns == pytest.approx(2, rel=0.01)
+        for own in comparison.kernels[:4]
+    )
+
+
+def test_runs_that_are_not_comparable_get_no_speedup(simulated, trace):
+    trace.kernel(0, 10, 20)
+    for before, after, words in [
+        (simulated(Workload()), simulated(Workload(ranks=2)), "1 GPU and the other 2"),
+        (simulated(Workload(ranks=3)), simulated(Workload(ranks=2)), "rank 2 is in only one"),
+        (simulated(Workload()), trace.diagnose(), "only the earlier run has steps"),
+    ]:
+        comparison = compare(before, after)
+        assert (comparison.speedup, comparison.outcome) == (None, "not_comparable")
+        assert words in comparison.summary
+        assert words in comparison.to_markdown()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"schema_version": 2}, "upgrade"), ({"devices": 3}, "not a whole diagnosis")]
+)
+def test_a_saved_result_that_cannot_be_read_is_refused(change, words):
+    with pytest.raises(InputError, match=words):
+        Diagnosis.from_json(json.dumps(diagnose(HEALTHY).to_dict() | change))
+
+
+def test_the_command_writes_all_three_forms(command, tmp_path, show):
+    done = command("compare", STALLED, HEALTHY, "--json", "c.json", "--markdown", "c.md", "--ticket", "PERF-7")
+    assert (done.returncode, json.loads((tmp_path / "c.json").read_text())["outcome"]) == (0, "faster")
+    assert "Ticket: PERF-7" in (tmp_path / "c.md").read_text(encoding="utf-8")
+    with show((tmp_path / "comparison.html").read_text(encoding="utf-8")) as page:
+        assert "had been predicted" in page.locator("header").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("gate", "words"),
+    [
+        (Gate(max_idle=0.2), "idle 72"),
+        (Gate(max_share={"data_stall": 0.1, "sync": 0}), "share of data stall"),
+        (Gate(max_step_ns=20_000_000), "over the limit of 20 ms"),
+        (Gate(baseline=HEALTHY, max_regression=0.05), "slower than the baseline"),
+    ],
+)
+def test_each_limit_fails_the_bad_run_and_passes_the_good(gate, words):
+    (failure,) = diagnose(STALLED, gate=gate).gate.failures
+    assert words in failure
+    assert diagnose(HEALTHY, gate=gate).gate.passed
+
+
+def test_a_gate_that_cannot_be_checked_fails(trace):
+    gate = Gate(max_idle=1, max_step_ns=10**12, baseline=HEALTHY, max_regression=1)
+    assert len(trace.diagnose(gate=gate).gate.failures) == 3
+
+
+def test_settings_come_from_a_file_and_the_command_line_wins(command, tmp_path):
+    (tmp_path / "ci").mkdir()
+    (tmp_path / "ci" / "main.json").write_text(diagnose(STALLED, job=Job()).to_json(), encoding="utf-8")
+    settings = 'max_idle = 0.2\nbaseline = "main.json"\nmax-regression = "5%"\njobs = 2\n[max-share]\nsync = "1%"\n'
+    (tmp_path / "ci" / "gate.toml").write_text(settings, encoding="utf-8-sig", newline="\r\n")
+    failed = command(STALLED, "--config", "ci/gate.toml", "-q")
+
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("Gate failed: The GPU is idle 72")
+    assert (tmp_path / "report.html").exists()
+    assert command(STALLED, "--config", "ci/gate.toml", "--max-idle", "90%").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("max-idel = 0.2", "did you mean max-idle"),
+        ("max-idle = 20", "as in 20% or 0.2"),
+        ("max-idle = 0,2", "not valid TOML"),
+        ("max-step = 120", "give a unit"),
+        ('redact = "no"', "true or false"),
+        ('data-pattern = ["("]', "not a regular expression"),
+        ('max-share = ["slowness=1%"]', "the causes are"),
+        ("version = 2", "upgrade"),
+    ],
+)
+def test_bad_settings_get_one_line(command, tmp_path, settings, words):
+    (tmp_path / "s.toml").write_text(settings)
+    done = command(STALLED, "--config", "s.toml", "-q")
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert words in done.stderr
+
+
+def test_own_patterns_name_data_loading_and_collectives(trace):
+    trace.kernel(0, 10, 110, "ring_exchange")
+    trace.range("pull shard 3", 500, 1500)
+    trace.kernel(2100, 2110, 2210)
+    ledger_ns = trace.diagnose(data_patterns=r"^pull shard \d", collective_patterns=["^ring_"]).devices[0].ledger_ns
+    assert (ledger_ns["data_stall"], ledger_ns["communication"]) == (1_000_000, 100_000)

@@ -1,0 +1,199 @@
+import csv
+import io
+import sys
+import types
+
+import pytest
+
+from nsys_diagnose import InputError, diagnose
+from nsys_diagnose.kernels.names import join_key
+from nsys_diagnose.readers.ncu_numbers import Numbers, scale
+from sample_traces.simulator.counters import counter_rows
+from sample_traces.simulator.workload import Workload
+
+RAW = counter_rows(Workload())
+FIRST_METRIC = 6
+
+
+def text_of(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return text.getvalue()
+
+
+def renumbered(change):
+    return [*RAW[:2], *([*row[:FIRST_METRIC], *map(change, row[FIRST_METRIC:])] for row in RAW[2:])]
+
+
+def german(cell):
+    return cell.translate(str.maketrans(",.", ".,"))
+
+
+def details(rows=RAW):
+    header = [*rows[0][:5], "Section Name", "Metric Name", "Metric Unit", "Metric Value"]
+    cells = [[*row[:5], "Any", *cell] for row in rows[2:] for cell in list(zip(*rows[:2], row, strict=True))[5:]]
+    return [header, *cells]
+
+
+def gui():
+    names = [
+        {"Kernel Name": "Demangled Name"}.get(name, name) + (f" [{unit}]" if unit else "")
+        for name, unit in zip(*RAW[:2], strict=True)
+    ]
+    return list(zip(names, *RAW[2:], strict=True))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content):
+        path = tmp_path / "input.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return diagnose(path)
+
+    return run
+
+
+FORMS = {
+    "details page": text_of(details()),
+    "GUI export": text_of(gui()).encode("utf-8-sig"),
+    "German, semicolons": text_of(renumbered(german), delimiter=";"),
+    "French": text_of(renumbered(lambda cell: german(cell).replace(".", "\u202f"))),
+    "French in a Windows code page": text_of(
+        renumbered(lambda cell: german(cell).replace(".", "\xa0")), delimiter=";"
+    ).encode("cp1252"),
+    "no grouping, tabs": text_of(renumbered(lambda cell: cell.replace(",", "")), delimiter="\t"),
+    "UTF-16 with CRLF": text_of(RAW, lineterminator="\r\n").encode("utf-16"),
+    "title and empty rows": text_of([["My profile"], [], RAW[0], [""] * 9, *RAW[1:], [""] * 9]),
+    "program output around it": f'==PROF== Connected\nloss "1,5\n{text_of(RAW)}1,2,3\ndone "\n',
+    "an empty first column": text_of([["", *row] for row in RAW]),
+    "two files joined": text_of(RAW[:5]) + text_of(RAW[:2] + RAW[5:]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_clean_file_s_result(read, form):
+    clean, other = read(text_of(RAW)), read(FORMS[form])
+    assert len(clean.kernels) == 14
+    assert (other.kernels, other.roofline) == (clean.kernels, clean.roofline)
+
+
+@pytest.mark.parametrize(
+    ("text", "context", "value"),
+    [
+        ("9,80,784.30", [], 980784.3),
+        ("980.784,30", [], 980784.3),
+        ("4,976 {257}", ["1.5"], 4976),
+        ("4.252", ["1,19", "1.181792"], 4252),
+        ("1.181792", ["1,19"], 1.181792),
+        ("4.252", ["1.19"], 4.252),
+        ("1.2E+09", [], 1.2e9),
+        ("n/a", [], None),
+    ],
+)
+def test_numbers(text, context, value):
+    assert Numbers(context).read(text) == value
+
+
+@pytest.mark.parametrize(
+    ("unit", "factor"), [("Kbyte/cycle", 1e3), ("cycle/nsecond", 1e9), ("Ghz", 1e9), ("usecond", 1e-6)]
+)
+def test_units(unit, factor):
+    assert scale(unit) == pytest.approx(factor)
+
+
+def one_launch(*metrics, name="k", capability="8.0"):
+    header = ["ID", "Kernel Name", "CC", "Metric Name", "Metric Unit", "Metric Value"]
+    return text_of([header, *(["0", name, capability, *metric] for metric in metrics)])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (one_launch(["Duration", "us", "994.671"]), "decimal or a thousands mark"),
+        (one_launch(["Duration", "us", "12 Jan"]), "is not a number"),
+        (one_launch(["Duration", "", "12.5"]), "no unit of time"),
+        (one_launch(["dram__bytes.sum", "KiB", "12.5"]), "unknown unit"),
+        (one_launch(["Duration", "us", "nan"]), "every value is missing"),
+        (text_of([RAW[0], *RAW[2:]]), "no row of units"),
+        (text_of(RAW, quoting=csv.QUOTE_ALL)[:-4], "cut off"),
+        ("==ERROR== ERR_NVGPUCTRPERM\n", "may not read counters"),
+        ("Kernel Name,Count\nk,3\n", "a layout that ncu writes"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_its_cause(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_missing_is_never_zero(read):
+    fma = ["sm__sass_thread_inst_executed_op_ffma_pred_on.sum", "inst", "100"]
+    counters = read(one_launch(["Duration", "us", "2.5"], ["dram__bytes.sum", "byte", "n/a"], fma)).kernels[0].counters
+    assert (counters.duration_ns, counters.dram_bytes, counters.flops) == (2500, None, {})
+
+
+def test_a_summary_row_counts_its_invocations(read):
+    rows = [
+        ["Kernel Name", "Invocations", "Metric Name", "Metric Unit", "Average"],
+        ["k", "10", "Duration", "us", "2.50"],
+    ]
+    counters = read(text_of(rows)).kernels[0].counters
+    assert (counters.launches, counters.duration_ns) == (10, 25_000)
+
+
+def test_tensor_totals_and_their_parts_are_not_added(read):
+    paths = {
+        "src_fp16": 30,
+        "src_fp16_dst_fp32": 30,
+        "op_hmma_src_fp16_dst_fp32_sparsity_off": 30,
+        "src_int8_sparsity_on": 7,
+    }
+    metrics = [[f"sm__ops_path_tensor_{path}.sum", "", str(count)] for path, count in paths.items()]
+    assert read(one_launch(*metrics)).kernels[0].counters.flops == {"tensor_fp16": 30, "tensor_int8": 7}
+
+
+def test_tensor_work_is_estimated_from_the_pipe_and_marked(read):
+    basics = [["Duration", "ms", "1"], ["SM Frequency", "Ghz", "1"], ["# SMs", "SM", "100"]]
+    diagnosis = read(one_launch(*basics, ["SM: Pipe Tensor Cycles Active", "%", "50"], name="gemm_bf16"))
+    counters = diagnosis.kernels[0].counters
+    assert (counters.flops, counters.flops_estimated) == ({"tensor_bf16": 0.5 * 2048 * 100 * 1e6}, ("tensor_bf16",))
+
+
+@pytest.mark.parametrize(
+    ("traced", "profiled"),
+    [
+        ("void a::b::Scan<a::State<int, (bool)1>>(T1, int)", "void Scan<State<int, true>>(T1, int)"),
+        (
+            "void a::<unnamed>::Cat<a::<unnamed>::Opaque<(unsigned int)4>>(T1 *)",
+            "void unnamed>::Cat<unnamed>::Opaque<4u>>(T1 *)",
+        ),
+        (
+            "void k<f::operator ()() const::[lambda(int) (instance 1)]>(int)",
+            "void k<operator ()() lambda(int) (instance 1)]>(int)",
+        ),
+    ],
+)
+def test_shortened_names_meet_their_originals(traced, profiled):
+    assert join_key(traced) == join_key(profiled) != join_key(traced.replace(">(", ", float>("))
+
+
+def test_a_report_is_read_through_the_optional_package(read, monkeypatch):
+    """The package is proprietary, so this stands in for the few calls that we make."""
+    thing = types.SimpleNamespace
+    metric = thing(value=lambda: 1500.0, unit=lambda: "ns")
+    action = thing(
+        NameBase_DEMANGLED=1,
+        name=lambda _: "k",
+        metric_names=lambda: ["gpu__time_duration.sum"],
+        metric_by_name=lambda _: metric,
+    )
+    actions = thing(num_actions=lambda: 2, action_by_idx=lambda _: action)
+    monkeypatch.setitem(
+        sys.modules,
+        "ncu_report",
+        thing(load_report=lambda _: thing(num_ranges=lambda: 1, range_by_idx=lambda _: actions)),
+    )
+    assert read(b"NVR\0....").kernels[0].counters.duration_ns == 3000
+
+    monkeypatch.setitem(sys.modules, "ncu_report", None)
+    with pytest.raises(InputError, match="pip install ncu-report"):
+        read(b"NVR\0....")

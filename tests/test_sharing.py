@@ -1,0 +1,157 @@
+"""Results as they leave the tool: tickets, redaction, notebooks, the schema and accessibility."""
+
+import base64
+import gzip
+import json
+import re
+
+import jsonschema
+import msgspec
+import polars as pl
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from markdown_it import MarkdownIt
+
+from builders import ns
+from conftest import ROOT, sample
+from nsys_diagnose import Comparison, Diagnosis, Gate, InputError, Job, compare, diagnose
+from sample_traces.simulator.recording import D2H, PAGEABLE, PID, global_tid
+from sample_traces.simulator.workload import MS, Workload
+from test_docs import same_as_generated
+from test_ncu_reader import one_launch
+from test_report import HOSTILE, hostile
+
+
+@pytest.fixture(scope="module")
+def rich_diagnosis():
+    counters = sample("data-stall").with_suffix(".ncu.csv")
+    return diagnose(
+        sample("data-stall"), counters, job=Job(gpu_hour_price=2), gate=Gate(max_idle=0.1), what_if="data=2"
+    )
+
+
+def everything(result):
+    """Every output, with the page's packed data unpacked."""
+    html = result.to_html()
+    blobs = re.findall(r'id="(?:view-[^"]*|chart-data)">([^<]+)<', html)
+    page = re.sub(r'<script type="application/gzip".*?</script>', "", html)
+    return " ".join(
+        [
+            page,
+            result.to_json(),
+            result.to_markdown(),
+            *(gzip.decompress(base64.b64decode(blob)).decode() for blob in blobs),
+        ]
+    )
+
+
+def test_redaction_reaches_every_output(trace):
+    out = trace.out
+    out.gpu()
+    for number, start in enumerate(range(0, 120_000, 10_000)):
+        trace.range(f"SECRET step {number}", start, start + 9900)
+        trace.kernel(start, start + 10, start + 2010, "void SECRET_sgemm<int>(float *)")
+        trace.copy(D2H, 4, (start + 10, start + 2020), (start + 2010, start + 2012), PAGEABLE)
+        trace.range("SECRET_work", start + 2100, start + 8000)
+        trace.named("PROFILER_OVERHEAD", "dlopen(SECRET.so)", start + 8100, start + 9000)
+        out.add("COMPOSITE_EVENTS", id=number, start=ns(start + 6000), globalTid=global_tid(PID, PID))
+        out.add(
+            "SAMPLING_CALLCHAINS",
+            id=number,
+            symbol=out.intern("SECRET()"),
+            module=out.intern("SECRET.so"),
+            stackDepth=0,
+        )
+    path, counters = out.write(trace.path.with_name("SECRET.sqlite")), trace.path.with_name("SECRET.csv")
+    counters.write_text(
+        one_launch(["Duration", "us", "5"], ["Compute (SM) Throughput", "%", "90"], name="SECRET_other")
+    )
+    options = {"window": "nvtx:SECRET step", "step_marker": "SECRET step", "data_patterns": "SECRET_x"}
+    plain, redacted = (
+        diagnose(path, counters, what_if="kernels:SECRET=2", redact=flag, **options) for flag in (False, True)
+    )
+
+    assert everything(plain).count("SECRET") > 50
+    assert "SECRET" not in everything(redacted) + redacted.kernels_frame().write_csv() + redacted._repr_html_()
+    assert "SECRET" not in everything(compare(path, path, redact=True, **options))
+    assert redacted.devices == plain.devices
+    assert [(own.id, own.speedup) for own in redacted.findings] == [(own.id, own.speedup) for own in plain.findings]
+
+
+def test_names_stay_text_in_markdown_and_comparisons(trace, show):
+    title = "*a* @all #12 [b](//c) <i>"
+    diagnosis = hostile(trace).diagnose(title=title, ticket="</title>")
+    comparison = compare(diagnosis, diagnosis, title=title)
+    for result in (diagnosis, comparison):
+        with show(
+            MarkdownIt("commonmark").enable("table").render(result.to_markdown()), java_script_enabled=False
+        ) as page:
+            assert page.locator("h2").inner_text() == title
+            assert set(HOSTILE) <= set(page.locator("td").all_inner_texts())
+            assert page.locator("a, b, i, em, script").count() == 0
+            assert {"@all", "#12"} <= set(page.locator("code").all_inner_texts())
+        with show(result.to_html()) as page:
+            assert page.title().startswith(title)
+            assert all(name in page.locator("#kernels").inner_text() for name in HOSTILE)
+
+
+def test_a_notebook_gets_a_view_and_frames(rich_diagnosis):
+    device, gaps, steps = rich_diagnosis.devices[0], rich_diagnosis.gaps_frame(), rich_diagnosis.steps_frame()
+
+    assert "Feed the GPU in time" in rich_diagnosis._repr_html_()
+    assert gaps["duration_ns"].sum() == device.window_ns - device.busy_ns
+    assert (
+        gaps.filter(cause="data_stall")["duration_ns"].sum()
+        == steps["data_stall_ns"].sum()
+        == device.ledger_ns["data_stall"]
+    )
+    assert rich_diagnosis.kernels_frame().select(pl.col("total_ns").sum()).item() == device.kernel_time_ns
+
+
+def test_a_saved_result_still_renders_but_has_no_events(rich_diagnosis):
+    saved = Diagnosis.from_json(rich_diagnosis.to_json())
+    assert rich_diagnosis.verdict.summary in saved.to_html()
+    with pytest.raises(InputError, match="diagnose the trace itself"):
+        saved.gaps_frame()
+
+
+def test_a_result_of_schema_version_1_opens_whole():
+    """The file stays as it is for good: it stands for what users have stored."""
+    text = (ROOT / "tests" / "stored" / "result-1.json").read_text(encoding="utf-8")
+
+    def holds(old, new):
+        if isinstance(old, dict):
+            return all(holds(value, new[key]) for key, value in old.items())
+        return all(map(holds, old, new)) and len(old) == len(new) if isinstance(old, list) else old == new
+
+    assert holds(json.loads(text), Diagnosis.from_json(text).to_dict())
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Diagnosis, "result"), (Comparison, "comparison")])
+def test_the_published_schemas_are_current(kind, name):
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(kind)}
+    jsonschema.Draft202012Validator.check_schema(schema)
+    same_as_generated(ROOT / "docs" / f"{name}.schema.json", json.dumps(schema, indent=1) + "\n")
+
+
+def serious_violations(page):
+    found = Axe().run(page).response["violations"]
+    return [(own["id"], own["nodes"][0]["html"][:150]) for own in found if own["impact"] in ("serious", "critical")]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_pages_pass_axe_and_fit_800_pixels(show, simulated, rich_diagnosis, scheme):
+    job = simulated(Workload(ranks=5, straggler=2, straggler_load_ns=20 * MS, validate_every=5, alloc_ns=2 * MS))
+    for result in (rich_diagnosis, job, compare(sample("data-stall"), sample("healthy"))):
+        with show(result.to_html(), color_scheme=scheme, viewport={"width": 800, "height": 900}) as page:
+            assert serious_violations(page) == []
+            assert page.evaluate("document.documentElement.scrollWidth") <= 800
+
+
+def test_printing_opens_folded_sections(show, rich_diagnosis):
+    with show(rich_diagnosis.to_html()) as page:
+        folded = page.locator("#checks details dd").first
+        assert not folded.evaluate("element => element.checkVisibility()")
+        page.emulate_media(media="print")
+        assert folded.evaluate("element => element.checkVisibility()")
+        assert page.pdf().startswith(b"%PDF")
