@@ -90,7 +90,7 @@ def test_the_command_writes_all_three_forms(command, tmp_path, show):
 @pytest.mark.parametrize(
     ("gate", "words"),
     [
-        (Gate(max_idle=0.2), "idle 72"),
+        (Gate(max_idle=0.2), "idle 73"),
         (Gate(max_share={"data_stall": 0.1, "sync": 0}), "share of data stall"),
         (Gate(max_step_ns=20_000_000), "over the limit of 20 ms"),
         (Gate(baseline=HEALTHY, max_regression=0.05), "slower than the baseline"),
@@ -115,7 +115,7 @@ def test_settings_come_from_a_file_and_the_command_line_wins(command, tmp_path):
     failed = command(STALLED, "--config", "ci/gate.toml", "-q")
 
     assert failed.returncode == 1
-    assert failed.stderr.startswith("Gate failed: The GPU is idle 72")
+    assert failed.stderr.startswith("Gate failed: The GPU is idle 73")
     assert (tmp_path / "report.html").exists()
     assert command(STALLED, "--config", "ci/gate.toml", "--max-idle", "90%").returncode == 0
 

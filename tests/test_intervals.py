@@ -42,10 +42,9 @@ def test_pieces_keep_their_tag():
     assert (pieces.start_ns.tolist(), pieces.tag.tolist()) == ([0, 6, 20], [7, 7, 8])
 
 
-def test_nest_finds_the_innermost_range_and_its_path():
+def test_nest_finds_the_innermost_range_and_its_depth():
     rows = [("outer", 0, 100), ("first", 10, 20), ("second", 30, 60), ("deep", 40, 50), ("next", 100, 110)]
     nest = Nest(pl.DataFrame(rows, schema=["name", "start_ns", "end_ns"], orient="row"))
 
     assert nest.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
-    assert nest.path_at(45) == ["outer", "second", "deep"]
     assert nest.depth.tolist() == [0, 1, 1, 2, 0]

@@ -18,7 +18,8 @@ def loop(trace, name="work", busy_us=1000, shape=None, gpu=None, **properties):
     """Steps of 1 ms, with one kernel each."""
     trace.out.gpu(**({"name": gpu} if gpu else {})).update(properties)
     for start in range(0, 6000, 1000):
-        trace.kernel(start, start + 10, start + 10 + busy_us, name, shape=shape)
+        launch = start // 100 if busy_us == 1000 else start  # a GPU that never idles has a host that runs ahead
+        trace.kernel(launch, start + 10, start + 10 + busy_us, name, shape=shape)
     return trace
 
 
@@ -141,8 +142,7 @@ def test_a_trace_alone_gives_estimates(trace, rule, options):
 
 
 def test_tile_quantisation_is_read_from_recorded_shapes(trace):
-    for start in range(0, 6000, 1000):
-        trace.range("aten::mm, op_id = 1, sizes = [[129, 64], [64, 128]]", start - 1, start + 8)
+    trace.range("aten::mm, op_id = 1, sizes = [[129, 64], [64, 128]]", -1, 100)
     found = finding(loop(trace, "ampere_bf16_s16816gemm_128x128_nn").diagnose(), "quantisation")
     assert "50% is padding" in next(iter(facts(found).values()))
 

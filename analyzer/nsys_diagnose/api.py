@@ -17,6 +17,7 @@ from nsys_diagnose.gate import Gate, judge
 from nsys_diagnose.job import Job
 from nsys_diagnose.naming import Names
 from nsys_diagnose.patterns import any_of
+from nsys_diagnose.readers.budget import Stretch
 from nsys_diagnose.readers.inputs import load, saved_result
 from nsys_diagnose.result import Diagnosis
 from nsys_diagnose.selection import parse_selection, texts
@@ -84,7 +85,8 @@ def diagnose(
         baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
     with ExitStack() as scratch:
         progress("Reading the inputs")
-        loaded = load(map(Path, inputs), scratch)
+        asked = Stretch(selection.start_ns, selection.end_ns) if selection.kind == "time" else None
+        loaded = load([Path(path) for path in inputs], scratch, asked)
         progress("Explaining idle time")
         traces, names = loaded.take_traces()
         trace, shifts = merge([with_patterns(own, loading, communicating) for own in traces], names)

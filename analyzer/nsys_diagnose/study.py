@@ -90,10 +90,10 @@ class Study:
         """The call behind each ledger piece: its operation's launch, or the blocking call that exposed it."""
         return tags if reason == Reason.LOST_LEAD else column(scope.timeline.ops, "call")[tags]
 
-    def host_time(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
+    def host_time(self, reasons: Iterable[Reason], scopes: list[Scope] | None = None) -> Iterator[tuple[int, Spans]]:
         """Each thread whose doing idled a GPU for these reasons, and when. Once for each GPU and reason."""
         for reason in reasons:
-            for scope in self.scopes:
+            for scope in scopes or self.scopes:
                 spans = scope.timeline.ledger.pieces[reason].clip(scope.window)
                 calls = self.call_of(scope, reason, spans.tag.astype(np.int64))
                 for thread, rows in groups(at_calls(self.trace.calls, "thread", calls, NO_THREAD)):

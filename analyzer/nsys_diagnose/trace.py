@@ -151,6 +151,8 @@ class Trace:
     """GPU page faults: start_ns, end_ns, gpu."""
     metrics: pl.DataFrame
     """Samples: start_ns, gpu, metric (sm_active, occupancy, tensor_active, dram_read, dram_write, clock_hz), value."""
+    partial: bool
+    """Whether only the events around a chosen window were read."""
     capture_ns: int | None
     began_utc_ns: int | None
     stacks: Stacks

@@ -126,7 +126,7 @@ def batch(
         "devices": texts(devices),
         "data_patterns": texts(data_patterns),
         "collective_patterns": texts(collective_patterns),
-        "job": asdict(Job(gpu_hour_price=gpu_hour_price)),
+        "job": asdict(Job(gpu_hour_price=None if gpu_hour_price is None else float(gpu_hour_price))),
     }
     # A mistake in an option is one error now, not one for each profile.
     parse_selection(window, step_marker, options["devices"])

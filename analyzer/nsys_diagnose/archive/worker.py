@@ -58,7 +58,7 @@ def run_task(task: dict[str, Any]) -> dict[str, Any]:
         # A file that could not be opened may open next time; one that is not a profile will not become one.
         passing = (
             isinstance(error, OutputError)
-            or isinstance(error.__cause__, OSError)
+            or isinstance(error.__cause__, OSError | MemoryError)
             or not Path(task["paths"][0]).exists()
         )
         needs_tool = any(

@@ -56,7 +56,9 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
         )
         with progress(quiet) as stage:
             from nsys_diagnose.api import diagnose
+            from nsys_diagnose.report.page import warm_up
 
+            warm_up()
             diagnosis = diagnose(*inputs, what_if=options["what_if"], progress=stage, **arguments)
             stage("Writing the report")
             write_views(diagnosis, options)

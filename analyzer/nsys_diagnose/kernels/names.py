@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-_ANONYMOUS = re.compile(r"(\(anonymous namespace\)|<?unnamed>)::")
+_ANONYMOUS = re.compile(r"(\(anonymous namespace\)|(?<!\w)<unnamed>|unnamed>)::")
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*\b(?!::[A-Za-z])")  # but not a namespace
 # Wrappers whose own name says nothing: the operation is in their template arguments.
 _GENERIC = re.compile(

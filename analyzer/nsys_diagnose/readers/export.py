@@ -7,6 +7,7 @@ from enum import IntEnum
 import polars as pl
 
 from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.budget import Stretch
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
 from nsys_diagnose.trace import THREADS_PER_PID
 
@@ -35,6 +36,15 @@ def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
     return chunk
 
 
+def usable_times() -> pl.Expr:
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    return (
+        start.is_between(-MAX_TIME_NS, MAX_TIME_NS)
+        & (end - start).is_between(0, MAX_EVENT_NS)
+        & ((start != 0) | (end != 0))
+    )
+
+
 def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
     """Classify an Enum column, once for each distinct name."""
     assert isinstance(names.dtype, pl.Enum)
@@ -46,7 +56,7 @@ def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
     """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
     if frame.select((pl.col("start_ns").diff() > 0).all()).item():
         return frame.rechunk()
-    frame = frame.sort("start_ns")
+    frame = frame.rechunk() if frame["start_ns"].is_sorted() else frame.sort("start_ns")
     tied = pl.col("start_ns").diff().eq(0).fill_null(False)
     rows = frame.select(pl.arg_where(tied | tied.shift(-1, fill_value=False))).to_series()
     if rows.is_empty():
@@ -58,15 +68,21 @@ def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
 
 
 class Export:
-    def __init__(self, file: Tables) -> None:
+    def __init__(self, file: Tables, stretch: Stretch | None) -> None:
         if "StringIds" not in file.tables:
             raise InputError(
                 f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
                 "make one with: nsys export --type sqlite REPORT.nsys-rep"
             )
-        self.file = file
+        self.file, self.stretch = file, stretch
         self.dropped_rows: Counter[str] = Counter()
         self._strings = file.read("StringIds", {"id": ("id", pl.Int64), "text": ("value", pl.String)}).drop_nulls()
+
+    def within(self, table: str) -> str | None:
+        """The condition that limits a table of events to the stretch being read."""
+        if self.stretch is None or not {"start", "end"} <= self.file.columns(table):
+            return None
+        return self.stretch.condition(whole_events=table.endswith("RUNTIME"))
 
     def events(
         self,
@@ -81,16 +97,9 @@ class Export:
         present = self.file.columns(table)
         if present and (missing := [columns[name][0] for name in required if columns[name][0] not in present]):
             raise InputError(f"{self.file.path}: the table {table} has no column {missing[0]}; {EXPORT_AGAIN}")
-        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)))
-        start, end = pl.col("start_ns"), pl.col("end_ns")
-        usable = frame.select(
-            pl.all_horizontal(
-                *(pl.col(name).is_not_null() for name in required),
-                start.is_between(-MAX_TIME_NS, MAX_TIME_NS),
-                (end - start).is_between(0, MAX_EVENT_NS),
-                (start != 0) | (end != 0),
-            ).fill_null(False)
-        ).to_series()
+        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)), self.within(table))
+        complete = (pl.col(name).is_not_null() for name in required)
+        usable = frame.select(pl.all_horizontal(*complete, usable_times()).fill_null(False)).to_series()
         if dropped := frame.height - int(usable.sum()):
             self.dropped_rows[table] += dropped
             return frame.filter(usable)

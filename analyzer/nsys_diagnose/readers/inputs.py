@@ -1,6 +1,7 @@
 """Recognise input files by their content, and read each with its reader."""
 
 import hashlib
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from nsys_diagnose import units
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.readers import unpack
+from nsys_diagnose.readers.budget import Stretch
 from nsys_diagnose.readers.formats import Format, format_of, is_json
 from nsys_diagnose.readers.ncu import to_profiles
 from nsys_diagnose.readers.ncu_csv import read_csv
@@ -42,17 +44,18 @@ def shown_name(path: Path) -> str:
     return "".join(char if char.isprintable() else "?" for char in name)
 
 
-def _fingerprint(path: Path) -> tuple[int, str]:
+def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
     """Size and SHA-256: of a file, or of a folder's tables one after another in name order."""
     digest, size_bytes = hashlib.sha256(), 0
     for part in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
         with part.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
+            while not abandoned.is_set() and (block := file.read(unpack.BLOCK_BYTES)):
+                digest.update(block)
             size_bytes += file.tell()
     return size_bytes, digest.hexdigest()
 
 
-def _read(path: Path, loaded: Loaded, scratch: ExitStack) -> str:
+def _read(path: Path, loaded: Loaded, scratch: ExitStack, asked: Stretch | None) -> str:
     plain, kind = path, format_of(path)
     if kind in unpack.CODECS:
         plain = unpack.decompress(path, kind, scratch)
@@ -60,7 +63,9 @@ def _read(path: Path, loaded: Loaded, scratch: ExitStack) -> str:
     if kind == Format.NSYS_REPORT:
         plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
     if kind in (Format.SQLITE, Format.PARQUET):
-        loaded.traces.append(read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)))
+        loaded.traces.append(
+            read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain), asked)
+        )
         return "trace"
     if kind not in (Format.TEXT, Format.NCU_REPORT):
         raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: nsys export --type sqlite")
@@ -78,15 +83,17 @@ def _unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror or error}; check the path and its permissions")
 
 
-def load(paths: Iterable[Path], scratch: ExitStack) -> Loaded:
+def load(paths: Iterable[Path], scratch: ExitStack, asked: Stretch | None) -> Loaded:
     """Unpacked copies live until `scratch` closes, because call stacks are read from them on demand."""
     loaded = Loaded()
-    with ThreadPoolExecutor(1) as hasher:
+    abandoned = threading.Event()
+    with ThreadPoolExecutor(1) as hasher, ExitStack() as leaving:
+        leaving.callback(abandoned.set)  # so that a refusal or Ctrl-C need not wait for the hash
         for path in paths:
             try:
                 format_of(path)  # before hashing, which would wait for ever on a pipe
-                fingerprint = hasher.submit(_fingerprint, path)
-                kind = _read(path, loaded, scratch)
+                fingerprint = hasher.submit(_fingerprint, path, abandoned)
+                kind = _read(path, loaded, scratch, asked)
                 size_bytes, sha256 = fingerprint.result()
             except OSError as error:
                 raise _unreadable(path, error) from error

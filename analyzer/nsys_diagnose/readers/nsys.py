@@ -5,6 +5,7 @@ import re
 import polars as pl
 
 from nsys_diagnose.readers import nsys_device, nsys_host
+from nsys_diagnose.readers.budget import Stretch, stretch_to_read
 from nsys_diagnose.readers.export import Export, in_time_order
 from nsys_diagnose.readers.nsys_gpus import identify_gpus, read_ranks
 from nsys_diagnose.readers.nsys_metrics import read_metrics
@@ -23,8 +24,8 @@ def _number(export: Export, table: str, column: str) -> int | None:
     return int(values[0]) if len(values) and values[0] > 0 else None
 
 
-def read_trace(tables: Tables) -> Trace:
-    export = Export(tables)
+def read_trace(tables: Tables, asked: Stretch | None = None) -> Trace:
+    export = Export(tables, stretch_to_read(tables, asked))
     ops = nsys_device.read_ops(export)
     ranges, thread_names = nsys_host.read_nvtx(export)
     gpus, users = identify_gpus(export, ops.select("pid", "ordinal").unique(), read_ranks(export, thread_names))
@@ -52,7 +53,8 @@ def read_trace(tables: Tables) -> Trace:
         metrics=read_metrics(
             export, {gpu.export_id: index for index, gpu in enumerate(gpus) if gpu.export_id is not None}
         ),
-        capture_ns=_number(export, "ANALYSIS_DETAILS", "duration"),
+        partial=export.stretch is not None,
+        capture_ns=None if export.stretch else _number(export, "ANALYSIS_DETAILS", "duration"),
         began_utc_ns=_number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
         stacks=ExportStacks(export),
         dropped_rows=dict(export.dropped_rows),

@@ -92,7 +92,7 @@ def read_faults(export: Export) -> pl.DataFrame:
 def read_stream_refs(export: Export) -> pl.DataFrame:
     columns: Columns = {**_PLACE, "event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
     tables = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
-    refs = pl.concat(export.file.read(table, columns, unpack_ids) for table in tables)
+    refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in tables)
     # 0 and the largest 32-bit value both stand for "none".
     return refs.drop_nulls("correlation").with_columns(
         pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use")

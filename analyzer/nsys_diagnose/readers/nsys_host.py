@@ -5,7 +5,6 @@ import polars as pl
 from nsys_diagnose import patterns
 from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.export import (
-    MAX_EVENT_NS,
     THREAD,
     TIMES,
     UNNAMED,
@@ -14,6 +13,7 @@ from nsys_diagnose.readers.export import (
     kinds_of,
     public_text,
     unpack_ids,
+    usable_times,
 )
 from nsys_diagnose.readers.tables import Columns
 from nsys_diagnose.trace import THREADS_PER_PID
@@ -51,34 +51,66 @@ def read_calls(export: Export) -> pl.DataFrame:
     return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
 
 
+def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
+    """For each row its place in a table of the distinct names, which has name, label and operator.
+
+    Millions of ranges share few names, so the work on text is done once for each name.
+    """
+    own = rows.select(pl.col("text").drop_nulls().unique())
+    own = own.select(
+        key=-1 - pl.col("text").to_physical().cast(pl.Int64), name=public_text(pl.col("text").cast(pl.String))
+    )
+    interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
+    names = pl.concat([pl.DataFrame({"key": [-(2**62)], "name": [UNNAMED]}), own, interned])
+    plain = pl.col("plain")
+    names = names.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
+    names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
+    names = names.with_columns(
+        label=pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain),  # a counter is what varies
+        operator=pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"),
+    )
+    key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
+    places = pl.int_range(names.height, dtype=pl.UInt32, eager=True)
+    place = rows.select(key.replace_strict(names["key"], places, default=0, return_dtype=pl.UInt32)).to_series()
+    return place, names.with_columns(pl.col("label").cast(pl.Enum(names["label"].unique().sort())))
+
+
 def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The ranges, and the names that the program gave its threads."""
     columns: Columns = {
         **TIMES,
         **THREAD,
-        "type": ("eventType", pl.Int32),
+        "type": ("eventType", pl.Int16),
         "text": ("text", pl.String),
-        "id": ("textId", pl.Int64),
+        "id": ("textId", pl.Int32),
         "domain": ("domainId", pl.Int64),
     }
-    rows = export.file.read("NVTX_EVENTS", columns, unpack_ids)
-    rows = rows.join(export.texts(rows["id"]), on="id", how="left", suffix="_interned", maintain_order="left")
-    rows = rows.with_columns(name=pl.coalesce(public_text(pl.col("text")), "text_interned", pl.lit(UNNAMED)))
+    texts = pl.Categorical(pl.Categories.random())
     # A range still open when the capture ended has no end. That is normal, so it is not counted as dropped.
-    closed = rows.filter(pl.col("type").is_in(_NVTX_RANGE_TYPES)).drop_nulls(["start_ns", "end_ns", "thread"])
-    ranges = closed.filter((pl.col("end_ns") - pl.col("start_ns")).is_between(0, MAX_EVENT_NS))
-    if dropped := closed.height - ranges.height:
+    closed = pl.col("type").is_in(_NVTX_RANGE_TYPES) & pl.all_horizontal(pl.col(*TIMES, "thread").is_not_null())
+
+    def shape(chunk: pl.DataFrame) -> pl.DataFrame:
+        chunk = unpack_ids(chunk).filter(closed | (pl.col("type") == _NVTX_THREAD_NAME))
+        return chunk.with_columns(pl.col("text").cast(texts), pl.col("domain").fill_null(0) != 0, closed=closed).drop(
+            "type"
+        )
+
+    within = export.within("NVTX_EVENTS")
+    rows = export.file.read("NVTX_EVENTS", columns, shape, within and f'"end" IS NULL OR {within}')
+    place, names = _range_names(export, rows)
+    rows = rows.drop("text", "id").with_columns(place=place)
+    threads = rows.filter(~pl.col("closed"))
+    ranges = rows.filter("closed", usable_times()).drop("closed")
+    if dropped := rows.height - threads.height - ranges.height:
         export.dropped_rows["NVTX_EVENTS"] += dropped
-    plain = pl.col("plain")
-    ranges = ranges.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
-    ranges = ranges.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
-    # A number is a counter only if it varies.
-    label = pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain)
-    library = (pl.col("domain").fill_null(0) != 0) | pl.col("name").str.contains(
-        f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"
+    del rows, place
+    rank = names["name"].rank("dense")  # ties must not depend on how the file numbers its strings
+    ranges = in_time_order(ranges.with_columns(rank=rank.gather(ranges["place"])), "thread", "rank")
+    found = names.select("name", "label", "operator")[ranges["place"]]
+    ranges = ranges.select(
+        *TIMES, "thread", found["name"], found["label"], library=pl.col("domain") | found["operator"]
     )
-    ranges = ranges.select(*TIMES, "thread", "name", label=label, library=library)
-    return in_time_order(ranges, "thread", "name"), rows.filter(type=_NVTX_THREAD_NAME).select("thread", "name")
+    return ranges, threads.select("thread", name=names["name"].gather(threads["place"]))
 
 
 def _named_events(export: Export, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:

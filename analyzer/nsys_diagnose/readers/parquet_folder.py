@@ -46,6 +46,17 @@ class ParquetFolder:
             raise self._damaged(table, error) from error
         return typed(chunk, columns)
 
+    def count(self, table: str, where: str | None = None) -> int:
+        try:
+            rows = (
+                self._scan(table).filter(pl.sql_expr(where) if where else True)
+                if self.columns(table)
+                else pl.LazyFrame()
+            )
+            return int(rows.select(pl.len()).collect().item())
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise self._damaged(table, error) from error
+
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         return shape(self._select(table, columns, pl.sql_expr(where) if where else pl.lit(True)))
 

@@ -1,6 +1,7 @@
 """Read-only, columnar access to an SQLite file that may be damaged or not what it claims."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,12 @@ import adbc_driver_manager
 import adbc_driver_sqlite
 import polars as pl
 import pyarrow as pa
-import sqlite_utils
 
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
 HEADER_BYTES = 100
+MIN_ROW_BYTES = 16
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
@@ -40,14 +41,19 @@ class SqliteFile:
 
     def __init__(self, path: Path, shown: Path) -> None:
         _check_whole(path, shown)
-        self.path = shown
+        self.path, self._size_bytes = shown, path.stat().st_size
         self._columns: dict[str, frozenset[str]] = {}
         # `immutable` keeps SQLite from leaving -wal and -shm files beside the input.
         self._uri = path.resolve().as_uri() + "?mode=ro&immutable=1"
         with self._connection() as connection:
-            database = sqlite_utils.Database(connection, execute_plugins=False)
-            self.tables = frozenset(database.table_names())
-            self.views = frozenset(database.view_names())
+            listed = connection.execute(
+                "SELECT name, type, sql FROM sqlite_master WHERE type IN ('table', 'view')"
+            ).fetchall()
+        # Reading a view or a virtual table runs code of the file's choosing, which need never end.
+        self._computed = frozenset(
+            name for name, kind, sql in listed if kind == "view" or not re.match(r"\s*CREATE\s+TABLE", str(sql), re.I)
+        )
+        self.tables = frozenset(name for name, _, _ in listed) - self._computed
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -59,16 +65,26 @@ class SqliteFile:
             raise InputError(f"{self.path} is damaged ({error}); {EXPORT_AGAIN}") from error
 
     def columns(self, table: str) -> frozenset[str]:
-        if table in self.views:
+        if table in self._computed:
             raise InputError(f"{self.path} has a view in place of the table {table}; {EXPORT_AGAIN}")
         if table not in self.tables:
             return frozenset()
         if table not in self._columns:
             with self._connection() as connection:
-                self._columns[table] = frozenset(
-                    sqlite_utils.Database(connection, execute_plugins=False)[table].columns_dict
-                )
+                self._columns[table] = frozenset(row[1] for row in connection.execute(f'PRAGMA table_info("{table}")'))
         return self._columns[table]
+
+    def count(self, table: str, where: str | None = None) -> int:
+        if not self.columns(table):
+            return 0
+        with self._connection() as connection:
+            # Exports number their rows without holes, so the ends give the count with no scan. Damaged ones may not.
+            low, high = (
+                connection.execute(f'SELECT {end}(rowid) FROM "{table}"').fetchone()[0] or 0 for end in ("min", "max")
+            )
+            if where is None and (high - low) * MIN_ROW_BYTES <= self._size_bytes:
+                return int(high - low + 1)
+            return int(connection.execute(f'SELECT count(*) FROM "{table}" WHERE {where or 1}').fetchone()[0])
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         ranges = self._row_ranges(table) if self.columns(table) else []

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -84,6 +85,11 @@ def environment_for_html() -> jinja2.Environment:
     environment.filters |= FILTERS | {"with_code": _with_code}
     environment.globals |= {"words": words}
     return environment
+
+
+def warm_up() -> None:
+    """Pack plotly.js in the background, on a core that the analysis leaves free much of the time."""
+    threading.Thread(target=plotly_js, daemon=True).start()
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:

@@ -68,6 +68,9 @@ def warnings(study: Study) -> tuple[DataWarning, ...]:
                 f"{silent} of the {study.trace.file_count} traces hold no GPU work, and are left out.",
             )
         )
+    if study.trace.partial:
+        message = "Only the chosen window and 5 s on each side were read, so the time before and after it is not whole."
+        found.append(("partial_read", message))
     if study.may_hide_mpi:
         message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
         found.append(("untraced_communication", f"{message} Capture with --trace=cuda,mpi."))

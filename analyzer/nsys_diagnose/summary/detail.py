@@ -1,6 +1,6 @@
 """Event-level excerpts of the timeline, small enough to embed in a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from nsys_diagnose.rules.evidence import INSTANCES, longest
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
 from nsys_diagnose.timeline.ledger import BUSY_KINDS, Ledger
+from nsys_diagnose.timeline.nesting import Nest
 from nsys_diagnose.timeline.windows import Scope
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind
 
@@ -23,6 +24,7 @@ EVIDENCE_EVENTS = 1_000
 MAX_OVERVIEWS = 8  # GPUs
 MAX_THREADS = 4
 MAX_STREAMS = 6
+MAX_RANGES_PER_EVENT = 50  # beyond this many times a lane's cap, ranges too short to see are not even merged
 MAX_NVTX_DEPTH = 3
 ZOOMED_FINDINGS = 4
 MIN_CONTEXT_NS = 100_000  # around a short gap, enough to show the launches on either side
@@ -84,10 +86,8 @@ def evidence_id(finding_id: str, number: int) -> str:
 def _overlapping(frame: pl.DataFrame, span: Span) -> pl.DataFrame:
     before = frame[: int(np.searchsorted(column(frame, "start_ns"), span.end_ns))]
     reaching = column(before, "end_ns") > span.start_ns
-    if not reaching.any():
-        return before.clear()
-    first = int(np.argmax(reaching))
-    return before[first:] if reaching[first:].all() else before[first:].filter(reaching[first:])
+    # Gathering a few rows is quick, but a whole run must be sliced rather than copied.
+    return before if reaching.all() else before[np.flatnonzero(reaching)]
 
 
 def _events(frame: pl.DataFrame, style: pl.Expr, text: pl.Expr) -> list[Event]:
@@ -115,10 +115,15 @@ def _busiest(keys: Ints, count: int) -> list[tuple[int, Ints]]:
 
 
 def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
-    nest = study.timeline.threads.nest(thread)
+    ranges = _overlapping(study.trace.ranges, span)
+    wanted = column(ranges, "thread") == thread
+    if thinned := wanted.sum() > MAX_RANGES_PER_EVENT * cap:
+        wanted &= column(ranges, "end_ns") - column(ranges, "start_ns") >= span.length_ns // (
+            MAX_RANGES_PER_EVENT * cap
+        )
+    nest = Nest(ranges[np.flatnonzero(wanted)])
     start_ns, end_ns = column(nest.ranges, "start_ns"), column(nest.ranges, "end_ns")
-    rows = np.flatnonzero((start_ns < span.end_ns) & (end_ns > span.start_ns))
-    levels = [rows[own] for _, own in groups(nest.depth[rows])]
+    levels = [rows for _, rows in groups(nest.depth)]
     # Of the ranges that fill the whole view, only the innermost is news.
     filling = sum(
         len(own) == 1 and start_ns[own[0]] <= span.start_ns and end_ns[own[0]] >= span.end_ns for own in levels
@@ -130,7 +135,7 @@ def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
         lane.events[:] = [
             own._replace(text=study.names.range(own.text)) if own.style == "nvtx" else own for own in lane.events
         ]
-    return lanes
+    return [replace(lane, note="The shortest NVTX ranges are left out.") if thinned else lane for lane in lanes]
 
 
 def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lane]:

@@ -1,6 +1,7 @@
 """Totals by device, kernel, kind of transfer and NVTX range."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -8,8 +9,8 @@ import polars as pl
 from nsys_diagnose.causes import BUSY_REASONS, IDLE_REASONS, Reason
 from nsys_diagnose.result import Device, NvtxRange, Transfer
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Span, among, column, groups
-from nsys_diagnose.timeline.launches import at_calls
+from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
+from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.ledger import Ledger
 from nsys_diagnose.timeline.transfers import DURATION_NS
 from nsys_diagnose.trace import KERNEL_KINDS, OpKind
@@ -83,50 +84,68 @@ def transfers(study: Study) -> tuple[Transfer, ...]:
 
 def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:
     """A range inside another of the same name would count its time twice."""
-    reach_ns = pl.col("end_ns").cum_max().shift().over("thread", "label")
+    reach_ns = pl.col("end_ns").cum_max().shift().over("label")
     return ranges.filter(reach_ns.is_null() | (pl.col("end_ns") > reach_ns))
+
+
+class _Team(NamedTuple):
+    """What the threads that share a stream did to one GPU."""
+
+    late: Spans
+    launch_ns: Ints
+    launched_ns: Ints
+    """Before each launch, and after the last: the duration of all operations launched so far."""
+
+
+def _teams(study: Study) -> defaultdict[int, list[_Team]]:
+    """By thread."""
+    calls, found = study.trace.calls, defaultdict(list)
+    leads = {thread: team[0] for team in study.timeline.threads.teams for thread in team}
+    for scope in study.scopes:
+        late = defaultdict(list)
+        for thread, spans in study.host_time(_HOST_LATE, [scope]):
+            late[leads[thread]].append(spans)
+        ops = scope.ops.select("call", time_ns=DURATION_NS).filter(pl.col("call") != NO_CALL)
+        ops = ops if ops["call"].is_sorted() else ops.sort("call")
+        lead = calls["thread"].gather(ops["call"]).replace(leads).to_numpy()
+        rows_of = dict(groups(lead))
+        for own_lead in late.keys() | rows_of.keys():
+            rows = rows_of.get(own_lead, np.empty(0, dtype=np.int64))
+            launch_ns = column(calls, "start_ns")[column(ops, "call")[rows]]
+            team = _Team(Spans.merge(late[own_lead]), launch_ns, np.append(0, np.cumsum(column(ops, "time_ns")[rows])))
+            for thread in study.timeline.threads.team(own_lead):
+                found[thread].append(team)
+    return found
+
+
+def _range_totals(ranges: pl.DataFrame, teams: list[_Team], window: Span) -> pl.DataFrame:
+    """`ranges` are one thread's."""
+    start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
+    gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
+    for team in teams:
+        idle_ns += team.late.covered_between(start_ns, end_ns)
+        gpu_ns += team.launched_ns[np.searchsorted(team.launch_ns, end_ns)]
+        gpu_ns -= team.launched_ns[np.searchsorted(team.launch_ns, start_ns)]
+    times = {"host_ns": np.clip(end_ns, *window) - np.clip(start_ns, *window), "gpu_ns": gpu_ns, "idle_ns": idle_ns}
+    rows = (
+        ranges.select("label", "library")
+        .hstack(pl.DataFrame(times))
+        .filter((pl.col("host_ns") > 0) | (pl.col("gpu_ns") > 0))
+    )
+    return rows.group_by("label").agg(pl.len(), pl.col(*times).sum(), pl.col("library").all())
 
 
 def nvtx_ranges(study: Study) -> tuple[NvtxRange, ...]:
     if not study.scopes or study.trace.ranges.is_empty():
         return ()
-    teams = {thread: team[0] for team in study.timeline.threads.teams for thread in team}
-    ranges = _outermost(study.trace.ranges.select("start_ns", "end_ns", "thread", "label", "library"))
-    start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
-    rows_of = dict(groups(column(ranges.select(pl.col("thread").replace(teams)), "thread")))
-    gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
-
-    late = defaultdict(list)
-    for thread, spans in study.host_time(_HOST_LATE):
-        late[teams[thread]].append(spans)
-    for team, parts in late.items():
-        if (rows := rows_of.get(team)) is not None:
-            idle_ns[rows] += sum(spans.covered_between(start_ns[rows], end_ns[rows]) for spans in parts)
-    for scope in study.scopes:
-        ops = scope.ops
-        call, time_ns = column(ops, "call"), column(ops, "end_ns") - column(ops, "start_ns")
-        for thread, own in groups(at_calls(study.trace.calls, "thread", call, -1)):
-            if (rows := rows_of.get(teams.get(thread, thread))) is not None:
-                own = own[np.argsort(call[own], kind="stable")]
-                launch_ns, sums_ns = (
-                    column(study.trace.calls, "start_ns")[call[own]],
-                    np.append(0, np.cumsum(time_ns[own])),
-                )
-                gpu_ns[rows] += (
-                    sums_ns[np.searchsorted(launch_ns, end_ns[rows])]
-                    - sums_ns[np.searchsorted(launch_ns, start_ns[rows])]
-                )
-
-    low_ns, high_ns = (
-        min(scope.window.start_ns for scope in study.scopes),
-        max(scope.window.end_ns for scope in study.scopes),
-    )
-    host_ns = np.clip(end_ns, low_ns, high_ns) - np.clip(start_ns, low_ns, high_ns)
+    window = Span(min(own.window.start_ns for own in study.scopes), max(own.window.end_ns for own in study.scopes))
+    teams, ranges = _teams(study), study.trace.ranges.select("start_ns", "end_ns", "thread", "label", "library")
     totals = (
-        ranges.with_columns(host_ns=pl.Series(host_ns), gpu_ns=pl.Series(gpu_ns), idle_ns=pl.Series(idle_ns))
-        .filter((pl.col("host_ns") > 0) | (pl.col("gpu_ns") > 0))
+        pl.concat(
+            _range_totals(_outermost(own), teams[own["thread"][0]], window) for own in ranges.partition_by("thread")
+        )
         .group_by("label")
-        .agg(pl.len(), pl.col("host_ns", "gpu_ns", "idle_ns").sum(), pl.col("library").all())
+        .agg(pl.col("len", "host_ns", "gpu_ns", "idle_ns").sum(), pl.col("library").all())
         .sort(
             "library", pl.col("gpu_ns") + pl.col("idle_ns"), "host_ns", "label", descending=[False, True, True, False]
         )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 NO_TAG = -1
+LARGE, FEW_KEYS = 100_000, 12
 FOREVER_NS = 2**62 + 2**60  # later than any time that a reader accepts
 
 
@@ -42,6 +43,9 @@ def groups(keys: NDArray[Any]) -> list[tuple[int, Ints]]:
         return []
     if keys.min() == keys.max():
         return [(int(keys[0]), np.arange(len(keys)))]
+    # Threads and streams are few, and for a few keys comparing is quicker than sorting.
+    if len(keys) >= LARGE and len(distinct := pl.Series(keys).unique().sort()) <= FEW_KEYS:
+        return [(key, np.flatnonzero(keys == key)) for key in distinct]
     order = np.argsort(keys, kind="stable")
     return [(int(keys[rows[0]]), rows) for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)]
 

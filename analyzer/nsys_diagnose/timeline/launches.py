@@ -8,16 +8,25 @@ from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind, Trace
 
 NO_CALL = -1
 MIN_LOST_COPIES = 3
+DENSE_RATIO = 16  # ids for each recorded call, up to which a table of all ids is worth its memory
 
 
 def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> Ints:
     """The row of `calls` for each process and correlation id, or NO_CALL."""
-    if calls.is_empty():
+    if calls.is_empty() or not len(pid):
         return np.full(len(pid), NO_CALL)
     keys = (column(calls, "thread") // THREADS_PER_PID << 32) | column(calls, "correlation")
+    wanted = (pid.astype(np.int64) << 32) | correlation
+    low, high = int(keys.min()), int(keys.max())
+    if high - low < DENSE_RATIO * len(keys):  # one process numbers its calls closely, so a table beats a search
+        table = np.full(high - low + 2, NO_CALL, dtype=np.int32)
+        table[keys - low] = np.arange(len(keys), dtype=np.int32)
+        wanted -= low
+        wanted[(wanted < 0) | (wanted > high - low) | (correlation == 0)] = -1
+        rows: Ints = table[wanted].astype(np.int64)
+        return rows
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
-    wanted = (pid.astype(np.int64) << 32) | correlation
     found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
     return np.where((keys[found] == wanted) & (correlation != 0), order[found], NO_CALL)
 

@@ -32,9 +32,9 @@ def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) 
 
 
 def _joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    if isinstance(frames[0].schema.get("name"), pl.Enum):
-        names = pl.Enum(sorted({name for frame in frames for name in frame["name"].unique()}))
-        frames = [frame.with_columns(pl.col("name").cast(pl.String).cast(names)) for frame in frames]
+    for key in [key for key in ("name", "label") if isinstance(frames[0].schema.get(key), pl.Enum)]:
+        names = pl.Enum(sorted({name for frame in frames for name in frame[key].unique()}))
+        frames = [frame.with_columns(pl.col(key).cast(pl.String).cast(names)) for frame in frames]
     joined = pl.concat(frames)
     return (joined.sort("start_ns", maintain_order=True) if "start_ns" in joined.columns else joined).rechunk()
 

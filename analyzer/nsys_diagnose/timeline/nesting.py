@@ -5,9 +5,11 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.errors import InputError
 from nsys_diagnose.timeline.intervals import Ints, Spans, column
 
 NO_RANGE = -1
+MAX_DEPTH = 10_000  # real programs reach a few dozen; the searches here take a round for each level
 
 
 class Nest:
@@ -16,6 +18,9 @@ class Nest:
     def __init__(self, ranges: pl.DataFrame) -> None:
         self.ranges = ranges.rechunk()
         self._start_ns, self._end_ns = column(self.ranges, "start_ns"), column(self.ranges, "end_ns")
+        open_ranges = np.arange(ranges.height) - np.searchsorted(np.sort(self._end_ns), self._start_ns, "right")
+        if open_ranges.max(initial=0) >= MAX_DEPTH:
+            raise InputError(f"a thread has over {MAX_DEPTH:,} NVTX ranges open at once; pop each range that is pushed")
         # The parent is the nearest earlier range that ends no sooner. Pointer jumping finds all at once.
         self._parent = np.arange(ranges.height) - 1
         unsure = np.arange(1, ranges.height)
@@ -32,14 +37,6 @@ class Nest:
             found[unsure] = self._parent[found[unsure]]
             unsure = unsure[found[unsure] != NO_RANGE]
         return found
-
-    def path_at(self, time_ns: int) -> list[str]:
-        """Names from the outermost range to the innermost."""
-        row, names = int(self.innermost_at(np.array([time_ns]))[0]), []
-        while row != NO_RANGE:
-            names.append(self.ranges["name"][row])
-            row = int(self._parent[row])
-        return names[::-1]
 
     @cached_property
     def depth(self) -> Ints:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Ints, Spans, groups
+from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.nesting import NO_RANGE, Nest
 from nsys_diagnose.trace import Trace
@@ -19,7 +19,7 @@ class Threads:
 
     def __init__(self, trace: Trace, ops: pl.DataFrame) -> None:
         self._ranges = trace.ranges
-        self._nests: dict[tuple[int, bool], Nest] = {}
+        self._nests: dict[int, Nest] = {}
         launches = ops.select("pid", "stream", "call").filter(pl.col("call") != NO_CALL)
         launches = launches.with_columns(thread=trace.calls["thread"].gather(launches["call"]))
         usual = (
@@ -39,24 +39,27 @@ class Threads:
         """`thread`, then its team-mates."""
         return [thread, *(mate for mate in self._team_of.get(thread, ()) if mate != thread)]
 
-    def nest(self, thread: int, *, library: bool = True) -> Nest:
-        """Without `library`, only the program's own ranges."""
-        if (thread, library) not in self._nests:
-            self._nests[thread, library] = Nest(self._ranges.filter(~pl.col("library") | library, thread=thread))
-        return self._nests[thread, library]
+    def nest(self, thread: int) -> Nest:
+        """The program's own ranges."""
+        if thread not in self._nests:
+            self._nests[thread] = Nest(self._ranges.filter(~pl.col("library"), thread=thread))
+        return self._nests[thread]
 
     def path_at(self, thread: int, time_ns: int) -> list[str]:
-        return next((path for mate in self.team(thread) if (path := self.nest(mate).path_at(time_ns))), [])
+        """The names of all ranges around a moment, from the outermost in."""
+        begun = int(np.searchsorted(column(self._ranges, "start_ns"), time_ns, "right"))
+        around = self._ranges[np.flatnonzero(column(self._ranges, "end_ns")[:begun] > time_ns)]
+        return next((path for mate in self.team(thread) if (path := around.filter(thread=mate)["name"].to_list())), [])
 
     def labels_at(self, thread: Ints, times_ns: Ints) -> pl.Series:
         """The innermost of the program's own ranges at each thread and time, or null."""
         labels = pl.repeat(None, len(times_ns), dtype=pl.String, eager=True)
         for own_thread, rows in groups(thread):
             for mate in self.team(own_thread):
-                nest = self.nest(mate, library=False)
+                nest = self.nest(mate)
                 found = nest.innermost_at(times_ns[rows])
                 if (inside := found != NO_RANGE).any():
-                    labels = labels.scatter(rows[inside], nest.ranges["label"].gather(found[inside]))
+                    labels = labels.scatter(rows[inside], nest.ranges["label"].gather(found[inside]).cast(pl.String))
                     rows = rows[~inside]
         return labels
 
@@ -64,7 +67,7 @@ class Threads:
         """How `spans` of a thread's time divide among the innermost of the program's own ranges."""
         found: Counter[str] = Counter()
         for mate in self.team(thread):
-            nest = self.nest(mate, library=False)
+            nest = self.nest(mate)
             if len(pieces := nest.flat & spans):
                 time_ns = np.bincount(pieces.tag, pieces.length_ns, nest.ranges.height).astype(np.int64)
                 totals = nest.ranges.select("label", time_ns=pl.Series(time_ns)).group_by("label").sum()

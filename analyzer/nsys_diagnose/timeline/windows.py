@@ -49,10 +49,10 @@ def listed(names: list[str]) -> str:
 
 def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
     """An exact name wins, then a name without its counter, then any name that holds the text."""
-    label = pl.col("label").str.to_lowercase()
+    label = pl.col("label").cast(pl.String)
     for wanted in (
-        (pl.col("name") == text) | (pl.col("label") == text),
-        label.str.strip_chars_end(" _#") == text.lower(),
+        (pl.col("name") == text) | (label == text),
+        label.str.to_lowercase().str.strip_chars_end(" _#") == text.lower(),
         pl.col("name").str.to_lowercase().str.contains(text.lower(), literal=True),
     ):
         if not (found := ranges.filter(wanted)).is_empty():

@@ -88,7 +88,10 @@ class State:
 
     def weights_ns(self, graph: Graph) -> Floats:
         work_ns = np.append(self.run_ns * self.exposed, 0.0)[column(graph.edges, "op")]  # NO_OP takes the 0
-        return np.where(self.enabled, work_ns + sum(self.parts.values()), -np.inf)
+        for part_ns in self.parts.values():
+            work_ns += part_ns
+        work_ns[~self.enabled] = -np.inf
+        return work_ns
 
 
 class Changer:

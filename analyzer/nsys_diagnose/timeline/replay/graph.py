@@ -1,5 +1,6 @@
 """Assemble a sample's dependency graph, and run it."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,13 +32,16 @@ class Graph:
     run_ns: Ints
     """How long that work took."""
     issue_node: Ints
+    coupled: bool
+    """Whether collectives tie the GPUs together."""
 
 
 def _anchors(sample: Sample, found: pl.DataFrame, origin_ns: int) -> pl.DataFrame:
     """What came before the sample is history: nothing starts sooner than it let."""
     ops = sample.ops
     start_ns = column(ops, "start_ns")
-    earliest_ns = np.array([sample.spans[gpu].start_ns for gpu in ops["gpu"]], dtype=np.int64)
+    starts_ns = {gpu: span.start_ns for gpu, span in sample.spans.items()}
+    earliest_ns = ops["gpu"].replace_strict(starts_ns, return_dtype=pl.Int64).to_numpy()
     free = np.ones(ops.height, dtype=np.bool_)
     targets = column(found, "target")
     free[targets[targets <= ops.height] - 1] = False
@@ -75,7 +79,7 @@ def build_graph(timeline: Timeline, sample: Sample) -> Graph:
     source, target = rank[column(found, "source")], rank[column(found, "target")]
     kept = np.flatnonzero(source < target)
     found = found[kept[np.argsort(target[kept], kind="stable")]]
-    return Graph(sample, found, node_ns, run_node, column(ops, "end_ns") - met_ns, host.issue_node)
+    return Graph(sample, found, node_ns, run_node, column(ops, "end_ns") - met_ns, host.issue_node, bool(len(members)))
 
 
 class Scheduler:
@@ -84,13 +88,20 @@ class Scheduler:
     def __init__(self, graph: Graph) -> None:
         self._sources, self._targets = graph.edges["source"].to_list(), graph.edges["target"].to_list()
         self._node_count = len(graph.node_ns)
+        self._known: dict[bytes, Floats] = {}
 
     def run(self, weights_ns: Floats) -> Floats:
         """Times since the origin. A weight of minus infinity takes its edge out."""
+        # Outlooks often agree on a fix, and the same fixes are asked about more than once.
+        key = hashlib.sha256(weights_ns.data).digest()
+        if key not in self._known:
+            self._known[key] = self._relax(weights_ns)
+        return self._known[key]
+
+    def _relax(self, weights_ns: Floats) -> Floats:
         times = [-np.inf] * self._node_count
         times[ORIGIN] = 0.0
-        for source, target, weight in zip(self._sources, self._targets, weights_ns.tolist(), strict=True):
-            time = times[source] + weight
-            if time > times[target]:
+        for source, target, weight in zip(self._sources, self._targets, weights_ns.data, strict=True):
+            if (time := times[source] + weight) > times[target]:
                 times[target] = time
-        return np.array(times)
+        return np.fromiter(times, np.float64, self._node_count)

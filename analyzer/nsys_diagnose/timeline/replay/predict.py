@@ -106,8 +106,16 @@ class Replay:
         return max(elapsed_ns, self._changer.floor_ns(state, lane.gpu))
 
     def _share(self, state: State, times_ns: Floats) -> float:
-        shares = [self._elapsed_ns(lane, state, times_ns) / lane.measured_ns for lane in self._lanes]
-        return max(float(np.average(shares, weights=[lane.weight for lane in self._lanes])), MIN_TIME_LEFT)
+        lanes = self._lanes
+        elapsed_ns = np.array([self._elapsed_ns(lane, state, times_ns) for lane in lanes])
+        start_ns, measured_ns = np.array([(lane.start_ns, lane.measured_ns) for lane in lanes]).T
+        in_step = all(lane.closing is not None for lane in lanes) and np.ptp(start_ns) < measured_ns.min()
+        if in_step and self._graph.coupled:
+            # Ranks that wait for a straggler begin a step before it does. That head start is no part of the pace.
+            share = ((start_ns + elapsed_ns).max() - start_ns.max()) / ((start_ns + measured_ns).max() - start_ns.max())
+        else:
+            share = np.average(elapsed_ns / measured_ns, weights=[lane.weight for lane in lanes])
+        return max(float(share), MIN_TIME_LEFT)
 
     def time_left(self, fixes: tuple[Fix, ...], outlook: Outlook = EXPECTED) -> float:
         """The time after the fixes, as a share of the unchanged replay's, so that the model's bias cancels."""

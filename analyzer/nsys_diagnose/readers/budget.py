@@ -1,0 +1,71 @@
+"""Refuse a trace that cannot fit in memory before reading it, and read only a chosen window of a large one."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from nsys_diagnose import units
+from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.tables import Tables
+
+MAX_EVENTS = 10**9  # rows are numbered in 31 bits
+PARTIAL_FROM_EVENTS = 5_000_000  # a smaller trace is read whole, so that the report also shows what lies around
+MARGIN_NS = 5 * units.SECOND  # on each side of a window, for launches made before it and gaps that reach across
+
+# Bytes at the peak of an analysis for each row, measured with benchmarks/speed.py.
+_ROW_BYTES = {
+    **{f"CUPTI_ACTIVITY_KIND_{kind}": 200 for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE")},
+    "CUPTI_ACTIVITY_KIND_RUNTIME": 60,
+    "NVTX_EVENTS": 130,
+    "OSRT_API": 40,
+}
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Stretch(NamedTuple):
+    """Times between which events are read. None leaves that side open."""
+
+    start_ns: int | None
+    end_ns: int | None
+
+    def condition(self, whole_events: bool = False) -> str:
+        """With `whole_events`, only those that lie wholly inside: a launch is kept only with its operation."""
+        first, last = ('"start"', '"end"') if whole_events else ('"end"', '"start"')
+        low = [] if self.start_ns is None else [f"{first} >= {max(self.start_ns - MARGIN_NS, -(2**62))}"]
+        high = [] if self.end_ns is None else [f"{last} <= {min(self.end_ns + MARGIN_NS, 2**62)}"]
+        return " AND ".join([*low, *high]) or "1 = 1"
+
+
+def free_memory_bytes() -> int:
+    """The least of what the machine, a container and `ulimit` allow."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if sys.platform != "win32":
+        import resource
+
+        limits += [
+            limit for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA) if (limit := resource.getrlimit(kind)[0]) > 0
+        ]
+    return min(limits)
+
+
+def stretch_to_read(tables: Tables, asked: Stretch | None) -> Stretch | None:
+    """None for the whole trace. Raises `InputError` if that, or the stretch, is too large."""
+    counts = {table: tables.count(table) for table in _ROW_BYTES}
+    stretch = asked if sum(counts.values()) >= PARTIAL_FROM_EVENTS else None
+    if stretch:
+        timed = [table for table in _ROW_BYTES if {"start", "end"} <= tables.columns(table)]
+        counts = {table: tables.count(table, stretch.condition()) for table in timed}
+    advice = f"choose a {'shorter' if stretch else 'part with'} --window START:END, as in 10s:20s"
+    if (events := sum(counts.values())) > MAX_EVENTS:
+        raise InputError(f"{tables.path} has {events:,} events, over the limit of {MAX_EVENTS:,}; {advice}")
+    needed_bytes, free_bytes = sum(count * _ROW_BYTES[table] for table, count in counts.items()), free_memory_bytes()
+    if needed_bytes > free_bytes:
+        sizes = f"about {units.size(needed_bytes)} of memory, and {units.size(free_bytes)} is free"
+        raise InputError(f"{tables.path} needs {sizes}; {advice}") from MemoryError()
+    return stretch
