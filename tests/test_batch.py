@@ -83,6 +83,12 @@ def test_ncu_files_go_with_their_trace(archive, tmp_path):
     assert [(item.name, item.paths[1].name) for item in together] == [("data-stall/run.sqlite", "run-counters.csv")]
 
 
+def test_a_report_its_export_and_a_packed_copy_are_one_profile(tmp_path):
+    for name in ("a.nsys-rep", "a.sqlite", "a.sqlite.gz", "b.nsys-rep"):
+        (tmp_path / name).touch()
+    assert [item.name for item in find_items([tmp_path], tmp_path / "out")] == ["a.sqlite", "b.nsys-rep"]
+
+
 def test_the_index_links_filters_and_keeps_names_as_text(clean, show):
     with show((clean[1] / "index.html").read_text(encoding="utf-8")) as page:
         assert serious_violations(page) == []

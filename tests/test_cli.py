@@ -82,6 +82,7 @@ def test_bad_input_gets_one_line_and_leaves_the_old_report(command, tmp_path, ma
         (["-o", "in.sqlite"], "is an input"),
         (["--json", "link"], "is an input"),
         (["-o", "other.sqlite"], "holds a profile"),
+        (["-o", "prof.csv"], "holds a profile"),
         (["-o", "x", "--json", "./x"], "two outputs"),
         (["-o", "missing/x.html"], "does not exist"),
         (["-o", "."], "is a folder"),
@@ -91,6 +92,7 @@ def test_bad_input_gets_one_line_and_leaves_the_old_report(command, tmp_path, ma
 def test_a_bad_output_is_refused(command, tmp_path, arguments, words):
     for name in ("in.sqlite", "other.sqlite"):
         shutil.copy(GOOD, tmp_path / name)
+    shutil.copy(GOOD.with_suffix(".ncu.csv"), tmp_path / "prof.csv")
     (tmp_path / "link").symlink_to("in.sqlite")
     refused(command("in.sqlite", *arguments), words)
     assert (tmp_path / "in.sqlite").read_bytes() == GOOD.read_bytes()

@@ -41,7 +41,7 @@ def test_noise_is_not_a_change(simulated):
     comparisons = [compare(one, other) for one, other in zip(runs[::2], runs[1::2], strict=True)]
 
     assert max(abs(own.speedup.expected - 1) for own in comparisons) > 0.03
-    assert sum(own.outcome == "unchanged" for own in comparisons) >= 5
+    assert sum(own.outcome in ("unchanged", "inconclusive") for own in comparisons) >= 5
 
 
 def test_a_doubled_batch_is_no_regression(simulated):
@@ -146,3 +146,29 @@ def test_own_patterns_name_data_loading_and_collectives(trace):
     trace.kernel(2100, 2110, 2210)
     ledger_ns = trace.diagnose(data_patterns=r"^pull shard \d", collective_patterns=["^ring_"]).devices[0].ledger_ns
     assert (ledger_ns["data_stall"], ledger_ns["communication"]) == (1_000_000, 100_000)
+
+
+def test_one_huge_stall_does_not_hide_in_its_own_noise(simulated):
+    baseline = simulated(Workload())
+    stalled = simulated(
+        Workload(checkpoint_every=9, checkpoint_ns=1000 * MS), gate=Gate(baseline=baseline, max_regression=0.05)
+    )
+    assert compare(baseline, stalled).outcome == "inconclusive"
+    assert "slower than the baseline" in stalled.gate.failures[0]
+
+
+def test_a_baseline_from_another_gpu_checks_nothing():
+    baseline = diagnose(HEALTHY)
+    baseline = replace(baseline, devices=(replace(baseline.devices[0], name="Other"),))
+    assert "another model" in diagnose(HEALTHY, gate=Gate(baseline=baseline, max_regression=0.05)).gate.failures[0]
+
+
+def test_a_finding_that_went_out_of_sight_is_not_resolved(simulated):
+    comparison = compare(simulated(Workload()), simulated(Workload(graph=True, graph_nodes=False)))
+    assert {own.id: own.status for own in comparison.findings}["no-tensor-cores"] == "not_checkable"
+    assert (comparison.prediction, comparison.caveats[0][:18]) == (None, "After: CUDA graphs")
+
+
+def test_batch_refuses_to_pretend_that_it_redacts(command, tmp_path):
+    (tmp_path / "s.toml").write_text("redact = true")
+    assert "cannot redact" in command("batch", HEALTHY, "-o", "out", "--config", "s.toml").stderr

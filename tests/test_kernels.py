@@ -260,3 +260,16 @@ def test_the_roofline_is_drawn_for_each_level(show):
             page.select_option("#roofline-level", level)
             page.wait_for_selector(f"#roofline-chart[data-level={level}]")
             assert page.locator("#roofline-chart .scatterlayer .point").count() == 14
+
+
+def test_a_trace_of_tensor_activity_is_not_use_of_tensor_cores(trace):
+    content = one_launch(
+        *speed_of_light(60, 40, 5), ["SM: Pipe Tensor Cycles Active", "%", "0.03"], name="naive_matmul"
+    )
+    diagnosis = with_profile(loop(trace, "naive_matmul"), content)
+    assert (diagnosis.kernels[0].tensor_cores, diagnosis.findings[0].id) == (False, "no-tensor-cores")
+
+
+def test_the_sm_s_figure_alone_does_not_show_a_compute_bound(trace):
+    content = one_launch(["Duration", "ms", "1"], ["Compute (SM) Throughput", "%", "97"], name="work")
+    assert with_profile(loop(trace), content).kernels[0].counters.bound is None

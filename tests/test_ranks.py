@@ -68,3 +68,8 @@ def test_unrelated_traces_are_pointed_to_batch(tmp_path):
 def test_a_rank_with_no_gpu_work_is_not_counted_as_idle(tmp_path, trace):
     diagnosis = diagnose(trace.write(), *files(Workload(ranks=2), tmp_path))
     assert ([device.rank for device in diagnosis.devices], codes(diagnosis)) == ([0, 1], {"rank_without_gpu_work"})
+
+
+def test_waiting_for_a_slow_rank_is_not_blamed_on_the_link(simulated):
+    first = simulated(Workload(ranks=4, straggler=1, straggler_slowness=2)).findings[0]
+    assert (first.title, first.speedup.method) == ("Make the ranks arrive together", "ceiling")

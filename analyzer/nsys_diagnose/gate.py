@@ -10,6 +10,7 @@ from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.errors import OptionError
 
 if TYPE_CHECKING:
+    from nsys_diagnose.comparison.result import Comparison
     from nsys_diagnose.result import Diagnosis, GateResult
 
 
@@ -53,27 +54,33 @@ def _share_failures(gate: Gate, diagnosis: "Diagnosis") -> Iterator[str]:
             yield f"The share of {LABELS[cause]} is {_exact(share)}, over the limit of {_exact(limit)}."
 
 
-def _time_failures(gate: Gate, diagnosis: "Diagnosis", baseline: "Diagnosis | None") -> Iterator[str]:
-    from nsys_diagnose.comparison.runs import compare_results
-
-    if gate.max_step_ns is not None:
-        if diagnosis.steps is None:
-            yield "The step time cannot be checked: no steps were found. Give --step-marker."
-        elif diagnosis.steps.mean_ns > gate.max_step_ns:
-            step, limit = units.duration(diagnosis.steps.mean_ns), units.duration(gate.max_step_ns)
-            yield f"A step takes {step}, over the limit of {limit}."
-    if baseline is not None and gate.max_regression is not None:
-        comparison = compare_results(baseline, diagnosis)
-        if (speedup := comparison.speedup) is None:
-            yield f"The baseline cannot be checked. {comparison.summary}"
-        # Noise must not fail a build: the slowdown has to be over the limit, and beyond doubt a slowdown.
-        elif (slowdown := 1 / speedup.expected - 1) > gate.max_regression and speedup.high < 1:
-            limit = _exact(gate.max_regression)
-            yield f"The run is {_exact(slowdown)} slower than the baseline, over the limit of {limit}."
+def _step_failures(gate: Gate, diagnosis: "Diagnosis") -> Iterator[str]:
+    if gate.max_step_ns is None:
+        return
+    if diagnosis.steps is None:
+        yield "The step time cannot be checked: no steps were found. Give --step-marker."
+    elif diagnosis.steps.mean_ns > gate.max_step_ns:
+        step, limit = units.duration(diagnosis.steps.mean_ns), units.duration(gate.max_step_ns)
+        yield f"A step takes {step}, over the limit of {limit}."
 
 
-def judge(gate: Gate, diagnosis: "Diagnosis", baseline: "Diagnosis | None") -> "GateResult":
+def _baseline_failures(limit: float, comparison: "Comparison") -> Iterator[str]:
+    if (speedup := comparison.speedup) is None:
+        yield f"The baseline cannot be checked. {comparison.summary}"
+    elif set(comparison.before.gpus) != set(comparison.after.gpus):
+        yield "The baseline cannot be checked: it ran on another model of GPU."
+    elif (slowdown := 1 / speedup.expected - 1) > limit:
+        doubt = "" if speedup.high < 1 else " Its steps vary enough for that to be noise: capture more of them."
+        yield f"The run is {_exact(slowdown)} slower than the baseline, over the limit of {_exact(limit)}.{doubt}"
+
+
+def judge(gate: Gate, diagnosis: "Diagnosis", comparison: "Comparison | None") -> "GateResult":
+    """`comparison` is of the baseline with this run."""
     from nsys_diagnose.result import GateResult
 
-    failures = (*_share_failures(gate, diagnosis), *_time_failures(gate, diagnosis, baseline))
-    return GateResult(passed=not failures, failures=failures)
+    failures = [*_share_failures(gate, diagnosis), *_step_failures(gate, diagnosis)]
+    notes: tuple[str, ...] = ()
+    if comparison and gate.max_regression is not None:
+        failures += _baseline_failures(gate.max_regression, comparison)
+        notes = (f"Against the baseline: {comparison.summary}", *comparison.caveats)
+    return GateResult(passed=not failures, failures=tuple(failures), notes=notes)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nsys_diagnose.errors import OutputError
-from nsys_diagnose.readers.formats import MAGIC
+from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, is_ncu_text
 
 # Nobody means to replace a profile with a report, even one that this run does not read.
 _PROFILE_HEADS = tuple(MAGIC)
@@ -18,7 +18,8 @@ def _same(one: Path, other: Path) -> bool:
 
 def _holds_profile(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(64).startswith(_PROFILE_HEADS)
+        head = file.read(SNIFF_BYTES)
+    return head.startswith(_PROFILE_HEADS) or is_ncu_text(head)
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -418,6 +418,7 @@ class DataWarning:
 class GateResult:
     passed: bool
     failures: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

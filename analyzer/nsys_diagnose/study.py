@@ -15,6 +15,7 @@ from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.naming import Names
 from nsys_diagnose.timeline.build import Timeline
+from nsys_diagnose.timeline.collectives import last_arrivals
 from nsys_diagnose.timeline.host import NO_THREAD
 from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
 from nsys_diagnose.timeline.launches import at_calls
@@ -204,3 +205,19 @@ class Study:
         return (
             len(processes) > 1 and self.trace.mpi_calls.is_empty() and suspect and not self.time_ns(Cause.COMMUNICATION)
         )
+
+    @cached_property
+    def meetings(self) -> pl.DataFrame:
+        """The window's collectives, with `met_ns` (when the last partner came) and `late` (its GPU); null if unmatched."""
+        wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call")
+        ops = pl.concat(
+            gpu.ops.select(wanted).filter(kind=int(OpKind.COLLECTIVE)) for gpu in self.timeline.gpus
+        ).rechunk()
+        rows, last = last_arrivals(ops)
+        partner = pl.repeat(None, ops.height, dtype=pl.Int64, eager=True).scatter(rows, last)
+        ops = ops.with_columns(met_ns=ops["start_ns"].gather(partner), late=ops["gpu"].gather(partner))
+        inside = [
+            (pl.col("gpu") == scope.timeline.index) & pl.col("start_ns").is_between(*scope.window, "left")
+            for scope in self.scopes
+        ]
+        return ops.filter(pl.any_horizontal(inside))

@@ -53,5 +53,5 @@ CREATE TABLE "profiles" (
    "warnings" TEXT,
    "signature" TEXT
 );
-INSERT INTO "profiles" VALUES('simulated-healthy-edce4c0b82','simulated-healthy.sqlite','/profiles/simulated-healthy.sqlite','ok',NULL,'reports/simulated-healthy-edce4c0b82.html','524e6c1a6f9679739ec2fbc0030cb1862fa4ff9e90392783e5048fa286f74684','gpu_bound','Simulated A100-SXM4-40GB',1,147522359,12293530,9042720,0.0056,1.0653,NULL,'Move matrix work to the tensor cores','','298151a6f0e18ec07245dc5cb57bdcefdc766accdddb7a67b4cf192732fd8333');
+INSERT INTO "profiles" VALUES('simulated-healthy-edce4c0b82','simulated-healthy.sqlite','/profiles/simulated-healthy.sqlite','ok',NULL,'reports/simulated-healthy-edce4c0b82.html','524e6c1a6f9679739ec2fbc0030cb1862fa4ff9e90392783e5048fa286f74684','gpu_bound','Simulated A100-SXM4-40GB',1,147522359,12293530,9042720,0.0056,1.0653,NULL,'Move matrix work to the tensor cores','','d542cc016cd36c8688659dd063b979454e5b77da1caf6d4ab46298893ba61706');
 COMMIT;

@@ -36,6 +36,7 @@ _INDEX_FILES = ("index.html", "profiles.csv", "profiles.parquet")
 class BatchResult:
     index: Path
     analysed: int
+    """In this run, with or without success."""
     skipped: int
     """Unchanged since an earlier run."""
     failures: dict[str, str]

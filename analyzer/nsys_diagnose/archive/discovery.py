@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.readers.formats import MAGIC, Format, is_parquet_export
-from nsys_diagnose.readers.text import decode
+from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, Format, is_ncu_text, is_parquet_export
 
 CATALOGUE_NAME = "catalogue.sqlite"
-SNIFF_BYTES = 256 * 1024  # program output can precede an ncu table by hundreds of lines
 MAX_STEM_CHARS = 60
 
 _PACKED = r"(\.(gz|xz|zst|zstd))?$"
@@ -20,7 +18,6 @@ _PACKED = r"(\.(gz|xz|zst|zstd))?$"
 _TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep){_PACKED}", re.I)
 _NCU_NAME = re.compile(rf"(\.ncu-rep|ncu[^/]*\.csv){_PACKED}", re.I)
 _SUFFIXES = re.compile(rf"\.(sqlite3?|db|nsys-rep|qdrep|ncu-rep|csv){_PACKED}", re.I)
-_NCU_TEXT = re.compile(r'^"?(ID|Process ID)"?[,;\t].*Kernel Name|^ID,\d+\s*$|^==PROF==', re.M)
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,19 @@ def _role(path: Path) -> str | None:
     kind = next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
     if kind == Format.NSYS_REPORT or (kind == Format.SQLITE and (b"StringIds" in head or path.suffix == ".db")):
         return "trace"
-    return "ncu" if kind == Format.NCU_REPORT or (kind is None and _NCU_TEXT.search(decode(head))) else None
+    return "ncu" if kind == Format.NCU_REPORT or (kind is None and is_ncu_text(head)) else None
 
 
 def _one_form_each(paths: list[Path]) -> list[Path]:
-    """A report and its export are one profile, and the export is the quicker to read."""
-    exported = {_stem(path) for path in paths if not re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)}
-    return [
-        path for path in paths if _stem(path) not in exported or not re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)
-    ]
+    """A report, its export and a compressed copy are one profile: take the form that is quickest to read."""
+
+    def slowness(path: Path) -> tuple[bool, bool]:
+        return bool(re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)), bool(
+            re.search(r"\.(gz|xz|zst|zstd)$", path.name)
+        )
+
+    quickest = {_stem(path): slowness(path) for path in sorted(paths, key=slowness, reverse=True)}
+    return [path for path in paths if slowness(path) == quickest[_stem(path)]]
 
 
 def _grouped(traces: list[Path], counters: list[Path]) -> Iterator[tuple[Path, ...]]:

@@ -51,9 +51,7 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
             click.echo(f"Failed: {name}: {reason}", err=True)
         if not quiet:
             total = units.count(result.analysed + result.skipped, "profile")
-            click.echo(
-                f"{total}: {result.analysed:,} analysed, {result.skipped:,} unchanged, {len(result.failures):,} failed."
-            )
+            click.echo(f"{total}, of which {len(result.failures):,} failed; {result.skipped:,} had not changed.")
             print_path("Index", result.index)
     if result.failures:
         sys.exit(EXIT_FAILED)

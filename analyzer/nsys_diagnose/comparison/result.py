@@ -5,6 +5,8 @@ from typing import Literal
 
 from nsys_diagnose.result import SCHEMA_VERSION, Input, Result, Speedup
 
+Outcome = Literal["faster", "slower", "unchanged", "inconclusive", "not_comparable"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
@@ -30,7 +32,7 @@ class Change:
 class FindingChange:
     id: str
     title: str
-    status: Literal["resolved", "remaining", "new"]
+    status: Literal["resolved", "remaining", "new", "not_checkable"]
     before_ns: int | None
     after_ns: int | None
 
@@ -51,7 +53,7 @@ class Comparison(Result):
     tool_version: str
     title: str | None
     ticket: str | None
-    outcome: Literal["faster", "slower", "unchanged", "not_comparable"]
+    outcome: Outcome
     summary: str
     speedup: Speedup | None
     """With a 95% interval for step-to-step noise. Null when the runs are not comparable."""

@@ -9,12 +9,13 @@ from nsys_diagnose import units
 from nsys_diagnose._version import __version__
 from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.comparison.noise import noise_of, ratio_margin
-from nsys_diagnose.comparison.result import Change, Comparison, FindingChange, Prediction, RunSummary
+from nsys_diagnose.comparison.result import Change, Comparison, FindingChange, Outcome, Prediction, RunSummary
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.naming import Names
 from nsys_diagnose.result import Diagnosis, Speedup
 
 MIN_CHANGE = 0.02  # two runs of one program differ by up to this, which their steps' spread does not show
+MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
 MIN_SHARED_KERNEL_TIME = 0.2  # runs that share less of their kernel time may be different programs
 ADDRESSED_SHARE = 0.25  # a finding that lost this much of its cost was worked on
 MAX_KERNELS = 200
@@ -77,6 +78,8 @@ def _redacted(*runs: Diagnosis) -> bool:
 
 def _caveats(before: _Run, after: _Run, has_spread: bool) -> Iterator[str]:
     one, other = before.diagnosis, after.diagnosis
+    for name, run in (("Before", one), ("After", other)):
+        yield from (f"{name}: {warning.message}" for warning in run.warnings)
     if not has_spread:
         yield "Each run gives a single measurement, so there is no interval. Repeat the runs to see the noise."
     if {device.name for device in one.devices} != {device.name for device in other.devices}:
@@ -107,11 +110,18 @@ def _kernel_changes(before: _Run, after: _Run, names: Names) -> tuple[Change, ..
 
 def _finding_changes(before: _Run, after: _Run) -> tuple[FindingChange, ...]:
     earlier, later = ({finding.id: finding for finding in run.diagnosis.findings} for run in (before, after))
+    blind = {check.id for run in (before, after) for check in run.diagnosis.checks if check.status == "not_checkable"}
+
+    def status(key: str) -> Literal["resolved", "remaining", "new", "not_checkable"]:
+        if key in earlier and key in later:
+            return "remaining"
+        return "not_checkable" if key in blind else "resolved" if key in earlier else "new"
+
     return tuple(
         FindingChange(
             id=key,
             title=finding.title,
-            status="new" if key not in earlier else "remaining" if key in later else "resolved",
+            status=status(key),
             before_ns=before.each(earlier[key].cost_ns) if key in earlier else None,
             after_ns=after.each(later[key].cost_ns) if key in later else None,
         )
@@ -121,7 +131,11 @@ def _finding_changes(before: _Run, after: _Run) -> tuple[FindingChange, ...]:
 
 def _prediction(before: Diagnosis, changes: tuple[FindingChange, ...]) -> Prediction | None:
     gains = {finding.id: finding.speedup for finding in before.findings if finding.speedup and finding.worth_fixing}
-    saved_ns = {own.id: (own.before_ns or 0) - (own.after_ns or 0) for own in changes if own.id in gains}
+    saved_ns = {
+        own.id: (own.before_ns or 0) - (own.after_ns or 0)
+        for own in changes
+        if own.id in gains and own.status != "not_checkable"
+    }
     cost_ns = {own.id: own.before_ns or 0 for own in changes}
     addressed = [key for key in saved_ns if saved_ns[key] >= ADDRESSED_SHARE * cost_ns[key] > 0]
     if not addressed:
@@ -137,10 +151,13 @@ def _prediction(before: Diagnosis, changes: tuple[FindingChange, ...]) -> Predic
     return Prediction(findings=tuple(keys), speedup=speedup, removed_share=round(removed, 4))
 
 
-def _outcome(
-    speedup: Speedup, causes: tuple[Change, ...], basis: str
-) -> tuple[Literal["faster", "slower", "unchanged"], str]:
+def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[Outcome, str]:
     ratio, what = speedup.expected, {"step": "A step", "item": "Throughput", "window": "The run"}[basis]
+    if speedup.low <= 1 <= speedup.high and max(ratio, 1 / ratio) > 1 + MAX_UNCHANGED:
+        return (
+            "inconclusive",
+            f"The steps vary too much to tell: the mean gives {units.factor(ratio)}. Capture more steps.",
+        )
     if speedup.low <= 1 <= speedup.high or max(ratio, 1 / ratio) < 1 + MIN_CHANGE:
         within = "" if ratio == 1 else f": {units.factor(ratio)} is within the noise"
         return "unchanged", f"{what} has not changed{within}."
@@ -217,6 +234,6 @@ def compare_results(
         causes=causes,
         kernels=_kernel_changes(before, after, names),
         findings=findings,
-        prediction=_prediction(earlier, findings),
+        prediction=_prediction(earlier, findings) if outcome in ("faster", "unchanged") else None,
         caveats=tuple(_caveats(before, after, has_spread)),
     )

@@ -30,6 +30,16 @@ def _tensor_type(profile: Profile, rates: dict[str, int]) -> str:
     return key if key in rates else "tensor_fp16"
 
 
+def on_tensor_cores(profile: Profile) -> bool | None:
+    """None if neither counters nor the name tell."""
+    named = families.uses_tensor_cores(profile.name)
+    if profile.tensor_counted:
+        return any(key.startswith("tensor") for key in profile.flops)
+    if profile.tensor_active is None:
+        return named
+    return profile.tensor_active >= MIN_TENSOR_ACTIVE or bool(named and profile.tensor_active)
+
+
 def completed(profile: Profile, gpu: Gpu | None) -> Profile:
     """With peaks from the architecture where the report lacks them, and tensor FLOPs estimated if not counted."""
     capability = profile.capability or (gpu.capability if gpu else None)
@@ -44,9 +54,8 @@ def completed(profile: Profile, gpu: Gpu | None) -> Profile:
         return profile
     peaks = {key: rate * sm_count * profile.clock_hz for key, rate in rates.items()}
     profile = replace(profile, peak_flops=peaks | profile.peak_flops)
-    active = profile.tensor_active or 0
-    matrix = families.family(profile.name) in families.MATRIX_FAMILIES
-    if profile.tensor_counted or not profile.duration_ns or not active or (active < MIN_TENSOR_ACTIVE and not matrix):
+    active = profile.tensor_active
+    if profile.tensor_counted or not profile.duration_ns or not active or not on_tensor_cores(profile):
         return profile
     key = _tensor_type(profile, rates)
     estimate = active * peaks[key] * profile.duration_ns / SECOND
@@ -83,15 +92,12 @@ def bound(profile: Profile) -> Bound | None:
     compute = max(known, default=None)
     memory = profile.speed_of_light.get("memory", max(levels.values(), default=None))
     if compute is None or memory is None:
-        # One side alone settles it only if that side is near its peak.
-        alone = (
-            Bound(COMPUTE, compute)
-            if compute
-            else Bound(max(levels, key=levels.__getitem__), memory)
-            if memory and levels
-            else None
+        # One side alone settles it only near its peak. The SM's own figure never does: loads keep it busy too.
+        level = max(levels, key=levels.__getitem__, default="memory")
+        alone = max(
+            Bound(COMPUTE, arithmetic_share(profile) or 0), Bound(level, memory or 0), key=lambda own: own.share
         )
-        return alone if alone and alone.share >= LATENCY_BELOW else None
+        return alone if alone.share >= LATENCY_BELOW else None
     if max(compute, memory) < LATENCY_BELOW:
         return Bound(LATENCY, max(compute, memory))
     if memory < compute - MEMORY_TIE or (arithmetic_share(profile) or 0) >= memory:

@@ -8,6 +8,7 @@ from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.text import decode
 
 HEAD_BYTES = 4096
+SNIFF_BYTES = 256 * 1024  # program output can precede an ncu table by hundreds of lines
 
 
 class Format(Enum):
@@ -32,11 +33,16 @@ MAGIC = {
     b"\x28\xb5\x2f\xfd": Format.ZSTD,
     b"PK\x03\x04": Format.ARCHIVE,
 }
+_NCU_TEXT = re.compile(r'^"?(ID|Process ID)"?[,;\t].*Kernel Name|^ID,\d+\s*$|^==PROF==', re.M)
 _TAR_MAGIC = slice(257, 262)
 
 
 def is_parquet_export(path: Path) -> bool:
     return (path / "StringIds.parquet").is_file()
+
+
+def is_ncu_text(head: bytes) -> bool:
+    return bool(_NCU_TEXT.search(decode(head)))
 
 
 def is_json(head: bytes) -> bool:

@@ -33,12 +33,14 @@ def print_summary(console: Console, diagnosis: Diagnosis) -> None:
                 Text(finding.assumption or ""),
             )
         console.print("", table, "", sep="")
+    for line in words.asked_for(diagnosis):
+        console.print(Text(line))
     if what_if := diagnosis.what_if:
         console.print(Text(f"What if {' and '.join(what_if.changes)}: {words.gain_in_full(what_if.speedup)}"))
         for change in what_if.without_effect:
             console.print(Text(f"Nothing in the window is affected by {change}."))
     if diagnosis.gate and diagnosis.gate.passed:
-        console.print("Gate passed.")
+        console.print(Text(" ".join(["Gate passed.", *diagnosis.gate.notes])))
     if not diagnosis.devices and not diagnosis.kernels and diagnosis.capture.command:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)
 

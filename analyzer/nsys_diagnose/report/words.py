@@ -155,3 +155,19 @@ def comparison_lines(comparison: Comparison) -> list[str]:
             f"For {titles}, {gain_in_full(prediction.speedup)} had been predicted; {removed} of that cost has gone."
         )
     return lines
+
+
+def asked_for(diagnosis: Diagnosis) -> list[str]:
+    """The figures that the user's own numbers were given for."""
+    if (ladder := diagnosis.utilisation) is None:
+        return []
+    wanted = {"mfu": {"flops-per-step", "parameters"}, "hfu": {"recompute"}, "mbu": {"weight-bytes"}}
+    lines = [
+        f"{rung.name}: {rung.how_to_get}."
+        if rung.value is None
+        else f"{rung.name} is {rung.value:.1%} of {rung.source}."
+        for rung in ladder.rungs
+        if wanted.get(rung.id, set()) & diagnosis.options.keys()
+    ]
+    cost = ladder.cost and ladder.cost.per_useful_hour
+    return [*lines, *([f"A useful GPU hour costs {units.money(cost)}."] if cost else [])]

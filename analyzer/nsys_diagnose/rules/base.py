@@ -29,6 +29,8 @@ class Draft:
     """None stands for a fact that this trace does not show."""
     frames: tuple[HotFrame, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    removable: float = 1.0
+    """With no `fixes`, the share of the cost that the change could take away."""
     assumption: str | None = None
     """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
 

@@ -1,14 +1,18 @@
 """Collectives, peer copies and MPI calls that no compute hides."""
 
+from dataclasses import replace
+
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework
 from nsys_diagnose.rules.evidence import breakdown, by_event, by_range
 from nsys_diagnose.study import PLAIN_CUDA, Study
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.transfers import DURATION_NS
 from nsys_diagnose.trace import OpKind
 
+MOSTLY = 0.5
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
 
 _OVERLAP = {
@@ -29,7 +33,38 @@ _SHRINK = (
 )
 
 
+def _waiting_ns(study: Study) -> int:
+    """Exposed time in collectives before the last rank had arrived."""
+    waits, total_ns = study.meetings.drop_nulls("met_ns").with_columns(end_ns="met_ns"), 0
+    for scope in study.scopes:
+        exposed = scope.timeline.ledger.pieces[Reason.COLLECTIVE].clip(scope.window)
+        total_ns += (exposed & Spans.cover(waits.filter(gpu=scope.timeline.index))).total_ns
+    return total_ns
+
+
+def _for_late_ranks(study: Study, draft: Draft, waiting_ns: int) -> Draft:
+    """Faster links do nothing for time spent waiting. Where another finding is the cause, the gain is that one's."""
+    idle_ns = max(study.time_ns(cause) for cause in (Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER))
+    elsewhere = idle_ns * (len(study.scopes) - 1) >= MOSTLY * waiting_ns
+    return replace(
+        draft,
+        title="Make the ranks arrive together",
+        facts=(fact("Waiting for the last rank", study.amount(waiting_ns)), *draft.facts),
+        actions=("Mend what holds up the late rank (see Across ranks), or share the work out more evenly.",),
+        fixes=(),
+        removable=waiting_ns / study.time_ns(Cause.COMMUNICATION),
+        assumption=None if elsewhere else "no rank waits for another",
+    )
+
+
 def _draft(study: Study) -> Draft:
+    draft, waiting_ns = _transfer_draft(study), _waiting_ns(study)
+    return (
+        _for_late_ranks(study, draft, waiting_ns) if waiting_ns > MOSTLY * study.time_ns(Cause.COMMUNICATION) else draft
+    )
+
+
+def _transfer_draft(study: Study) -> Draft:
     cost_ns, ops = study.time_ns(Cause.COMMUNICATION), study.ops(OpKind.COLLECTIVE, OpKind.PEER)
     times_ns = {
         study.short_names[name]: time_ns for name, time_ns in ops.group_by("name").agg(DURATION_NS.sum()).iter_rows()

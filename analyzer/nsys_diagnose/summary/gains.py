@@ -52,7 +52,7 @@ def _speedup(study: Study, found: Found) -> Speedup | None:
         return _replayed(study, found.draft.fixes)
     if found.draft.assumption is None:
         return None
-    removed = max((1 - 1 / fix.factor for fix in found.draft.fixes), default=1)
+    removed = max((1 - 1 / fix.factor for fix in found.draft.fixes), default=found.draft.removable)
     ceiling = round(1 / max(1 - removed * found.cost_ns / study.judged_ns, MIN_TIME_LEFT), DIGITS)
     return Speedup(expected=ceiling, low=1.0, high=ceiling, method="ceiling")
 

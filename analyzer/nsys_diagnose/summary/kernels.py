@@ -64,7 +64,6 @@ def kernels(study: Study) -> tuple[Kernel, ...]:
     found = []
     for (name, _), groups in by_name.items():
         main, profiled = groups[0], next((group.profile for group in groups if group.profiles), None)
-        counted = profiled and (profiled.tensor_counted or profiled.tensor_active is not None)
         found.append(
             Kernel(
                 name=study.short_names[name] if study.names.redact else name,
@@ -76,9 +75,7 @@ def kernels(study: Study) -> tuple[Kernel, ...]:
                 sm_fill=_short(main.sm_fill),
                 occupancy=_short(main.occupancy),
                 occupancy_limiters=limiters(main.block_limits, main.occupancy),
-                tensor_cores=any(key.startswith("tensor") for key in profiled.flops)
-                if profiled and counted
-                else families.uses_tensor_cores(name),
+                tensor_cores=roofline.on_tensor_cores(profiled) if profiled else families.uses_tensor_cores(name),
                 counters=_counters([own for group in groups for own in group.profiles], profiled) if profiled else None,
             )
         )

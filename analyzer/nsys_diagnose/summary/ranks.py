@@ -10,34 +10,19 @@ from nsys_diagnose.causes import LABELS, Cause, Reason
 from nsys_diagnose.result import Rank, Ranks, Straggler
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.alignment import Shift
-from nsys_diagnose.timeline.collectives import last_arrivals
 from nsys_diagnose.timeline.host import NO_THREAD
 from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.windows import Scope
-from nsys_diagnose.trace import OpKind
 
 MIN_WAIT_SHARE = 0.02  # of the window; less waiting than this is jitter
 STRAGGLER_SHARE = 0.6  # of all waiting must be for one GPU; otherwise the ranks take turns at being last
+EXPLAINED_SHARE = 0.4  # of the wait; a smaller excess is not what made the straggler late
 MOSTLY = 0.5
 
 
 def label(scope: Scope) -> str:
     gpu = scope.timeline.gpu
     return gpu.key.replace("gpu", "GPU ") if gpu.rank is None else f"rank {gpu.rank}"
-
-
-def _meetings(study: Study) -> pl.DataFrame:
-    """The window's collectives, with `met_ns` (when the last partner came) and `late` (its GPU); null if unmatched."""
-    wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call")
-    ops = pl.concat(gpu.ops.select(wanted).filter(kind=int(OpKind.COLLECTIVE)) for gpu in study.timeline.gpus).rechunk()
-    rows, last = last_arrivals(ops)
-    partner = pl.repeat(None, ops.height, dtype=pl.Int64, eager=True).scatter(rows, last)
-    ops = ops.with_columns(met_ns=ops["start_ns"].gather(partner), late=ops["gpu"].gather(partner))
-    inside = [
-        (pl.col("gpu") == scope.timeline.index) & pl.col("start_ns").is_between(*scope.window, "left")
-        for scope in study.scopes
-    ]
-    return ops.filter(pl.any_horizontal(inside))
 
 
 def _waits(meetings: pl.DataFrame) -> Spans:
@@ -86,8 +71,10 @@ def _held_up_by(study: Study, late: Scope, meetings: pl.DataFrame) -> Cause:
         for scope in study.scopes
     }
     own = shares.pop(gpu.index)
-    causes = [cause for cause in Cause if cause != Cause.COMMUNICATION]
-    return max(causes, key=lambda cause: own[cause] - float(np.median([other[cause] for other in shares.values()])))
+    others = {cause: float(np.median([other[cause] for other in shares.values()])) for cause in Cause}
+    main = max((cause for cause in Cause if cause != Cause.COMMUNICATION), key=lambda cause: own[cause] - others[cause])
+    explains = (own[main] - others[main]) * late.window.length_ns >= EXPLAINED_SHARE * awaited.total_ns
+    return main if explains else Cause.UNEXPLAINED
 
 
 def _straggler(study: Study, rows: list[Rank], meetings: pl.DataFrame) -> Straggler | None:
@@ -139,7 +126,7 @@ def _alignment(shifts: list[Shift]) -> str:
 def ranks(study: Study, shifts: list[Shift]) -> Ranks | None:
     if len(study.scopes) < 2:
         return None
-    meetings = _meetings(study)
+    meetings = study.meetings
     rows = [_rank(scope, meetings) for scope in study.scopes]
     straggler, collective_ns = _straggler(study, rows, meetings), sum(row.collective_ns for row in rows)
     shares = np.array(

@@ -9,6 +9,7 @@ from nsys_diagnose.job import Job
 from nsys_diagnose.kernels import families
 from nsys_diagnose.kernels.peaks import PRECISIONS, datasheet
 from nsys_diagnose.result import Cost, DataWarning, Rung, Utilisation
+from nsys_diagnose.rules.kernels import no_tensor_cores
 from nsys_diagnose.study import Study
 from nsys_diagnose.summary.gains import Gains
 from nsys_diagnose.summary.ladder import measured_rungs, rung
@@ -64,7 +65,7 @@ def _model_rungs(study: Study, job: Job) -> list[Rung]:
     mfu = flops / step_s / peak if flops and step_s and peak else None
     missing = (no_steps or peak_text) if flops else "give --flops-per-step, or --parameters and --tokens-per-step"
     if job.inference:
-        reading = "Decoding is bound by memory: judge it by MBU."
+        reading = "If this is decoding, which memory bounds, judge it by MBU."
     else:
         reading = (
             f"{'At or over' if (mfu or 0) >= HEALTHY_MFU else 'Under'} the 35 to 50% that is healthy for training."
@@ -118,10 +119,11 @@ def utilisation(study: Study, job: Job, gains: Gains) -> tuple[Utilisation | Non
     if gains.plan:
         speedup, kernel_time = gains.plan[-1].speedup.expected, study.replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
+        if any(step.finding == no_tensor_cores.RULE.id for step in gains.plan):
+            factors = {key: factor for key, factor in factors.items() if key not in _WORK_RUNGS}  # their peak changes
+        after = [(own.value or 0) * factors.get(own.id, 0) for own in rungs]
         rungs = [
-            replace(own, attainable=round(min(own.value * factors[own.id], 1), 4))
-            if own.value is not None and own.value <= 1 and own.id in factors
-            else own
-            for own in rungs
+            replace(own, attainable=round(value, 4)) if own.value and own.value <= value <= 1 else own
+            for own, value in zip(rungs, after, strict=True)
         ]
     return Utilisation(rungs=tuple(rungs), cost=_cost(study, job)), _warnings({own.id: own.value for own in rungs})

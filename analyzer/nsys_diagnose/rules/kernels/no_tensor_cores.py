@@ -12,10 +12,7 @@ def _judge(study: Study, group: Group) -> Loss | None:
     if group.family not in families.MATRIX_FAMILIES:
         return FINE
     profile, rates = group.profile, flops_per_clock(group.capability)
-    if profile and (profile.tensor_counted or profile.tensor_active is not None):
-        uses: bool | None = bool(profile.tensor_active) or any(key.startswith("tensor") for key in profile.flops)
-    else:
-        uses = families.uses_tensor_cores(group.name)
+    uses = roofline.on_tensor_cores(profile) if profile else families.uses_tensor_cores(group.name)
     if uses:
         return FINE
     if uses is None or not rates:

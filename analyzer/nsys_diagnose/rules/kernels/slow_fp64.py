@@ -18,6 +18,8 @@ def _judge(study: Study, group: Group) -> Loss | None:
     if not rates or not profile or (profile.fp64_active is None and "fp64" not in profile.flops):
         return None
     counted = roofline.arithmetic_share(profile) if roofline.main_precision(profile) == "fp64" else None
+    if profile.fp64_active is None and counted is None and profile.flops.get("fp64"):
+        return None  # there is FP64 work, but no peak to hold it against
     if (busy := profile.fp64_active or counted or 0) < MIN_PIPE_SHARE:
         return FINE
     memory = profile.speed_of_light.get("memory", roofline.level_share(profile, "dram")) or 0

@@ -1,0 +1,51 @@
+"""Time a whole command, and watch its memory."""
+
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+OURS = (sys.executable, "-m", "nsys_diagnose")
+SAMPLE_S = 0.02
+
+
+class Cost(NamedTuple):
+    wall_s: float
+    peak_bytes: int
+    """Resident, over the process and its children together."""
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:.3g} s, {self.peak_bytes / 1e9:.2f} GB"
+
+
+def _watch(process: psutil.Popen, peak_bytes: list[int]) -> None:
+    children: list[psutil.Process] = []
+    while process.returncode is None:
+        with suppress(psutil.Error):
+            if len(peak_bytes) % 25 == 1:  # listing children scans every process, which would slow what we measure
+                children = process.children(recursive=True)
+            peak_bytes.append(sum(own.memory_info().rss for own in (process, *children) if own.is_running()))
+        time.sleep(SAMPLE_S)
+
+
+def _once(command: Sequence[str | Path]) -> Cost:
+    began_s, peak_bytes = time.perf_counter(), [0]
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    threading.Thread(target=_watch, args=(process, peak_bytes), daemon=True).start()
+    _, errors = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"{command} failed: {errors[-500:]!r}")
+    return Cost(time.perf_counter() - began_s, max(peak_bytes))
+
+
+def measure(command: Sequence[str | Path], repeats: int = 1) -> Cost:
+    """The median time and the highest peak."""
+    costs = [_once(command) for _ in range(repeats)]
+    return Cost(statistics.median(cost.wall_s for cost in costs), max(cost.peak_bytes for cost in costs))

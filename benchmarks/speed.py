@@ -1,0 +1,40 @@
+"""The whole command, HTML included, beside NVIDIA's `nsys stats` and `nsys analyze` in one run.
+
+python -m benchmarks.speed [--nsys PATH] TRACE...
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks.measure import OURS, Cost, measure
+
+
+def _peer(nsys: str | None, tool: str, trace: Path, folder: Path, ours: Cost) -> str:
+    if nsys is None:
+        return "not run"
+    # These tools add tables and indexes to their input, so each gets a fresh copy.
+    cost = measure([nsys, tool, shutil.copyfile(trace, folder / "copy.sqlite")])
+    return f"{cost} ({cost.wall_s / ours.wall_s:.1f} times ours)"
+
+
+@click.command(help=__doc__)
+@click.argument("traces", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.option("--nsys", default=shutil.which("nsys"), help="Without it, the peers are not run.")
+@click.option("--repeats", default=3, show_default=True, help="Of our command; each peer runs once.")
+def main(traces: tuple[Path, ...], nsys: str | None, repeats: int) -> None:
+    click.echo("| Input | nsys-diagnose | Report | `nsys stats` | `nsys analyze` |\n|---|---|---|---|---|")
+    click.echo(f"| `--help` | {measure([*OURS, '--help'], repeats)} | | | |")
+    for trace in traces:
+        with tempfile.TemporaryDirectory() as name:
+            report = Path(name) / "report.html"
+            ours = measure([*OURS, trace, "-o", report], repeats)
+            peers = " | ".join(_peer(nsys, tool, trace, Path(name), ours) for tool in ("stats", "analyze"))
+            size_mb, report_mb = trace.stat().st_size / 1e6, report.stat().st_size / 1e6
+            click.echo(f"| {trace.name}, {size_mb:,.0f} MB | {ours} | {report_mb:.1f} MB | {peers} |")
+
+
+if __name__ == "__main__":
+    main()

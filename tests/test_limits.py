@@ -1,0 +1,130 @@
+"""Damage, limits, and conditions that must leave nothing behind."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from benchmarks.fuzz import case
+from builders import codes
+from conftest import sample
+from nsys_diagnose import InputError, diagnose
+from nsys_diagnose.readers import budget, ncu_csv
+from sample_traces.simulator.recording import KERNEL
+from test_cli import refused
+
+resource = pytest.importorskip("resource", reason="these tests set POSIX limits")
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_damage_ends_in_a_sound_report_or_a_clear_refusal(seed, tmp_path):
+    assert case(seed, tmp_path) in ("reported", "warned", "refused")
+
+
+def capped(**limits):
+    def apply():
+        for name, value in limits.items():
+            resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (value, value))
+
+    return apply
+
+
+def test_a_trace_too_large_for_memory_gets_advice_and_not_a_kill(trace, command):
+    trace.kernel(0, 10, 20)
+    with closing(sqlite3.connect(trace.write())) as database, database:
+        many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 11000000) SELECT i FROM n"
+        database.execute(f"INSERT INTO {KERNEL} (start) {many}")
+    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "choose a part with --window")
+    trace.path.unlink()
+
+
+def test_an_endless_view_is_refused_without_running_it(trace, command):
+    with closing(sqlite3.connect(trace.write())) as database:
+        database.execute(
+            f"CREATE VIEW {KERNEL} AS WITH RECURSIVE n(start) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT * FROM n"
+        )
+    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "a view in place of")
+
+
+def test_ranges_nested_past_the_limit_are_refused(trace, command):
+    trace.kernel(0, 10, 20)
+    trace.kernel(900, 910, 920)
+    for depth in range(20_000):
+        trace.range("push", -depth, 1000 + depth)
+    refused(command(trace.write(), "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "NVTX ranges open at once")
+
+
+def test_limits_on_events_csv_size_and_name_length(trace, monkeypatch):
+    trace.kernel(0, 10, 20, "k" * 100_000)
+    assert len(trace.diagnose().kernels[0].name) == 8000
+
+    monkeypatch.setattr(budget, "MAX_EVENTS", 1)
+    with pytest.raises(InputError, match="over the limit"):
+        trace.diagnose()
+    monkeypatch.setattr(ncu_csv, "MAX_CSV_BYTES", 100)
+    with pytest.raises(InputError, match="export fewer launches"):
+        diagnose(sample("data-stall").with_suffix(".ncu.csv"))
+
+
+def test_a_window_of_a_large_trace_is_read_alone_with_the_same_result(monkeypatch):
+    whole = diagnose(sample("data-stall"), window="0.4s:0.6s")
+    monkeypatch.setattr(budget, "PARTIAL_FROM_EVENTS", 1)
+    monkeypatch.setattr(budget, "MARGIN_NS", 100_000_000)
+    monkeypatch.setattr(budget, "MAX_EVENTS", 1500)
+    part = diagnose(sample("data-stall"), window="0.4s:0.6s")
+
+    assert (part.devices[0].ledger_ns, part.steps) == (whole.devices[0].ledger_ns, whole.steps)
+    assert codes(part) == {"partial_read"}
+    with pytest.raises(InputError, match="over the limit"):
+        diagnose(sample("data-stall"))
+
+
+def test_a_full_disk_leaves_the_old_report_and_no_temporary_file(command, tmp_path):
+    (tmp_path / "report.html").write_text("earlier")
+    refused(command(sample("healthy"), "-q", "--json", "r.json", preexec_fn=capped(FSIZE=500_000)), "cannot write")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("report.html", "earlier")]
+
+
+def test_a_read_only_folder_can_be_read_but_not_written(tmp_path, monkeypatch):
+    from nsys_diagnose import OutputError
+    from nsys_diagnose.outputs import check_outputs
+
+    (tmp_path / "t").write_bytes(sample("healthy").read_bytes())
+    tmp_path.chmod(0o555)
+    if os.geteuid() == 0:  # root may write anywhere, so the refusal is imitated
+        monkeypatch.setattr(os, "access", lambda *_: False)
+    assert diagnose(tmp_path / "t").verdict.bottleneck == "gpu_bound"
+    with pytest.raises(OutputError, match="permission denied"):
+        check_outputs([tmp_path / "report.html"], [])
+    assert [path.name for path in tmp_path.iterdir()] == ["t"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("moment", ["nsys_diagnose.api.build_timeline", "pathlib.Path.replace"])
+def test_an_interruption_leaves_no_output_and_no_temporary_file(tmp_path, how, moment):
+    import gzip
+
+    (tmp_path / "in.gz").write_bytes(gzip.compress(sample("healthy").read_bytes()))
+    script = (
+        "import signal; from unittest.mock import patch; from nsys_diagnose.cli import main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"with patch({moment!r}, lambda *_: signal.raise_signal({int(how)})): main()"
+    )
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script, "in.gz", "-q"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.gz"]
+
+
+def test_help_does_not_load_the_heavy_libraries():
+    script = (
+        "import sys, nsys_diagnose.cli; print([name for name in ('polars', 'numpy', 'pyarrow') if name in sys.modules])"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
