@@ -98,7 +98,7 @@ def diagnose(
         diagnosis = assemble(study, loaded, shifts, request, progress)
     if gate is None or gate == Gate():
         return diagnosis
-    judged = replace(diagnosis, gate=judge(gate, diagnosis, baseline and compare_results(baseline, diagnosis)))
+    judged = replace(diagnosis, gate=judge(gate, diagnosis, compare_results(baseline, diagnosis) if baseline else None))
     object.__setattr__(judged, "_detail", diagnosis._detail)
     return judged
 

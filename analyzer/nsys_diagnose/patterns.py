@@ -34,8 +34,10 @@ NOT_LOADER_RANGE = (
 )
 STEP_RANGE = r"(^|[^a-z])(train(ing)?|profiler|time|global|mini)?[ _]?(step|iter|iteration|batch)[^a-z]*$"
 STEP_PART_RANGE = rf"{LOADER_RANGE}|{NOT_LOADER_RANGE}|copy|micro"
-# These repeat inside one step, or within a library, whether or not the program has a loop.
-NOT_STEP_RANGE = r"::|layer|block|attention|attn|softmax|matmul|^nccl|^p?mpi[_:]|^cu(blas|dnn|fft)|^xla|^\[dali\]"
+# These repeat inside one step, within a library, or before each run, whether or not the program has a loop.
+NOT_STEP_RANGE = (
+    r"::|warm[ _-]?up|layer|block|attention|attn|softmax|matmul|^nccl|^p?mpi[_:]|^cu(blas|dnn|fft)|^xla|^\[dali\]"
+)
 SINGLE_PASS_RANGE = r"(^|[^a-z])(forward|backward|fwd|bwd|prefill)($|[^a-z])"
 PHASE_RANGE = (
     r"^(train(ing)?|val(id(ate|ation)?)?|eval(uat(e|ion))?|test(ing)?|prefill|decod(e|ing)|inference|warm[ _-]?up)"

@@ -151,7 +151,7 @@ class Study:
             ops = gpu.ops.select(
                 "name", "grid", "block", "stream", "kind", "start_ns", "end_ns", inside=inside
             ).with_row_index("row")
-            found += trace_groups(gpu.index, gpu.gpu, ops.filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH])))
+            found += trace_groups(gpu.index, gpu.gpu, ops)
         found = merged(found)
         leftovers, unjoined = join(found, self._profiles)
         return Kernels(found + leftovers, unjoined)
@@ -208,7 +208,7 @@ class Study:
 
     @cached_property
     def meetings(self) -> pl.DataFrame:
-        """The window's collectives, with `met_ns` (when the last partner came) and `late` (its GPU); null if unmatched."""
+        """The window's collectives, with `met_ns` (when the last partner came) and `late` (its GPU), or nulls."""
         wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call")
         ops = pl.concat(
             gpu.ops.select(wanted).filter(kind=int(OpKind.COLLECTIVE)) for gpu in self.timeline.gpus

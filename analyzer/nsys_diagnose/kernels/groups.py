@@ -11,7 +11,9 @@ from nsys_diagnose.kernels import families, occupancy
 from nsys_diagnose.kernels.names import join_key
 from nsys_diagnose.kernels.profile import Dims, Profile
 from nsys_diagnose.kernels.roofline import completed
-from nsys_diagnose.trace import Gpu, unpack_block, unpack_grid
+from nsys_diagnose.trace import KERNEL_KINDS, Gpu, OpKind, unpack_block, unpack_grid
+
+SLICE_ROWS = 250_000
 
 
 @dataclass
@@ -98,17 +100,22 @@ class Group:
         )
 
 
-def trace_groups(index: int, gpu: Gpu, kernels: pl.DataFrame) -> list[Group]:
-    """`kernels` are one GPU's, in order of start, with `row`, and `inside` to mark those in the window."""
-    pointwise = [name for name in kernels["name"].unique() if families.family(name) == families.POINTWISE]
+def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame) -> list[Group]:
+    """`ops` are one GPU's, in order of start, with `row`, and `inside` to mark those in the window."""
+    pointwise = [name for name in ops["name"].unique() if families.family(name) == families.POINTWISE]
     time_ns = (pl.col("end_ns") - pl.col("start_ns")) * pl.col("inside")
     chained = pl.col("name").is_in(pointwise).shift() & (pl.col("stream") == pl.col("stream").shift())
-    totals = (
-        kernels.select("name", "grid", "block", "row", "inside", time_ns=time_ns, chained_ns=time_ns * chained)
-        .group_by("name", "grid", "block")
-        .agg(pl.col("inside", "time_ns", "chained_ns").sum(), pl.col("row").get(pl.col("time_ns").arg_max()))
-        .sort("name", "grid", "block")
-    )
+    keys, sums = ("name", "grid", "block"), pl.col("inside", "time_ns", "chained_ns").sum()
+    longest = pl.col("row", "longest_ns").get(pl.col("longest_ns").arg_max())
+    # In slices, because grouping millions of rows at once takes more memory than the rows themselves.
+    parts = [
+        part.select(*keys, "row", "inside", "kind", time_ns=time_ns, longest_ns=time_ns, chained_ns=time_ns * chained)
+        .filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH]))
+        .group_by(keys)
+        .agg(sums, longest)
+        for part in ops.iter_slices(SLICE_ROWS)
+    ]
+    totals = pl.concat(parts).group_by(keys).agg(sums, longest).drop("longest_ns").sort(keys)
     return [
         Group(name, gpu, (grid, block), count, total_ns, chained_ns, (index, row))
         for name, grid, block, count, total_ns, chained_ns, row in totals.iter_rows()

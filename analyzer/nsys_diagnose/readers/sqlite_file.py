@@ -18,7 +18,7 @@ from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected,
 
 HEADER_BYTES = 100
 MIN_ROW_BYTES = 16
-CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
+CHUNK_ROWS = 50_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
 

@@ -88,8 +88,14 @@ def environment_for_html() -> jinja2.Environment:
 
 
 def warm_up() -> None:
-    """Pack plotly.js in the background, on a core that the analysis leaves free much of the time."""
-    threading.Thread(target=plotly_js, daemon=True).start()
+    """Pack plotly.js and compile the report's templates in the background, while the analysis waits for the disk."""
+
+    def prepare() -> None:
+        for name in environment_for_html().list_templates(filter_func=lambda name: name.endswith(".html.j2")):
+            environment_for_html().get_template(name)
+        plotly_js()
+
+    threading.Thread(target=prepare, daemon=True).start()
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:

@@ -86,8 +86,9 @@ def evidence_id(finding_id: str, number: int) -> str:
 def _overlapping(frame: pl.DataFrame, span: Span) -> pl.DataFrame:
     before = frame[: int(np.searchsorted(column(frame, "start_ns"), span.end_ns))]
     reaching = column(before, "end_ns") > span.start_ns
+    first = int(np.argmax(reaching)) if reaching.any() else len(reaching)
     # Gathering a few rows is quick, but a whole run must be sliced rather than copied.
-    return before if reaching.all() else before[np.flatnonzero(reaching)]
+    return before[first:] if reaching[first:].all() else before[np.flatnonzero(reaching)]
 
 
 def _events(frame: pl.DataFrame, style: pl.Expr, text: pl.Expr) -> list[Event]:
@@ -102,8 +103,10 @@ def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, text: pl.E
     start_ns, end_ns = column(frame, "start_ns")[rows], column(frame, "end_ns")[rows]
     grain_ns = span.length_ns // cap + 1
     long = np.flatnonzero(end_ns - start_ns >= grain_ns)[:cap]
-    start_ns, end_ns = np.delete(start_ns, long), np.delete(end_ns, long)
-    runs = Spans.union(start_ns, end_ns + grain_ns)
+    if len(long):
+        start_ns, end_ns = np.delete(start_ns, long), np.delete(end_ns, long)
+    end_ns += grain_ns
+    runs = Spans.union(start_ns, end_ns)
     counts = np.diff(np.searchsorted(start_ns, runs.start_ns), append=len(start_ns))
     merged = zip(runs.start_ns.tolist(), (runs.end_ns - grain_ns).tolist(), counts.tolist(), strict=True)
     events = [Event(first_ns, last_ns, "many", f"{count:,} short events") for first_ns, last_ns, count in merged]

@@ -66,6 +66,8 @@ def _model_rungs(study: Study, job: Job) -> list[Rung]:
     missing = (no_steps or peak_text) if flops else "give --flops-per-step, or --parameters and --tokens-per-step"
     if job.inference:
         reading = "If this is decoding, which memory bounds, judge it by MBU."
+    elif not job.peak_tflops and _precision(study, job) == "fp32":
+        reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
     else:
         reading = (
             f"{'At or over' if (mfu or 0) >= HEALTHY_MFU else 'Under'} the 35 to 50% that is healthy for training."

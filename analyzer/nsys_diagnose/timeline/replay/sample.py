@@ -8,7 +8,7 @@ import polars as pl
 from nsys_diagnose.timeline.intervals import Span, column
 from nsys_diagnose.timeline.windows import Scope, leading_scope
 
-SAMPLE_OPS = 36_000  # over all GPUs; one replay of this many takes some tens of milliseconds
+SAMPLE_OPS = 24_000  # over all GPUs; one replay of this many takes some tens of milliseconds
 MAX_STEP_OPS = 150_000  # a single step is replayed whole up to this size, and cut beyond it
 MAX_CANDIDATES = 2_000  # positions tried for the sample
 
