@@ -1,5 +1,5 @@
 #!/bin/sh
-# Build a wheel from the sdist, install it alone outside the checkout, and have it do its main job.
+# Outside the checkout, install a wheel built from the sdist, then the last commit by git URL, and use each.
 set -eu
 root=$(pwd)
 scratch=$(mktemp -d)
@@ -11,3 +11,8 @@ cd "$scratch"
 venv/bin/python -m pip install --quiet --constraint "$root/constraints.txt" dist/*.whl
 venv/bin/nsys-diagnose simulated-data-stall.sqlite -o report.html
 grep -q "Feed the GPU in time" report.html
+if [ -d "$root/.git" ]; then
+  venv/bin/python -m pip install --quiet --force-reinstall --no-deps "git+file://$root"
+  venv/bin/nsys-diagnose batch simulated-data-stall.sqlite -o audit
+  grep -q "Feed the GPU in time" audit/index.html
+fi
