@@ -151,7 +151,8 @@ def test_own_patterns_name_data_loading_and_collectives(trace):
 def test_one_huge_stall_does_not_hide_in_its_own_noise(simulated):
     baseline = simulated(Workload())
     stalled = simulated(
-        Workload(steps=5, checkpoint_every=3, checkpoint_ns=1000 * MS), gate=Gate(baseline=baseline, max_regression=0.05)
+        Workload(steps=5, checkpoint_every=3, checkpoint_ns=1000 * MS),
+        gate=Gate(baseline=baseline, max_regression=0.05),
     )
     assert compare(baseline, stalled).outcome == "inconclusive"
     assert "slower than the baseline" in stalled.gate.failures[0]

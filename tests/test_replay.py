@@ -125,3 +125,12 @@ def test_calls_that_begin_late_do_not_pin_the_replay(trace):
 
 def test_a_change_with_nothing_to_act_on_says_so(simulated):
     assert simulated(Workload(), what_if=["pin", "kernels=2", "comm=2"]).what_if.without_effect == ("pin", "comm=2")
+
+
+def test_the_copies_that_mpi_makes_count_as_communication_on_the_critical_path(trace):
+    for start in range(0, 1000, 100):
+        trace.kernel(start, start + 8, start + 12)
+        trace.named("MPI_COLLECTIVES_EVENTS", "MPI_Sendrecv", start + 6, start + 98)
+        for copy in range(start + 7, start + 90, 30):
+            trace.copy(D2H, 8, (copy, copy + 29), (copy + 18, copy + 19), PAGEABLE)
+    assert trace.diagnose(what_if="kernels=2").what_if.next_bottleneck == "communication"

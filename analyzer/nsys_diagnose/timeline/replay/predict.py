@@ -11,14 +11,14 @@ from nsys_diagnose.errors import OptionError
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Ints, column, groups
+from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
 from nsys_diagnose.timeline.ledger import BUSY_KINDS
 from nsys_diagnose.timeline.replay.changes import CAUTIOUS, EXPECTED, HOPEFUL, Changer, Outlook, State
 from nsys_diagnose.timeline.replay.edges import ORIGIN, op_node
 from nsys_diagnose.timeline.replay.graph import Floats, Scheduler, build_graph
 from nsys_diagnose.timeline.replay.sample import take_sample
 from nsys_diagnose.timeline.windows import Scope, listed
-from nsys_diagnose.trace import COMPUTE_KINDS
+from nsys_diagnose.trace import COMPUTE_KINDS, THREADS_PER_PID
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
 RUN_NOISE = 0.004  # two runs of one program differ by about this much, so no range is narrower
@@ -64,7 +64,7 @@ class Replay:
     """A sample of the window, ready to be run under any set of fixes."""
 
     def __init__(self, timeline: Timeline, scopes: list[Scope]) -> None:
-        self.sample = take_sample(scopes)
+        self.sample, self._mpi_calls = take_sample(scopes), timeline.trace.mpi_calls
         self._graph = build_graph(timeline, self.sample)
         self._changer, self._scheduler = Changer(timeline, self._graph), Scheduler(self._graph)
         self._lanes = [self._lane(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
@@ -183,8 +183,13 @@ class Replay:
         path = np.array(walked, dtype=np.int64)
         work_ns[column(edges, "op")[path]] = 1
         found = self._causes_of_ops(work_ns[:-1] * state.run_ns * state.exposed)
+        # As in the ledger, the small copies and syncs that MPI makes of its own are part of communicating.
+        pid = self.sample.ops["pid"][int(lane.rows[0])]
+        in_mpi = Spans.cover(self._mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
+        inside = in_mpi.contains(self._graph.node_ns[target[path]])
         for part, cause in _PART_CAUSES.items():
-            found[cause] += int(state.parts[part][path].sum())
+            found[cause] += int(state.parts[part][path[~inside]].sum())
+            found[Cause.COMMUNICATION] += int(state.parts[part][path[inside]].sum())
         return found
 
     def check(self, fix: Fix) -> None:
