@@ -36,9 +36,10 @@ def test_an_even_job_has_no_straggler_and_shows_what_is_hidden(simulated):
     assert hidden.hidden_share > 0.6
 
 
-def test_fixing_the_straggler_speeds_up_every_rank(simulated):
-    workload = Workload(ranks=4, straggler=1, straggler_load_ns=25 * MS)
-    truth = simulate(workload).step_ns / simulate(Workload(ranks=4)).step_ns
+@pytest.mark.parametrize("ranks", [4, 64])  # of 64, one rank's stall is under 1% of the job's time
+def test_fixing_the_straggler_speeds_up_every_rank(simulated, ranks):
+    workload = Workload(ranks=ranks, straggler=1, straggler_load_ns=25 * MS)
+    truth = simulate(workload).step_ns / simulate(Workload(ranks=ranks)).step_ns
     first = simulated(workload).findings[0]
     assert (first.id, first.speedup.expected) == ("data-stall", pytest.approx(truth, rel=0.03))
 

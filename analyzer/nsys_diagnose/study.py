@@ -48,14 +48,23 @@ class Study:
         self.window_ns = sum(scope.window.length_ns for scope in scopes)
         """Summed over GPUs, as are all costs."""
         self.by_reason: Counter[Reason] = Counter()
-        for scope in scopes:
-            self.by_reason.update(scope.timeline.ledger.by_reason(scope.window))
+        self._by_scope = [scope.timeline.ledger.by_reason(scope.window) for scope in scopes]
+        for times_ns in self._by_scope:
+            self.by_reason.update(times_ns)
 
     def time_ns(self, what: Cause | Reason) -> int:
         return sum(self.by_reason[reason] for reason in (reasons_of(what) if isinstance(what, Cause) else (what,)))
 
     def share(self, what: Cause | Reason) -> float:
         return self.time_ns(what) / max(self.window_ns, 1)
+
+    def worst_share(self, cause: Cause) -> float:
+        """Of its own window, on the GPU that suffers most."""
+        shares = (
+            sum(times_ns.get(reason, 0) for reason in reasons_of(cause)) / max(scope.window.length_ns, 1)
+            for scope, times_ns in zip(self.scopes, self._by_scope, strict=True)
+        )
+        return max(shares, default=0)
 
     @property
     def idle_share(self) -> float:

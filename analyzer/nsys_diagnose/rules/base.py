@@ -58,7 +58,7 @@ class Rule:
     name: str
     cause: Cause
     draft: Callable[[Study], Draft]
-    """Called when the cause takes at least MIN_FINDING_SHARE of the window."""
+    """Called when the cause takes at least MIN_FINDING_SHARE of the window, or holds up one rank."""
     blind: Callable[[Study], Blind | None] = lambda study: None
     """Called otherwise."""
     remark: Callable[[Study], str | None] = lambda study: None

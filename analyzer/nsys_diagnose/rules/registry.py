@@ -22,6 +22,8 @@ from nsys_diagnose.rules.evidence import worst_instances
 from nsys_diagnose.rules.kernels.registry import run_kernel_rules
 from nsys_diagnose.study import Study, reasons_of
 
+MIN_ONE_RANK_SHARE = 0.05  # of one GPU's window; less is within the jitter between ranks
+
 RULES = (
     data_stall.RULE,
     launch_overhead.RULE,
@@ -40,13 +42,18 @@ RULES = (
 )
 
 
+def _holds_up_one_rank(study: Study, rule: Rule) -> bool:
+    """The mean over a large job hides what one rank suffers, although every rank then waits for it."""
+    return study.worst_share(rule.cause) >= MIN_ONE_RANK_SHARE and study.meetings["met_ns"].count() > 0
+
+
 def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
 
     cost_ns = study.time_ns(rule.cause) + rule.inside_kernels_ns(study)
     share = cost_ns / max(study.window_ns, 1)
-    if share >= MIN_FINDING_SHARE:
+    if share >= MIN_FINDING_SHARE or _holds_up_one_rank(study, rule):
         instances = worst_instances(study, reasons_of(rule.cause))
         found = Found(rule.id, rule.cause, cost_ns, rule.draft(study), instances)
         return ended("found", f"{units.percent(share)} of the window."), found
