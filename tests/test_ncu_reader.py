@@ -197,3 +197,11 @@ def test_a_report_is_read_through_the_optional_package(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "ncu_report", None)
     with pytest.raises(InputError, match="pip install ncu-report"):
         read(b"NVR\0....")
+
+
+@pytest.mark.parametrize(("plain", "saved"), [("8.0", "8"), ("8.6", "8,6"), ("8.6", "8.60E+00"), ("12.0", "1.2E+01")])
+def test_a_compute_capability_survives_a_spreadsheet(read, plain, saved):
+    rows = [[plain if cell == "8.0" else cell for cell in row] for row in RAW]
+    column = RAW[0].index("CC")
+    resaved = [*rows[:2], *([*row[:column], saved, *row[column + 1 :]] for row in rows[2:])]
+    assert read(text_of(resaved)).kernels == read(text_of(rows)).kernels

@@ -39,8 +39,9 @@ def _dims(values: Values, what: str) -> Dims | None:
 
 
 def _capability(values: Values) -> tuple[int, int] | None:
-    if found := re.fullmatch(r"(\d\d?)(?:[.,](\d)0*)?", values.raw.columns.get("cc", "")):
-        return int(found[1]), int(found[2] or 0)
+    text = values.raw.columns.get("cc", "").replace(",", ".")
+    if re.fullmatch(r"\d\d?(\.\d+)?([eE]\+?0?[01])?", text):  # a spreadsheet may save 8.0 as 8 or as 8.0E+00
+        return divmod(round(float(text) * 10), 10)
     major, minor = (values(f"device__attribute_compute_capability_{part}") for part in ("major", "minor"))
     return None if major is None or minor is None else (round(major), round(minor))
 
