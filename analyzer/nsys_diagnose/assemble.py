@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from nsys_diagnose import parallel
 from nsys_diagnose._version import __version__
 from nsys_diagnose.fixes import Fix
 from nsys_diagnose.job import Job
 from nsys_diagnose.readers.inputs import Loaded
-from nsys_diagnose.result import Diagnosis
+from nsys_diagnose.result import Diagnosis, Ranks
 from nsys_diagnose.rules.registry import run_rules
 from nsys_diagnose.selection import Selection
 from nsys_diagnose.study import Study
 from nsys_diagnose.summary import capture, gains, kernels, tables, verdict
-from nsys_diagnose.summary.detail import detail
+from nsys_diagnose.summary.detail import detail, overviews, zooms
 from nsys_diagnose.summary.ranks import ranks
 from nsys_diagnose.summary.steps import steps
 from nsys_diagnose.summary.utilisation import utilisation
@@ -32,14 +33,29 @@ class Request:
     ticket: str | None
 
 
+def _straggler(job: Ranks | None) -> str | None:
+    return job.straggler.device if job and job.straggler else None
+
+
 def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request, progress: Progress) -> Diagnosis:
     progress("Predicting gains")
-    asked = gains.what_if(study, request.fixes)
-    checks, found = run_rules(study)
-    ranked = gains.rank(study, found, request.job.gpu_hour_price)
-    progress("Summing up")
-    ladder, ladder_warnings = utilisation(study, request.job, ranked)
-    across = ranks(study, shifts)
+    # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
+    with parallel.threads(1 if study.names.redact else parallel.MAX_ANALYSIS_THREADS) as pool:
+        # Nearly every later task needs the replay or the kernels' names, which must not be made twice.
+        replay, named = pool.submit(gains.replay_check, study), pool.submit(lambda: study.framework)
+        ranges, across = pool.submit(tables.nvtx_ranges, study), pool.submit(ranks, study, shifts)
+        replay_check, framework = replay.result(), named.result()
+        asked = pool.submit(gains.what_if, study, request.fixes).result()
+        whole_runs = pool.submit(lambda: overviews(study, _straggler(across.result())))
+        checks, found = run_rules(study, pool)
+        ranking = pool.submit(gains.rank, study, found, request.job.gpu_hour_price)
+        devices, phases = pool.submit(tables.devices, study), pool.submit(verdict.phases, study)
+        step_times, transfers = pool.submit(steps, study), pool.submit(tables.transfers, study)
+        ranked = ranking.result()
+        progress("Summing up")
+        evidence = pool.submit(zooms, study, ranked.findings)
+        ladder, ladder_warnings = pool.submit(utilisation, study, request.job, ranked).result()
+        excerpts = [*whole_runs.result(), *evidence.result()]
     diagnosis = Diagnosis(
         tool_version=__version__,
         title=request.title,
@@ -49,30 +65,26 @@ def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request
             for number, source in enumerate(loaded.inputs, 1)
         ),
         options=request.options,
-        framework=study.framework,
+        framework=framework,
         verdict=verdict.verdict(study, request.selection),
-        devices=tables.devices(study),
-        steps=steps(study),
-        phases=verdict.phases(study),
-        ranks=across,
+        devices=devices.result(),
+        steps=step_times.result(),
+        phases=phases.result(),
+        ranks=across.result(),
         findings=ranked.findings,
         checks=checks,
         plan=ranked.plan,
         not_worth_doing=ranked.not_worth_doing,
         what_if=asked,
-        replay=gains.replay_check(study),
+        replay=replay_check,
         kernels=kernels.kernels(study),
         counter_coverage=kernels.coverage(study),
         roofline=kernels.roofline_of(study),
         utilisation=ladder,
-        transfers=tables.transfers(study),
-        nvtx_ranges=tables.nvtx_ranges(study),
+        transfers=transfers.result(),
+        nvtx_ranges=ranges.result(),
         capture=capture.capture(study, checks),
         warnings=(*capture.warnings(study), *loaded.warnings, *kernels.mismatch_warnings(study), *ladder_warnings),
     )
-    object.__setattr__(
-        diagnosis,
-        "_detail",
-        detail(study, ranked.findings, across.straggler.device if across and across.straggler else None),
-    )
+    object.__setattr__(diagnosis, "_detail", detail(study, excerpts))
     return diagnosis

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns, units
+from nsys_diagnose.arrays import Ints, column, groups
 from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.kernels.groups import Group, join, merged, trace_groups
 from nsys_diagnose.kernels.names import short_names
@@ -17,7 +18,7 @@ from nsys_diagnose.naming import Names
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.collectives import last_arrivals
 from nsys_diagnose.timeline.host import NO_THREAD
-from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.launches import at_calls
 from nsys_diagnose.timeline.replay.predict import Replay
 from nsys_diagnose.timeline.windows import Scope, leading_scope

@@ -1,6 +1,5 @@
 """The command line. Heavy imports wait inside the commands, so that `--help` is quick."""
 
-import gc
 import sys
 
 import click
@@ -17,5 +16,4 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0] in COMMANDS:
         COMMANDS[arguments[0]].main(arguments[1:], prog_name=f"nsys-diagnose {arguments[0]}")
-    gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow
     diagnose_command.main(arguments, prog_name="nsys-diagnose")

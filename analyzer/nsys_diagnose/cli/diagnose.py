@@ -11,6 +11,7 @@ from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, console, pla
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.limits import gate_of, gate_options
 from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.tuning import prepare_process
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
 from nsys_diagnose.outputs import check_outputs
 
@@ -55,10 +56,9 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
             window_arguments(options) | view_arguments(options) | {"job": job_of(options), "gate": gate_of(options)}
         )
         with progress(quiet) as stage:
+            prepare_process()
             from nsys_diagnose.api import diagnose
-            from nsys_diagnose.report.page import warm_up
 
-            warm_up()
             diagnosis = diagnose(*inputs, what_if=options["what_if"], progress=stage, **arguments)
             stage("Writing the report")
             write_views(diagnosis, options)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from nsys_diagnose import parallel
 from nsys_diagnose.kernels import families, occupancy
 from nsys_diagnose.kernels.names import join_key
 from nsys_diagnose.kernels.profile import Dims, Profile
 from nsys_diagnose.kernels.roofline import completed
 from nsys_diagnose.trace import KERNEL_KINDS, Gpu, OpKind, unpack_block, unpack_grid
-
-SLICE_ROWS = 250_000
 
 
 @dataclass
@@ -107,14 +106,18 @@ def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame) -> list[Group]:
     chained = pl.col("name").is_in(pointwise).shift() & (pl.col("stream") == pl.col("stream").shift())
     keys, sums = ("name", "grid", "block"), pl.col("inside", "time_ns", "chained_ns").sum()
     longest = pl.col("row", "longest_ns").get(pl.col("longest_ns").arg_max())
+
+    def sum_up(rows: slice) -> pl.DataFrame:
+        return (
+            ops[rows]
+            .select(*keys, "row", "inside", "kind", time_ns=time_ns, longest_ns=time_ns, chained_ns=time_ns * chained)
+            .filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH]))
+            .group_by(keys)
+            .agg(sums, longest)
+        )
+
     # In slices, because grouping millions of rows at once takes more memory than the rows themselves.
-    parts = [
-        part.select(*keys, "row", "inside", "kind", time_ns=time_ns, longest_ns=time_ns, chained_ns=time_ns * chained)
-        .filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH]))
-        .group_by(keys)
-        .agg(sums, longest)
-        for part in ops.iter_slices(SLICE_ROWS)
-    ]
+    parts = parallel.in_slices(sum_up, ops.height)
     totals = pl.concat(parts).group_by(keys).agg(sums, longest).drop("longest_ns").sort(keys)
     return [
         Group(name, gpu, (grid, block), count, total_ns, chained_ns, (index, row))

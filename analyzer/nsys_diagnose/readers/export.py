@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from enum import IntEnum
 
+import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import column, translated
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.budget import Stretch
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
 from nsys_diagnose.trace import THREADS_PER_PID
 
 UNNAMED = "(unnamed)"
+NO_ID = -(2**31)
 MAX_TIME_NS = 2**62  # leaves room for UTC-normalised exports, and keeps differences inside Int64
 MAX_EVENT_NS = 30 * 86_400 * 10**9  # no event lasts a month: such a row is damaged
 MAX_NAME_CHARS = 8_000  # the longest real kernel names have about half of this
@@ -54,17 +57,21 @@ def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
 
 def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
     """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
-    if frame.select((pl.col("start_ns").diff() > 0).all()).item():
-        return frame.rechunk()
-    frame = frame.rechunk() if frame["start_ns"].is_sorted() else frame.sort("start_ns")
-    tied = pl.col("start_ns").diff().eq(0).fill_null(False)
-    rows = frame.select(pl.arg_where(tied | tied.shift(-1, fill_value=False))).to_series()
-    if rows.is_empty():
-        return frame
+    start_ns = column(frame, "start_ns")
+    order = np.argsort(start_ns, kind="stable") if (start_ns[1:] < start_ns[:-1]).any() else None
+    start_ns = start_ns if order is None else start_ns[order]
+    tied = start_ns[1:] == start_ns[:-1]
+    if not tied.any():
+        return frame.rechunk() if order is None else frame[order]
+    order = np.arange(frame.height) if order is None else order
+    places = np.flatnonzero(np.append(tied, False) | np.append(False, tied))
     # Sorting on several columns is slow, so only the tied rows get it.
     keys = ["start_ns", "end_ns", *ties]
-    order = frame[rows].select(pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])).to_series()
-    return frame[pl.int_range(frame.height, dtype=pl.UInt32, eager=True).scatter(rows, rows.gather(order))]
+    among_tied = frame.select(keys)[order[places]].select(
+        pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])
+    )
+    order[places] = order[places][among_tied.to_series().to_numpy()]
+    return frame[order]
 
 
 class Export:
@@ -123,9 +130,10 @@ class Export:
         """An Enum column of names. Its codes follow the text, so they do not depend on the file's numbering."""
         texts = {key: rename(text) for key, text in self.texts(ids).iter_rows()} | dict(extra or {})
         dtype = pl.Enum(sorted({*texts.values(), UNNAMED}))
-        if not texts:
-            return pl.repeat(UNNAMED, len(ids), dtype=dtype, eager=True).alias("name")
-        return ids.replace_strict(texts, default=UNNAMED, return_dtype=dtype).alias("name")
+        codes = {text: code for code, text in enumerate(dtype.categories)}
+        mapping = {key: codes[text] for key, text in texts.items()}
+        found = translated(ids.fill_null(NO_ID).to_numpy(), mapping, codes[UNNAMED], np.uint32)
+        return pl.Series("name", dtype.categories, dtype).gather(found)
 
     def setting(self, tables: tuple[str, ...], name: str) -> str | None:
         """One value from a name-value table. These tables also hold secrets: ask only for what is harmless."""

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Ints, column, translated
 from nsys_diagnose.readers.export import THREAD, Export, public_text, unpack_ids
 from nsys_diagnose.trace import THREADS_PER_PID, Gpu
 
@@ -21,6 +23,25 @@ _PROPERTIES = {
     "registers": ("maxRegistersPerSm", "maxRegistersPerMultiprocessor"),
     "shared_bytes": ("maxShmemPerSm", "maxSharedMemoryPerMultiprocessor"),
 }
+_NO_GPU = -1
+
+
+def _users(frame: pl.DataFrame) -> Ints:
+    """One number for each process and ordinal."""
+    users = column(frame, "pid").astype(np.int64)
+    users <<= 16
+    users += frame["ordinal"].fill_null(_NO_GPU).to_numpy()
+    return users
+
+
+class Gpus(NamedTuple):
+    listed: tuple[Gpu, ...]
+    by_user: dict[int, int]
+
+    def place(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """With `gpu`, an index into `listed`, in place of `ordinal`. It is null where the process ran nothing."""
+        gpu = translated(_users(frame), self.by_user, _NO_GPU, np.int16)
+        return frame.drop("ordinal").with_columns(gpu=pl.Series(gpu).scatter(np.flatnonzero(gpu == _NO_GPU), None))
 
 
 def _properties(export: Export) -> list[dict[str, Any]]:
@@ -50,8 +71,12 @@ def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
     return ranks | {thread // THREADS_PER_PID: rank for thread, rank in listed.iter_rows()}
 
 
-def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) -> tuple[tuple[Gpu, ...], pl.DataFrame]:
-    """`users` has the pid and ordinal of each user of a GPU. Returns the GPUs, and `users` with their `gpu`."""
+def identify_gpus(export: Export, ops: pl.DataFrame, ranks: dict[int, int]) -> Gpus:
+    """The GPUs that `ops` ran on, going by their pid and ordinal."""
+    user = _users(ops)
+    changes = np.flatnonzero(np.append(True, user[1:] != user[:-1])[: len(user)])  # far fewer than the rows
+    users = ops.select("ordinal", "pid")[changes].unique()
+    user_of = dict(zip(users.iter_rows(), _users(users).tolist(), strict=True))
     properties = _properties(export)
     mapping = export.file.read(
         "TARGET_INFO_CUDA_DEVICE",
@@ -62,12 +87,13 @@ def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) ->
     by_ordinal |= {ordinal: identity for (_, ordinal), identity in sorted(mapped.items())}
 
     groups: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)
-    for ordinal, pid in sorted(users.select("ordinal", "pid").iter_rows()):
+    for ordinal, pid in sorted(user_of):
         identity = mapped.get((pid, ordinal), by_ordinal.get(ordinal))
         groups[("unlisted", ordinal) if identity is None else identity].append((ordinal, pid))
 
     ordinal_uses = Counter(group[0][0] for group in groups.values())
-    gpus, rows = [], []
+    gpus = []
+    by_user: dict[int, int] = {}
     for index, (identity, group) in enumerate(groups.items()):
         ordinal, first_pid = group[0]
         known = next((row for row in properties if row["id"] == identity), {})
@@ -82,5 +108,5 @@ def identify_gpus(export: Export, users: pl.DataFrame, ranks: dict[int, int]) ->
                 **{name: known.get(name) for name in ("name", *_PROPERTIES)},
             )
         )
-        rows += [(pid, used_ordinal, index) for used_ordinal, pid in group]
-    return tuple(gpus), pl.DataFrame(rows, schema={"pid": pl.Int32, "ordinal": pl.Int16, "gpu": pl.Int16}, orient="row")
+        by_user |= {user_of[own]: index for own in group}
+    return Gpus(tuple(gpus), by_user)

@@ -1,10 +1,8 @@
 """Read-only, columnar access to an SQLite file that may be damaged or not what it claims."""
 
-import os
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -13,12 +11,13 @@ import adbc_driver_sqlite
 import polars as pl
 import pyarrow as pa
 
+from nsys_diagnose import parallel
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
 HEADER_BYTES = 100
 MIN_ROW_BYTES = 16
-CHUNK_ROWS = 50_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
+CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
 
@@ -107,11 +106,7 @@ class SqliteFile:
             chunk = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
             return shape(typed(chunk.rename(lambda name: name.removeprefix("our ")), columns))
 
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_READ_THREADS))
-        try:
-            return pl.concat(pool.map(fetch, conditions))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return pl.concat(parallel.each(fetch, conditions, MAX_READ_THREADS))
 
     def _row_ranges(self, table: str) -> list[tuple[int, int]]:
         """Ranges of at most CHUNK_ROWS row ids, skipping the holes of a sparse table."""

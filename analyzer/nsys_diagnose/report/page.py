@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import json
 import re
-import threading
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -87,15 +86,9 @@ def environment_for_html() -> jinja2.Environment:
     return environment
 
 
-def warm_up() -> None:
-    """Pack plotly.js and compile the report's templates in the background, while the analysis waits for the disk."""
-
-    def prepare() -> None:
-        for name in environment_for_html().list_templates(filter_func=lambda name: name.endswith(".html.j2")):
-            environment_for_html().get_template(name)
-        plotly_js()
-
-    threading.Thread(target=prepare, daemon=True).start()
+def compile_templates() -> None:
+    for name in environment_for_html().list_templates(filter_func=lambda name: name.endswith(".html.j2")):
+        environment_for_html().get_template(name)
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:

@@ -4,13 +4,14 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import units
+from nsys_diagnose.arrays import column
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.rules.base import Advice, Draft, Rule, fact, in_framework, needs_calls
 from nsys_diagnose.rules.evidence import LISTED, MIN_LISTED_SHARE
 from nsys_diagnose.rules.frames import calling_frames
 from nsys_diagnose.study import PLAIN_CUDA, SUSPECT_HOST_SHARE, Study
-from nsys_diagnose.timeline.intervals import Spans, column
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.sites import sync_sites
 from nsys_diagnose.timeline.transfers import DURATION_NS
 from nsys_diagnose.trace import THREADS_PER_PID, OpKind

@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import units
+from nsys_diagnose.arrays import column
 from nsys_diagnose.causes import BUSY_REASONS, Reason
 from nsys_diagnose.naming import clipped
 from nsys_diagnose.result import Instance
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Span, Spans, column
+from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.windows import Scope
 from nsys_diagnose.trace import THREADS_PER_PID
@@ -63,12 +64,8 @@ def by_event(study: Study, events: pl.DataFrame, *reasons: Reason) -> str | None
 def _host_call(study: Study, thread: int, span: Span) -> str | None:
     """The call that fills most of `span` on `thread`."""
     overlap_ns = pl.col("end_ns").clip(upper_bound=span.end_ns) - pl.col("start_ns").clip(lower_bound=span.start_ns)
-    for events in (study.trace.mpi_calls, study.trace.overhead, study.trace.calls, study.trace.os_calls):
-        before = events[: int(np.searchsorted(column(events, "start_ns"), span.end_ns))]
-        near = before.select("start_ns", "end_ns", "thread", "name").filter(
-            pl.col("end_ns") > span.start_ns, thread=thread
-        )
-        for name in near.filter(overlap_ns * 2 >= span.length_ns)["name"]:
+    for index in study.timeline.indexes:
+        for name in index.overlapping(span).filter(overlap_ns * 2 >= span.length_ns, thread=thread)["name"]:
             return study.names.call(name)
     return None
 

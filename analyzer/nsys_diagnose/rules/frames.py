@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import column
 from nsys_diagnose.kernels.names import function_name
 from nsys_diagnose.result import HotFrame
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Spans, column
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.trace import Frame, Stack
 
 SAMPLED_STACKS = 400  # gives each share to within about 5 points

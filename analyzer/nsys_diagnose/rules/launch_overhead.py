@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import units
+from nsys_diagnose.arrays import Ints, among, column
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.result import Fact
@@ -12,7 +13,6 @@ from nsys_diagnose.rules.evidence import by_range
 from nsys_diagnose.rules.frames import hot_frames
 from nsys_diagnose.study import PLAIN_CUDA, Study
 from nsys_diagnose.timeline.host import MAX_DISPATCH_NS
-from nsys_diagnose.timeline.intervals import Ints, among, column
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
 

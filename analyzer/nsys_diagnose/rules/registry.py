@@ -1,5 +1,8 @@
 """Every rule, and how each one ends: found, clear, or not checkable."""
 
+from concurrent.futures import Executor
+from functools import partial
+
 from nsys_diagnose import units
 from nsys_diagnose.result import Check, Status
 from nsys_diagnose.rules import (
@@ -63,6 +66,7 @@ def _run(rule: Rule, study: Study) -> tuple[Check, Found | None]:
     return ended("clear", " ".join(filter(None, [amount, rule.remark(study)]))), None
 
 
-def run_rules(study: Study) -> tuple[tuple[Check, ...], list[Found]]:
-    outcomes = [_run(rule, study) for rule in RULES] + run_kernel_rules(study)
+def run_rules(study: Study, pool: Executor) -> tuple[tuple[Check, ...], list[Found]]:
+    idle, busy = pool.map(partial(_run, study=study), RULES), pool.submit(run_kernel_rules, study)
+    outcomes = [*idle, *busy.result()]
     return tuple(check for check, _ in outcomes), [found for _, found in outcomes if found]

@@ -1,17 +1,19 @@
 """Event-level excerpts of the timeline, small enough to embed in a report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Ints, among, column, groups
 from nsys_diagnose.causes import IDLE_REASONS, Cause, Reason
 from nsys_diagnose.naming import clipped
 from nsys_diagnose.result import Finding
 from nsys_diagnose.rules.evidence import INSTANCES, longest
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
+from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.ledger import BUSY_KINDS, Ledger
 from nsys_diagnose.timeline.nesting import Nest
 from nsys_diagnose.timeline.windows import Scope
@@ -36,6 +38,9 @@ _DRAWN_METRICS = {
     "DRAM activity": ["dram_read", "dram_write"],
 }
 _CAUSE_OF_OP = {int(kind): reason.cause.value for reason, kinds in BUSY_KINDS.items() for kind in kinds}
+
+Shown = Callable[[str], str]
+"""From an event's name to its text."""
 
 
 class Event(NamedTuple):
@@ -83,23 +88,15 @@ def evidence_id(finding_id: str, number: int) -> str:
     return f"{finding_id}-{number}"
 
 
-def _overlapping(frame: pl.DataFrame, span: Span) -> pl.DataFrame:
-    before = frame[: int(np.searchsorted(column(frame, "start_ns"), span.end_ns))]
-    reaching = column(before, "end_ns") > span.start_ns
-    first = int(np.argmax(reaching)) if reaching.any() else len(reaching)
-    # Gathering a few rows is quick, but a whole run must be sliced rather than copied.
-    return before[first:] if reaching[first:].all() else before[np.flatnonzero(reaching)]
+def _events(frame: pl.DataFrame, style: pl.Expr, shown: Shown) -> list[Event]:
+    rows = frame.select("start_ns", "end_ns", "name", style=style).iter_rows()
+    return [Event(start_ns, end_ns, own_style, shown(name)) for start_ns, end_ns, name, own_style in rows]
 
 
-def _events(frame: pl.DataFrame, style: pl.Expr, text: pl.Expr) -> list[Event]:
-    rows = frame.select("start_ns", "end_ns", style=style, text=text.cast(pl.String)).iter_rows()
-    return [Event(start_ns, end_ns, own_style, clipped(own_text)) for start_ns, end_ns, own_style, own_text in rows]
-
-
-def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, text: pl.Expr, span: Span, cap: int) -> Lane:
+def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, shown: Shown, span: Span, cap: int) -> Lane:
     """Every event if they fit; otherwise the long ones as they are, and the rest merged where they crowd."""
     if len(rows) <= cap:
-        return Lane(name, _events(frame[rows], style, text))
+        return Lane(name, _events(frame[rows], style, shown))
     start_ns, end_ns = column(frame, "start_ns")[rows], column(frame, "end_ns")[rows]
     grain_ns = span.length_ns // cap + 1
     long = np.flatnonzero(end_ns - start_ns >= grain_ns)[:cap]
@@ -110,7 +107,7 @@ def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, text: pl.E
     counts = np.diff(np.searchsorted(start_ns, runs.start_ns), append=len(start_ns))
     merged = zip(runs.start_ns.tolist(), (runs.end_ns - grain_ns).tolist(), counts.tolist(), strict=True)
     events = [Event(first_ns, last_ns, "many", f"{count:,} short events") for first_ns, last_ns, count in merged]
-    return Lane(name, events + _events(frame[rows[long]], style, text), "Short events are merged where they crowd.")
+    return Lane(name, events + _events(frame[rows[long]], style, shown), "Short events are merged where they crowd.")
 
 
 def _busiest(keys: Ints, count: int) -> list[tuple[int, Ints]]:
@@ -118,7 +115,7 @@ def _busiest(keys: Ints, count: int) -> list[tuple[int, Ints]]:
 
 
 def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
-    ranges = _overlapping(study.trace.ranges, span)
+    ranges = study.timeline.threads.range_index.overlapping(span)
     wanted = column(ranges, "thread") == thread
     if thinned := wanted.sum() > MAX_RANGES_PER_EVENT * cap:
         wanted &= column(ranges, "end_ns") - column(ranges, "start_ns") >= span.length_ns // (
@@ -133,17 +130,13 @@ def _nvtx_lanes(study: Study, thread: int, span: Span, cap: int) -> list[Lane]:
     )
     levels = levels[max(filling - 1, 0) :][:MAX_NVTX_DEPTH]
     name = f"NVTX {thread % THREADS_PER_PID}"
-    lanes = [_lane(name, nest.ranges, own, pl.lit("nvtx"), pl.col("name"), span, cap) for own in levels]
-    for lane in lanes:
-        lane.events[:] = [
-            own._replace(text=study.names.range(own.text)) if own.style == "nvtx" else own for own in lane.events
-        ]
+    lanes = [_lane(name, nest.ranges, own, pl.lit("nvtx"), study.names.range, span, cap) for own in levels]
     return [replace(lane, note="The shortest NVTX ranges are left out.") if thinned else lane for lane in lanes]
 
 
 def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lane]:
-    trace, lanes = study.trace, []
-    calls = _overlapping(trace.calls.with_columns(blocking=pl.Series(study.timeline.host.blocking)), span)
+    indexes, lanes = study.timeline.indexes, []
+    calls = indexes.calls.overlapping(span)
     launchers = [
         thread for team in study.timeline.threads.teams for thread in team if thread // THREADS_PER_PID in pids
     ]
@@ -156,34 +149,35 @@ def _host_lanes(study: Study, pids: list[int], span: Span, cap: int) -> list[Lan
         tid = thread % THREADS_PER_PID
         lanes += _nvtx_lanes(study, thread, span, cap)
         rows = rows[~among(column(calls, "kind")[rows], [CallKind.OTHER, CallKind.QUERY])]
-        lanes.append(_lane(f"CUDA calls {tid}", calls, rows, style, pl.col("name"), span, cap))
-        for label, events in (("MPI", trace.mpi_calls), ("OS calls", trace.os_calls)):
-            own = _overlapping(events, span)
+        lanes.append(_lane(f"CUDA calls {tid}", calls, rows, style, clipped, span, cap))
+        for label, index in (("MPI", indexes.mpi_calls), ("OS calls", indexes.os_calls)):
+            own = index.overlapping(span)
             if len(own_rows := np.flatnonzero(column(own, "thread") == thread)):
-                lanes.append(_lane(f"{label} {tid}", own, own_rows, pl.lit("os"), pl.col("name"), span, cap))
+                lanes.append(_lane(f"{label} {tid}", own, own_rows, pl.lit("os"), clipped, span, cap))
     return lanes
 
 
 def _gap_lane(scope: Scope, span: Span, cap: int) -> Lane:
-    events, total = [], 0
-    for reason in IDLE_REASONS:
-        spans = scope.timeline.ledger.pieces[reason].clip(span)
-        total += len(spans)
-        kept = longest(spans, cap)
-        ends = zip(kept.start_ns.tolist(), kept.end_ns.tolist(), strict=True)
-        events += [Event(start_ns, end_ns, reason.cause.value, reason.text) for start_ns, end_ns in ends]
-    events = sorted(sorted(events, key=lambda event: (event.start_ns - event.end_ns, event.start_ns))[:cap])
+    pieces = [scope.timeline.ledger.pieces[reason].clip(span) for reason in IDLE_REASONS]
+    total = sum(map(len, pieces))
+    candidates = (longest(spans, cap) for spans in pieces)
+    kept = longest(Spans.merge(Spans.of(own.start_ns, own.end_ns, tag) for tag, own in enumerate(candidates)), cap)
+    texts = [(reason.cause.value, reason.text) for reason in IDLE_REASONS]
+    rows = zip(kept.start_ns.tolist(), kept.end_ns.tolist(), kept.tag.tolist(), strict=True)
+    events = [Event(start_ns, end_ns, *texts[tag]) for start_ns, end_ns, tag in rows]
     return Lane(
         "Idle, by cause", events, f"The idle lane has the longest {cap:,} of {total:,} gaps." if total > cap else None
     )
 
 
 def _metrics(study: Study, scope: Scope, edges_ns: Ints) -> dict[str, list[float | None]]:
+    if study.trace.metrics.is_empty():
+        return {}
     samples = study.trace.metrics.filter(
         pl.col("start_ns").is_between(edges_ns[0], edges_ns[-1], "left"), gpu=scope.timeline.index
     )
     found = {}
-    for name, parts in _DRAWN_METRICS.items() if samples.height else ():
+    for name, parts in _DRAWN_METRICS.items():
         own = samples.filter(pl.col("metric").is_in(parts))
         bins = np.searchsorted(edges_ns, column(own, "start_ns"), "right") - 1
         sums, counts = (np.bincount(bins, weights, len(edges_ns) - 1) for weights in (own["value"].to_numpy(), None))
@@ -197,12 +191,14 @@ def _metrics(study: Study, scope: Scope, edges_ns: Ints) -> dict[str, list[float
 
 def _excerpt(study: Study, scope: Scope, key: str, title: str, span: Span, marked: Span | None, cap: int) -> Excerpt:
     gpu = scope.timeline
-    ops = _overlapping(gpu.ops, span)
+    ops = gpu.op_index.overlapping(span)
     style = pl.col("kind").replace_strict(_CAUSE_OF_OP, return_dtype=pl.String)
-    text = pl.col("name").cast(pl.String).replace(study.short_names)
     streams = sorted(_busiest(column(ops, "stream"), MAX_STREAMS), key=lambda group: group[1][0])
     lanes = _host_lanes(study, ops["pid"].unique().to_list(), span, cap)
-    lanes += [_lane(f"Stream {stream}", ops, rows, style, text, span, cap) for stream, rows in streams]
+    lanes += [
+        _lane(f"Stream {stream}", ops, rows, style, lambda name: clipped(study.short_names[name]), span, cap)
+        for stream, rows in streams
+    ]
     edges_ns = span.start_ns + np.unique(np.linspace(0, span.length_ns, BINS + 1).astype(np.int64))
     times_ns = gpu.ledger.between(edges_ns)
     shares = {
@@ -226,8 +222,8 @@ def _around(scope: Scope, span: Span, margin_ns: int) -> Span:
     return Span(max(span.start_ns - margin_ns, extent.start_ns), min(span.end_ns + margin_ns, extent.end_ns))
 
 
-def detail(study: Study, findings: tuple[Finding, ...], straggler: str | None) -> Detail:
-    """In order of importance, since a report that grows too large drops excerpts from the end."""
+def overviews(study: Study, straggler: str | None) -> list[Excerpt]:
+    """Whole runs, and after the first a typical step."""
     excerpts = []
     for scope in sorted(study.scopes, key=lambda scope: scope.timeline.gpu.key != straggler)[:MAX_OVERVIEWS]:
         key, extent = scope.timeline.gpu.key, scope.timeline.extent
@@ -240,7 +236,12 @@ def detail(study: Study, findings: tuple[Finding, ...], straggler: str | None) -
         step = Span(*scope_with_steps.edges_ns[row : row + 2].tolist())
         span = _around(scope_with_steps, step, step.length_ns // 20)
         excerpts.insert(1, _excerpt(study, scope_with_steps, "step", "A typical step", span, step, STEP_EVENTS))
-    scopes = {scope.timeline.gpu.key: scope for scope in study.scopes}
+    return excerpts
+
+
+def zooms(study: Study, findings: tuple[Finding, ...]) -> list[Excerpt]:
+    """The timeline around the findings' instances, the worst of each finding first."""
+    scopes, excerpts = {scope.timeline.gpu.key: scope for scope in study.scopes}, []
     for number in range(1, INSTANCES + 1):
         for rank, finding in enumerate(findings[:ZOOMED_FINDINGS], 1):
             for instance in finding.instances[number - 1 : number]:
@@ -252,9 +253,14 @@ def detail(study: Study, findings: tuple[Finding, ...], straggler: str | None) -
                 excerpts.append(
                     _excerpt(study, scope, evidence_id(finding.id, number), title, span, marked, EVIDENCE_EVENTS)
                 )
+    return excerpts
+
+
+def detail(study: Study, excerpts: list[Excerpt]) -> Detail:
+    """`excerpts` are in order of importance, since a report that grows too large drops them from the end."""
     gaps = [
-        (key, reason, own.timeline.ledger.pieces[reason].clip(own.window))
-        for key, own in scopes.items()
+        (own.timeline.gpu.key, reason, own.timeline.ledger.pieces[reason].clip(own.window))
+        for own in study.scopes
         for reason in IDLE_REASONS
     ]
     return Detail(excerpts, gaps, (study.leader.timeline.ledger, study.leader.edges_ns) if study.leader else None)

@@ -6,11 +6,12 @@ from collections import Counter
 import numpy as np
 
 from nsys_diagnose import patterns
+from nsys_diagnose.arrays import Ints, groups
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.result import SlowSteps, StepGroup, Steps
 from nsys_diagnose.rules.unified_memory import faulting_ns
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Ints, Spans, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.windows import Scope
 from nsys_diagnose.trace import OsKind
 

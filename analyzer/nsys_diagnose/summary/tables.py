@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import parallel
+from nsys_diagnose.arrays import Ints, among, column, groups, translated
 from nsys_diagnose.causes import BUSY_REASONS, IDLE_REASONS, Reason
 from nsys_diagnose.result import Device, NvtxRange, Transfer
 from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.intervals import Ints, Span, Spans, among, column, groups
-from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.timeline.host import NO_THREAD
+from nsys_diagnose.timeline.intervals import Span, Spans
+from nsys_diagnose.timeline.launches import in_launch_order
 from nsys_diagnose.timeline.ledger import Ledger
 from nsys_diagnose.timeline.transfers import DURATION_NS
 from nsys_diagnose.trace import KERNEL_KINDS, OpKind
@@ -105,14 +108,14 @@ def _teams(study: Study) -> defaultdict[int, list[_Team]]:
         late = defaultdict(list)
         for thread, spans in study.host_time(_HOST_LATE, [scope]):
             late[leads[thread]].append(spans)
-        ops = scope.ops.select("call", time_ns=DURATION_NS).filter(pl.col("call") != NO_CALL)
-        ops = ops if ops["call"].is_sorted() else ops.sort("call")
-        lead = calls["thread"].gather(ops["call"]).replace(leads).to_numpy()
+        ops = in_launch_order(scope.ops, None, "start_ns", "end_ns")
+        time_ns = column(ops, "end_ns") - column(ops, "start_ns")
+        lead = translated(column(calls, "thread")[column(ops, "call")], leads, NO_THREAD, np.int64)
         rows_of = dict(groups(lead))
         for own_lead in late.keys() | rows_of.keys():
             rows = rows_of.get(own_lead, np.empty(0, dtype=np.int64))
             launch_ns = column(calls, "start_ns")[column(ops, "call")[rows]]
-            team = _Team(Spans.merge(late[own_lead]), launch_ns, np.append(0, np.cumsum(column(ops, "time_ns")[rows])))
+            team = _Team(Spans.merge(late[own_lead]), launch_ns, np.append(0, np.cumsum(time_ns[rows])))
             for thread in study.timeline.threads.team(own_lead):
                 found[thread].append(team)
     return found
@@ -140,10 +143,13 @@ def nvtx_ranges(study: Study) -> tuple[NvtxRange, ...]:
         return ()
     window = Span(min(own.window.start_ns for own in study.scopes), max(own.window.end_ns for own in study.scopes))
     teams, ranges = _teams(study), study.trace.ranges.select("start_ns", "end_ns", "thread", "label", "library")
+
+    def of_thread(group: tuple[int, Ints]) -> pl.DataFrame:
+        thread, rows = group
+        return _range_totals(_outermost(ranges[rows]), teams.get(thread, []), window)
+
     totals = (
-        pl.concat(
-            _range_totals(_outermost(own), teams[own["thread"][0]], window) for own in ranges.partition_by("thread")
-        )
+        pl.concat(parallel.each(of_thread, groups(column(ranges, "thread"))))
         .group_by("label")
         .agg(pl.col("len", "host_ns", "gpu_ns", "idle_ns").sum(), pl.col("library").all())
         .sort(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nsys_diagnose import units
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.timeline.collectives import PARTNER_SLACK_NS
-from nsys_diagnose.timeline.intervals import Ints, column
 from nsys_diagnose.trace import OpKind, Trace
 
 MAX_SKEW_NS = 2 * units.SECOND  # between the wall clocks of two nodes; captures further apart did not run together

@@ -3,8 +3,9 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Spans, column
-from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.arrays import among, column
+from nsys_diagnose.timeline.intervals import Spans
+from nsys_diagnose.timeline.launches import NO_CALL, in_launch_order
 from nsys_diagnose.trace import COMPUTE_KINDS, OpKind
 
 MIN_BATCHES = 3
@@ -19,31 +20,29 @@ MIN_REGULAR_SHARE = 0.5  # at least this share of batches is followed by the sam
 
 def _bursts(ops: pl.DataFrame) -> pl.DataFrame:
     """Runs of uploads in one process's operations, which are in launch order, and the work after each run."""
-    kind = pl.col("kind")
-    # A graph stands for a whole model's kernels.
-    weight = pl.when(kind == OpKind.GRAPH).then(MIN_MODEL_KERNELS).otherwise(kind == OpKind.KERNEL).cast(pl.Int64)
-    kernels = ops.filter(kind.is_in(COMPUTE_KINDS))
-    counted = ops.with_columns(
-        work=weight.cum_sum(),
-        position=kind.is_in(COMPUTE_KINDS).cum_sum(),
-        downloaded=pl.when(kind == OpKind.D2H).then("size_bytes").otherwise(0).cum_sum(),
+    kind, size_bytes = column(ops, "kind"), column(ops, "size_bytes")
+    kernels, graphs, downloads, uploads = (
+        np.flatnonzero(among(kind, kinds)) for kinds in (COMPUTE_KINDS, [OpKind.GRAPH], [OpKind.D2H], [OpKind.H2D])
     )
-    uploads = counted.filter(kind == OpKind.H2D, pl.col("size_bytes") >= MIN_BATCH_BYTES)
-    burst = (pl.col("work").diff() > MAX_KERNELS_IN_BURST).fill_null(True).cum_sum()
-    bursts = uploads.group_by(burst.alias("burst"), maintain_order=True).agg(
-        pl.col("size_bytes").sum(),
-        pl.col("call", "work", "position", "downloaded").last(),
-        first_position=pl.col("position").first(),
-    )
-    names = np.append(column(kernels, "name"), 0)
-    position = column(bursts, "position").astype(np.int64)
-    # Libraries choose among variants by shape, so one kernel names a sequence more reliably than many.
-    return bursts.with_columns(
-        opening=pl.Series(names[position]),
-        work=pl.col("work").shift(-1, fill_value=counted["work"][-1]) - pl.col("work"),
-        downloaded=pl.col("downloaded").shift(-1, fill_value=counted["downloaded"][-1]) - pl.col("downloaded"),
-        after_call=pl.Series(np.append(NO_CALL, column(kernels, "call"))[column(bursts, "first_position")]),
-        uploaded=pl.col("size_bytes").cum_sum(),
+    uploads = uploads[size_bytes[uploads] >= MIN_BATCH_BYTES]
+    marks = np.append(uploads, ops.height)
+    position = np.searchsorted(kernels, marks)
+    work = position + (MIN_MODEL_KERNELS - 1) * np.searchsorted(graphs, marks)  # a graph stands for a whole model
+    downloaded = np.append(0, np.cumsum(size_bytes[downloads]))[np.searchsorted(downloads, marks)]
+    firsts = np.flatnonzero(np.diff(work[:-1], prepend=-MAX_KERNELS_IN_BURST - 1) > MAX_KERNELS_IN_BURST)
+    lasts = np.append(firsts[1:], len(uploads))[: len(firsts)] - 1
+    burst_bytes = np.add.reduceat(size_bytes[uploads], firsts)
+    return pl.DataFrame(
+        {
+            "size_bytes": burst_bytes,
+            "uploaded": np.cumsum(burst_bytes),
+            "call": column(ops, "call")[uploads[lasts]],
+            # Libraries choose among variants by shape, so one kernel names a sequence more reliably than many.
+            "opening": np.append(column(ops, "name")[kernels], 0)[position[lasts]],
+            "work": np.diff(work[lasts], append=work[-1]),
+            "downloaded": np.diff(downloaded[lasts], append=downloaded[-1]),
+            "after_call": np.append(NO_CALL, column(ops, "call")[kernels])[position[firsts]],
+        }
     )
 
 
@@ -67,10 +66,9 @@ def batch_waits(ops: pl.DataFrame, calls: pl.DataFrame) -> dict[int, Spans]:
     uploads = ops.filter(pl.col("kind") == OpKind.H2D, pl.col("size_bytes") >= MIN_BATCH_BYTES)
     found = {}
     for pid, upload_count in uploads["pid"].value_counts().iter_rows():
-        own = ops.select("pid", "call", "kind", "name", "size_bytes").filter(pl.col("call") != NO_CALL, pid=pid)
+        own = in_launch_order(ops, pid, "kind", "name", "size_bytes")
         if upload_count < MIN_BATCHES or own.is_empty():
             continue
-        own = own if own["call"].is_sorted() else own.sort("call", maintain_order=True)
         batches = _batches(_bursts(own)).filter(pl.col("after_call") != NO_CALL)
         start_ns = column(calls, "end_ns")[column(batches, "after_call")]
         end_ns = column(calls, "start_ns")[column(batches, "call")]

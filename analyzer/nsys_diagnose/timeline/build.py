@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose import patterns
+from nsys_diagnose import parallel, patterns
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.timeline.clocks import ClockFit, fit_clock
+from nsys_diagnose.timeline.events import EventIndex
 from nsys_diagnose.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.timeline.host import HostActivity
-from nsys_diagnose.timeline.intervals import Ints, Span, Spans, column
+from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.launches import NO_CALL, has_operation, lost_launches, with_calls
 from nsys_diagnose.timeline.ledger import Ledger, build_ledger
 from nsys_diagnose.timeline.threads import Threads
@@ -30,11 +33,25 @@ class GpuTimeline:
     extent: Span
     """From the start of the first operation to the end of the last."""
 
+    @cached_property
+    def op_index(self) -> EventIndex:
+        return EventIndex(self.ops)
+
     def ops_in(self, span: Span) -> pl.DataFrame:
         """The operations that start in `span`."""
         start_ns = column(self.ops, "start_ns")
         last = len(start_ns) if span.end_ns >= self.extent.end_ns else np.searchsorted(start_ns, span.end_ns)
         return self.ops[int(np.searchsorted(start_ns, span.start_ns)) : int(last)]
+
+
+class HostIndexes(NamedTuple):
+    """From the outermost kind of call to the innermost."""
+
+    mpi_calls: EventIndex
+    overhead: EventIndex
+    calls: EventIndex
+    """With `blocking`."""
+    os_calls: EventIndex
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,12 @@ class Timeline:
     stream_calls: pl.DataFrame
     lost_calls: Ints
     """Rows of the launches whose GPU record is missing."""
+
+    @cached_property
+    def indexes(self) -> HostIndexes:
+        trace = self.trace
+        calls = trace.calls.with_columns(blocking=pl.Series(self.host.blocking))
+        return HostIndexes(*map(EventIndex, (trace.mpi_calls, trace.overhead, calls, trace.os_calls)))
 
     @cached_property
     def cpu_samples(self) -> pl.DataFrame:
@@ -77,28 +100,32 @@ def with_patterns(trace: Trace, loading: str | None, communicating: str | None) 
     return replace(trace, ops=ops, own_loader_pattern=loading, own_collective_pattern=communicating)
 
 
+def _on_host_clock(frame: pl.DataFrame, clock: ClockFit) -> pl.DataFrame:
+    """One constant for the whole device, so that its own durations and gaps stay exact."""
+    return frame.with_columns(pl.col("start_ns", "end_ns") - clock.offset_ns) if clock.offset_ns else frame
+
+
 def build_timeline(trace: Trace) -> Timeline:
     all_ops = with_calls(trace)
     if not (waits := hidden_waits(trace, all_ops)).is_empty():
         trace = replace(trace, calls=with_waits(trace.calls, waits))
         all_ops = with_calls(trace)
-    calls, refs = trace.calls, stream_calls(trace)
+    calls, launched = trace.calls, has_operation(trace.calls, all_ops)
     trace = replace(trace, ops=trace.ops.clear())
-    launched = has_operation(calls, all_ops)
-    lost = lost_launches(calls, launched)
-    lost_pid = column(calls, "thread")[lost] // THREADS_PER_PID
-    host = HostActivity(trace, all_ops, launched)
-    gpus = []
-    for index, gpu in enumerate(trace.gpus):
+
+    def gpu_timeline(index: int) -> GpuTimeline:
         ops = all_ops.filter(gpu=index).rechunk() if len(trace.gpus) > 1 else all_ops
-        faults = trace.faults.filter(gpu=index)
         clock = _fit(index, ops, calls, refs)
-        if clock.offset_ns:
-            # One constant for the whole device, so that its own durations and gaps stay exact.
-            shift = pl.col("start_ns", "end_ns") - clock.offset_ns
-            ops, faults = ops.with_columns(shift), faults.with_columns(shift)
+        ops, faults = _on_host_clock(ops, clock), Spans.cover(_on_host_clock(trace.faults.filter(gpu=index), clock))
         lost_ns = column(calls, "start_ns")[lost[np.isin(lost_pid, ops["pid"].unique().to_numpy())]]
-        ledger = build_ledger(ops, calls, host, clock, Spans.cover(faults), lost_ns)
+        ledger = build_ledger(ops, calls, host.result(), clock, faults, lost_ns)
         extent = Span(int(column(ops, "start_ns")[0]), int(column(ops, "end_ns").max()))
-        gpus.append(GpuTimeline(index, gpu, ops, clock, ledger, Spans.cover(faults), extent))
-    return Timeline(trace, tuple(gpus), host, Threads(trace, all_ops), refs, lost)
+        return GpuTimeline(index, trace.gpus[index], ops, clock, ledger, faults, extent)
+
+    with parallel.threads() as pool:
+        host = pool.submit(HostActivity, trace, all_ops, launched)
+        refs, lost = stream_calls(trace), lost_launches(calls, launched)
+        lost_pid = column(calls, "thread")[lost] // THREADS_PER_PID
+        gpus = pool.map(gpu_timeline, range(len(trace.gpus)))
+        threads = pool.submit(Threads, trace, all_ops)
+        return Timeline(trace, tuple(gpus), host.result(), threads.result(), refs, lost)

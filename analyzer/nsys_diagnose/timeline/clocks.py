@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nsys_diagnose.timeline.intervals import Ints
+from nsys_diagnose.arrays import Ints
 from nsys_diagnose.units import US
 
 NOTABLE_OFFSET_NS = 100 * US  # below this, an offset moves no gap from one cause to another that matters

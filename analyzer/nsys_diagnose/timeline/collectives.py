@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Ints, column, groups
+from nsys_diagnose.arrays import Ints, column, groups
 from nsys_diagnose.trace import OpKind
 from nsys_diagnose.units import US
 

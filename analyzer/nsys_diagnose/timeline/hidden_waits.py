@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import column, groups
-from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.arrays import column, groups
+from nsys_diagnose.timeline.launches import in_launch_order
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OsKind, Trace
 from nsys_diagnose.units import US
 
@@ -32,10 +32,9 @@ def hidden_waits(trace: Trace, ops: pl.DataFrame) -> pl.DataFrame:
     thread, call_ns = column(trace.calls, "thread"), column(trace.calls, "start_ns")
     found = [waits.clear()]
     for pid, rows in groups(column(waits, "thread") // THREADS_PER_PID):
-        own_ops = ops.select("pid", "call", "end_ns").filter(pl.col("call") != NO_CALL, pid=pid)
+        own_ops = in_launch_order(ops, pid, "end_ns")
         if own_ops.is_empty():
             continue
-        own_ops = own_ops if own_ops["call"].is_sorted() else own_ops.sort("call")
         call, own = column(own_ops, "call"), waits[rows]
         before, by_end = (np.searchsorted(call_ns[call], column(own, name)) for name in ("start_ns", "end_ns"))
         drained_ns = np.maximum.accumulate(column(own_ops, "end_ns"))[before - 1]

@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
+from nsys_diagnose.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.causes import Reason
 from nsys_diagnose.timeline.batches import batch_waits
-from nsys_diagnose.timeline.intervals import Flags, Ints, Spans, among, column, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.waits import blocking_copies
 from nsys_diagnose.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind, Trace

@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+from nsys_diagnose.arrays import Flags, Ints, column
+
 NO_TAG = -1
-LARGE, FEW_KEYS = 100_000, 12
 FOREVER_NS = 2**62 + 2**60  # later than any time that a reader accepts
 
 
@@ -22,32 +21,6 @@ class Span(NamedTuple):
     @property
     def length_ns(self) -> int:
         return self.end_ns - self.start_ns
-
-
-def column(frame: pl.DataFrame, name: str) -> Ints:
-    """A column without nulls as an array, shared with the frame where possible. An Enum gives its codes."""
-    return frame[name].to_physical().to_numpy()
-
-
-def among(values: NDArray[Any], wanted: Iterable[int]) -> Flags:
-    """`np.isin` for a handful of wanted values, without its sort."""
-    flags = np.zeros(len(values), dtype=np.bool_)
-    for value in wanted:
-        flags |= values == int(value)
-    return flags
-
-
-def groups(keys: NDArray[Any]) -> list[tuple[int, Ints]]:
-    """Each distinct key with the rows that have it, both in ascending order."""
-    if not len(keys):
-        return []
-    if keys.min() == keys.max():
-        return [(int(keys[0]), np.arange(len(keys)))]
-    # Threads and streams are few, and for a few keys comparing is quicker than sorting.
-    if len(keys) >= LARGE and len(distinct := pl.Series(keys).unique().sort()) <= FEW_KEYS:
-        return [(key, np.flatnonzero(keys == key)) for key in distinct]
-    order = np.argsort(keys, kind="stable")
-    return [(int(keys[rows[0]]), rows) for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)]
 
 
 def first_after(times_ns: Ints, moments_ns: Ints) -> Ints:
@@ -157,8 +130,19 @@ class Spans:
     def __sub__(self, other: "Spans") -> "Spans":
         if not len(self) or not len(other):
             return self
-        near = other[other.touches(self)]
-        return self & near.complement() if len(near) else self
+        ours, theirs = self.pairs(other)
+        if not len(ours):
+            return self
+        # Most rows are usually untouched, so only the others are cut, and their pieces put back in their places.
+        cut = ours[np.append(True, ours[1:] != ours[:-1])]
+        near = other[theirs[np.append(True, theirs[1:] != theirs[:-1])]]
+        pieces = Spans.of(self.start_ns[cut], self.end_ns[cut], np.arange(len(cut))) & near.complement()
+        counts = np.ones(len(self), dtype=np.intp)
+        counts[cut] = np.bincount(pieces.tag, minlength=len(cut))
+        left = Spans(self.start_ns.repeat(counts), self.end_ns.repeat(counts), self.tag.repeat(counts))
+        places = cut[pieces.tag] - pieces.tag + np.arange(len(pieces))
+        left.start_ns[places], left.end_ns[places] = pieces.start_ns, pieces.end_ns
+        return left
 
     def covered_before(self, times_ns: Ints) -> Ints:
         """How much of these intervals lies before each time."""

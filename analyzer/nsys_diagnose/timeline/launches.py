@@ -2,40 +2,41 @@
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from nsys_diagnose.timeline.intervals import FOREVER_NS, Flags, Ints, Spans, among, column, groups
+from nsys_diagnose import parallel
+from nsys_diagnose.arrays import Flags, Ints, among, column, groups
+from nsys_diagnose.timeline.intervals import FOREVER_NS, Spans
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind, Trace
 
 NO_CALL = -1
 MIN_LOST_COPIES = 3
-DENSE_RATIO = 16  # ids for each recorded call, up to which a table of all ids is worth its memory
 
 
-def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> Ints:
+def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> NDArray[np.int32]:
     """The row of `calls` for each process and correlation id, or NO_CALL."""
     if calls.is_empty() or not len(pid):
-        return np.full(len(pid), NO_CALL)
-    keys = (column(calls, "thread") // THREADS_PER_PID << 32) | column(calls, "correlation")
-    wanted = (pid.astype(np.int64) << 32) | correlation
-    low, high = int(keys.min()), int(keys.max())
-    if high - low < DENSE_RATIO * len(keys):  # one process numbers its calls closely, so a table beats a search
-        table = np.full(high - low + 2, NO_CALL, dtype=np.int32)
-        table[keys - low] = np.arange(len(keys), dtype=np.int32)
-        wanted -= low
-        wanted[(wanted < 0) | (wanted > high - low) | (correlation == 0)] = -1
-        rows: Ints = table[wanted].astype(np.int64)
-        return rows
-    order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-    return np.where((keys[found] == wanted) & (correlation != 0), order[found], NO_CALL)
+        return np.full(len(pid), NO_CALL, dtype=np.int32)
+    keys = column(calls, "thread") // THREADS_PER_PID
+    keys <<= 32
+    keys |= column(calls, "correlation")
+    order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else None
+    keys = keys if order is None else keys[order]
+
+    def find(rows: slice) -> NDArray[np.int32]:
+        wanted = (pid[rows].astype(np.int64) << 32) | correlation[rows]
+        found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        known = (keys[found] == wanted) & (correlation[rows] != 0)
+        return np.where(known, found if order is None else order[found], NO_CALL).astype(np.int32)
+
+    return np.concatenate(parallel.in_slices(find, len(pid)))
 
 
 def with_calls(trace: Trace) -> pl.DataFrame:
     """`trace.ops` with `call`, the row of its launch in `trace.calls`, in place of `correlation`."""
     rows = call_rows(trace.calls, column(trace.ops, "pid"), column(trace.ops, "correlation"))
     rows[column(trace.ops, "kind") == OpKind.MIGRATION] = NO_CALL  # their ids are not those of launches
-    return trace.ops.drop("correlation").with_columns(call=pl.Series(rows.astype(np.int32)))
+    return trace.ops.drop("correlation").with_columns(call=pl.Series(rows))
 
 
 def at_calls(calls: pl.DataFrame, name: str, rows: Ints, missing: int = FOREVER_NS) -> Ints:
@@ -45,6 +46,16 @@ def at_calls(calls: pl.DataFrame, name: str, rows: Ints, missing: int = FOREVER_
     values = column(calls, name)[rows]
     values[rows == NO_CALL] = missing
     return values
+
+
+def in_launch_order(ops: pl.DataFrame, pid: int | None, *wanted: str) -> pl.DataFrame:
+    """`call` and the wanted columns of the operations that have a launch record: one process's, or everyone's."""
+    kept = column(ops, "call") != NO_CALL
+    if pid is not None:
+        kept &= column(ops, "pid") == pid
+    own = ops.select("call", *wanted) if kept.all() else ops.select("call", *wanted).filter(kept).rechunk()
+    call = column(own, "call")
+    return own[np.argsort(call, kind="stable")] if (call[1:] < call[:-1]).any() else own
 
 
 def stream_keys(frame: pl.DataFrame) -> Ints:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, Spans, first_after
+from nsys_diagnose.arrays import Ints
+from nsys_diagnose.timeline.intervals import FOREVER_NS, Spans, first_after
 from nsys_diagnose.units import MS
 
 QUEUE_LAUNCHES = 1024  # the driver blocks the host once about this many launches are pending
@@ -38,6 +39,7 @@ def lost_lead(idle: Spans, calls: Ints, return_ns: Ints, waited_ns: Ints, launch
 
     next_stop_ns = first_after(return_ns, launch_after(SAME_STOP_LAUNCHES))
     until_ns = np.minimum(np.minimum(ahead_ns, launch_after(QUEUE_LAUNCHES)), next_stop_ns)
+    idle = idle[idle.touches(Spans.union(return_ns, until_ns))]
     # Long waits first: in `a.item(); b.item()` the second call finds the queue drained, and must not
     # end the first one's account.
     found = []

@@ -1,16 +1,20 @@
 """Give every nanosecond between a GPU's first and last operation exactly one reason."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import parallel
+from nsys_diagnose.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.timeline.clocks import NOTABLE_OFFSET_NS, ClockFit
 from nsys_diagnose.timeline.host import NO_THREAD, HostActivity
-from nsys_diagnose.timeline.intervals import FOREVER_NS, Flags, Ints, Span, Spans, among, column, first_after, groups
-from nsys_diagnose.timeline.launches import NO_CALL, at_calls, issued_by, stream_keys
+from nsys_diagnose.timeline.intervals import FOREVER_NS, Span, Spans, first_after
+from nsys_diagnose.timeline.launches import NO_CALL, at_calls, in_launch_order, issued_by, stream_keys
 from nsys_diagnose.timeline.lead import lost_lead
 from nsys_diagnose.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 from nsys_diagnose.units import US
@@ -33,12 +37,15 @@ class Ledger:
     pieces: dict[Reason, Spans]
     """Tags are rows of the GPU's operations: the one that ran, or the one that the GPU was waiting for.
     LOST_LEAD is the exception: its tags are the rows of the blocking calls."""
+    _totals_ns: dict[Span, dict[Reason, int]] = field(default_factory=dict)
 
     def within_cause(self, cause: Cause, spans: Spans) -> Spans:
         return Spans.merge(pieces & spans for reason, pieces in self.pieces.items() if reason.cause == cause)
 
-    def by_reason(self, span: Span) -> dict[Reason, int]:
-        return {reason: spans.clip(span).total_ns for reason, spans in self.pieces.items()}
+    def by_reason(self, span: Span) -> Mapping[Reason, int]:
+        if span not in self._totals_ns:
+            self._totals_ns[span] = {reason: spans.clip(span).total_ns for reason, spans in self.pieces.items()}
+        return self._totals_ns[span]
 
     def by_cause(self, span: Span) -> dict[Cause, int]:
         found = dict.fromkeys(Cause, 0)
@@ -51,8 +58,18 @@ class Ledger:
         found = {cause: np.zeros(len(edges_ns) - 1, dtype=np.int64) for cause in Cause}
         span = Span(int(edges_ns[0]), int(edges_ns[-1]))
         for reason, spans in self.pieces.items():
-            found[reason.cause] += np.diff(spans.clip(span).covered_before(edges_ns))
+            if len(inside := spans.clip(span)):
+                found[reason.cause] += np.diff(inside.covered_before(edges_ns))
         return found
+
+
+class _Awaited(NamedTuple):
+    """For each operation, what explains the gap before it: see `_queued_at` and `_handovers`."""
+
+    queued_ns: Ints
+    thread: Ints
+    other: Ints
+    same_stream: Flags
 
 
 def _busy(ops: pl.DataFrame) -> dict[Reason, Spans]:
@@ -99,7 +116,11 @@ def _handovers(ops: pl.DataFrame, thread: Ints) -> tuple[Ints, Flags]:
     """For each operation, the other thread of its process that launched the one before, and if on its stream."""
     other, same_stream = np.full(ops.height, NO_THREAD), np.zeros(ops.height, dtype=np.bool_)
     stream = column(ops, "stream")
-    for _, rows in groups(np.where(thread == NO_THREAD, -1, column(ops, "pid"))):
+    # Only the ends of each thread's runs can be next to another thread's operation.
+    ends = np.flatnonzero(thread[1:] != thread[:-1])
+    ends = np.column_stack([ends, ends + 1]).ravel()
+    for _, own in groups(np.where(thread[ends] == NO_THREAD, -1, column(ops, "pid")[ends])):
+        rows = ends[own]
         changes = np.flatnonzero(np.diff(thread[rows]))
         before, after = rows[changes], rows[changes + 1]
         other[after], same_stream[after] = thread[before], stream[before] == stream[after]
@@ -122,40 +143,34 @@ def _charge_syncs(pieces: dict[Reason, Spans], ops: pl.DataFrame, calls: pl.Data
     # A call's own transfer is no lead that it lost, so only other work counts as waiting.
     work = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.DEVICE_COPY)
     waited_ns = np.sum([pieces[kind].covered_between(start_ns[blocking], end_ns[blocking]) for kind in work], axis=0)
-    pid, call = column(ops, "pid"), column(ops, "call")
+    pid = column(ops, "pid")
     hideable = Spans.merge([pieces[Reason.DISPATCH], pieces[Reason.HOST_WORK]])
     found = []
     for own_pid, own in groups(column(calls, "thread")[blocking] // THREADS_PER_PID):
-        rows = np.flatnonzero((pid == own_pid) & (call != NO_CALL))
-        if not len(rows):
+        issued = in_launch_order(ops, own_pid, "start_ns")
+        if issued.is_empty():
             continue
-        rows = rows[np.argsort(call[rows], kind="stable")]
-        rows = rows[np.append(True, np.diff(call[rows]) > 0)]  # a graph's nodes share one launch
-        launch_ns = start_ns[call[rows]]
-        idle = hideable if len(ops["pid"].unique()) == 1 else hideable[pid[hideable.tag] == own_pid]
-        lag_ns = column(ops, "start_ns")[rows] - end_ns[call[rows]]
+        call, began_ns = column(issued, "call"), column(issued, "start_ns")
+        if not (first := np.append(True, call[1:] > call[:-1])).all():  # a graph's nodes share one launch
+            call, began_ns = call[first], began_ns[first]
+        launch_ns, lag_ns = start_ns[call], began_ns - end_ns[call]
+        idle = hideable if (pid == own_pid).all() else hideable[pid[hideable.tag] == own_pid]
         found.append(lost_lead(idle, blocking[own], end_ns[blocking[own]], waited_ns[own], launch_ns, lag_ns))
     pieces[Reason.LOST_LEAD] = Spans.merge(found)
     pieces[Reason.DISPATCH] -= pieces[Reason.LOST_LEAD]
     pieces[Reason.HOST_WORK] -= pieces[Reason.LOST_LEAD]
 
 
-def build_ledger(
-    ops: pl.DataFrame, calls: pl.DataFrame, host: HostActivity, clock: ClockFit, faults: Spans, lost_ns: Ints
-) -> Ledger:
-    """`ops` are one GPU's, on the host's clock. `lost_ns` are the times of its processes' lost launches."""
+def _explain(
+    gaps: Spans, awaited: _Awaited, host: HostActivity, clock: ClockFit, paging: Spans
+) -> defaultdict[Reason, list[Spans]]:
     found: defaultdict[Reason, list[Spans]] = defaultdict(list)
 
     def take(reason: Reason, spans: Spans, evidence: Spans) -> Spans:
         found[reason].append(spans & evidence)
         return spans - evidence
 
-    gaps, trailing = _gaps(ops)
-    paging = _paging(ops, faults)
-    found[Reason.HOST_PAGING].append(take(Reason.PAGE_FAULT, trailing, paging))
-    gaps = take(Reason.LOST_RECORD, gaps, _unknown(gaps, ops, calls, lost_ns))
-
-    split_ns = np.clip(_queued_at(ops, calls)[gaps.tag], gaps.start_ns, gaps.end_ns)
+    split_ns = np.clip(awaited.queued_ns[gaps.tag], gaps.start_ns, gaps.end_ns)
     started_ns = np.minimum(split_ns + START_LATENCY_NS, gaps.end_ns)
     found[Reason.START_LATENCY].append(Spans.of(split_ns, started_ns, gaps.tag))
     queued = take(Reason.PAGE_FAULT, Spans.of(started_ns, gaps.end_ns, gaps.tag), paging)
@@ -166,16 +181,43 @@ def build_ledger(
     found[Reason.QUEUED].append(queued)
 
     late = take(Reason.PAGE_FAULT, Spans.of(gaps.start_ns, split_ns, gaps.tag), paging)
-    del gaps, split_ns, started_ns
-    thread = at_calls(calls, "thread", column(ops, "call"), NO_THREAD)
-    if (unlaunched := thread[late.tag] == NO_THREAD).any():
+    if (unlaunched := awaited.thread[late.tag] == NO_THREAD).any():
         found[Reason.NO_LAUNCH].append(late[unlaunched])
         late = late[~unlaunched]
-    other, same_stream = _handovers(ops, thread)
-    for reason, spans in host.explain_all(late, thread[late.tag], other[late.tag], same_stream[late.tag]).items():
+    rows = late.tag
+    for reason, spans in host.explain_all(
+        late, awaited.thread[rows], awaited.other[rows], awaited.same_stream[rows]
+    ).items():
         found[reason].append(spans)
-    del late, thread, other
+    return found
 
-    pieces = {reason: Spans.merge(found.pop(reason, [])) for reason in Reason} | _busy(ops)
+
+def _idle(
+    ops: pl.DataFrame, calls: pl.DataFrame, host: HostActivity, clock: ClockFit, faults: Spans, lost_ns: Ints
+) -> dict[Reason, Spans]:
+    gaps, trailing = _gaps(ops)
+    paging, unknown = _paging(ops, faults), _unknown(gaps, ops, calls, lost_ns)
+    unlaunched = {
+        Reason.PAGE_FAULT: [trailing & paging],
+        Reason.HOST_PAGING: [trailing - paging],
+        Reason.LOST_RECORD: [gaps & unknown],
+    }
+    gaps -= unknown
+    thread = at_calls(calls, "thread", column(ops, "call"), NO_THREAD)
+    awaited = _Awaited(_queued_at(ops, calls), thread, *_handovers(ops, thread))
+    parts = [
+        unlaunched,
+        *parallel.in_slices(lambda rows: _explain(gaps[rows], awaited, host, clock, paging), len(gaps)),
+    ]
+    return {reason: Spans.merge(spans for part in parts for spans in part.pop(reason, [])) for reason in Reason}
+
+
+def build_ledger(
+    ops: pl.DataFrame, calls: pl.DataFrame, host: HostActivity, clock: ClockFit, faults: Spans, lost_ns: Ints
+) -> Ledger:
+    """`ops` are one GPU's, on the host's clock. `lost_ns` are the times of its processes' lost launches."""
+    with parallel.threads() as pool:
+        busy = pool.submit(_busy, ops)
+        pieces = _idle(ops, calls, host, clock, faults, lost_ns) | busy.result()
     _charge_syncs(pieces, ops, calls, host)
     return Ledger(pieces)

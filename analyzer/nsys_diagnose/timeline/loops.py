@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
-from nsys_diagnose.timeline.intervals import Ints, column
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.timeline.periods import MIN_REPEATS, Period, kernel_period, nvtx_period, openings, usual_length
 from nsys_diagnose.timeline.sequence import Sequence
 

@@ -5,8 +5,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.timeline.intervals import Ints, Spans, column
+from nsys_diagnose.timeline.intervals import Spans
 
 NO_RANGE = -1
 MAX_DEPTH = 10_000  # real programs reach a few dozen; the searches here take a round for each level

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
-from nsys_diagnose.timeline.intervals import Ints, Spans, groups
+from nsys_diagnose.arrays import Ints, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.sequence import MIN_LIKENESS, Sequence, likeness
 
 MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's

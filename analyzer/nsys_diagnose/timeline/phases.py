@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns, units
-from nsys_diagnose.timeline.intervals import Ints, Span, Spans, column, groups
+from nsys_diagnose.arrays import Ints, column, groups
+from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.loops import Loop, find_loop
 from nsys_diagnose.timeline.periods import takes_turns
 from nsys_diagnose.timeline.sequence import MIN_LIKENESS, Sequence, likeness

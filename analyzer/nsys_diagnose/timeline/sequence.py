@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
-from nsys_diagnose.timeline.intervals import Flags, Ints, among, column
+from nsys_diagnose.arrays import Flags, Ints, among, column
 from nsys_diagnose.timeline.launches import NO_CALL, at_calls
 from nsys_diagnose.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 

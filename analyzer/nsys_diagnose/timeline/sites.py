@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import units
+from nsys_diagnose.arrays import Ints, column, groups
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Ints, column, groups
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import HOST_COPY_KINDS, CallKind, OpKind
 

@@ -4,8 +4,9 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
+from nsys_diagnose.arrays import column
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Spans, column
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.trace import OsKind
 
 MIN_SAMPLES = 50  # fewer CPU samples of a thread do not give its sampling period

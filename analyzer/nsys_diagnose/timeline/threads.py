@@ -5,10 +5,12 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
-from nsys_diagnose.timeline.launches import NO_CALL
+from nsys_diagnose.arrays import Ints, column, groups
+from nsys_diagnose.timeline.events import EventIndex
+from nsys_diagnose.timeline.intervals import Span, Spans
+from nsys_diagnose.timeline.launches import NO_CALL, at_calls
 from nsys_diagnose.timeline.nesting import NO_RANGE, Nest
-from nsys_diagnose.trace import Trace
+from nsys_diagnose.trace import THREADS_PER_PID, Trace
 
 
 class Threads:
@@ -18,13 +20,14 @@ class Threads:
     """
 
     def __init__(self, trace: Trace, ops: pl.DataFrame) -> None:
-        self._ranges = trace.ranges
+        self._ranges, self.range_index = trace.ranges, EventIndex(trace.ranges)
         self._nests: dict[int, Nest] = {}
-        launches = ops.select("pid", "stream", "call").filter(pl.col("call") != NO_CALL)
-        launches = launches.with_columns(thread=trace.calls["thread"].gather(launches["call"]))
+        launches = ops.select("stream", "call", thread=pl.Series(at_calls(trace.calls, "thread", column(ops, "call"))))
         usual = (
-            launches.group_by("thread", "pid", "stream")
+            launches.group_by("thread", "stream")
             .agg(pl.len(), pl.col("call").min())
+            .filter(pl.col("call") != NO_CALL)
+            .with_columns(pid=pl.col("thread") // THREADS_PER_PID)
             .sort("len", "call", descending=[True, False])
             .unique("thread", keep="first")
             .sort("call")
@@ -47,8 +50,7 @@ class Threads:
 
     def path_at(self, thread: int, time_ns: int) -> list[str]:
         """The names of all ranges around a moment, from the outermost in."""
-        begun = int(np.searchsorted(column(self._ranges, "start_ns"), time_ns, "right"))
-        around = self._ranges[np.flatnonzero(column(self._ranges, "end_ns")[:begun] > time_ns)]
+        around = self.range_index.overlapping(Span(time_ns, time_ns + 1))
         return next((path for mate in self.team(thread) if (path := around.filter(thread=mate)["name"].to_list())), [])
 
     def labels_at(self, thread: Ints, times_ns: Ints) -> pl.Series:

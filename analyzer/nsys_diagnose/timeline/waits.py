@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Ints, among, column, groups
-from nsys_diagnose.timeline.launches import NO_CALL, at_calls, call_rows, issued_by, stream_keys
+from nsys_diagnose.arrays import Ints, among, column, groups
+from nsys_diagnose.timeline.launches import NO_CALL, at_calls, call_rows, in_launch_order, issued_by, stream_keys
 from nsys_diagnose.trace import HOST_COPY_KINDS, THREADS_PER_PID, CallKind, OpKind, Trace
 
 NO_OP = -1
@@ -16,7 +16,7 @@ def stream_calls(trace: Trace) -> pl.DataFrame:
     """Syncs, event records and stream waits: call, kind, start_ns, pid, gpu, stream, event, event_use."""
     refs = trace.stream_refs
     rows = call_rows(trace.calls, column(refs, "pid"), column(refs, "correlation"))
-    refs = refs.drop("correlation").with_columns(call=pl.Series(rows)).filter(pl.col("call") != NO_CALL)
+    refs = refs.drop("correlation").with_columns(call=pl.Series(rows, dtype=pl.Int64)).filter(pl.col("call") != NO_CALL)
     refs = refs.sort("call", "gpu", "stream", nulls_last=True).unique("call", keep="first", maintain_order=True)
     return refs.hstack(trace.calls.select("kind", "start_ns")[refs["call"]])
 
@@ -38,13 +38,12 @@ def last_on_stream(ops: pl.DataFrame, calls: pl.DataFrame, asks: pl.DataFrame) -
 def last_to_finish(ops: pl.DataFrame, calls: pl.DataFrame, asking: Ints) -> Ints:
     """For each row of `calls` in `asking`, the last to finish of the operations that its process issued before."""
     found = np.full(len(asking), NO_OP)
-    call, pid, end_ns = column(ops, "call"), column(ops, "pid"), column(ops, "end_ns")
-    for own_pid, own in groups(column(calls, "thread")[asking] // THREADS_PER_PID):
-        rows = np.flatnonzero((pid == own_pid) & (call != NO_CALL))
-        rows = rows[np.argsort(call[rows], kind="stable")]
-        ends_ns = end_ns[rows]
-        latest = np.maximum.accumulate(np.where(ends_ns == np.maximum.accumulate(ends_ns), np.arange(len(rows)), 0))
-        found[own] = np.append(NO_OP, rows[latest])[np.searchsorted(call[rows], asking[own])]
+    for pid, own in groups(column(calls, "thread")[asking] // THREADS_PER_PID):
+        issued = in_launch_order(ops.select("pid", "call", "end_ns").with_row_index("row"), pid, "row", "end_ns")
+        end_ns = column(issued, "end_ns")
+        leading = np.flatnonzero(end_ns == np.maximum.accumulate(end_ns))
+        before = np.searchsorted(leading, np.searchsorted(column(issued, "call"), asking[own].astype(np.int32)))
+        found[own[before > 0]] = column(issued, "row")[leading[before[before > 0] - 1]]
     return found
 
 

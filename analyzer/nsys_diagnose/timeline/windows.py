@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from nsys_diagnose import units
+from nsys_diagnose import parallel, units
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.errors import OptionError
 from nsys_diagnose.selection import Selection
 from nsys_diagnose.timeline.build import GpuTimeline, Timeline
-from nsys_diagnose.timeline.intervals import Ints, Span, column
+from nsys_diagnose.timeline.intervals import Span
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.timeline.loops import Loop, find_loop, loop_from_marker
 from nsys_diagnose.timeline.phases import PhaseSpans, find_phases, range_phases
@@ -139,7 +140,9 @@ def leading_scope(scopes: list[Scope]) -> Scope | None:
 def choose_scopes(timeline: Timeline, selection: Selection) -> list[Scope]:
     gpus = _chosen_gpus(timeline, selection.devices)
     windows = [(gpu, _asked_window(timeline, gpu, selection)) for gpu in gpus]
-    scopes = [_scope(timeline, gpu, window, selection) for gpu, window in windows if window]
+    scopes = parallel.each(
+        lambda own: _scope(timeline, *own, selection), [(gpu, window) for gpu, window in windows if window]
+    )
     if gpus and not scopes:
         first_ns, last_ns = min(gpu.extent.start_ns for gpu in gpus), max(gpu.extent.end_ns for gpu in gpus)
         raise OptionError(

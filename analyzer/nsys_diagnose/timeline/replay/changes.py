@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Flags, among, column
 from nsys_diagnose.fixes import Fix, FixKind, KernelSaving
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Flags, among, column
 from nsys_diagnose.timeline.replay.edges import PARTS, EdgeKind
 from nsys_diagnose.timeline.replay.graph import Floats, Graph
 from nsys_diagnose.timeline.sites import sync_sites
@@ -233,4 +233,6 @@ class Changer:
     def floor_ns(self, state: State, gpu: int) -> float:
         """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
         hidden = (state.exposed < 1) & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+        if not hidden.any():
+            return state.hidden_host_ns
         return max(state.hidden_host_ns, *(float(state.run_ns[hidden & self._of(target)].sum()) for target in _KINDS))

@@ -3,8 +3,9 @@
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Ints, among, column, groups
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import FOREVER_NS, Ints, among, column, groups
+from nsys_diagnose.timeline.intervals import FOREVER_NS
 from nsys_diagnose.timeline.launches import NO_CALL, stream_keys, streams_of
 from nsys_diagnose.timeline.replay.edges import CAPTURABLE_KINDS, ORIGIN, EdgeKind, edges, op_node
 from nsys_diagnose.timeline.waits import NO_OP, last_on_stream, recorded_events

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from nsys_diagnose.arrays import Ints, column
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.collectives import last_arrivals
-from nsys_diagnose.timeline.intervals import Ints, column
 from nsys_diagnose.timeline.launches import streams_of
 from nsys_diagnose.timeline.replay.device_edges import device_edges
 from nsys_diagnose.timeline.replay.edges import ORIGIN, EdgeKind, edges, op_node

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Flags, Ints, column, groups
 from nsys_diagnose.causes import Reason
 from nsys_diagnose.timeline.build import Timeline
 from nsys_diagnose.timeline.host import MAX_DISPATCH_NS
-from nsys_diagnose.timeline.intervals import Flags, Ints, Span, Spans, column, groups
+from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.launches import NO_CALL, stream_keys
 from nsys_diagnose.timeline.lead import QUEUE_LAUNCHES
 from nsys_diagnose.timeline.replay.edges import CAPTURABLE_KINDS, ORIGIN, PARTS, EdgeKind, edges, op_node

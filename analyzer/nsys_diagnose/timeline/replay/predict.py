@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.arrays import Ints, column, groups
 from nsys_diagnose.causes import Cause
 from nsys_diagnose.errors import OptionError
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.kernels.names import short_names
 from nsys_diagnose.timeline.build import Timeline
-from nsys_diagnose.timeline.intervals import Ints, Spans, column, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.ledger import BUSY_KINDS
 from nsys_diagnose.timeline.replay.changes import CAUTIOUS, EXPECTED, HOPEFUL, Changer, Outlook, State
 from nsys_diagnose.timeline.replay.edges import ORIGIN, op_node

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.timeline.intervals import Span, column
+from nsys_diagnose.arrays import column
+from nsys_diagnose.timeline.intervals import Span
 from nsys_diagnose.timeline.windows import Scope, leading_scope
 
 SAMPLE_OPS = 24_000  # over all GPUs; one replay of this many takes some tens of milliseconds

@@ -1,0 +1,33 @@
+"""Settings for a process that makes one diagnosis and ends. The library leaves its host's process alone."""
+
+import gc
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+
+SWITCH_INTERVAL_S = 0.0002  # at Python's 5 ms, a thread back from numpy or SQLite waits longer than it worked
+
+# glibc's mallopt. By default each large array is fresh pages from the kernel, and each thread hoards its own heap.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC_OPTIONS = {_M_TRIM_THRESHOLD: 2**29, _M_MMAP_THRESHOLD: 2**25, _M_ARENA_MAX: 1}
+
+
+def _reuse_freed_memory() -> None:
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, AttributeError):  # another C library
+            mallopt = import_module("ctypes").CDLL(None).mallopt
+            for option, value in _MALLOC_OPTIONS.items():
+                mallopt(option, value)
+
+
+def prepare_process() -> None:
+    """Tune the interpreter and load the library, making the page's fixed parts meanwhile."""
+    gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow
+    _reuse_freed_memory()
+    # Importing needs the interpreter and packing does not; compiling needs it, and reading the trace does not.
+    page = import_module("nsys_diagnose.report.page")
+    threading.Thread(target=page.plotly_js, daemon=True).start()
+    import_module("nsys_diagnose.api")
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    threading.Thread(target=page.compile_templates, daemon=True).start()
