@@ -29,9 +29,12 @@ def test_the_main_job(command, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.html", "out.json"]
 
 
-def test_the_same_input_gives_the_same_bytes_on_any_number_of_threads(command, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--redact"]])
+def test_the_same_input_gives_the_same_bytes_on_any_number_of_threads(command, tmp_path, options):
     for threads in "14":
-        done = command(GOOD, "-qo", f"{threads}.html", env={"POLARS_MAX_THREADS": threads, "PYTHONHASHSEED": threads})
+        done = command(
+            GOOD, "-qo", f"{threads}.html", *options, env={"POLARS_MAX_THREADS": threads, "PYTHONHASHSEED": threads}
+        )
         assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert (tmp_path / "1.html").read_bytes() == (tmp_path / "4.html").read_bytes()
 

@@ -4,6 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from nsys_diagnose.arrays import translated
+from nsys_diagnose.timeline import events
 from nsys_diagnose.timeline.intervals import Span, Spans
 from nsys_diagnose.timeline.nesting import Nest
 
@@ -48,3 +50,22 @@ def test_nest_finds_the_innermost_range_and_its_depth():
 
     assert nest.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
     assert nest.depth.tolist() == [0, 1, 1, 2, 0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_index_finds_what_a_scan_finds(seed, monkeypatch):
+    monkeypatch.setattr(events, "BLOCK_ROWS", 4)
+    draw = random.Random(seed)
+    starts = sorted(draw.randrange(200) for _ in range(3 * seed))
+    rows = [(start, start + draw.choice([0, 1, 3, 3, 3, 150])) for start in starts]
+    index = events.EventIndex(pl.DataFrame(rows, schema={"start_ns": pl.Int64, "end_ns": pl.Int64}, orient="row"))
+    for start in range(-10, 400, 7):
+        span = Span(start, start + draw.choice([1, 20, 400]))
+        assert index.overlapping(span).rows() == [row for row in rows if row[0] < span.end_ns and row[1] > start]
+
+
+@pytest.mark.parametrize(("count", "spacing"), [(0, 1), (3, 5), (50, 2), (50, 2**40)])
+def test_few_close_and_scattered_keys_translate_alike(count, spacing):
+    mapping = {(number - 4) * spacing: number for number in range(count)}
+    keys = [key + off for key in [*mapping, -(2**50), 2**50] for off in (-1, 0, 1)]
+    assert translated(np.array(keys), mapping, -7, np.int16).tolist() == [mapping.get(key, -7) for key in keys]

@@ -66,6 +66,7 @@ def test_broken_utf8_in_a_name_is_replaced(trace):
 
 def test_chunks_of_differing_types_join_up(trace, monkeypatch):
     monkeypatch.setattr(sqlite_file, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(sqlite_file.SqliteFile, "_leaves", lambda *_: None)
     for start in range(0, 700, 100):
         trace.kernel(start, start + 10, start + 20)
         row = trace.range("step", start, start + 90)

@@ -19,13 +19,15 @@ _own = threading.local()
 
 @contextmanager
 def threads(most: int = MAX_ANALYSIS_THREADS) -> Iterator[Executor]:
-    """Tasks start in the order given, so one may wait for an earlier one. An error or Ctrl-C drops those not begun."""
+    """Tasks start in the order given, so one may wait for an earlier one. All finish, unless the block is left by
+    an error or Ctrl-C."""
     ended = threading.Event()
     # polars' count respects a container's quota, and the share of the cores that a batch gives each worker.
     count = min(pl.thread_pool_size(), most)
     pool = ThreadPoolExecutor(count, initializer=setattr, initargs=(_own, "pool_ended", ended))
     try:
         yield pool
+        pool.shutdown()
     finally:
         ended.set()
         pool.shutdown(cancel_futures=True)

@@ -63,8 +63,10 @@ def matches(column: str, pattern: str) -> pl.Expr:
 
 def named(frame: pl.DataFrame, column: str, pattern: str) -> pl.DataFrame:
     """The rows whose `column` matches. The pattern runs once for each distinct name, not for each row."""
-    names = frame.select(pl.col(column).unique()).filter(matches(column, pattern))
-    return frame.filter(pl.col(column).is_in(names[column].implode()))
+    dtype = frame.schema[column]
+    distinct = pl.Series(dtype.categories, dtype=dtype) if isinstance(dtype, pl.Enum) else frame[column].unique()
+    names = distinct.to_frame(column).filter(matches(column, pattern))
+    return frame.filter(pl.col(column).is_in(names[column].implode())) if names.height else frame.clear()
 
 
 def any_of(given: Iterable[str]) -> str | None:

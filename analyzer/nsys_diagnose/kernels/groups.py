@@ -108,9 +108,11 @@ def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame) -> list[Group]:
     longest = pl.col("row", "longest_ns").get(pl.col("longest_ns").arg_max())
 
     def sum_up(rows: slice) -> pl.DataFrame:
+        before = min(rows.start, 1)  # a chain can begin in the slice before
         return (
-            ops[rows]
+            ops[rows.start - before : rows.stop]
             .select(*keys, "row", "inside", "kind", time_ns=time_ns, longest_ns=time_ns, chained_ns=time_ns * chained)
+            .slice(before)
             .filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH]))
             .group_by(keys)
             .agg(sums, longest)

@@ -74,8 +74,8 @@ def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
 def identify_gpus(export: Export, ops: pl.DataFrame, ranks: dict[int, int]) -> Gpus:
     """The GPUs that `ops` ran on, going by their pid and ordinal."""
     user = _users(ops)
-    changes = np.flatnonzero(np.append(True, user[1:] != user[:-1])[: len(user)])  # far fewer than the rows
-    users = ops.select("ordinal", "pid")[changes].unique()
+    changes = np.append(True, user[1:] != user[:-1])[: len(user)]  # far fewer than the rows
+    users = ops.select("ordinal", "pid").filter(changes).unique()
     user_of = dict(zip(users.iter_rows(), _users(users).tolist(), strict=True))
     properties = _properties(export)
     mapping = export.file.read(

@@ -1,10 +1,13 @@
 """The tables of an export that describe host threads."""
 
+import numpy as np
 import polars as pl
 
 from nsys_diagnose import patterns
+from nsys_diagnose.arrays import translated
 from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.export import (
+    NO_ID,
     THREAD,
     TIMES,
     UNNAMED,
@@ -61,7 +64,7 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
         key=-1 - pl.col("text").to_physical().cast(pl.Int64), name=public_text(pl.col("text").cast(pl.String))
     )
     interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
-    names = pl.concat([pl.DataFrame({"key": [-(2**62)], "name": [UNNAMED]}), own, interned])
+    names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), own, interned])
     plain = pl.col("plain")
     names = names.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
     names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
@@ -70,8 +73,8 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
         operator=pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"),
     )
     key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
-    places = pl.int_range(names.height, dtype=pl.UInt32, eager=True)
-    place = rows.select(key.replace_strict(names["key"], places, default=0, return_dtype=pl.UInt32)).to_series()
+    places = dict(zip(names["key"][1:], range(1, names.height), strict=True))
+    place = pl.Series(translated(rows.select(key.fill_null(NO_ID)).to_series().to_numpy(), places, 0, np.uint32))
     return place, names.with_columns(pl.col("label").cast(pl.Enum(names["label"].unique().sort())))
 
 

@@ -3,7 +3,8 @@
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import adbc_driver_manager
@@ -13,22 +14,24 @@ import pyarrow as pa
 
 from nsys_diagnose import parallel
 from nsys_diagnose.errors import InputError
+from nsys_diagnose.readers.sqlite_pages import FILE_HEADER_BYTES, Leaves, NotPlain, OutOfOrder, Pages, page_bytes
+from nsys_diagnose.readers.sqlite_records import to_frame
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
-HEADER_BYTES = 100
 MIN_ROW_BYTES = 16
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
+CHUNK_BYTES = 6 * 2**20  # of pages: about as many rows, and they stay in the processor's cache
+MAX_BATCH_ROWS = 2**21  # more than either kind of chunk can hold
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
 
 def _check_whole(path: Path, shown: Path) -> None:
     """SQLite reads a file cut inside its last page without complaint, so compare the size with the header's."""
     with path.open("rb") as file:
-        header = file.read(HEADER_BYTES)
-    page_bytes = int.from_bytes(header[16:18])
-    expected_bytes = (65536 if page_bytes == 1 else page_bytes) * int.from_bytes(header[28:32])
+        header = file.read(FILE_HEADER_BYTES)
+    expected_bytes = page_bytes(header) * int.from_bytes(header[28:32])
     size_bytes = path.stat().st_size
-    if size_bytes < HEADER_BYTES or (header[24:28] == header[92:96] and size_bytes < expected_bytes):
+    if size_bytes < FILE_HEADER_BYTES or (header[24:28] == header[92:96] and size_bytes < expected_bytes):
         raise InputError(f"{shown} is truncated at {size_bytes:,} bytes; copy it again, or {EXPORT_AGAIN}")
     log = Path(f"{path.resolve()}-wal")
     if log.is_file() and log.stat().st_size:
@@ -41,18 +44,22 @@ class SqliteFile:
     def __init__(self, path: Path, shown: Path) -> None:
         _check_whole(path, shown)
         self.path, self._size_bytes = shown, path.stat().st_size
-        self._columns: dict[str, frozenset[str]] = {}
+        self._columns: dict[str, list[str]] = {}
+        self._pages = Pages(path)
         # `immutable` keeps SQLite from leaving -wal and -shm files beside the input.
         self._uri = path.resolve().as_uri() + "?mode=ro&immutable=1"
         with self._connection() as connection:
             listed = connection.execute(
-                "SELECT name, type, sql FROM sqlite_master WHERE type IN ('table', 'view')"
+                "SELECT name, type, sql, rootpage FROM sqlite_master WHERE type IN ('table', 'view')"
             ).fetchall()
         # Reading a view or a virtual table runs code of the file's choosing, which need never end.
         self._computed = frozenset(
-            name for name, kind, sql in listed if kind == "view" or not re.match(r"\s*CREATE\s+TABLE", str(sql), re.I)
+            name
+            for name, kind, sql, _ in listed
+            if kind == "view" or not re.match(r"\s*CREATE\s+TABLE", str(sql), re.I)
         )
-        self.tables = frozenset(name for name, _, _ in listed) - self._computed
+        self._roots = {name: root for name, _, _, root in listed}
+        self.tables = frozenset(self._roots) - self._computed
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -61,7 +68,10 @@ class SqliteFile:
                 connection.text_factory = lambda raw: raw.decode(errors="replace")
                 yield connection
         except (sqlite3.Error, UnicodeDecodeError) as error:
-            raise InputError(f"{self.path} is damaged ({error}); {EXPORT_AGAIN}") from error
+            raise self._damaged(str(error)) from error
+
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"{self.path} is damaged ({how}); {EXPORT_AGAIN}")
 
     def columns(self, table: str) -> frozenset[str]:
         if table in self._computed:
@@ -70,8 +80,8 @@ class SqliteFile:
             return frozenset()
         if table not in self._columns:
             with self._connection() as connection:
-                self._columns[table] = frozenset(row[1] for row in connection.execute(f'PRAGMA table_info("{table}")'))
-        return self._columns[table]
+                self._columns[table] = [row[1] for row in connection.execute(f'PRAGMA table_info("{table}")')]
+        return frozenset(self._columns[table])
 
     def count(self, table: str, where: str | None = None) -> int:
         if not self.columns(table):
@@ -86,27 +96,51 @@ class SqliteFile:
             return int(connection.execute(f'SELECT count(*) FROM "{table}" WHERE {where or 1}').fetchone()[0])
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
-        ranges = self._row_ranges(table) if self.columns(table) else []
-        conditions = [f"rowid BETWEEN {low} AND {high} AND ({where or 1})" for low, high in ranges]
-        return self._select(table, columns, shape, conditions)
+        wanted = selected(columns, self.columns(table))
+        present = {name: columns[name] for name in wanted}
+
+        def select(low: int, high: int) -> pl.DataFrame:
+            return self._select(table, wanted, f"rowid BETWEEN {low} AND {high} AND ({where or 1})")
+
+        def decode(leaves: Leaves) -> pl.DataFrame:
+            try:
+                return to_frame(self._pages.records(leaves), self._columns[table], present)
+            except NotPlain:
+                return select(leaves.first_id, leaves.last_id)
+            except OutOfOrder as error:
+                raise self._damaged(f"the rows of {table} are out of order") from error
+
+        if not wanted:
+            chunks = []
+        elif where is None and (leaves := self._leaves(table)):
+            chunks = [partial(decode, own) for own in leaves]
+        else:
+            chunks = [partial(select, low, high) for low, high in self._row_ranges(table)]
+        frames = parallel.each(lambda chunk: shape(typed(chunk(), columns)), chunks, MAX_READ_THREADS)
+        return pl.concat(frames) if frames else shape(typed(None, columns))
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
         listed = ",".join(str(int(value)) for value in sorted(set(values)))
-        usable = listed and key in self.columns(table) | {"rowid"}
-        return self._select(table, columns, unchanged, [f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"] if usable else [])
-
-    def _select(self, table: str, columns: Columns, shape: Shape, conditions: list[str]) -> pl.DataFrame:
         wanted = selected(columns, self.columns(table))
-        if not wanted or not conditions:
-            return shape(typed(None, columns))
+        usable = listed and wanted and key in self.columns(table) | {"rowid"}
+        return typed(
+            self._select(table, wanted, f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}") if usable else None, columns
+        )
+
+    def _leaves(self, table: str) -> list[Leaves] | None:
+        """None unless the table's records hold exactly its columns: a key or a generated column is not stored there."""
+        with self._connection() as connection:
+            described = connection.execute("SELECT pk + hidden FROM pragma_table_xinfo(?)", (table,)).fetchall()
+        with suppress(NotPlain):
+            if not any(special for (special,) in described) and isinstance(self._roots[table], int):
+                return self._pages.leaves(self._roots[table], CHUNK_BYTES)
+        return None
+
+    def _select(self, table: str, wanted: dict[str, str], condition: str) -> pl.DataFrame:
         # The prefix keeps our names for columns from shadowing the table's own in a condition.
         listed = ", ".join(f'{sql} AS "our {name}"' for name, sql in wanted.items())
-
-        def fetch(condition: str) -> pl.DataFrame:
-            chunk = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
-            return shape(typed(chunk.rename(lambda name: name.removeprefix("our ")), columns))
-
-        return pl.concat(parallel.each(fetch, conditions, MAX_READ_THREADS))
+        rows = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
+        return rows.rename(lambda name: name.removeprefix("our "))
 
     def _row_ranges(self, table: str) -> list[tuple[int, int]]:
         """Ranges of at most CHUNK_ROWS row ids, skipping the holes of a sparse table."""
@@ -118,7 +152,7 @@ class SqliteFile:
                 ranges.append((first, last))
                 first = connection.execute(f'SELECT min(rowid) FROM "{table}" WHERE rowid > ?', (last,)).fetchone()[0]
                 if first is not None and first <= last:
-                    raise sqlite3.DatabaseError(f"the rows of {table} are out of order")
+                    raise self._damaged(f"the rows of {table} are out of order")
         return ranges
 
     def _fetch(self, query: str) -> pl.DataFrame:
@@ -129,7 +163,7 @@ class SqliteFile:
                 adbc_driver_manager.AdbcStatement(connection) as statement,
             ):
                 # The driver infers types from the first batch, so the whole range must be one batch.
-                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(CHUNK_ROWS + 1)})
+                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(MAX_BATCH_ROWS)})
                 statement.set_sql_query(query)
                 stream, _ = statement.execute_query()
                 table = pa.RecordBatchReader.from_stream(stream).read_all()

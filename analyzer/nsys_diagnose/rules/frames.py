@@ -61,7 +61,10 @@ def _spread(frame: pl.DataFrame) -> pl.DataFrame:
 
 def hot_frames(study: Study, host_time: Iterable[tuple[int, Spans]], helpers: bool = False) -> tuple[HotFrame, ...]:
     """The hottest frames of each thread during its spans or, with `helpers`, of the threads that launch nothing."""
-    timeline, stacks, host_time = study.timeline, study.trace.stacks, list(host_time)
+    timeline, stacks = study.timeline, study.trace.stacks
+    if timeline.python_samples.is_empty() and timeline.cpu_samples.is_empty():
+        return ()
+    host_time = list(host_time)
     launchers = [thread for team in timeline.threads.teams for thread in team]
     whose = "other threads' " if helpers else ""
     for samples, fetch, source in (
@@ -69,7 +72,7 @@ def hot_frames(study: Study, host_time: Iterable[tuple[int, Spans]], helpers: bo
         (timeline.cpu_samples, stacks.cpu_stacks, f"{whose}CPU samples"),
     ):
         inside = np.zeros(samples.height, dtype=np.bool_)
-        for thread, spans in host_time if samples.height else ():
+        for thread, spans in host_time:
             threads = column(samples, "thread")
             wanted = ~np.isin(threads, launchers) if helpers else threads == thread
             inside |= wanted & spans.contains(column(samples, "start_ns"))

@@ -1,6 +1,7 @@
 """Totals by device, kernel, kind of transfer and NVTX range."""
 
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -121,8 +122,9 @@ def _teams(study: Study) -> defaultdict[int, list[_Team]]:
     return found
 
 
-def _range_totals(ranges: pl.DataFrame, teams: list[_Team], window: Span) -> pl.DataFrame:
+def _range_totals(ranges: pl.DataFrame, teams: list[_Team], window: Span, part: slice) -> pl.DataFrame:
     """`ranges` are one thread's."""
+    ranges = ranges[part]
     start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
     gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
     for team in teams:
@@ -143,13 +145,12 @@ def nvtx_ranges(study: Study) -> tuple[NvtxRange, ...]:
         return ()
     window = Span(min(own.window.start_ns for own in study.scopes), max(own.window.end_ns for own in study.scopes))
     teams, ranges = _teams(study), study.trace.ranges.select("start_ns", "end_ns", "thread", "label", "library")
-
-    def of_thread(group: tuple[int, Ints]) -> pl.DataFrame:
-        thread, rows = group
-        return _range_totals(_outermost(ranges[rows]), teams.get(thread, []), window)
-
+    parts = []
+    for thread, rows in groups(column(ranges, "thread")):
+        own = _outermost(ranges[rows]).rechunk()
+        parts += parallel.in_slices(partial(_range_totals, own, teams.get(thread, []), window), own.height)
     totals = (
-        pl.concat(parallel.each(of_thread, groups(column(ranges, "thread"))))
+        pl.concat(parts)
         .group_by("label")
         .agg(pl.col("len", "host_ns", "gpu_ns", "idle_ns").sum(), pl.col("library").all())
         .sort(

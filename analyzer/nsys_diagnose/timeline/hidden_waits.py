@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.arrays import column, groups
+from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.launches import in_launch_order
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OsKind, Trace
 from nsys_diagnose.units import US
@@ -48,14 +49,16 @@ def hidden_waits(trace: Trace, ops: pl.DataFrame) -> pl.DataFrame:
         habit = (timely.sum() >= MIN_WAITS) & (timely.mean() >= MIN_TIMELY_SHARE)
         found.append(own.filter(timely & habit.over("thread", "name")).drop("timely"))
     waits = pl.concat(found).sort("start_ns", "thread")
-    if waits.is_empty():
-        return waits
     # A CUDA sync or an MPI call that sleeps or polls inside is accounted for already.
-    calls = trace.calls.filter(~pl.col("kind").is_in([CallKind.OTHER, CallKind.QUERY]))
-    blocking = pl.concat(own.select("start_ns", "thread", until_ns="end_ns") for own in (calls, trace.mpi_calls))
-    blocking = blocking.sort("start_ns").with_columns(pl.col("until_ns").cum_max().over("thread"))
-    waits = waits.join_asof(blocking, on="start_ns", by="thread", check_sortedness=False)
-    return waits.filter(pl.col("until_ns").fill_null(pl.col("start_ns")) <= pl.col("start_ns")).drop("until_ns")
+    inside = np.zeros(waits.height, dtype=np.bool_)
+    calls = trace.calls.select("start_ns", "end_ns", "thread", "kind")
+    for own_thread, rows in groups(column(waits, "thread")):
+        for own in (
+            calls.filter(~pl.col("kind").is_in([CallKind.OTHER, CallKind.QUERY]), thread=own_thread),
+            trace.mpi_calls.filter(thread=own_thread),
+        ):
+            inside[rows] |= Spans.cover(own).contains(column(waits, "start_ns")[rows])
+    return waits.filter(~inside)
 
 
 def with_waits(calls: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:

@@ -90,6 +90,10 @@ class Spans:
     def total_ns(self) -> int:
         return int(self.length_ns.sum())
 
+    @property
+    def hull(self) -> Span:
+        return Span(int(self.start_ns[0]), int(self.end_ns[-1])) if len(self) else Span(0, 0)
+
     def complement(self, within: Span | None = None) -> "Spans":
         low_ns, high_ns = within or (-FOREVER_NS, FOREVER_NS)
         inner = self.clip(Span(low_ns, high_ns))
@@ -156,7 +160,9 @@ class Spans:
 
     def covered_between(self, start_ns: Ints, end_ns: Ints) -> Ints:
         """How much of these intervals lies in each of the given ones, which may overlap."""
-        covered_ns = self.covered_before(np.concatenate([start_ns, end_ns]))
+        times_ns = np.concatenate([start_ns, end_ns])
+        near = self.clip(Span(int(times_ns.min()), int(times_ns.max()))) if len(times_ns) else self[:0]
+        covered_ns = near.covered_before(times_ns)
         return covered_ns[len(start_ns) :] - covered_ns[: len(start_ns)]
 
     def contains(self, times_ns: Ints) -> Flags:

@@ -209,7 +209,11 @@ def _idle(
         unlaunched,
         *parallel.in_slices(lambda rows: _explain(gaps[rows], awaited, host, clock, paging), len(gaps)),
     ]
-    return {reason: Spans.merge(spans for part in parts for spans in part.pop(reason, [])) for reason in Reason}
+
+    def gathered(reason: Reason) -> Spans:
+        return Spans.merge([spans for part in parts for spans in part.pop(reason, [])])
+
+    return dict(zip(Reason, parallel.each(gathered, Reason), strict=True))
 
 
 def build_ledger(

@@ -51,6 +51,6 @@ class Nest:
     @cached_property
     def flat(self) -> Spans:
         """The thread's annotated time, tagged with the row of the innermost range."""
-        edges_ns = np.unique(np.concatenate([self._start_ns, self._end_ns]))
+        edges_ns = np.sort(np.concatenate([self._start_ns, self._end_ns]))
         spans = Spans.of(edges_ns[:-1], edges_ns[1:], self.innermost_at(edges_ns[:-1]))
         return spans[spans.tag != NO_RANGE]

@@ -83,6 +83,7 @@ def openings(sequence: Sequence, ranges: pl.DataFrame) -> Ints:
 
 
 def nvtx_period(sequence: Sequence, ranges: pl.DataFrame) -> Period | None:
+    ranges = ranges.drop("name", "thread")
     ranges = ranges.filter(pl.col("end_ns") >= sequence.launch_ns[0], pl.col("start_ns") <= sequence.launch_ns[-1])
     labels = ranges.group_by("label").agg(pl.len(), pl.col("library").all()).filter(pl.col("len") >= MIN_REPEATS)
     is_step = patterns.matches("label", patterns.STEP_RANGE)

@@ -38,7 +38,8 @@ class Sequence:
         return rest if len(rest) >= MIN_TUNED_SHARE * len(self) else self
 
     def own(self, ranges: pl.DataFrame) -> pl.DataFrame:
-        return ranges.filter(pl.col("thread") // THREADS_PER_PID == self.pid)
+        own = column(ranges, "thread") // THREADS_PER_PID == self.pid
+        return ranges if own.all() else ranges.filter(own)
 
     @property
     def codes(self) -> Ints:

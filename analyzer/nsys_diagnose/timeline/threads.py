@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
 import polars as pl
 
 from nsys_diagnose.arrays import Ints, column, groups
@@ -68,11 +67,18 @@ class Threads:
     def time_by_label(self, thread: int, spans: Spans) -> Counter[str]:
         """How `spans` of a thread's time divide among the innermost of the program's own ranges."""
         found: Counter[str] = Counter()
+        claimed = Spans.of()
         for mate in self.team(thread):
             nest = self.nest(mate)
-            if len(pieces := nest.flat & spans):
-                time_ns = np.bincount(pieces.tag, pieces.length_ns, nest.ranges.height).astype(np.int64)
-                totals = nest.ranges.select("label", time_ns=pl.Series(time_ns)).group_by("label").sum()
-                found.update({label: total_ns for label, total_ns in totals.iter_rows() if total_ns})
-                spans -= nest.flat
+            flat = nest.flat.clip(spans.hull) - claimed
+            if len(flat) > len(spans):  # search for the few among the many
+                flat &= spans
+                time_ns = flat.length_ns
+            else:
+                time_ns = spans.covered_between(flat.start_ns, flat.end_ns)
+            totals = pl.DataFrame({"label": nest.ranges["label"].gather(flat.tag), "time_ns": time_ns}).group_by(
+                "label"
+            )
+            found.update({label: total_ns for label, total_ns in totals.sum().iter_rows() if total_ns})
+            claimed = Spans.merge([claimed, nest.flat.clip(spans.hull)])
         return found

@@ -1,0 +1,34 @@
+import threading
+
+import pytest
+
+from conftest import sample
+from nsys_diagnose import diagnose, parallel
+from sample_traces.simulator.scenarios import SAMPLES
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_where_the_slices_fall_changes_nothing(name, monkeypatch):
+    whole = diagnose(sample(name)).to_html()
+    monkeypatch.setattr(parallel, "SLICE_ROWS", 97)
+    assert diagnose(sample(name)).to_html() == whole
+
+
+def test_tasks_that_nobody_waited_for_still_finish():
+    with parallel.threads(1) as pool:
+        tasks = [pool.submit(parallel.each, abs, range(-200, 0)) for _ in range(5)]
+    assert [sum(task.result()) for task in tasks] == [20_100] * 5
+
+
+def test_an_interrupt_ends_a_long_task_between_its_items():
+    begun, done = threading.Event(), []
+
+    def task():
+        ended = parallel._own.pool_ended
+        parallel.each(lambda item: (begun.set(), ended.wait(60), done.append(item)), range(100), most=1)
+
+    with pytest.raises(KeyboardInterrupt), parallel.threads() as pool:
+        pool.submit(task)
+        begun.wait(60)
+        raise KeyboardInterrupt
+    assert done == [0]
