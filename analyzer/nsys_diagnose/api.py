@@ -27,7 +27,7 @@ from nsys_diagnose.timeline.merging import merge
 from nsys_diagnose.timeline.windows import choose_scopes
 
 PathLike = str | os.PathLike[str]
-MAX_TITLE_CHARS = 300
+MAX_TITLE_CHARS = 300  # a heading, not a description
 
 
 def _one_line(text: str | None) -> str | None:

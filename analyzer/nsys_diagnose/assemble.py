@@ -13,10 +13,11 @@ from nsys_diagnose.rules.registry import run_rules
 from nsys_diagnose.selection import Selection
 from nsys_diagnose.study import Study
 from nsys_diagnose.summary import capture, gains, kernels, tables, verdict
-from nsys_diagnose.summary.detail import detail, overviews, zooms
+from nsys_diagnose.summary.excerpts import detail, overviews, zooms
 from nsys_diagnose.summary.ranks import ranks
 from nsys_diagnose.summary.steps import steps
 from nsys_diagnose.summary.utilisation import utilisation
+from nsys_diagnose.summary.warnings import trace_warnings
 from nsys_diagnose.timeline.alignment import Shift
 
 Progress = Callable[[str], object]
@@ -84,7 +85,7 @@ def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request
         transfers=transfers.result(),
         nvtx_ranges=ranges.result(),
         capture=capture.capture(study, checks),
-        warnings=(*capture.warnings(study), *loaded.warnings, *kernels.mismatch_warnings(study), *ladder_warnings),
+        warnings=(*trace_warnings(study), *loaded.warnings, *kernels.mismatch_warnings(study), *ladder_warnings),
     )
     object.__setattr__(diagnosis, "_detail", detail(study, excerpts))
     return diagnosis

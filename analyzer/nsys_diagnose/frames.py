@@ -5,9 +5,9 @@ from dataclasses import asdict
 import polars as pl
 
 from nsys_diagnose.causes import Cause
+from nsys_diagnose.detail import Detail
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.result import Diagnosis
-from nsys_diagnose.summary.detail import Detail
 
 _TIMES = {"start_ns": pl.Int64, "duration_ns": pl.Int64}
 _GAPS = {"device": pl.String, **_TIMES, "cause": pl.String, "evidence": pl.String}

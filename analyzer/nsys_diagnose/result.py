@@ -17,7 +17,7 @@ from nsys_diagnose.errors import InputError
 if TYPE_CHECKING:
     import polars as pl
 
-    from nsys_diagnose.summary.detail import Detail
+    from nsys_diagnose.detail import Detail
 
 SCHEMA_VERSION = 1
 

@@ -24,7 +24,7 @@ from nsys_diagnose.patterns import any_of
 from nsys_diagnose.selection import parse_selection, texts
 from nsys_diagnose.units import SECOND
 
-DEFAULT_TIMEOUT_S = 1800.0
+DEFAULT_TIMEOUT_S = 1800.0  # far more than a trace that fits in memory takes
 DEFAULT_MEMORY_SHARE = 0.75  # of what is free at the start
 WORKER_BYTES = 300 * 10**6  # with its libraries loaded
 BYTES_PER_FILE_BYTE = 3  # at the peak of an analysis

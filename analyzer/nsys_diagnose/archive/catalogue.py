@@ -12,7 +12,7 @@ from nsys_diagnose.errors import OutputError
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"nsdg")
-BUSY_S = 30
+BUSY_S = 30  # to outwait a user's own query on the catalogue
 
 PROFILE_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("key", "name", "path", "status", "error", "report", "sha256", "bottleneck", "gpu"), str),

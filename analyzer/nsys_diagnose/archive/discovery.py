@@ -11,7 +11,7 @@ from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, Format, is_ncu_text, is_parquet_export
 
 CATALOGUE_NAME = "catalogue.sqlite"
-MAX_STEM_CHARS = 60
+MAX_STEM_CHARS = 60  # keeps a report's name within any file system's limit
 
 _PACKED = r"(\.(gz|xz|zst|zstd))?$"
 # A damaged profile no longer looks like one, so its name has to count too: it must be listed, not passed over.

@@ -15,7 +15,7 @@ import psutil
 
 from nsys_diagnose import units
 
-POLL_S = 0.05
+POLL_S = 0.05  # often enough to stop a worker before the machine runs out of memory
 WORKER_COMMAND = (sys.executable, "-P", "-m", "nsys_diagnose.archive.worker")
 KEPT_WORKER_BYTES = 600 * 10**6  # a worker that has grown past this is replaced, to give the memory back
 

@@ -13,7 +13,7 @@ COMMANDS: dict[str, click.Command] = {"compare": compare_command, "batch": batch
 
 def main() -> None:
     """Diagnosis is the command itself; a subcommand's name in first place selects that instead."""
-    arguments = sys.argv[1:]
+    arguments, command, name = sys.argv[1:], diagnose_command, "nsys-diagnose"
     if arguments and arguments[0] in COMMANDS:
-        COMMANDS[arguments[0]].main(arguments[1:], prog_name=f"nsys-diagnose {arguments[0]}")
-    diagnose_command.main(arguments, prog_name="nsys-diagnose")
+        command, name = COMMANDS[arguments[0]], f"{name} {arguments.pop(0)}"
+    command.main(arguments, prog_name=name, obj=[diagnose_command, *COMMANDS.values()])

@@ -49,17 +49,14 @@ def _value(path: Path, key: str, option: click.Option, value: Any) -> Any:
 
 
 def _load(context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
-    from nsys_diagnose.cli import COMMANDS
-    from nsys_diagnose.cli.diagnose import diagnose_command
-
     if path is None:
         return None
     with plain_errors():
         settings = _read(path)
         if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
             raise OptionError(f"{path} has settings of version {version}; upgrade nsys-diagnose")
-        # One file serves all commands: each takes the keys that it has.
-        known, own = _options([diagnose_command, *COMMANDS.values()]), _options([context.command])
+        # One file serves all the commands, which `main` passes as `obj`: each takes the keys that it has.
+        known, own = _options(context.obj), _options([context.command])
         context.default_map = {}
         for written, value in settings.items():
             if (key := written.replace("_", "-")) not in known:

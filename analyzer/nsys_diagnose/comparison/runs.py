@@ -18,7 +18,7 @@ MIN_CHANGE = 0.02  # two runs of one program differ by up to this, which their s
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
 MIN_SHARED_KERNEL_TIME = 0.2  # runs that share less of their kernel time may be different programs
 ADDRESSED_SHARE = 0.25  # a finding that lost this much of its cost was worked on
-MAX_KERNELS = 200
+MAX_KERNELS = 200  # those that changed most
 
 
 class _Run(NamedTuple):

@@ -11,6 +11,7 @@ from nsys_diagnose.readers.budget import Stretch, stretch_to_read
 from nsys_diagnose.readers.export import Export, in_time_order
 from nsys_diagnose.readers.nsys_gpus import Gpus, identify_gpus, read_ranks
 from nsys_diagnose.readers.nsys_metrics import read_metrics
+from nsys_diagnose.readers.nsys_nvtx import read_nvtx
 from nsys_diagnose.readers.nsys_samples import ExportStacks
 from nsys_diagnose.readers.tables import Tables
 from nsys_diagnose.trace import Trace
@@ -37,7 +38,7 @@ def _read_work(export: Export, thread_names: Callable[[], pl.DataFrame]) -> tupl
 def read_trace(tables: Tables, asked: Stretch | None = None) -> Trace:
     export = Export(tables, stretch_to_read(tables, asked))
     with parallel.threads(TABLES_AT_ONCE) as pool:
-        nvtx = pool.submit(nsys_host.read_nvtx, export)
+        nvtx = pool.submit(read_nvtx, export)
         work = pool.submit(_read_work, export, lambda: nvtx.result()[1])
         api, system = pool.submit(nsys_host.read_calls, export), pool.submit(nsys_host.read_os_calls, export)
         (ops, gpus), calls, os_calls = work.result(), api.result(), system.result()

@@ -1,6 +1,7 @@
 """An export made with `nsys export --type parquetdir`: one file for each table."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
@@ -21,41 +22,32 @@ class ParquetFolder:
         # An absolute path with globbing off, so that no name is taken for a pattern or an address.
         return pl.scan_parquet(self._files[table].resolve(), glob=False, hive_partitioning=False)
 
-    def _damaged(self, table: str, error: BaseException) -> InputError:
-        return InputError(f"{self._files[table]} is damaged ({str(error).splitlines()[0][:80]}); {EXPORT_AGAIN}")
+    @contextmanager
+    def _reading(self, table: str) -> Iterator[None]:
+        try:
+            yield
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            how = str(error).partition("\n")[0][:80]
+            raise InputError(f"{self._files[table]} is damaged ({how}); {EXPORT_AGAIN}") from error
 
     def columns(self, table: str) -> frozenset[str]:
-        try:
+        with self._reading(table):
             return frozenset(self._scan(table).collect_schema()) if table in self._files else frozenset()
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise self._damaged(table, error) from error
 
     def _select(self, table: str, columns: Columns, condition: pl.Expr) -> pl.DataFrame:
         if not (wanted := selected(columns, self.columns(table))):
             return typed(None, columns)
-        rows = (
-            self._scan(table)
-            .with_row_index("rowid", 1)
-            .with_columns(pl.selectors.integer().cast(pl.Int64, strict=False))
-        )
-        try:
-            chunk = (
-                rows.filter(condition).select(pl.sql_expr(sql).alias(name) for name, sql in wanted.items()).collect()
-            )
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise self._damaged(table, error) from error
-        return typed(chunk, columns)
+        with self._reading(table):
+            rows = self._scan(table).with_row_index("rowid", 1)
+            rows = rows.with_columns(pl.selectors.integer().cast(pl.Int64, strict=False)).filter(condition)
+            return typed(rows.select(pl.sql_expr(sql).alias(name) for name, sql in wanted.items()).collect(), columns)
 
     def count(self, table: str, where: str | None = None) -> int:
-        try:
-            rows = (
-                self._scan(table).filter(pl.sql_expr(where) if where else True)
-                if self.columns(table)
-                else pl.LazyFrame()
-            )
+        if not self.columns(table):
+            return 0
+        with self._reading(table):
+            rows = self._scan(table).filter(pl.sql_expr(where) if where else True)
             return int(rows.select(pl.len()).collect().item())
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise self._damaged(table, error) from error
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         return shape(self._select(table, columns, pl.sql_expr(where) if where else pl.lit(True)))

@@ -18,7 +18,7 @@ from nsys_diagnose.readers.sqlite_pages import FILE_HEADER_BYTES, Leaves, NotPla
 from nsys_diagnose.readers.sqlite_records import to_frame
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
-MIN_ROW_BYTES = 16
+MIN_ROW_BYTES = 16  # no event is stored in less, which bounds how many a file can hold
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 CHUNK_BYTES = 6 * 2**20  # of pages: about as many rows, and they stay in the processor's cache
 MAX_BATCH_ROWS = 2**21  # more than either kind of chunk can hold

@@ -4,16 +4,16 @@ from dataclasses import asdict
 from typing import Any
 
 from nsys_diagnose.causes import Cause
+from nsys_diagnose.detail import Excerpt, Lane, evidence_id
 from nsys_diagnose.kernels.families import MATRIX_FAMILIES
 from nsys_diagnose.report import words
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
 from nsys_diagnose.result import Diagnosis, Result, Roofline
-from nsys_diagnose.summary.detail import Excerpt, Lane, evidence_id
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
 MAX_CHART_DATA_BYTES = 900_000
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
-SHOWN_DEVICES = 128
+SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
 

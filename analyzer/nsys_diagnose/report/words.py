@@ -9,7 +9,7 @@ from nsys_diagnose.comparison.result import Change, Comparison
 from nsys_diagnose.result import Diagnosis, Finding, Instance, SlowSteps, Speedup
 
 MIN_SHOWN_SHARE = 0.001  # of a step; smaller causes only lengthen a comparison
-TOP_FIXES = 3
+TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
 # A cause keeps its colour throughout. Each pairs with the text colour that has 4.5:1 contrast on it.

@@ -9,6 +9,7 @@ from nsys_diagnose.result import Confidence, Fact, HotFrame, Instance
 from nsys_diagnose.study import PLAIN_CUDA, Study
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
+MOSTLY = 0.5  # where a cost has two stories, a finding tells that of the larger part
 
 Advice = Mapping[str, tuple[str, ...]]
 """Actions by framework. Plain CUDA's serve for a framework that has none of its own."""

@@ -5,14 +5,13 @@ from dataclasses import replace
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
-from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework
+from nsys_diagnose.rules.base import MOSTLY, Blind, Draft, Rule, fact, in_framework
 from nsys_diagnose.rules.evidence import breakdown, by_event, by_range
 from nsys_diagnose.study import PLAIN_CUDA, Study
 from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.transfers import DURATION_NS
 from nsys_diagnose.trace import OpKind
 
-MOSTLY = 0.5
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
 
 _OVERLAP = {

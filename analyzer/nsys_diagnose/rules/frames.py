@@ -17,7 +17,7 @@ from nsys_diagnose.trace import Frame, Stack
 SAMPLED_STACKS = 400  # gives each share to within about 5 points
 MIN_STACKS = 5  # fewer samples are anecdote
 SHOWN_FRAMES = 5
-MIN_FRAME_SHARE = 0.03
+MIN_FRAME_SHARE = 0.03  # less is within the sampling error
 
 # Interpreters, the C library, the driver and the profiler: never the answer to "which of my code?".
 _SYSTEM = re.compile(
@@ -65,7 +65,7 @@ def hot_frames(study: Study, host_time: Iterable[tuple[int, Spans]], helpers: bo
     if timeline.python_samples.is_empty() and timeline.cpu_samples.is_empty():
         return ()
     host_time = list(host_time)
-    launchers = [thread for team in timeline.threads.teams for thread in team]
+    launchers = list(timeline.threads.leads)
     whose = "other threads' " if helpers else ""
     for samples, fetch, source in (
         (timeline.python_samples, stacks.python_stacks, f"{whose}Python samples"),

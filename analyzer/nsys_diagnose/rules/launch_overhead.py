@@ -8,7 +8,7 @@ from nsys_diagnose.arrays import Ints, among, column
 from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.result import Fact
-from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework, needs_calls
+from nsys_diagnose.rules.base import MOSTLY, Blind, Draft, Rule, fact, in_framework, needs_calls
 from nsys_diagnose.rules.evidence import by_range
 from nsys_diagnose.rules.frames import hot_frames
 from nsys_diagnose.study import PLAIN_CUDA, Study
@@ -16,7 +16,6 @@ from nsys_diagnose.timeline.host import MAX_DISPATCH_NS
 from nsys_diagnose.timeline.launches import NO_CALL
 from nsys_diagnose.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
 
-MOSTLY = 0.5  # of the kernels or of the cost: which story the finding tells
 BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
 
 _CAPTURE = {

@@ -10,13 +10,12 @@ from nsys_diagnose.causes import Cause, Reason
 from nsys_diagnose.fixes import Fix, FixKind
 from nsys_diagnose.kernels.links import host_link
 from nsys_diagnose.result import Fact
-from nsys_diagnose.rules.base import Blind, Draft, Rule, fact, in_framework
+from nsys_diagnose.rules.base import MOSTLY, Blind, Draft, Rule, fact, in_framework
 from nsys_diagnose.study import PLAIN_CUDA, Study
 from nsys_diagnose.timeline.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.timeline.transfers import DURATION_NS, large_copy_rate, pinned_rate, total_bytes
 from nsys_diagnose.trace import CallKind, OpKind
 
-MOSTLY = 0.5  # of the copies' time: which story the finding tells
 SLOW_LINK_SHARE = 0.6  # pinned copies below this share of the usual rate suggest half the lanes or an older slot
 PIN_WORTH = 0.25  # of the cost; pinning that saves less is only the first step towards overlapping
 MIN_MERGED, MAX_MERGED = 4, 10  # copies of one step that can be packed together; more needs restructuring

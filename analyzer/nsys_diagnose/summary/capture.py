@@ -1,19 +1,18 @@
-"""What is wrong with the data, and a verdict on the capture itself."""
+"""A verdict on the capture itself, and the command for a better one."""
 
 import polars as pl
 
 from nsys_diagnose import units
 from nsys_diagnose.causes import Cause
-from nsys_diagnose.result import Capture, Check, DataWarning, Fact
+from nsys_diagnose.result import Capture, Check, Fact
 from nsys_diagnose.study import SUSPECT_HOST_SHARE, Study
-from nsys_diagnose.timeline.clocks import NOTABLE_OFFSET_NS
-from nsys_diagnose.trace import PIDS_PER_FILE, OpKind
+from nsys_diagnose.summary.warnings import MIN_LOST_SHARE
+from nsys_diagnose.trace import OpKind
 
-MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
 MIN_STEADY_STEPS = 10  # fewer cannot show a stall that comes every few steps
 MIN_STEADY_SHARE = 0.5  # of the GPU's span; less, and the capture is mostly something else
 MIN_SPAN_NS = 100 * units.MS  # with no loop, a shorter capture is dominated by first-call effects
-HIGH_PROFILER_SHARE = 0.05
+HIGH_PROFILER_SHARE = 0.05  # of the window; enough to reorder the smaller findings
 
 _WARM = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 _WARM_ADVICE = "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later."
@@ -24,61 +23,6 @@ def _graph_share(study: Study) -> float:
     if graphs is None or graphs.is_empty():
         return 0.0
     return min(int(graphs.select((pl.col("end_ns") - pl.col("start_ns")).sum()).item()) / max(study.window_ns, 1), 1)
-
-
-def warnings(study: Study) -> tuple[DataWarning, ...]:
-    found = []
-    if study.lost_share >= MIN_LOST_SHARE:
-        lost = f"{len(study.timeline.lost_calls):,} of {study.launch_count:,} launches"
-        found.append(
-            (
-                "lost_events",
-                f"{lost} finished but have no GPU record. Time around them counts as unexplained, not idle.",
-            )
-        )
-    clocks = []
-    for gpu in (scope.timeline for scope in study.scopes):
-        offset_ns, misfit_ns = gpu.clock.offset_ns, gpu.clock.misfit_ns
-        if max(abs(offset_ns), misfit_ns) > NOTABLE_OFFSET_NS:
-            clocks.append(f"{gpu.gpu.key} is {units.duration(abs(offset_ns))} {'ahead' if offset_ns > 0 else 'behind'}")
-            if misfit_ns > NOTABLE_OFFSET_NS:
-                clocks[-1] += (
-                    f" (no constant fits within {units.duration(misfit_ns)}, so waits that short are unexplained)"
-                )
-    if clocks:
-        corrected = "This report corrects it; Nsight's GUI shows the GPU rows shifted."
-        found.append(("clock_offset", f"Against the host's clock, {', '.join(clocks)}. {corrected}"))
-    if any(scope.timeline.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for scope in study.scopes):
-        message = (
-            "CUDA graphs were traced whole. They count as compute, and their kernels and inner gaps are not visible."
-        )
-        found.append(("graph_level_trace", f"{message} Capture with --cuda-graph-trace=node to see inside."))
-    for table, count in sorted(study.trace.dropped_rows.items()):
-        found.append(
-            ("dropped_rows", f"{units.count(count, 'row')} of {table} had unusable times or ids, and went unused.")
-        )
-    if (
-        silent := study.trace.file_count - len({gpu.ops["pid"][0] // PIDS_PER_FILE for gpu in study.timeline.gpus})
-        if study.trace.file_count > 1
-        else 0
-    ):
-        found.append(
-            (
-                "rank_without_gpu_work",
-                f"{silent} of the {study.trace.file_count} traces hold no GPU work, and are left out.",
-            )
-        )
-    if study.trace.partial:
-        message = "Only the chosen window and 5 s on each side were read, so the time before and after it is not whole."
-        found.append(("partial_read", message))
-    if study.may_hide_mpi:
-        message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
-        found.append(("untraced_communication", f"{message} Capture with --trace=cuda,mpi."))
-    if study.window_ns and not study.replay.trusted and not study.too_much_lost:
-        found.append(
-            ("replay_mismatch", "The recorded dependencies do not reproduce this trace, so gains are only ceilings.")
-        )
-    return tuple(DataWarning(code=code, message=message) for code, message in found)
 
 
 def _length_notes(study: Study) -> list[tuple[str, str, tuple[str, ...]]]:

@@ -14,9 +14,9 @@ from nsys_diagnose.timeline.replay.predict import MIN_TIME_LEFT
 WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
 KNOCK_ON_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
-PLAN_LENGTH = 3
+PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
-DIGITS = 4
+DIGITS = 4  # decimals kept; finer than any prediction is good to
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from nsys_diagnose.kernels.profile import Profile
 from nsys_diagnose.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
 from nsys_diagnose.study import Study
 
-MAX_POINTS = 150
+MAX_POINTS = 150  # on the roofline; more would hide each other
 WORTH_PROFILING_SHARE = 0.8  # of the kernel time; ncu is slow, so only the kernels that make this up are named
-MAX_PROFILED_NAMES = 10
+MAX_PROFILED_NAMES = 10  # with the next, keeps the command short enough to read and paste
 MAX_FUNCTION_CHARS = 200
-LISTED_MISMATCHES = 3
+LISTED_MISMATCHES = 3  # a warning stays one sentence
 EXPORT_COMMAND = (
     "LC_ALL=C ncu --import prof.ncu-rep --csv --page raw --print-units base --rename-kernels off > prof.csv"
 )

@@ -17,6 +17,12 @@ POOR_SM_ACTIVITY, NECESSARY_SM_ACTIVITY, TOP_DRAM_ACTIVITY = 0.5, 0.8, 0.8  # DC
 
 _SAMPLE = "capture with --gpu-metrics-devices=all"
 _PROFILE = "give an ncu file that covers half the kernel time"
+_SAMPLED_RUNGS = (
+    ("sm_active", "SM activity", "SMs that have a warp, over wall time."),
+    ("occupancy", "Occupancy", "Warps resident, of those that fit."),
+    ("tensor_active", "Tensor activity", "Cycles in which the tensor pipe works."),
+    ("dram_active", "DRAM activity", "Cycles in which DRAM moves data."),
+)
 
 
 def rung(
@@ -105,11 +111,19 @@ def _in_use(study: Study) -> float | None:
     return min(sum(scope.timeline.extent.length_ns for scope in study.scopes) / len(study.scopes) / capture_ns, 1)
 
 
+def _sampled_rungs(sampled: dict[str, float]) -> list[Rung]:
+    readings = {"sm_active": _sm_reading(sampled.get("sm_active", 0))}
+    if dram := sampled.get("dram_active"):
+        readings["dram_active"] = f"{units.percent(dram / TOP_DRAM_ACTIVITY)} of the practical top, which is 80%."
+    return [
+        rung(key, name, definition, sampled.get(key), "GPU metrics", _SAMPLE, readings.get(key))
+        for key, name, definition in _SAMPLED_RUNGS
+    ]
+
+
 def measured_rungs(study: Study) -> list[Rung]:
     groups, sampled = study.kernels.groups, _sampled(study)
     fill = _over_wall_time(study, [(group.total_ns, group.sm_fill) for group in groups])
-    activity, dram = sampled.get("sm_active"), sampled.get("dram_active")
-    dram_reading = f"{units.percent(dram / TOP_DRAM_ACTIVITY)} of the practical top, which is 80%." if dram else None
 
     def speed_of_light(key: str) -> Rung:
         shares = [
@@ -150,40 +164,7 @@ def measured_rungs(study: Study) -> list[Rung]:
             "an estimate from grid sizes",
             "trace graphs by node, in an export that has the GPU's properties",
         ),
-        rung(
-            "sm_active",
-            "SM activity",
-            "SMs that have a warp, over wall time.",
-            activity,
-            "GPU metrics",
-            _SAMPLE,
-            _sm_reading(activity or 0),
-        ),
-        rung(
-            "occupancy",
-            "Occupancy",
-            "Warps resident, of those that fit.",
-            sampled.get("occupancy"),
-            "GPU metrics",
-            _SAMPLE,
-        ),
-        rung(
-            "tensor_active",
-            "Tensor activity",
-            "Cycles in which the tensor pipe works.",
-            sampled.get("tensor_active"),
-            "GPU metrics",
-            _SAMPLE,
-        ),
-        rung(
-            "dram_active",
-            "DRAM activity",
-            "Cycles in which DRAM moves data.",
-            dram,
-            "GPU metrics",
-            _SAMPLE,
-            dram_reading,
-        ),
+        *_sampled_rungs(sampled),
         speed_of_light("compute"),
         speed_of_light("memory"),
         rung(

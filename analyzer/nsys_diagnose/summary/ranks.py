@@ -8,6 +8,7 @@ import polars as pl
 from nsys_diagnose import patterns, units
 from nsys_diagnose.causes import LABELS, Cause, Reason
 from nsys_diagnose.result import Rank, Ranks, Straggler
+from nsys_diagnose.rules.base import MOSTLY
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.alignment import Shift
 from nsys_diagnose.timeline.host import NO_THREAD
@@ -17,7 +18,6 @@ from nsys_diagnose.timeline.windows import Scope
 MIN_WAIT_SHARE = 0.02  # of the window; less waiting than this is jitter
 STRAGGLER_SHARE = 0.6  # of all waiting must be for one GPU; otherwise the ranks take turns at being last
 EXPLAINED_SHARE = 0.4  # of the wait; a smaller excess is not what made the straggler late
-MOSTLY = 0.5
 
 
 def label(scope: Scope) -> str:

@@ -20,10 +20,10 @@ SLOW_RATIO = 1.3  # a step this much over the usual one has met something
 USUAL_QUANTILE = 0.25  # with two loader workers every other step is slow, so the median would be no baseline
 OUTLIER_RATIO = 2  # over the median, for a slow step that stands alone
 MIN_EXCESS_SHARE = 0.005  # of all steps' time; smaller excesses are jitter
-MIN_RECURRENCES = 3
+MIN_RECURRENCES = 3  # any two slow steps are some interval apart
 PERIODIC_SHARE = 0.65  # of the excess must fall on the beat, and of the beats must be slow
 MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
-MAX_OUTLIERS = 5
+MAX_OUTLIERS = 5  # named one by one; the chart shows the rest
 TELLING_SHARE = 0.5  # of the excess: a range or OS call that covers this much names it
 
 _LOOKS_LIKE = {

@@ -104,7 +104,7 @@ class _Team(NamedTuple):
 def _teams(study: Study) -> defaultdict[int, list[_Team]]:
     """By thread."""
     calls, found = study.trace.calls, defaultdict(list)
-    leads = {thread: team[0] for team in study.timeline.threads.teams for thread in team}
+    leads = study.timeline.threads.leads
     for scope in study.scopes:
         late = defaultdict(list)
         for thread, spans in study.host_time(_HOST_LATE, [scope]):

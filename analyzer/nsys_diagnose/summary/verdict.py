@@ -15,7 +15,7 @@ from nsys_diagnose.timeline.windows import ranges_called
 
 GPU_BOUND, INCONCLUSIVE, NO_GPU_ACTIVITY = "gpu_bound", "inconclusive", "no_gpu_activity"
 MINOR_SHARE = 0.1  # a cause below this does not define a run whose GPU mostly computes
-BOUND_COMPUTE_SHARE = 0.75
+BOUND_COMPUTE_SHARE = 0.75  # with less, many small causes together are the story
 
 _PHRASES = {
     Cause.DATA_STALL: "waits for input data",

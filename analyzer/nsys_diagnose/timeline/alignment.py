@@ -12,7 +12,7 @@ from nsys_diagnose.trace import OpKind, Trace
 
 MAX_SKEW_NS = 2 * units.SECOND  # between the wall clocks of two nodes; captures further apart did not run together
 MAX_SLIP = 64  # collectives by which one rank's capture may have begun before another's
-COMPARED_COLLECTIVES = 500
+COMPARED_COLLECTIVES = 500  # plenty to find an offset, and it bounds the search
 CLEARLY_BETTER = 0.5  # in a regular loop every slip fits about as well, and then the wall clock decides
 
 

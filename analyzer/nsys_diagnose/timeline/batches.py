@@ -8,7 +8,7 @@ from nsys_diagnose.timeline.intervals import Spans
 from nsys_diagnose.timeline.launches import NO_CALL, in_launch_order
 from nsys_diagnose.trace import COMPUTE_KINDS, OpKind
 
-MIN_BATCHES = 3
+MIN_BATCHES = 3  # any program may compute and upload twice
 MIN_BATCH_BYTES = 512  # smaller uploads are scalars and kernel arguments
 MIN_MODEL_KERNELS = 8  # a batch feeds a model; upload, one kernel, download is a plain offload
 MAX_KERNELS_IN_BURST = 2  # casts and transposes that may sit between the tensors of one batch

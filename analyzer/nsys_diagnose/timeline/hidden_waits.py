@@ -12,7 +12,7 @@ from nsys_diagnose.units import US
 MIN_WAIT_NS = 100 * US  # shorter sleeps are locks
 MAX_WAKE_NS = 500 * US  # from the GPU's last operation, through a callback, to the sleeper running again
 MAX_POLL_PAUSE_NS = 50 * US  # a loop that does more than this between queries is working, not waiting
-MIN_WAITS = 3
+MIN_WAITS = 3  # fewer are no habit
 MIN_TIMELY_SHARE = 0.5  # a wait for something else, such as a batch, ends just after the GPU only by chance
 
 

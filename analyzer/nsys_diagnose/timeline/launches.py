@@ -10,7 +10,7 @@ from nsys_diagnose.timeline.intervals import FOREVER_NS, Spans
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind, Trace
 
 NO_CALL = -1
-MIN_LOST_COPIES = 3
+MIN_LOST_COPIES = 3  # one or two may well have had nothing to copy
 
 
 def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> NDArray[np.int32]:

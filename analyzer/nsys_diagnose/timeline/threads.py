@@ -35,6 +35,8 @@ class Threads:
             usual.group_by("pid", "stream", maintain_order=True).agg("thread")["thread"].to_list()
         )
         """In order of their first launch, as are the threads in each."""
+        self.leads = {thread: team[0] for team in self.teams for thread in team}
+        """For each thread that launches, in the same order, the first of its team."""
         self._team_of = {thread: team for team in self.teams for thread in team}
 
     def team(self, thread: int) -> list[int]:
