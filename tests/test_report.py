@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -30,6 +31,13 @@ def test_charts_are_drawn_with_no_error_and_no_request(show, stalled):
         assert page.locator("#timeline-chart .js-line").count() > 20
         assert page.locator("#steps-chart .point").count() >= stalled.steps.count
         assert page.locator("[data-title*='Share']").count() == 0
+
+
+def test_a_first_finding_with_no_estimate_is_not_called_worthless(stalled):
+    findings = tuple(replace(finding, speedup=None, worth_fixing=False) for finding in stalled.findings)
+    html = replace(stalled, findings=findings, plan=()).to_html()
+    assert "cannot tell what fixing it would gain" in html
+    assert "would gain 2%" not in html
 
 
 def test_the_first_screen_has_verdict_ledger_and_fixes(show, stalled):
