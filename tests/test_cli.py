@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -106,3 +109,36 @@ def test_outputs_are_written_whole_or_not_at_all(tmp_path):
     with pytest.raises(OutputError):
         write_outputs({tmp_path / "first": "new", tmp_path / "missing" / "second": "new"})
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("first", "earlier")]
+
+
+def test_a_closed_or_full_standard_output_is_no_failed_gate(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [sys.executable, "-m", "nsys_diagnose", GOOD], cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE
+    )
+    os.close(writing)
+    assert (done.returncode, done.stderr, (tmp_path / "report.html").is_file()) == (0, b"", True)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "words"),
+    [("KeyError", 70, "Traceback"), ('RuntimeError("can\'t start new thread")', 2, "out of memory")],
+)
+def test_a_crash_is_no_failed_gate(tmp_path, error, status, words):
+    script = (
+        "from unittest.mock import patch; from nsys_diagnose.cli import main\n"
+        f"with patch('nsys_diagnose.api.build_timeline', side_effect={error}): main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, GOOD], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, words in done.stderr) == (status, True)
+
+
+def test_the_report_can_be_skipped_and_a_private_file_stays_private(command, tmp_path):
+    (tmp_path / "r.json").touch(mode=0o600)
+    mode = (tmp_path / "r.json").stat().st_mode
+    assert command(GOOD, "-o", os.devnull, "--json", "r.json").returncode == 0
+    assert [(path.name, path.stat().st_mode, path.stat().st_size > 0) for path in tmp_path.iterdir()] == [
+        ("r.json", mode, True)
+    ]
+    refused(command(GOOD, "--json", "-"), "standard output")

@@ -1,5 +1,6 @@
 """Damage, limits, and conditions that must leave nothing behind."""
 
+import gzip
 import os
 import signal
 import sqlite3
@@ -12,7 +13,8 @@ import pytest
 from benchmarks.fuzz import case
 from builders import codes
 from conftest import sample
-from nsys_diagnose import InputError, diagnose
+from nsys_diagnose import InputError, OptionError, OutputError, diagnose
+from nsys_diagnose.outputs import check_outputs
 from nsys_diagnose.readers import budget, ncu_csv
 from sample_traces.simulator.recording import KERNEL
 from test_cli import refused
@@ -83,6 +85,12 @@ def test_a_window_of_a_large_trace_is_read_alone_with_the_same_result(monkeypatc
         diagnose(sample("data-stall"))
 
 
+def test_a_window_beside_all_the_work_of_a_large_trace_is_an_error_that_says_where_to_look(monkeypatch):
+    monkeypatch.setattr(budget, "PARTIAL_FROM_EVENTS", 1)
+    with pytest.raises(OptionError, match=r"holds no GPU time.*works from about 0\.\d+ s to"):
+        diagnose(sample("data-stall"), window="100s:200s")
+
+
 def test_a_full_disk_leaves_the_old_report_and_no_temporary_file(command, tmp_path):
     (tmp_path / "report.html").write_text("earlier")
     refused(command(sample("healthy"), "-q", "--json", "r.json", preexec_fn=capped(FSIZE=500_000)), "cannot write")
@@ -90,9 +98,6 @@ def test_a_full_disk_leaves_the_old_report_and_no_temporary_file(command, tmp_pa
 
 
 def test_a_read_only_folder_can_be_read_but_not_written(tmp_path, monkeypatch):
-    from nsys_diagnose import OutputError
-    from nsys_diagnose.outputs import check_outputs
-
     (tmp_path / "t").write_bytes(sample("healthy").read_bytes())
     tmp_path.chmod(0o555)
     if os.geteuid() == 0:  # root may write anywhere, so the refusal is imitated
@@ -103,15 +108,13 @@ def test_a_read_only_folder_can_be_read_but_not_written(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("moment", ["nsys_diagnose.api.build_timeline", "pathlib.Path.replace"])
 def test_an_interruption_leaves_no_output_and_no_temporary_file(tmp_path, how, moment):
-    import gzip
-
     (tmp_path / "in.gz").write_bytes(gzip.compress(sample("healthy").read_bytes()))
     script = (
         "import signal; from unittest.mock import patch; from nsys_diagnose.cli import main\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
         f"with patch({moment!r}, lambda *_: signal.raise_signal({int(how)})): main()"
     )
     environment = os.environ | {"TMPDIR": str(tmp_path)}

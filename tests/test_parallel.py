@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -32,3 +34,8 @@ def test_an_interrupt_ends_a_long_task_between_its_items():
         begun.wait(60)
         raise KeyboardInterrupt
     assert done == [0]
+
+
+def test_polars_has_met_numpy_before_any_thread_starts():
+    script = "import polars._dependencies as lazy, nsys_diagnose.api; print(type(lazy.numpy).__name__)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "module\n"

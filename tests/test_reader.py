@@ -133,3 +133,29 @@ def test_short_names_tell_kernels_apart():
         "vectorized_elementwise_kernel<MulFunctor> #2",
         "Kernel2<cutlass_80_gemm>",
     ]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("DELETE FROM StringIds WHERE value = 'work'", "the name of a kernel for 1 row"),
+        (f"ALTER TABLE {KERNEL} DROP COLUMN streamId", "streamId"),
+        ("ALTER TABLE CUPTI_ACTIVITY_KIND_MEMCPY DROP COLUMN copyKind", "copyKind"),
+        ("UPDATE CUPTI_ACTIVITY_KIND_MEMCPY SET bytes = -4", "bytes"),
+    ],
+)
+def test_a_missing_value_that_the_diagnosis_relies_on_is_a_warning(trace, script, words):
+    trace.copy(1, 4096, (0, 5), (6, 8))
+    trace.kernel(10, 20, 30, "work")
+    (warning,) = diagnose(change(trace.write(), script)).warnings
+    assert (warning.code, words in warning.message) == ("missing_values", True)
+
+
+@pytest.mark.parametrize(("stream", "warned"), [(7, True), (8, False)])
+def test_a_kernel_cannot_outlast_its_own_stream_s_later_launches(trace, stream, warned):
+    trace.kernel(0, 10, 9000, stream=stream, name="long")
+    for start in range(20, 8000, 100):
+        trace.kernel(start, start + 10, start + 90)
+    diagnosis = trace.diagnose()
+    assert ("impossible_times" in codes(diagnosis)) == warned
+    assert all(finding.share <= 1 for finding in diagnosis.findings)

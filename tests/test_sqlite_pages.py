@@ -85,7 +85,22 @@ def test_pages_in_the_wrong_order_are_damage(tmp_path):
     data = bytearray(path.read_bytes())
     data[first], data[second] = data[second], data[first]
     path.write_bytes(data)
-    with pytest.raises(InputError, match="out of order"):
+    with pytest.raises(InputError, match="is damaged"):
+        SqliteFile(path, path).read("t", COLUMNS)
+
+
+@pytest.mark.parametrize("level", ["root", "leaf"])
+@pytest.mark.parametrize("key", ["", "PRIMARY KEY"])
+def test_a_page_that_no_longer_lists_all_its_cells_is_damage(tmp_path, level, key):
+    path = tmp_path / "t.sqlite"
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"CREATE TABLE t (a INTEGER {key}, b)")
+        db.executemany("INSERT INTO t VALUES (?, 5)", [(number,) for number in range(3000)])
+    data = bytearray(path.read_bytes())
+    count_at = {"root": 1, "leaf": 3}[level] * 4096 + 3
+    data[count_at : count_at + 2] = b"\0\1"
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="do not add up"):
         SqliteFile(path, path).read("t", COLUMNS)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from nsys_diagnose.errors import OptionError
 
+WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
+
 
 class FixKind(StrEnum):
     DATA = "data"

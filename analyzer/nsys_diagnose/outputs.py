@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from nsys_diagnose.errors import OutputError
@@ -56,6 +58,10 @@ def write_outputs(contents: Mapping[Path, str | bytes]) -> None:
     try:
         for path, content in contents.items():
             staged[path] = Path(os.path.realpath(path)).with_name(f".nsys-diagnose-{secrets.token_hex(6)}.tmp")
+            if path.is_file():  # a report that was kept private stays so, from its first byte
+                staged[path].touch()
+                with suppress(PermissionError):  # some file systems have no modes
+                    shutil.copymode(path, staged[path])
             staged[path].write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
         for path, temporary in staged.items():
             temporary.replace(os.path.realpath(path))

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 import polars as pl
 
 Item = TypeVar("Item")
@@ -15,6 +16,9 @@ MAX_ANALYSIS_THREADS = 4  # each holds arrays as long as the trace, and more wou
 SLICE_ROWS = 250_000  # temporaries of this length are reused, where those of a whole trace are fresh memory each time
 
 _own = threading.local()
+
+# polars imports numpy on first use, and fails if two threads make that first use together.
+pl.Series(np.zeros(1))
 
 
 @contextmanager

@@ -158,6 +158,8 @@ class Trace:
     stacks: Stacks
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""
+    missing_values: dict[str, int]
+    """Rows that were kept without a value that the diagnosis relies on, by what is missing."""
     uses_managed_memory: bool
     prefetches_managed_memory: bool
     exporter_version: str | None

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from nsys_diagnose import units
-from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, print_path, progress
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import price_option, quiet_option, window_arguments, window_options
 
@@ -51,7 +51,7 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
             click.echo(f"Failed: {name}: {reason}", err=True)
         if not quiet:
             total = units.count(result.analysed + result.skipped, "profile")
-            click.echo(f"{total}, of which {len(result.failures):,} failed; {result.skipped:,} had not changed.")
-            print_path("Index", result.index)
+            with summary("Index", result.index) as console:
+                console.print(f"{total}, of which {len(result.failures):,} failed; {result.skipped:,} had not changed.")
     if result.failures:
         sys.exit(EXIT_FAILED)

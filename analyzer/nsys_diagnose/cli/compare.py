@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from nsys_diagnose.cli.common import HELP_FLAGS, PATH, console, plain_errors, print_path, progress
+from nsys_diagnose.cli.common import HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import quiet_option, window_arguments, window_options
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
@@ -39,5 +39,5 @@ def compare_command(before: Path, after: Path, config: Path | None, quiet: bool,
         if not quiet:
             from nsys_diagnose.report.terminal import print_comparison
 
-            print_comparison(console(), comparison)
-            print_path("Report", options["output"])
+            with summary("Report", options["output"]) as console:
+                print_comparison(console, comparison)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from nsys_diagnose._version import __version__
-from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, console, plain_errors, print_path, progress
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.limits import gate_of, gate_options
 from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
@@ -65,8 +65,8 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
         if not quiet:
             from nsys_diagnose.report.terminal import print_summary
 
-            print_summary(console(), diagnosis)
-            print_path("Report", options["output"])
+            with summary("Report", options["output"]) as console:
+                print_summary(console, diagnosis)
     if diagnosis.gate and not diagnosis.gate.passed:
         for failure in diagnosis.gate.failures:
             click.echo(f"Gate failed: {failure}", err=True)

@@ -1,6 +1,7 @@
 """Settings for a process that makes one diagnosis and ends. The library leaves its host's process alone."""
 
 import gc
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -25,6 +26,7 @@ def prepare_process() -> None:
     """Tune the interpreter and load the library, making the page's fixed parts meanwhile."""
     gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow
     _reuse_freed_memory()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing multiplies matrices, and each thread reserves memory
     # Importing needs the interpreter and packing does not; compiling needs it, and reading the trace does not.
     page = import_module("nsys_diagnose.report.page")
     threading.Thread(target=page.plotly_js, daemon=True).start()

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nsys_diagnose.cli.common import PATH
+from nsys_diagnose.cli.common import PATH, discarded
 from nsys_diagnose.cli.options import Function, together
+from nsys_diagnose.errors import OutputError
 from nsys_diagnose.outputs import write_outputs
 
 if TYPE_CHECKING:
@@ -27,8 +28,14 @@ def view_options(default_name: str) -> Callable[[Function], Function]:
     )
 
 
+def _wanted(options: dict[str, Any]) -> list[str]:
+    return [name for name in _VIEWS if options[name] and not discarded(options[name])]
+
+
 def view_paths(options: dict[str, Any]) -> list[Path]:
-    return [options[name] for name in _VIEWS if options[name]]
+    if any(options[name] == Path("-") for name in _VIEWS):
+        raise OutputError("results cannot go to standard output; give a file name")
+    return [options[name] for name in _wanted(options)]
 
 
 def view_arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -36,4 +43,4 @@ def view_arguments(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_views(result: "Result", options: dict[str, Any]) -> None:
-    write_outputs({options[name]: getattr(result, method)() for name, method in _VIEWS.items() if options[name]})
+    write_outputs({options[name]: getattr(result, _VIEWS[name])() for name in _wanted(options)})

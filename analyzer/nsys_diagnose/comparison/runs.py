@@ -234,6 +234,9 @@ def compare_results(
         causes=causes,
         kernels=_kernel_changes(before, after, names),
         findings=findings,
-        prediction=_prediction(earlier, findings) if outcome in ("faster", "unchanged") else None,
+        # Gains were predicted for the same work in a step: a larger batch spreads every cost, and fixes none.
+        prediction=_prediction(earlier, findings)
+        if outcome in ("faster", "unchanged") and items[0] == items[1]
+        else None,
         caveats=tuple(_caveats(before, after, has_spread)),
     )

@@ -83,6 +83,7 @@ class Export:
             )
         self.file, self.stretch = file, stretch
         self.dropped_rows: Counter[str] = Counter()
+        self.missing_values: Counter[str] = Counter()
         self._strings = file.read("StringIds", {"id": ("id", pl.Int64), "text": ("value", pl.String)}).drop_nulls()
 
     def within(self, table: str) -> str | None:
@@ -97,8 +98,12 @@ class Export:
         columns: Columns,
         required: tuple[str, ...] = (),
         shape: Shape = unchanged,
+        expected: tuple[str, ...] = (),
     ) -> pl.DataFrame:
-        """Rows with usable times and `required` values. The others are counted in `dropped_rows`."""
+        """Rows with usable times and `required` values. The others are counted in `dropped_rows`.
+
+        Rows without an `expected` value stay, and are counted in `missing_values`.
+        """
         columns = {**TIMES, **columns}
         required = ("start_ns", "end_ns", *required)
         present = self.file.columns(table)
@@ -109,7 +114,10 @@ class Export:
         usable = frame.select(pl.all_horizontal(*complete, usable_times()).fill_null(False)).to_series()
         if dropped := frame.height - int(usable.sum()):
             self.dropped_rows[table] += dropped
-            return frame.filter(usable)
+            frame = frame.filter(usable)
+        for name in expected:
+            if count := frame[name].null_count():
+                self.missing_values[f"{columns[name][0]} in {table}"] += count
         return frame
 
     def _used(self, ids: pl.Series) -> pl.DataFrame:
@@ -125,7 +133,7 @@ class Export:
         return dict(self._used(ids).iter_rows())
 
     def names(
-        self, ids: pl.Series, rename: Callable[[str], str] = str, extra: Mapping[int, str] | None = None
+        self, ids: pl.Series, of: str, rename: Callable[[str], str] = str, extra: Mapping[int, str] | None = None
     ) -> pl.Series:
         """An Enum column of names. Its codes follow the text, so they do not depend on the file's numbering."""
         texts = {key: rename(text) for key, text in self.texts(ids).iter_rows()} | dict(extra or {})
@@ -133,6 +141,8 @@ class Export:
         codes = {text: code for code, text in enumerate(dtype.categories)}
         mapping = {key: codes[text] for key, text in texts.items()}
         found = translated(ids.fill_null(NO_ID).to_numpy(), mapping, codes[UNNAMED], np.uint32)
+        if count := int(np.count_nonzero(found == codes[UNNAMED])):
+            self.missing_values[f"the name of {of}"] += count
         return pl.Series("name", dtype.categories, dtype).gather(found)
 
     def setting(self, tables: tuple[str, ...], name: str) -> str | None:

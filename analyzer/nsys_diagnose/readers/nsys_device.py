@@ -27,6 +27,7 @@ _COPY_KINDS = {
     12: OpKind.MIGRATION,
     13: OpKind.MIGRATION,
 }
+MAX_COPY_BYTES = 2**44  # far more than any GPU holds: a larger size is damage
 _PAGEABLE = 0
 _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 _OP_NAMES = {
@@ -44,11 +45,18 @@ def _kernel_kind(name: str) -> OpKind:
     return OpKind.COLLECTIVE if re.search(patterns.COLLECTIVE_KERNEL, function_name(name), re.I) else OpKind.KERNEL
 
 
+def _sized(chunk: pl.DataFrame) -> pl.DataFrame:
+    size = pl.col("size_bytes")
+    return (
+        chunk.with_columns(pl.when(size.is_between(0, MAX_COPY_BYTES)).then(size)) if "size_bytes" in chunk else chunk
+    )
+
+
 def read_ops(export: Export) -> pl.DataFrame:
     """`Trace.ops`, unsorted and with `ordinal` in place of `gpu`."""
 
-    def read(table: str, columns: Columns) -> pl.DataFrame:
-        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, required=("ordinal",))
+    def read(table: str, columns: Columns, *expected: str) -> pl.DataFrame:
+        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, ("ordinal",), _sized, expected)
 
     def of_kind(frame: pl.DataFrame, kind: pl.Expr) -> pl.DataFrame:
         # Operations that are not kernels borrow negative string ids, so that one lookup names them all.
@@ -58,7 +66,8 @@ def read_ops(export: Export) -> pl.DataFrame:
     ends: Columns = {"copy": ("copyKind", pl.Int64), "source": ("srcKind", pl.Int64), "target": ("dstKind", pl.Int64)}
     copy_kinds = {code: int(kind) for code, kind in _COPY_KINDS.items()}
     copies = of_kind(
-        read("MEMCPY", {**size, **ends}), pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY))
+        read("MEMCPY", {**size, **ends}, "size_bytes", "copy"),
+        pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY)),
     )
     host_side = pl.when(pl.col("kind") == OpKind.H2D).then("source").when(pl.col("kind") == OpKind.D2H).then("target")
     name_column = (
@@ -69,14 +78,16 @@ def read_ops(export: Export) -> pl.DataFrame:
     graph_names = {_FIRST_GRAPH_NAME - graph: f"CUDA graph {graph}" for graph in graphs["graph"].drop_nulls().unique()}
     ops = pl.concat(
         [
-            read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}),
+            read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}, "stream"),
             graphs.drop("graph"),
             copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
             of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
         ],
         how="diagonal",
     )
-    names = export.names(ops["name"], extra=graph_names | {-int(kind): name for kind, name in _OP_NAMES.items()})
+    names = export.names(
+        ops["name"], "a kernel", extra=graph_names | {-int(kind): name for kind, name in _OP_NAMES.items()}
+    )
     return ops.with_columns(
         names,
         pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),

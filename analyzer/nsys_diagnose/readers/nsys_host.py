@@ -33,7 +33,7 @@ def read_calls(export: Export) -> pl.DataFrame:
         return chunk.with_columns(pl.col("failed").fill_null(0) != 0, pl.col("correlation").fill_null(0))
 
     calls = export.events("CUPTI_ACTIVITY_KIND_RUNTIME", columns, ("thread",), shape)
-    names = export.names(calls["name"], plain_call_name)
+    names = export.names(calls["name"], "a CUDA call", plain_call_name)
     calls = in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name")
     # A call can be recorded twice, one row inside the other: the outer row comes first, and stays.
     key = (pl.col("thread") // THREADS_PER_PID * 2**32 + pl.col("correlation")).alias("key")
@@ -43,21 +43,21 @@ def read_calls(export: Export) -> pl.DataFrame:
     return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
 
 
-def _named_events(export: Export, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:
+def _named_events(export: Export, of: str, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:
     events = pl.concat(export.events(table, columns, ("thread",)) for table in tables)
-    return in_time_order(events.with_columns(export.names(events["name"])), "thread", "name")
+    return in_time_order(events.with_columns(export.names(events["name"], of)), "thread", "name")
 
 
 def read_os_calls(export: Export) -> pl.DataFrame:
-    calls = _named_events(export, ("OSRT_API",))
+    calls = _named_events(export, "an OS call", ("OSRT_API",))
     return calls.with_columns(kinds_of(calls["name"], os_kind))
 
 
 def read_mpi_calls(export: Export) -> pl.DataFrame:
-    return _named_events(export, _MPI_TABLES, {**THREAD, "name": ("textId", pl.Int32)})
+    return _named_events(export, "an MPI call", _MPI_TABLES, {**THREAD, "name": ("textId", pl.Int32)})
 
 
 def read_overhead(export: Export) -> pl.DataFrame:
-    records = _named_events(export, ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
+    records = _named_events(export, "an overhead record", ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
     records = records.filter(~patterns.matches("name", _NOT_OVERHEAD))
     return records.with_columns(setup=patterns.matches("name", _SETUP_OVERHEAD))

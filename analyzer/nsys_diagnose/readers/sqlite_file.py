@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from nsys_diagnose import parallel
 from nsys_diagnose.errors import InputError
-from nsys_diagnose.readers.sqlite_pages import FILE_HEADER_BYTES, Leaves, NotPlain, OutOfOrder, Pages, page_bytes
+from nsys_diagnose.readers.sqlite_pages import FILE_HEADER_BYTES, Leaves, NotPlain, Pages, page_bytes
 from nsys_diagnose.readers.sqlite_records import to_frame
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
 
@@ -45,7 +46,7 @@ class SqliteFile:
         _check_whole(path, shown)
         self.path, self._size_bytes = shown, path.stat().st_size
         self._columns: dict[str, list[str]] = {}
-        self._pages = Pages(path)
+        self._pages, self._checked, self._checking = Pages(path), set[str](), threading.Lock()
         # `immutable` keeps SQLite from leaving -wal and -shm files beside the input.
         self._uri = path.resolve().as_uri() + "?mode=ro&immutable=1"
         with self._connection() as connection:
@@ -100,6 +101,8 @@ class SqliteFile:
         present = {name: columns[name] for name in wanted}
 
         def select(low: int, high: int) -> pl.DataFrame:
+            if where is None:
+                self._check_pages(table)
             return self._select(table, wanted, f"rowid BETWEEN {low} AND {high} AND ({where or 1})")
 
         def decode(leaves: Leaves) -> pl.DataFrame:
@@ -107,15 +110,13 @@ class SqliteFile:
                 return to_frame(self._pages.records(leaves), self._columns[table], present)
             except NotPlain:
                 return select(leaves.first_id, leaves.last_id)
-            except OutOfOrder as error:
-                raise self._damaged(f"the rows of {table} are out of order") from error
 
         if not wanted:
             chunks = []
         elif where is None and (leaves := self._leaves(table)):
             chunks = [partial(decode, own) for own in leaves]
         else:
-            chunks = [partial(select, low, high) for low, high in self._row_ranges(table)]
+            chunks = [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
         frames = parallel.each(lambda chunk: shape(typed(chunk(), columns)), chunks, MAX_READ_THREADS)
         return pl.concat(frames) if frames else shape(typed(None, columns))
 
@@ -126,6 +127,15 @@ class SqliteFile:
         return typed(
             self._select(table, wanted, f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}") if usable else None, columns
         )
+
+    def _check_pages(self, table: str) -> None:
+        """A query on a damaged tree can miss rows without a word."""
+        with self._checking:
+            if table not in self._checked:
+                with self._connection() as connection:
+                    if connection.execute(f'PRAGMA quick_check("{table}")').fetchone()[0] != "ok":
+                        raise self._damaged(f"the pages of {table} do not add up")
+                self._checked.add(table)
 
     def _leaves(self, table: str) -> list[Leaves] | None:
         """None unless the table's records hold exactly its columns: a key or a generated column is not stored there."""

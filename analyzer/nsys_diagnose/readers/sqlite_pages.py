@@ -20,6 +20,7 @@ MAX_SKIPPED_PAGES = 3  # tables are interleaved, and reading past a few pages is
 MAX_DEPTH = 8  # of a tree; five levels hold more rows than we accept
 _INTERIOR, _LEAF = 5, 13
 _HEADER_BYTES = {_INTERIOR: 12, _LEAF: 8}
+_FREE_LIST_AT, _COUNT_AT, _FIRST_CELL_AT, _FRAGMENTS_AT, _LAST_CHILD_AT = 1, 3, 5, 7, 8  # in a page's header
 _CHILD_BYTES = 4
 _MAX_VARINT_BYTES = 8  # a ninth is only for numbers that are negative or above 2**56
 _OVERFLOW_MARGIN_BYTES = 35  # a record that comes closer to the size of a page continues on other pages
@@ -28,10 +29,6 @@ _UTF8 = 1
 
 class NotPlain(Exception):
     """Not an error: these rows are for SQLite itself to read, or to call damaged."""
-
-
-class OutOfOrder(Exception):
-    """The file is damaged: a table's row ids do not rise."""
 
 
 def page_bytes(file_header: bytes) -> int:
@@ -114,13 +111,22 @@ class Pages:
 
     def _cells(self, pages: Ints, kind: int) -> _Cells:
         data, page_start = self._load(pages)
-        counts = numbers_at(data, page_start + 3, "u2")
+        counts = numbers_at(data, page_start + _COUNT_AT, "u2")
         pointers_end = _HEADER_BYTES[kind] + 2 * counts
         require((data[page_start] == kind) & (counts > 0) & (pointers_end <= self._usable_bytes))
         firsts = (page_start + _HEADER_BYTES[kind]) // 2 - (np.cumsum(counts) - counts)
         start = data.view(">u2")[np.repeat(firsts, counts) + np.arange(counts.sum())].astype(np.int64)
         require((start >= np.repeat(pointers_end, counts)) & (start < self._usable_bytes))
         return _Cells(data, page_start, counts, start + np.repeat(page_start, counts))
+
+    def _account_for(self, cells: _Cells, end: Ints) -> None:
+        """Cells lie within their page and, where none was deleted, fill it: otherwise some are no longer listed."""
+        data, page_start = cells.data, cells.page_start
+        require(end <= np.repeat(page_start + self._usable_bytes, cells.counts))
+        used_bytes = np.add.reduceat(end - cells.start, np.cumsum(cells.counts) - cells.counts)
+        first_cell = numbers_at(data, page_start + _FIRST_CELL_AT, "u2")
+        filled = first_cell + used_bytes + data[page_start + _FRAGMENTS_AT] == self._usable_bytes
+        require(filled | (numbers_at(data, page_start + _FREE_LIST_AT, "u2") != 0))
 
     def leaves(self, root: int, chunk_bytes: int) -> list[Leaves]:
         """All the rows of the table whose tree begins at page `root`, in chunks of about this size."""
@@ -141,8 +147,10 @@ class Pages:
             cells = self._cells(pages, _INTERIOR)
             ends = np.cumsum(cells.counts)
             children = numbers_at(cells.data, cells.start, "u4")
-            pages = np.insert(children, ends, numbers_at(cells.data, cells.page_start + 8, "u4"))
-            last_ids = np.insert(varints(cells.data, cells.start + _CHILD_BYTES)[0], ends, last_ids)
+            pages = np.insert(children, ends, numbers_at(cells.data, cells.page_start + _LAST_CHILD_AT, "u4"))
+            keys, cell_end = varints(cells.data, cells.start + _CHILD_BYTES)
+            self._account_for(cells, cell_end)
+            last_ids = np.insert(keys, ends, last_ids)
             require(last_ids[1:] > last_ids[:-1])  # which also ends any loop in the tree
         raise NotPlain
 
@@ -150,9 +158,8 @@ class Pages:
         cells = self._cells(leaves.pages, _LEAF)
         size_bytes, after = varints(cells.data, cells.start)
         row_id, start = varints(cells.data, after)
-        # SQLite would search such a tree and miss rows without a word.
-        if (row_id[1:] <= row_id[:-1]).any() or row_id[0] < leaves.first_id or row_id[-1] > leaves.last_id:
-            raise OutOfOrder
+        require(row_id[1:] > row_id[:-1])
+        require(leaves.first_id <= row_id[0] and row_id[-1] <= leaves.last_id)
         require(size_bytes <= self._usable_bytes - _OVERFLOW_MARGIN_BYTES)
-        require(start + size_bytes <= np.repeat(cells.page_start + self._usable_bytes, cells.counts))
+        self._account_for(cells, start + size_bytes)
         return Records(cells.data, start, size_bytes, row_id)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nsys_diagnose import units
 from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.comparison.result import Change, Comparison
+from nsys_diagnose.fixes import WORTHWHILE
 from nsys_diagnose.result import Diagnosis, Finding, Instance, SlowSteps, Speedup
 
 MIN_SHOWN_SHARE = 0.001  # of a step; smaller causes only lengthen a comparison
@@ -94,7 +95,8 @@ def gain_in_full(speedup: Speedup | None) -> str:
 def headline_gain(diagnosis: Diagnosis, finding: Finding) -> tuple[str, str]:
     """A gain and its qualifier. A fix that pays only after others is shown by what it then adds."""
     step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
-    if step and finding.speedup and step.added - 1 > MASKED_RATIO * (finding.speedup.expected - 1) + 0.01:
+    alone = finding.speedup.expected if finding.speedup else 1
+    if step and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
         return units.factor(step.added), f"after the earlier fixes; {gain(finding.speedup)} alone"
     return gain(finding.speedup), gain_range(finding.speedup)
 

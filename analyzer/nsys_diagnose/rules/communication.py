@@ -48,7 +48,14 @@ def _for_late_ranks(study: Study, draft: Draft, waiting_ns: int) -> Draft:
     return replace(
         draft,
         title="Make the ranks arrive together",
-        facts=(fact("Waiting for the last rank", study.amount(waiting_ns)), *draft.facts),
+        facts=(
+            fact("Waiting for the last rank", study.amount(waiting_ns)),
+            fact(
+                "Speed-up",
+                "none of its own: it is in that of the finding that makes a rank late" if elsewhere else None,
+            ),
+            *draft.facts,
+        ),
         actions=("Mend what holds up the late rank (see Across ranks), or share the work out more evenly.",),
         fixes=(),
         removable=waiting_ns / study.time_ns(Cause.COMMUNICATION),

@@ -22,7 +22,7 @@ _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
         "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
-        "Launch fewer kernels: `fused=True` in the optimizer, and `scaled_dot_product_attention` for attention.",
+        "Launch fewer kernels: `scaled_dot_product_attention` for attention; to train, a `fused=True` optimizer.",
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),

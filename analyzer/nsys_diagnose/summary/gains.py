@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from nsys_diagnose import units
 from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.errors import OptionError
-from nsys_diagnose.fixes import Fix, FixKind
+from nsys_diagnose.fixes import WORTHWHILE, Fix, FixKind
 from nsys_diagnose.result import Fact, Finding, PlanStep, ReplayCheck, Speedup, WhatIf
 from nsys_diagnose.rules.base import Found
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.replay.predict import MIN_TIME_LEFT
 
-WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
 KNOCK_ON_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
 PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
@@ -128,7 +127,7 @@ def rank(study: Study, all_found: list[Found], gpu_hour_price: float | None) -> 
             why=found.draft.why,
             confidence=found.draft.confidence,
             cost_ns=found.cost_ns,
-            share=round(found.cost_ns / study.judged_ns, DIGITS),
+            share=round(found.cost_ns / study.judged_ns, 2 * DIGITS),
             speedup=speedup,
             saving_per_hour=round(gpu_hour_price * len(study.scopes) * (1 - 1 / speedup.expected), DIGITS)
             if gpu_hour_price and speedup and study.scopes

@@ -113,7 +113,7 @@ def _summary(study: Study, rows: list[Rank], straggler: Straggler | None) -> str
 
 def _alignment(shifts: list[Shift]) -> str:
     if not shifts:
-        return "One capture recorded all the GPUs, so they share a clock."
+        return "One capture recorded all the GPUs, so they need no aligning."
     matched = [shift for shift in shifts if shift.matched]
     if len(matched) < 2:
         return "The files are aligned by capture start alone, which is as exact as the nodes' clocks."

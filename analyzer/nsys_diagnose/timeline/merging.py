@@ -112,6 +112,7 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
         capture_ns=max(trace.capture_ns or 0 for trace in traces) or None,
         stacks=_MergedStacks(traces, shifts),
         dropped_rows=dict(sum((Counter(trace.dropped_rows) for trace in traces), Counter[str]())),
+        missing_values=dict(sum((Counter(trace.missing_values) for trace in traces), Counter[str]())),
         uses_managed_memory=any(trace.uses_managed_memory for trace in traces),
         prefetches_managed_memory=any(trace.prefetches_managed_memory for trace in traces),
         cpu_cores=None,  # the files do not say which of them shared a machine

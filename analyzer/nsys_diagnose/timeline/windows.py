@@ -146,7 +146,7 @@ def choose_scopes(timeline: Timeline, selection: Selection) -> list[Scope]:
     if gpus and not scopes:
         first_ns, last_ns = min(gpu.extent.start_ns for gpu in gpus), max(gpu.extent.end_ns for gpu in gpus)
         raise OptionError(
-            "the window holds no GPU time; "
+            f"the window holds no GPU time; {'near it, ' if timeline.trace.partial else ''}"
             f"the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
         )
     leader = leading_scope(scopes)

@@ -69,10 +69,13 @@ def _found(rule: KernelRule, study: Study, losses: list[tuple[Group, Loss]]) -> 
     affected_ns = sum(study.weight_ns(group) for group, _ in losses)
     lost_ns = sum(loss.share * study.weight_ns(group) for group, loss in losses)
     counted_ns = sum(loss.share * study.weight_ns(group) for group, loss in losses if group.profiles)
+    # Kernels that overlap add up to more than the time for which any ran.
+    busy_ns = study.time_ns(Cause.COMPUTE) if study.scopes else study.judged_ns
     worst = list(by_name.values())[:INSTANCES]
 
     def amount(time_ns: float) -> str:
-        return f"{units.percent(time_ns / study.judged_ns)} of the {'window' if study.scopes else 'profiled time'}"
+        share = min(time_ns, busy_ns) / study.judged_ns
+        return f"{units.percent(share)} of the {'window' if study.scopes else 'profiled time'}"
 
     savings = tuple(KernelSaving(group.name, *group.packed, loss.share) for group, loss in losses)
     draft = Draft(
@@ -92,8 +95,8 @@ def _found(rule: KernelRule, study: Study, losses: list[tuple[Group, Loss]]) -> 
         fixes=(Fix(FixKind.KERNELS, savings=savings),),
         assumption="the change wins half of these kernels' headroom" if study.scopes else "all the headroom is won",
     )
-    instances = tuple(filter(None, (_instance(study, own[0][0]) for own in worst)))
-    return Found(rule.id, Cause.COMPUTE, round(lost_ns), draft, instances)
+    instances = sorted(filter(None, (_instance(study, own[0][0]) for own in worst)), key=lambda own: -own.duration_ns)
+    return Found(rule.id, Cause.COMPUTE, min(round(lost_ns), busy_ns), draft, tuple(instances))
 
 
 def run_kernel_rules(study: Study) -> list[tuple[Check, Found | None]]:
