@@ -50,6 +50,11 @@ def test_a_doubled_batch_is_no_regression(simulated):
     assert compare(small, large, items_per_step=(32, 64)).outcome == "unchanged"
 
 
+def test_a_larger_batch_is_not_credited_to_a_fix():
+    comparison = compare(sample("data-stall"), sample("data-stall"), items_per_step=(32, 64))
+    assert (comparison.outcome, comparison.prediction) == ("faster", None)
+
+
 def test_the_change_is_split_by_kernel(simulated):
     comparison = compare(simulated(Workload()), simulated(Workload(matmul_speed=2)))
     assert all(

@@ -12,6 +12,8 @@ SWITCH_INTERVAL_S = 0.0002  # at Python's 5 ms, a thread back from numpy or SQLi
 # glibc's mallopt. By default each large array is fresh pages from the kernel, and each thread hoards its own heap.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MALLOC_OPTIONS = {_M_TRIM_THRESHOLD: 2**29, _M_MMAP_THRESHOLD: 2**25, _M_ARENA_MAX: 1}
+# These libraries do next to nothing here, yet reserve memory that counts against `ulimit`: Arrow's pool a gigabyte.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 def _reuse_freed_memory() -> None:
@@ -26,7 +28,8 @@ def prepare_process() -> None:
     """Tune the interpreter and load the library, making the page's fixed parts meanwhile."""
     gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow
     _reuse_freed_memory()
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing multiplies matrices, and each thread reserves memory
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     # Importing needs the interpreter and packing does not; compiling needs it, and reading the trace does not.
     page = import_module("nsys_diagnose.report.page")
     threading.Thread(target=page.plotly_js, daemon=True).start()

@@ -17,7 +17,7 @@ PARTIAL_FROM_EVENTS = 5_000_000  # a smaller trace is read whole, so that the re
 MARGIN_NS = 5 * units.SECOND  # on each side of a window, for launches made before it and gaps that reach across
 WORKING_BYTES = 300 * 10**6  # beside the rows: chunks and slices in flight, and freed memory not yet reused
 # `ulimit` counts memory that is only reserved: threads' stacks, and the allocators' spare room.
-RESERVED_BYTES, USED_SHARE = 300 * 10**6, 0.7
+RESERVED_BYTES, USED_SHARE = 300 * 10**6, 0.8
 
 _WORK = tuple(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE"))
 # Bytes at the peak of an analysis for each row, measured with benchmarks/speed.py.

@@ -95,7 +95,7 @@ def _packed(records: Records, fields: dict[str, _Field], source: Packed) -> tupl
     return total, null
 
 
-def _texts(records: Records, field: _Field) -> pa.Array:
+def _texts(records: Records, field: _Field) -> pl.Series:
     data, start = records.data, records.start
     null = field.kind == _NULL
     require(null | ((field.kind > _FIRST_BLOB) & (field.kind & 1 == 1)))
@@ -108,8 +108,8 @@ def _texts(records: Records, field: _Field) -> pa.Array:
     places = np.empty_like(order)
     places[order] = np.arange(0, len(edges), 2)
     try:
-        return pieces.take(pa.array(places, mask=null)).cast(pa.large_string())
-    except pa.ArrowInvalid as error:  # broken UTF-8
+        return pl.Series(pieces).gather(places).scatter(np.flatnonzero(null), None).cast(pl.String)
+    except pl.exceptions.ComputeError as error:  # broken UTF-8
         raise NotPlain from error
 
 
@@ -120,7 +120,7 @@ def to_frame(records: Records, names: Sequence[str], columns: Columns) -> pl.Dat
         if isinstance(source, str) and source not in fields:
             found.append(pl.Series(name, records.row_id))
         elif isinstance(source, str) and dtype == pl.String:
-            found.append(pl.Series(name, _texts(records, fields[source])))
+            found.append(_texts(records, fields[source]).alias(name))
         else:
             require(dtype.is_integer())
             values, null = (
