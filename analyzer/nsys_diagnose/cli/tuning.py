@@ -1,5 +1,6 @@
 """Settings for a process that makes one diagnosis and ends. The library leaves its host's process alone."""
 
+import atexit
 import gc
 import os
 import sys
@@ -25,14 +26,14 @@ def _reuse_freed_memory() -> None:
 
 
 def prepare_process() -> None:
-    """Tune the interpreter and load the library, making the page's fixed parts meanwhile."""
+    """Tune the interpreter and load the library, packing plotly.js meanwhile."""
     gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow
+    atexit.register(gc.freeze)  # or Python looks once more as it exits
     _reuse_freed_memory()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    # Importing needs the interpreter and packing does not; compiling needs it, and reading the trace does not.
+    # Importing needs the interpreter's lock and packing does not, so the two go side by side.
     page = import_module("nsys_diagnose.report.page")
     threading.Thread(target=page.plotly_js, daemon=True).start()
     import_module("nsys_diagnose.api")
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    threading.Thread(target=page.compile_templates, daemon=True).start()

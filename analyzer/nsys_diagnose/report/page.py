@@ -77,6 +77,7 @@ def environment_for_html() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
+        optimized=False,  # folding constants takes longer than one rendering gains from it
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -84,11 +85,6 @@ def environment_for_html() -> jinja2.Environment:
     environment.filters |= FILTERS | {"with_code": _with_code}
     environment.globals |= {"words": words}
     return environment
-
-
-def compile_templates() -> None:
-    for name in environment_for_html().list_templates(filter_func=lambda name: name.endswith(".html.j2")):
-        environment_for_html().get_template(name)
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:
