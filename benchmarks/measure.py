@@ -35,17 +35,23 @@ def _watch(process: psutil.Popen, peak_bytes: list[int]) -> None:
         time.sleep(SAMPLE_S)
 
 
-def _once(command: Sequence[str | Path]) -> Cost:
+def _once(command: Sequence[str | Path], timeout_s: float | None) -> Cost:
     began_s, peak_bytes = time.perf_counter(), [0]
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     threading.Thread(target=_watch, args=(process, peak_bytes), daemon=True).start()
-    _, errors = process.communicate()
+    try:
+        _, errors = process.communicate(timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        for own in (*process.children(recursive=True), process):
+            own.kill()
+        process.communicate()
+        raise
     if process.returncode:
         raise RuntimeError(f"{command} failed: {errors[-500:]!r}")
     return Cost(time.perf_counter() - began_s, max(peak_bytes))
 
 
-def measure(command: Sequence[str | Path], repeats: int = 1) -> Cost:
+def measure(command: Sequence[str | Path], repeats: int = 1, timeout_s: float | None = None) -> Cost:
     """The median time and the highest peak."""
-    costs = [_once(command) for _ in range(repeats)]
+    costs = [_once(command, timeout_s) for _ in range(repeats)]
     return Cost(statistics.median(cost.wall_s for cost in costs), max(cost.peak_bytes for cost in costs))

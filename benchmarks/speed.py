@@ -4,6 +4,7 @@ python -m benchmarks.speed [--nsys PATH] TRACE...
 """
 
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -11,12 +12,17 @@ import click
 
 from benchmarks.measure import OURS, Cost, measure
 
+PATIENCE_S = 240  # for each peer; by then the comparison is settled
+
 
 def _peer(nsys: str | None, tool: str, trace: Path, folder: Path, ours: Cost) -> str:
     if nsys is None:
         return "not run"
     # These tools add tables and indexes to their input, so each gets a fresh copy.
-    cost = measure([nsys, tool, shutil.copyfile(trace, folder / "copy.sqlite")])
+    try:
+        cost = measure([nsys, tool, shutil.copyfile(trace, folder / "copy.sqlite")], timeout_s=PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        return f"stopped at {PATIENCE_S} s (over {PATIENCE_S / ours.wall_s:.0f} times ours)"
     return f"{cost} ({cost.wall_s / ours.wall_s:.1f} times ours)"
 
 
