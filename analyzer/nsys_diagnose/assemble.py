@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from nsys_diagnose import parallel
 from nsys_diagnose._version import __version__
+from nsys_diagnose.detail import Excerpt
 from nsys_diagnose.fixes import Fix
 from nsys_diagnose.job import Job
 from nsys_diagnose.readers.inputs import Loaded
@@ -40,6 +41,11 @@ def _straggler(job: Ranks | None) -> str | None:
 
 def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request, progress: Progress) -> Diagnosis:
     progress("Predicting gains")
+
+    def draw_overviews() -> list[Excerpt]:
+        ranges.result()  # these two tasks take the most memory, so they do not run together
+        return overviews(study, _straggler(across.result()))
+
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     with parallel.threads(1 if study.names.redact else parallel.MAX_ANALYSIS_THREADS) as pool:
         # Nearly every later task needs the replay or the kernels' names, which must not be made twice.
@@ -47,7 +53,7 @@ def assemble(study: Study, loaded: Loaded, shifts: list[Shift], request: Request
         ranges, across = pool.submit(tables.nvtx_ranges, study), pool.submit(ranks, study, shifts)
         replay_check, framework = replay.result(), named.result()
         asked = pool.submit(gains.what_if, study, request.fixes).result()
-        whole_runs = pool.submit(lambda: overviews(study, _straggler(across.result())))
+        whole_runs = pool.submit(draw_overviews)
         checks, found = run_rules(study, pool)
         ranking = pool.submit(gains.rank, study, found, request.job.gpu_hour_price)
         devices, phases = pool.submit(tables.devices, study), pool.submit(verdict.phases, study)

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nsys_diagnose import patterns, units
 from nsys_diagnose.arrays import Ints, column, groups
@@ -97,16 +97,16 @@ class Study:
         """The operations of these kinds in every GPU's window."""
         return pl.concat(scope.ops.filter(pl.col("kind").is_in(kinds)) for scope in self.scopes)
 
-    def call_of(self, scope: Scope, reason: Reason, tags: Ints) -> Ints:
+    def call_of(self, scope: Scope, reason: Reason, tags: NDArray[Any]) -> Ints:
         """The call behind each ledger piece: its operation's launch, or the blocking call that exposed it."""
         return tags if reason == Reason.LOST_LEAD else column(scope.timeline.ops, "call")[tags]
 
-    def host_time(self, reasons: Iterable[Reason], scopes: list[Scope] | None = None) -> Iterator[tuple[int, Spans]]:
+    def host_time(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
         """Each thread whose doing idled a GPU for these reasons, and when. Once for each GPU and reason."""
         for reason in reasons:
-            for scope in scopes or self.scopes:
+            for scope in self.scopes:
                 spans = scope.timeline.ledger.pieces[reason].clip(scope.window)
-                calls = self.call_of(scope, reason, spans.tag.astype(np.int64))
+                calls = self.call_of(scope, reason, spans.tag)
                 for thread, rows in groups(at_calls(self.trace.calls, "thread", calls, NO_THREAD)):
                     if thread != NO_THREAD:
                         yield thread, spans if len(rows) == len(spans) else spans[rows]

@@ -14,9 +14,10 @@ from nsys_diagnose.result import Device, NvtxRange, Transfer
 from nsys_diagnose.study import Study
 from nsys_diagnose.timeline.host import NO_THREAD
 from nsys_diagnose.timeline.intervals import Span, Spans
-from nsys_diagnose.timeline.launches import in_launch_order
+from nsys_diagnose.timeline.launches import at_calls, in_launch_order
 from nsys_diagnose.timeline.ledger import Ledger
 from nsys_diagnose.timeline.transfers import DURATION_NS
+from nsys_diagnose.timeline.windows import Scope
 from nsys_diagnose.trace import KERNEL_KINDS, OpKind
 from nsys_diagnose.units import SECOND
 
@@ -95,29 +96,46 @@ def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:
 class _Team(NamedTuple):
     """What the threads that share a stream did to one GPU."""
 
-    late: Spans
+    late: list[Spans]
+    """Sets that share no time."""
     launch_ns: Ints
     launched_ns: Ints
     """Before each launch, and after the last: the duration of all operations launched so far."""
 
 
+def _by_team(study: Study, calls: Ints) -> list[tuple[int, Ints | slice]]:
+    """Each team's lead, and which of `calls` it made. Most programs are one team, which then needs no copies."""
+    threads = at_calls(study.trace.calls, "thread", calls, NO_THREAD)
+    lead = translated(threads, study.timeline.threads.leads, NO_THREAD, np.int64)
+    found = [(int(lead[0]), slice(None))] if len(lead) and lead.min() == lead.max() else groups(lead)
+    return [(own_lead, rows) for own_lead, rows in found if own_lead != NO_THREAD]
+
+
+def _late(study: Study, scope: Scope) -> dict[int, list[Spans]]:
+    """By lead. The largest set stays apart, since merging would copy nearly every gap of the trace."""
+    found = defaultdict(list)
+    for reason in _HOST_LATE:
+        spans = scope.timeline.ledger.pieces[reason].clip(scope.window)
+        for lead, rows in _by_team(study, study.call_of(scope, reason, spans.tag)):
+            found[lead].append(spans[rows])
+    ranked = {lead: sorted(parts, key=len) for lead, parts in found.items()}
+    return {lead: [parts[-1], Spans.merge(parts[:-1])] for lead, parts in ranked.items()}
+
+
 def _teams(study: Study) -> defaultdict[int, list[_Team]]:
     """By thread."""
-    calls, found = study.trace.calls, defaultdict(list)
-    leads = study.timeline.threads.leads
+    found = defaultdict(list)
     for scope in study.scopes:
-        late = defaultdict(list)
-        for thread, spans in study.host_time(_HOST_LATE, [scope]):
-            late[leads[thread]].append(spans)
-        ops = in_launch_order(scope.ops, None, "start_ns", "end_ns")
-        time_ns = column(ops, "end_ns") - column(ops, "start_ns")
-        lead = translated(column(calls, "thread")[column(ops, "call")], leads, NO_THREAD, np.int64)
-        rows_of = dict(groups(lead))
-        for own_lead in late.keys() | rows_of.keys():
-            rows = rows_of.get(own_lead, np.empty(0, dtype=np.int64))
-            launch_ns = column(calls, "start_ns")[column(ops, "call")[rows]]
-            team = _Team(Spans.merge(late[own_lead]), launch_ns, np.append(0, np.cumsum(time_ns[rows])))
-            for thread in study.timeline.threads.team(own_lead):
+        late, ops = _late(study, scope), in_launch_order(scope.ops, None, "start_ns", "end_ns")
+        call = column(ops, "call")
+        rows_of = dict(_by_team(study, call))
+        for lead in late.keys() | rows_of.keys():
+            rows = rows_of.get(lead, slice(0))
+            launched_ns = np.append(0, column(ops, "end_ns")[rows])
+            launched_ns[1:] -= column(ops, "start_ns")[rows]
+            launch_ns = column(study.trace.calls, "start_ns")[call[rows]]
+            team = _Team(late.get(lead, []), launch_ns, np.cumsum(launched_ns, out=launched_ns))
+            for thread in study.timeline.threads.team(lead):
                 found[thread].append(team)
     return found
 
@@ -128,7 +146,8 @@ def _range_totals(ranges: pl.DataFrame, teams: list[_Team], window: Span, part: 
     start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
     gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
     for team in teams:
-        idle_ns += team.late.covered_between(start_ns, end_ns)
+        for late in team.late:
+            idle_ns += late.covered_between(start_ns, end_ns)
         gpu_ns += team.launched_ns[np.searchsorted(team.launch_ns, end_ns)]
         gpu_ns -= team.launched_ns[np.searchsorted(team.launch_ns, start_ns)]
     times = {"host_ns": np.clip(end_ns, *window) - np.clip(start_ns, *window), "gpu_ns": gpu_ns, "idle_ns": idle_ns}

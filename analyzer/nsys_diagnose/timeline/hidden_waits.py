@@ -66,7 +66,9 @@ def with_waits(calls: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
     names = pl.Enum(sorted({*calls["name"].unique(), *waits["name"]}))
     syncs = waits.with_columns(correlation=0, kind=int(CallKind.EVENT_SYNC), failed=False)
     schema = pl.Schema({**calls.schema, "name": names})
-    return pl.concat(
-        frame.with_columns(pl.col("name").cast(pl.String)).select(calls.columns).cast(schema)
-        for frame in (calls, syncs)
-    ).sort("start_ns", maintain_order=True)
+    # By way of the few distinct names, not of millions of strings.
+    known = calls.schema["name"]
+    assert isinstance(known, pl.Enum)
+    renamed = known.categories.cast(names, strict=False).gather(calls["name"].to_physical())
+    both = pl.concat([calls.with_columns(name=renamed), syncs.select(calls.columns).cast(schema)])
+    return both[np.argsort(column(both, "start_ns"), kind="stable")]
