@@ -22,7 +22,7 @@ RESERVED_BYTES, USED_SHARE = 300 * 10**6, 0.8
 _WORK = tuple(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE"))
 # Bytes at the peak of an analysis for each row, measured with benchmarks/speed.py.
 _ROW_BYTES = {
-    **dict.fromkeys(_WORK, 200),
+    **dict.fromkeys(_WORK, 210),
     "CUPTI_ACTIVITY_KIND_RUNTIME": 60,
     "NVTX_EVENTS": 130,
     "OSRT_API": 40,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import parallel
 from nsys_diagnose.arrays import Ints, among, column, groups
 from nsys_diagnose.causes import IDLE_REASONS
 from nsys_diagnose.detail import Event, Lane
@@ -37,14 +38,18 @@ def _lane(name: str, frame: pl.DataFrame, rows: Ints, style: pl.Expr, shown: Sho
     """Every event if they fit; otherwise the long ones as they are, and the rest merged where they crowd."""
     if len(rows) <= cap:
         return Lane(name, _events(frame[rows], style, shown))
-    start_ns, end_ns = column(frame, "start_ns")[rows], column(frame, "end_ns")[rows]
-    grain_ns = span.length_ns // cap + 1
-    long = np.flatnonzero(end_ns - start_ns >= grain_ns)[:cap]
-    if len(long):
-        start_ns, end_ns = np.delete(start_ns, long), np.delete(end_ns, long)
-    end_ns += grain_ns
-    runs = Spans.union(start_ns, end_ns)
-    counts = np.diff(np.searchsorted(start_ns, runs.start_ns), append=len(start_ns))
+    start_ns, end_ns, grain_ns = column(frame, "start_ns"), column(frame, "end_ns"), span.length_ns // cap + 1
+    is_long = parallel.in_slices(lambda part: end_ns[rows[part]] - start_ns[rows[part]] >= grain_ns, len(rows))
+    long = np.flatnonzero(np.concatenate(is_long))[:cap]
+    short = np.delete(rows, long)
+
+    def crowds(part: slice) -> Spans:
+        """Each is tagged with the place of its first event."""
+        own = short[part]
+        return Spans.union(start_ns[own], end_ns[own] + grain_ns, part.start + np.arange(len(own)))
+
+    runs = Spans.merge(parallel.in_slices(crowds, len(short)))
+    counts = np.diff(runs.tag, append=len(short))
     merged = zip(runs.start_ns.tolist(), (runs.end_ns - grain_ns).tolist(), counts.tolist(), strict=True)
     events = [Event(first_ns, last_ns, "many", f"{count:,} short events") for first_ns, last_ns, count in merged]
     return Lane(name, events + _events(frame[rows[long]], style, shown), "Short events are merged where they crowd.")
