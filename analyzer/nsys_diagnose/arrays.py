@@ -27,6 +27,18 @@ def among(values: NDArray[Any], wanted: Iterable[int]) -> Flags:
     return flags
 
 
+def sorting_order(values: NDArray[Any]) -> Ints | None:
+    """The stable order that sorts `values`, or None if they are sorted already, so that nothing need be copied."""
+    return np.argsort(values, kind="stable") if (values[1:] < values[:-1]).any() else None
+
+
+def run_starts(values: NDArray[Any]) -> Flags:
+    """Marks the first of each run of equal values."""
+    flags = np.ones(len(values), dtype=np.bool_)
+    flags[1:] = values[1:] != values[:-1]
+    return flags
+
+
 def groups(keys: NDArray[Any]) -> list[tuple[int, Ints]]:
     """Each distinct key with the rows that have it, both in ascending order."""
     if not len(keys):

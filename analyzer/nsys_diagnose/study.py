@@ -49,9 +49,8 @@ class Study:
         self.window_ns = sum(scope.window.length_ns for scope in scopes)
         """Summed over GPUs, as are all costs."""
         self.by_reason: Counter[Reason] = Counter()
-        self._by_scope = [scope.timeline.ledger.by_reason(scope.window) for scope in scopes]
-        for times_ns in self._by_scope:
-            self.by_reason.update(times_ns)
+        for scope in scopes:
+            self.by_reason.update(scope.timeline.ledger.by_reason(scope.window))
 
     def time_ns(self, what: Cause | Reason) -> int:
         return sum(self.by_reason[reason] for reason in (reasons_of(what) if isinstance(what, Cause) else (what,)))
@@ -62,8 +61,8 @@ class Study:
     def worst_share(self, cause: Cause) -> float:
         """Of its own window, on the GPU that suffers most."""
         shares = (
-            sum(times_ns.get(reason, 0) for reason in reasons_of(cause)) / max(scope.window.length_ns, 1)
-            for scope, times_ns in zip(self.scopes, self._by_scope, strict=True)
+            scope.timeline.ledger.by_cause(scope.window)[cause] / max(scope.window.length_ns, 1)
+            for scope in self.scopes
         )
         return max(shares, default=0)
 

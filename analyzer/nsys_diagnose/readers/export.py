@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.arrays import column, translated
+from nsys_diagnose.arrays import column, sorting_order, translated
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.readers.budget import Stretch
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
@@ -58,7 +58,7 @@ def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
 def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
     """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
     start_ns = column(frame, "start_ns")
-    order = np.argsort(start_ns, kind="stable") if (start_ns[1:] < start_ns[:-1]).any() else None
+    order = sorting_order(start_ns)
     start_ns = start_ns if order is None else start_ns[order]
     tied = start_ns[1:] == start_ns[:-1]
     if not tied.any():

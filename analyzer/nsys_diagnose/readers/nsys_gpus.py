@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.arrays import Ints, column, translated
+from nsys_diagnose.arrays import Ints, column, run_starts, translated
 from nsys_diagnose.readers.export import THREAD, Export, public_text, unpack_ids
 from nsys_diagnose.trace import THREADS_PER_PID, Gpu
 
@@ -73,8 +73,7 @@ def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
 
 def identify_gpus(export: Export, ops: pl.DataFrame, ranks: dict[int, int]) -> Gpus:
     """The GPUs that `ops` ran on, going by their pid and ordinal."""
-    user = _users(ops)
-    changes = np.append(True, user[1:] != user[:-1])[: len(user)]  # far fewer than the rows
+    changes = run_starts(_users(ops))  # far fewer than the rows
     users = ops.select("ordinal", "pid").filter(changes).unique()
     user_of = dict(zip(users.iter_rows(), _users(users).tolist(), strict=True))
     properties = _properties(export)

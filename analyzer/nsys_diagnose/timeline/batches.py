@@ -66,8 +66,10 @@ def batch_waits(ops: pl.DataFrame, calls: pl.DataFrame) -> dict[int, Spans]:
     uploads = ops.filter(pl.col("kind") == OpKind.H2D, pl.col("size_bytes") >= MIN_BATCH_BYTES)
     found = {}
     for pid, upload_count in uploads["pid"].value_counts().iter_rows():
+        if upload_count < MIN_BATCHES:
+            continue
         own = in_launch_order(ops, pid, "kind", "name", "size_bytes")
-        if upload_count < MIN_BATCHES or own.is_empty():
+        if own.is_empty():
             continue
         batches = _batches(_bursts(own)).filter(pl.col("after_call") != NO_CALL)
         start_ns = column(calls, "end_ns")[column(batches, "after_call")]

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nsys_diagnose.arrays import Flags, Ints, column
+from nsys_diagnose.arrays import Flags, Ints, column, run_starts, sorting_order
 
 NO_TAG = -1
 FOREVER_NS = 2**62 + 2**60  # later than any time that a reader accepts
@@ -50,8 +50,7 @@ class Spans:
         tags = np.broadcast_to(tag, start_ns.shape)
         if not len(start_ns):
             return Spans.of()
-        if (start_ns[1:] < start_ns[:-1]).any():
-            order = np.argsort(start_ns, kind="stable")
+        if (order := sorting_order(start_ns)) is not None:
             start_ns, end_ns, tags = start_ns[order], end_ns[order], tags[order]
         reach_ns = np.maximum.accumulate(end_ns)
         opens = np.append(True, start_ns[1:] >= reach_ns[:-1])
@@ -138,8 +137,8 @@ class Spans:
         if not len(ours):
             return self
         # Most rows are usually untouched, so only the others are cut, and their pieces put back in their places.
-        cut = ours[np.append(True, ours[1:] != ours[:-1])]
-        near = other[theirs[np.append(True, theirs[1:] != theirs[:-1])]]
+        cut = ours[run_starts(ours)]
+        near = other[theirs[run_starts(theirs)]]
         pieces = Spans.of(self.start_ns[cut], self.end_ns[cut], np.arange(len(cut))) & near.complement()
         counts = np.ones(len(self), dtype=np.intp)
         counts[cut] = np.bincount(pieces.tag, minlength=len(cut))

@@ -5,7 +5,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nsys_diagnose import parallel
-from nsys_diagnose.arrays import Flags, Ints, among, column, groups
+from nsys_diagnose.arrays import Flags, Ints, among, column, groups, sorting_order
 from nsys_diagnose.timeline.intervals import FOREVER_NS, Spans
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OpKind, Trace
 
@@ -20,7 +20,7 @@ def call_rows(calls: pl.DataFrame, pid: Ints, correlation: Ints) -> NDArray[np.i
     keys = column(calls, "thread") // THREADS_PER_PID
     keys <<= 32
     keys |= column(calls, "correlation")
-    order = np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else None
+    order = sorting_order(keys)
     keys = keys if order is None else keys[order]
 
     def find(rows: slice) -> NDArray[np.int32]:
@@ -54,8 +54,8 @@ def in_launch_order(ops: pl.DataFrame, pid: int | None, *wanted: str) -> pl.Data
     if pid is not None:
         kept &= column(ops, "pid") == pid
     own = ops.select("call", *wanted) if kept.all() else ops.select("call", *wanted).filter(kept).rechunk()
-    call = column(own, "call")
-    return own[np.argsort(call, kind="stable")] if (call[1:] < call[:-1]).any() else own
+    order = sorting_order(column(own, "call"))
+    return own if order is None else own[order]
 
 
 def stream_keys(frame: pl.DataFrame) -> Ints:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import parallel
-from nsys_diagnose.arrays import Flags, Ints, among, column, groups
+from nsys_diagnose.arrays import Flags, Ints, among, column, groups, run_starts
 from nsys_diagnose.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.timeline.clocks import NOTABLE_OFFSET_NS, ClockFit
 from nsys_diagnose.timeline.host import NO_THREAD, HostActivity
@@ -151,7 +151,7 @@ def _charge_syncs(pieces: dict[Reason, Spans], ops: pl.DataFrame, calls: pl.Data
         if issued.is_empty():
             continue
         call, began_ns = column(issued, "call"), column(issued, "start_ns")
-        if not (first := np.append(True, call[1:] > call[:-1])).all():  # a graph's nodes share one launch
+        if not (first := run_starts(call)).all():  # a graph's nodes share one launch
             call, began_ns = call[first], began_ns[first]
         launch_ns, lag_ns = start_ns[call], began_ns - end_ns[call]
         idle = hideable if (pid == own_pid).all() else hideable[pid[hideable.tag] == own_pid]

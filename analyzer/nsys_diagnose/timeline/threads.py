@@ -72,7 +72,8 @@ class Threads:
         claimed = Spans.of()
         for mate in self.team(thread):
             nest = self.nest(mate)
-            flat = nest.flat.clip(spans.hull) - claimed
+            annotated = nest.flat.clip(spans.hull)
+            flat = annotated - claimed
             if len(flat) > len(spans):  # search for the few among the many
                 flat &= spans
                 time_ns = flat.length_ns
@@ -82,5 +83,5 @@ class Threads:
                 "label"
             )
             found.update({label: total_ns for label, total_ns in totals.sum().iter_rows() if total_ns})
-            claimed = Spans.merge([claimed, nest.flat.clip(spans.hull)])
+            claimed = Spans.merge([claimed, annotated])
         return found

@@ -65,10 +65,13 @@ class Replay:
     """A sample of the window, ready to be run under any set of fixes."""
 
     def __init__(self, timeline: Timeline, scopes: list[Scope]) -> None:
-        self.sample, self._mpi_calls = take_sample(scopes), timeline.trace.mpi_calls
+        self.sample = take_sample(scopes)
         self._graph = build_graph(timeline, self.sample)
         self._changer, self._scheduler = Changer(timeline, self._graph), Scheduler(self._graph)
         self._lanes = [self._lane(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
+        self._heaviest = max(self._lanes, key=lambda lane: lane.weight)
+        pid = self.sample.ops["pid"][int(self._heaviest.rows[0])]
+        self._in_mpi = Spans.cover(timeline.trace.mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
         self._shares: dict[tuple[tuple[Fix, ...], Outlook], float] = {}
         state = self._changer.apply((), EXPECTED)
         self._unchanged_ns = self._scheduler.run(state.weights_ns(self._graph))
@@ -154,7 +157,7 @@ class Replay:
         """What most of the critical path consists of once the fixes are made."""
         state = self._changer.apply(fixes, EXPECTED)
         times_ns = self._scheduler.run(state.weights_ns(self._graph))
-        lane = max(self._lanes, key=lambda lane: lane.weight)
+        lane = self._heaviest
         path_ns = self._critical_path(state, times_ns)
         if self._changer.floor_ns(state, lane.gpu) >= self._elapsed_ns(lane, state, times_ns):
             hidden = self._causes_of_ops(np.where(state.exposed < 1, state.run_ns, 0))
@@ -166,7 +169,7 @@ class Replay:
         return Counter({reason.cause: int(by_kind[list(kinds)].sum()) for reason, kinds in BUSY_KINDS.items()})
 
     def _critical_path(self, state: State, times_ns: Floats) -> Counter[Cause]:
-        edges, lane = self._graph.edges, max(self._lanes, key=lambda lane: lane.weight)
+        edges, lane = self._graph.edges, self._heaviest
         source, target = column(edges, "source"), column(edges, "target")
         binding = np.flatnonzero(times_ns[source] + state.weights_ns(self._graph) >= times_ns[target])
         edge_into = np.full(len(times_ns), -1)
@@ -185,9 +188,7 @@ class Replay:
         work_ns[column(edges, "op")[path]] = 1
         found = self._causes_of_ops(work_ns[:-1] * state.run_ns * state.exposed)
         # As in the ledger, the small copies and syncs that MPI makes of its own are part of communicating.
-        pid = self.sample.ops["pid"][int(lane.rows[0])]
-        in_mpi = Spans.cover(self._mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
-        inside = in_mpi.contains(self._graph.node_ns[target[path]])
+        inside = self._in_mpi.contains(self._graph.node_ns[target[path]])
         for part, cause in _PART_CAUSES.items():
             found[cause] += int(state.parts[part][path[~inside]].sum())
             found[Cause.COMMUNICATION] += int(state.parts[part][path[inside]].sum())
