@@ -5,6 +5,7 @@ import polars as pl
 
 from nsys_diagnose.arrays import column, groups
 from nsys_diagnose.timeline.intervals import Spans
+from nsys_diagnose.timeline.joining import joined
 from nsys_diagnose.timeline.launches import in_launch_order
 from nsys_diagnose.trace import THREADS_PER_PID, CallKind, OsKind, Trace
 from nsys_diagnose.units import US
@@ -63,12 +64,6 @@ def hidden_waits(trace: Trace, ops: pl.DataFrame) -> pl.DataFrame:
 
 def with_waits(calls: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:
     """`calls`, with each hidden wait as one more sync."""
-    names = pl.Enum(sorted({*calls["name"].unique(), *waits["name"]}))
     syncs = waits.with_columns(correlation=0, kind=int(CallKind.EVENT_SYNC), failed=False)
-    schema = pl.Schema({**calls.schema, "name": names})
-    # By way of the few distinct names, not of millions of strings.
-    known = calls.schema["name"]
-    assert isinstance(known, pl.Enum)
-    renamed = known.categories.cast(names, strict=False).gather(calls["name"].to_physical())
-    both = pl.concat([calls.with_columns(name=renamed), syncs.select(calls.columns).cast(schema)])
-    return both[np.argsort(column(both, "start_ns"), kind="stable")]
+    schema = pl.Schema({**calls.schema, "name": pl.Enum(waits["name"].unique().sort())})
+    return joined([calls, syncs.select(calls.columns).cast(schema)])

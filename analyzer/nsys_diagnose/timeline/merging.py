@@ -9,6 +9,7 @@ import polars as pl
 
 from nsys_diagnose.errors import InputError
 from nsys_diagnose.timeline.alignment import Shift, align
+from nsys_diagnose.timeline.joining import joined
 from nsys_diagnose.trace import PIDS_PER_FILE, THREADS_PER_PID, Gpu, Stack, Trace
 
 MAX_FILES = 500  # process ids of all files must fit in 31 bits
@@ -31,14 +32,6 @@ def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) 
     )
 
 
-def _joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    for key in [key for key in ("name", "label") if isinstance(frames[0].schema.get(key), pl.Enum)]:
-        names = pl.Enum(sorted({name for frame in frames for name in frame[key].unique()}))
-        frames = [frame.with_columns(pl.col(key).cast(pl.String).cast(names)) for frame in frames]
-    joined = pl.concat(frames)
-    return (joined.sort("start_ns", maintain_order=True) if "start_ns" in joined.columns else joined).rechunk()
-
-
 class _MergedStacks:
     """Implements `trace.Stacks` over several files."""
 
@@ -46,7 +39,7 @@ class _MergedStacks:
         self._stacks, self._shifts = [trace.stacks for trace in traces], shifts
 
     def _samples(self, frames: list[pl.DataFrame]) -> pl.DataFrame:
-        return _joined([_placed(frame, number, self._shifts[number]) for number, frame in enumerate(frames)])
+        return joined([_placed(frame, number, self._shifts[number]) for number, frame in enumerate(frames)])
 
     def _fetch(self, ids: Sequence[int], fetchers: list[Callable[[Sequence[int]], list[Stack]]]) -> list[Stack]:
         own_ids = [
@@ -97,7 +90,7 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
     shifts = align(traces, names)
     first_gpus = [sum(len(trace.gpus) for trace in traces[:number]) for number in range(len(traces))]
     frames = {
-        name: _joined(
+        name: joined(
             [
                 _placed(getattr(trace, name), number, shifts[number], first_gpus[number])
                 for number, trace in enumerate(traces)
