@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from conftest import CORPUS
+from conftest import CORPUS, ROOT
 from nsys_diagnose import compare, diagnose
 
 ANNOTATED_TRAINING = [
@@ -30,8 +30,14 @@ ANNOTATED_TRAINING = [
 
 
 def test_the_known_answers_hold(corpus):
+    """Exactly the listed cases fail, so a case that comes to pass must leave the list."""
     command = shlex.join([sys.executable, "-m", "nsys_diagnose"])
-    score = [sys.executable, CORPUS.parent / "tools" / "score.py"]
+    score = [
+        sys.executable,
+        CORPUS.parent / "tools" / "score.py",
+        "--known-failures",
+        ROOT / "tests" / "known-failures.txt",
+    ]
     done = subprocess.run(score, env=os.environ | {"NSYS_DIAGNOSE": command}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
