@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+HANG_MS = 600_000  # a busy machine can outlast Playwright's own 30 s
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def chromium():
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
     assert path, "install Chromium, or set CHROMIUM to its path"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path, timeout=HANG_MS)
         yield browser
         browser.close()
 
@@ -25,6 +26,7 @@ def opened(browser, html, folder, **options):
     path = folder / "page.html"
     path.write_text(html, encoding="utf-8")
     context = browser.new_context(offline=True, **options)
+    context.set_default_timeout(HANG_MS)
     page, faults = context.new_page(), []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))

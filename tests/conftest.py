@@ -99,7 +99,7 @@ def validators():
 def every_result_fits_the_published_schema(monkeypatch, validators):
     """Whatever any test makes in this process is checked once that test is over."""
     made = []
-    for name in ("assemble", "compare_results"):
+    for name in ("diagnosis_with_views", "comparison_with_views"):
         real = getattr(api, name)
         monkeypatch.setattr(api, name, lambda *given, real=real: made.append(real(*given)) or made[-1])
     yield

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -10,13 +11,18 @@ import pytest
 
 from conftest import sample
 from nsys_diagnose import OutputError, __version__
-from nsys_diagnose.outputs import write_outputs
+from nsys_diagnose.report.files import write_outputs
 
 GOOD = sample("data-stall")
 
 
+def messages(stderr):
+    """Without the progress lines, such as "Finding steps...", that only a slow run prints."""
+    return [line for line in stderr.splitlines() if not re.fullmatch(r"[\w ,]+\.\.\.", line)]
+
+
 def refused(done, words):
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert (done.returncode, len(messages(done.stderr))) == (2, 1), done.stderr
     assert words in done.stderr
 
 
@@ -118,7 +124,7 @@ def test_a_closed_or_full_standard_output_is_no_failed_gate(tmp_path):
         [sys.executable, "-m", "nsys_diagnose", GOOD], cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE
     )
     os.close(writing)
-    assert (done.returncode, done.stderr, (tmp_path / "report.html").is_file()) == (0, b"", True)
+    assert (done.returncode, messages(done.stderr.decode()), (tmp_path / "report.html").is_file()) == (0, [], True)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_a_closed_or_full_standard_output_is_no_failed_gate(tmp_path):
 def test_a_crash_is_no_failed_gate(tmp_path, error, status, words):
     script = (
         "from unittest.mock import patch; from nsys_diagnose.cli import main\n"
-        f"with patch('nsys_diagnose.api.build_timeline', side_effect={error}): main()"
+        f"with patch('nsys_diagnose.pipeline.build_timeline', side_effect={error}): main()"
     )
     done = subprocess.run([sys.executable, "-c", script, GOOD], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, words in done.stderr) == (status, True)

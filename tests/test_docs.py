@@ -9,8 +9,8 @@ import pytest
 from conftest import ROOT
 from nsys_diagnose.cli import COMMANDS
 from nsys_diagnose.cli.diagnose import diagnose_command
-from nsys_diagnose.rules.kernels.registry import KERNEL_RULES
-from nsys_diagnose.rules.registry import RULES
+from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
+from nsys_diagnose.findings.rules.registry import RULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nsys_diagnose.arrays import translated
-from nsys_diagnose.timeline import events
-from nsys_diagnose.timeline.intervals import Span, Spans
-from nsys_diagnose.timeline.nesting import Nest
+from nsys_diagnose.analysis.timeline.nesting import RangeTree
+from nsys_diagnose.core import event_index as events
+from nsys_diagnose.core.arrays import translated
+from nsys_diagnose.core.intervals import Span, Spans
 
 
 def random_spans(draw):
@@ -46,10 +46,10 @@ def test_pieces_keep_their_tag():
 
 def test_nest_finds_the_innermost_range_and_its_depth():
     rows = [("outer", 0, 100), ("first", 10, 20), ("second", 30, 60), ("deep", 40, 50), ("next", 100, 110)]
-    nest = Nest(pl.DataFrame(rows, schema=["name", "start_ns", "end_ns"], orient="row"))
+    tree = RangeTree(pl.DataFrame(rows, schema=["name", "start_ns", "end_ns"], orient="row"))
 
-    assert nest.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
-    assert nest.depth.tolist() == [0, 1, 1, 2, 0]
+    assert tree.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
+    assert tree.depth.tolist() == [0, 1, 1, 2, 0]
 
 
 @pytest.mark.parametrize("seed", range(20))

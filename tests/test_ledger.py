@@ -172,7 +172,7 @@ def test_a_second_readback_does_not_end_the_first_ones_account(trace):
     assert "host_code" not in trace.ledger()
 
 
-def test_a_copy_s_own_transfer_is_no_lost_lead(trace):
+def test_a_copy_s_own_transfer_is_no_idle_after_sync(trace):
     trace.copy(H2D, 100 * MB, (0, 5), (10, 5010))
     trace.sync(10, 5010)
     trace.kernel(8010, 8020, 8120)

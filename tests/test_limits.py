@@ -14,8 +14,9 @@ from benchmarks.fuzz import case
 from builders import codes
 from conftest import sample
 from nsys_diagnose import InputError, OptionError, OutputError, diagnose
-from nsys_diagnose.outputs import check_outputs
-from nsys_diagnose.readers import budget, ncu_csv
+from nsys_diagnose.readers.ncu import csv_file as ncu_csv
+from nsys_diagnose.readers.nsys import budget
+from nsys_diagnose.report.files import check_outputs
 from sample_traces.simulator.recording import KERNEL
 from test_cli import refused
 
@@ -40,7 +41,7 @@ def test_a_trace_too_large_for_memory_gets_advice_and_not_a_kill(trace, command)
     with closing(sqlite3.connect(trace.write())) as database, database:
         many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 11000000) SELECT i FROM n"
         database.execute(f"INSERT INTO {KERNEL} (start) {many}")
-    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "choose a part with --window")
+    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9)), "choose a part with --window")
     trace.path.unlink()
 
 
@@ -49,7 +50,7 @@ def test_an_endless_view_is_refused_without_running_it(trace, command):
         database.execute(
             f"CREATE VIEW {KERNEL} AS WITH RECURSIVE n(start) AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT * FROM n"
         )
-    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "a view in place of")
+    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9)), "a view in place of")
 
 
 def test_ranges_nested_past_the_limit_are_refused(trace, command):
@@ -57,7 +58,7 @@ def test_ranges_nested_past_the_limit_are_refused(trace, command):
     trace.kernel(900, 910, 920)
     for depth in range(20_000):
         trace.range("push", -depth, 1000 + depth)
-    refused(command(trace.write(), "-q", preexec_fn=capped(DATA=2 * 10**9, CPU=30)), "NVTX ranges open at once")
+    refused(command(trace.write(), "-q", preexec_fn=capped(DATA=2 * 10**9)), "NVTX ranges open at once")
 
 
 def test_limits_on_events_csv_size_and_name_length(trace, monkeypatch):
@@ -109,7 +110,7 @@ def test_a_read_only_folder_can_be_read_but_not_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.parametrize("moment", ["nsys_diagnose.api.build_timeline", "pathlib.Path.replace"])
+@pytest.mark.parametrize("moment", ["nsys_diagnose.pipeline.build_timeline", "pathlib.Path.replace"])
 def test_an_interruption_leaves_no_output_and_no_temporary_file(tmp_path, how, moment):
     (tmp_path / "in.gz").write_bytes(gzip.compress(sample("healthy").read_bytes()))
     script = (

@@ -6,8 +6,8 @@ import types
 import pytest
 
 from nsys_diagnose import InputError, diagnose
-from nsys_diagnose.kernels.names import join_key
-from nsys_diagnose.readers.ncu_numbers import Numbers, scale
+from nsys_diagnose.model.kernel_names import join_key
+from nsys_diagnose.readers.ncu.numbers import Numbers, scale
 from sample_traces.simulator.counters import counter_rows
 from sample_traces.simulator.workload import Workload
 

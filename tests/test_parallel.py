@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from conftest import sample
-from nsys_diagnose import diagnose, parallel
+from nsys_diagnose import diagnose
+from nsys_diagnose.core import parallel
 from sample_traces.simulator.scenarios import SAMPLES
 
 
@@ -27,11 +28,11 @@ def test_an_interrupt_ends_a_long_task_between_its_items():
 
     def task():
         ended = parallel._own.pool_ended
-        parallel.each(lambda item: (begun.set(), ended.wait(60), done.append(item)), range(100), most=1)
+        parallel.each(lambda item: (begun.set(), ended.wait(600), done.append(item)), range(100), most=1)
 
     with pytest.raises(KeyboardInterrupt), parallel.threads() as pool:
         pool.submit(task)
-        begun.wait(60)
+        begun.wait(600)
         raise KeyboardInterrupt
     assert done == [0]
 

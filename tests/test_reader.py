@@ -5,8 +5,8 @@ import pytest
 
 from builders import codes, ns
 from nsys_diagnose import InputError, diagnose
-from nsys_diagnose.kernels.names import short_names
-from nsys_diagnose.readers import sqlite_file
+from nsys_diagnose.model.kernel_names import short_names
+from nsys_diagnose.readers.sqlite import file as sqlite_file
 from sample_traces.simulator.recording import KERNEL, RUNTIME, global_tid
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.accuracy import trial
 from builders import finding
+from nsys_diagnose import diagnose
 from sample_traces.simulator import recording
 from sample_traces.simulator.program import simulate
 from sample_traces.simulator.recording import D2H, PAGEABLE
@@ -42,7 +43,7 @@ def test_a_launch_blocked_on_a_full_queue_is_a_wait_and_not_host_time(simulated)
     assert gain(simulated(workload, what_if="kernels=2")) == pytest.approx(2, rel=0.03)
 
 
-def test_workers_deliver_at_their_own_pace_but_an_inline_loader_takes_turns(simulated):
+def test_workers_deliver_at_their_own_pace_but_an_inline_loader_host_hands_over(simulated):
     workload = Workload(load_ns=24 * MS, item_sync=True)
     assert gain(simulated(replace(workload, workers=1), what_if="kernels=2")) == pytest.approx(1, abs=0.03)
     assert gain(simulated(workload, what_if="kernels=2")) == pytest.approx(36 / 30, abs=0.03)
@@ -63,8 +64,6 @@ def test_a_readback_that_mpi_sends_on_is_not_promised_away(trace):
 
 
 def test_event_waits_without_records_are_inferred_from_timing(tmp_path):
-    from nsys_diagnose import diagnose
-
     workload = Workload(ranks=2, overlap_comm=True, all_reduce_ns=8 * MS)
     truth = simulate(workload).step_ns / simulate(replace(workload, kernel_speed=2)).step_ns
     out = simulate(workload).recording
@@ -93,7 +92,7 @@ def test_the_plan_is_joint_and_says_what_comes_next(simulated):
 def test_a_large_trace_is_sampled(simulated, monkeypatch):
     workload = Workload(steps=60, workers=4, load_ns=120 * MS)
     whole = simulated(workload)
-    monkeypatch.setattr("nsys_diagnose.timeline.replay.sample.SAMPLE_OPS", 800)
+    monkeypatch.setattr("nsys_diagnose.analysis.replay.sample.SAMPLE_OPS", 800)
     sampled = simulated(workload)
 
     assert sampled.replay.window_share < 0.4
@@ -101,7 +100,7 @@ def test_a_large_trace_is_sampled(simulated, monkeypatch):
 
 
 def test_a_replay_that_misses_the_trace_gives_ceilings_and_says_so(simulated, monkeypatch):
-    monkeypatch.setattr("nsys_diagnose.timeline.replay.predict.MAX_TRUSTED_ERROR", -1)
+    monkeypatch.setattr("nsys_diagnose.analysis.replay.predict.MAX_TRUSTED_ERROR", -1)
     diagnosis = simulated(Workload(load_ns=24 * MS))
     found = diagnosis.findings[0]
 

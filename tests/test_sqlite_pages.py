@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from nsys_diagnose import InputError
-from nsys_diagnose.readers import sqlite_file
-from nsys_diagnose.readers.sqlite_file import SqliteFile
+from nsys_diagnose.readers.sqlite import file as sqlite_file
+from nsys_diagnose.readers.sqlite.file import SqliteFile
 from nsys_diagnose.readers.tables import Packed
 
 COLUMNS = {

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nsys_diagnose._version import __version__
-from nsys_diagnose.errors import DiagnoseError, InputError, OptionError, OutputError
+from nsys_diagnose.model.errors import DiagnoseError, InputError, OptionError, OutputError
 
 if TYPE_CHECKING:
     from nsys_diagnose.api import compare, diagnose
     from nsys_diagnose.archive.batch import BatchResult, batch
-    from nsys_diagnose.comparison.result import Comparison
-    from nsys_diagnose.gate import Gate
-    from nsys_diagnose.job import Job
-    from nsys_diagnose.result import Diagnosis, Finding, Speedup
+    from nsys_diagnose.model.gate import Gate
+    from nsys_diagnose.model.job import Job
+    from nsys_diagnose.model.result import Finding, Speedup
+    from nsys_diagnose.results import Comparison, Diagnosis
 
 __all__ = [
     "BatchResult",
@@ -38,12 +38,12 @@ _HOMES = {
     "batch": "archive.batch",
     "BatchResult": "archive.batch",
     "compare": "api",
-    "Comparison": "comparison.result",
-    "Gate": "gate",
-    "Job": "job",
-    "Diagnosis": "result",
-    "Finding": "result",
-    "Speedup": "result",
+    "Comparison": "results",
+    "Gate": "model.gate",
+    "Job": "model.job",
+    "Diagnosis": "results",
+    "Finding": "model.result",
+    "Speedup": "model.result",
 }
 
 

@@ -8,23 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nsys_diagnose.assemble import Request, assemble
-from nsys_diagnose.comparison.result import Comparison
+from nsys_diagnose import pipeline
+from nsys_diagnose.comparison.gate import judge
 from nsys_diagnose.comparison.runs import compare_results
-from nsys_diagnose.errors import InputError, OptionError
-from nsys_diagnose.fixes import parse_fix
-from nsys_diagnose.gate import Gate, judge
-from nsys_diagnose.job import Job
-from nsys_diagnose.naming import Names
-from nsys_diagnose.patterns import any_of
-from nsys_diagnose.readers.budget import Stretch
-from nsys_diagnose.readers.inputs import load, saved_result
-from nsys_diagnose.result import Diagnosis
-from nsys_diagnose.selection import parse_selection, texts
-from nsys_diagnose.study import Study
-from nsys_diagnose.timeline.build import build_timeline, with_patterns
-from nsys_diagnose.timeline.merging import merge
-from nsys_diagnose.timeline.windows import choose_scopes
+from nsys_diagnose.model.errors import InputError, OptionError
+from nsys_diagnose.model.fixes import parse_fix
+from nsys_diagnose.model.gate import Gate
+from nsys_diagnose.model.job import Job
+from nsys_diagnose.model.patterns import UserPatterns, any_of
+from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.model.selection import parse_selection, texts
+from nsys_diagnose.pipeline import Request
+from nsys_diagnose.readers.saved_result import saved_result
+from nsys_diagnose.results import Comparison, Diagnosis, comparison_with_views, diagnosis_with_views
 
 PathLike = str | os.PathLike[str]
 MAX_TITLE_CHARS = 300  # a heading, not a description
@@ -59,7 +55,7 @@ def diagnose(
     selection, job = parse_selection(window, step_marker, texts(devices)), job or Job()
     fixes = tuple(map(parse_fix, texts(what_if)))
     data_patterns, collective_patterns = texts(data_patterns), texts(collective_patterns)
-    loading, communicating = any_of(data_patterns), any_of(collective_patterns)
+    user_patterns = UserPatterns(any_of(data_patterns), any_of(collective_patterns))
     naming_options = {
         "window": "" if window == "auto" else window,
         "step-marker": step_marker,
@@ -72,7 +68,7 @@ def diagnose(
         naming_options |= {name: "(redacted)" for name in quoting if naming_options[name]} | {"redact": "true"}
     given = {**naming_options, "device": ",".join(selection.devices), **job._options()}
     options = {name: text for name, value in given.items() if (text := _one_line(value))}
-    request = Request(selection, fixes, job, options, _one_line(title), _one_line(ticket))
+    request = Request(selection, user_patterns, fixes, job, redact, options, _one_line(title), _one_line(ticket))
 
     baseline = None
     if gate and gate.baseline is not None:
@@ -84,30 +80,17 @@ def diagnose(
         }
         baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
     with ExitStack() as scratch:
-        progress("Reading the inputs")
-        asked = Stretch(selection.start_ns, selection.end_ns) if selection.kind == "time" else None
-        loaded = load([Path(path) for path in inputs], scratch, asked)
-        progress("Explaining idle time")
-        traces, names = loaded.take_traces()
-        trace, shifts = merge([with_patterns(own, loading, communicating) for own in traces], names)
-        del traces
-        timeline = build_timeline(trace)
-        del trace
-        progress("Finding steps")
-        study = Study(timeline, choose_scopes(timeline, selection), loaded.profiles, Names(redact))
-        diagnosis = assemble(study, loaded, shifts, request, progress)
+        diagnosis = diagnosis_with_views(*pipeline.run([Path(path) for path in inputs], scratch, request, progress))
     if gate is None or gate == Gate():
         return diagnosis
-    judged = replace(diagnosis, gate=judge(gate, diagnosis, compare_results(baseline, diagnosis) if baseline else None))
-    object.__setattr__(judged, "_detail", diagnosis._detail)
-    return judged
+    return replace(diagnosis, gate=judge(gate, diagnosis, compare_results(baseline, diagnosis) if baseline else None))
 
 
-def _result_of(run: PathLike | Diagnosis, **options: Any) -> Diagnosis:
-    if isinstance(run, Diagnosis):
+def _result_of(run: PathLike | DiagnosisFields, **options: Any) -> DiagnosisFields:
+    if isinstance(run, DiagnosisFields):
         return run
     # Without the events, which a comparison does not need and two large traces cannot afford.
-    return saved_result(Path(run)) or replace(diagnose(run, **options))
+    return saved_result(Path(run)) or replace(diagnose(run, **options), _detail=None)
 
 
 def compare(
@@ -142,4 +125,4 @@ def compare(
     }
     earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
     comparison = compare_results(earlier, later, items_per_step, redact)
-    return replace(comparison, title=_one_line(title), ticket=_one_line(ticket))
+    return comparison_with_views(replace(comparison, title=_one_line(title), ticket=_one_line(ticket)))

@@ -18,11 +18,11 @@ from nsys_diagnose.archive.catalogue import Catalogue, open_catalogue
 from nsys_diagnose.archive.discovery import CATALOGUE_NAME, Item, find_items
 from nsys_diagnose.archive.index import write_index
 from nsys_diagnose.archive.supervisor import Outcome
-from nsys_diagnose.errors import InputError, OptionError, OutputError
-from nsys_diagnose.job import Job
-from nsys_diagnose.patterns import any_of
-from nsys_diagnose.selection import parse_selection, texts
-from nsys_diagnose.units import SECOND
+from nsys_diagnose.core.units import SECOND
+from nsys_diagnose.model.errors import InputError, OptionError, OutputError
+from nsys_diagnose.model.job import Job
+from nsys_diagnose.model.patterns import any_of
+from nsys_diagnose.model.selection import parse_selection, texts
 
 DEFAULT_TIMEOUT_S = 1800.0  # far more than a trace that fits in memory takes
 DEFAULT_MEMORY_SHARE = 0.75  # of what is free at the start

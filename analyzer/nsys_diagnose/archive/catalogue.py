@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlite_utils
 
-from nsys_diagnose.errors import OutputError
+from nsys_diagnose.model.errors import OutputError
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"nsdg")

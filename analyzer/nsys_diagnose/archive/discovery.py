@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nsys_diagnose.errors import InputError
+from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, Format, is_ncu_text, is_parquet_export
 
 CATALOGUE_NAME = "catalogue.sqlite"

@@ -5,10 +5,12 @@ import io
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from nsys_diagnose._version import __version__
 from nsys_diagnose.archive.catalogue import PROFILE_COLUMNS, Catalogue
-from nsys_diagnose.kernels.names import short_names
-from nsys_diagnose.outputs import write_outputs
+from nsys_diagnose.model.kernel_names import short_names
+from nsys_diagnose.report.files import write_outputs
 from nsys_diagnose.report.page import render_page
 
 TOP_KERNELS = 40
@@ -30,8 +32,6 @@ def _csv(rows: list[dict[str, Any]]) -> str:
 
 
 def _parquet(rows: list[dict[str, Any]]) -> bytes:
-    import polars as pl
-
     data = io.BytesIO()
     pl.DataFrame(rows, schema={name: PROFILE_COLUMNS[name] for name in _EXPORTED}).write_parquet(data)
     return data.getvalue()

@@ -10,7 +10,7 @@ from typing import Any
 
 from nsys_diagnose._version import __version__
 from nsys_diagnose.archive.supervisor import Outcome, Supervisor, failure
-from nsys_diagnose.errors import OptionError
+from nsys_diagnose.model.errors import OptionError
 
 CONNECT_S = 15  # a wrong address should fail while the user still watches
 STALL_MARGIN_S = 120  # beyond an item's own time limit, for a cluster to replace a lost worker

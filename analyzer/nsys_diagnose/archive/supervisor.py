@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import psutil
 
-from nsys_diagnose import units
+from nsys_diagnose.core import units
 
 POLL_S = 0.05  # often enough to stop a worker before the machine runs out of memory
 WORKER_COMMAND = (sys.executable, "-P", "-m", "nsys_diagnose.archive.worker")

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from nsys_diagnose.api import diagnose
-from nsys_diagnose.errors import DiagnoseError, OutputError
-from nsys_diagnose.job import Job
-from nsys_diagnose.outputs import write_outputs
-from nsys_diagnose.result import Diagnosis
+from nsys_diagnose.model.errors import DiagnoseError, OutputError
+from nsys_diagnose.model.job import Job
+from nsys_diagnose.report.files import write_outputs
+from nsys_diagnose.results import Diagnosis
 
 CATALOGUED_KERNELS = 100  # of each profile, by time
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from nsys_diagnose import units
 from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import price_option, quiet_option, window_arguments, window_options
+from nsys_diagnose.core import units
 
 EXAMPLES = """\b
 Examples:

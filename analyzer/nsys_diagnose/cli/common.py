@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nsys_diagnose.errors import DiagnoseError
+from nsys_diagnose.model.errors import DiagnoseError
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -9,7 +9,7 @@ from nsys_diagnose.cli.common import HELP_FLAGS, PATH, plain_errors, progress, s
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import quiet_option, window_arguments, window_options
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
-from nsys_diagnose.outputs import check_outputs
+from nsys_diagnose.report.files import check_outputs
 
 EXAMPLES = """\b
 Examples:

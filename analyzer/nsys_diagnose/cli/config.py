@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from nsys_diagnose.cli.common import PATH, plain_errors
-from nsys_diagnose.errors import OptionError
+from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.readers.text import decode
 
 CONFIG_VERSION = 1

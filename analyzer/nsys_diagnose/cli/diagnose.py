@@ -13,7 +13,7 @@ from nsys_diagnose.cli.limits import gate_of, gate_options
 from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
 from nsys_diagnose.cli.tuning import prepare_process
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
-from nsys_diagnose.outputs import check_outputs
+from nsys_diagnose.report.files import check_outputs
 
 EXAMPLES = """\b
 Examples:

@@ -7,9 +7,9 @@ import click
 
 from nsys_diagnose.cli.common import PATH
 from nsys_diagnose.cli.options import together
-from nsys_diagnose.errors import OptionError
-from nsys_diagnose.gate import Gate
-from nsys_diagnose.selection import UNITS_NS
+from nsys_diagnose.model.errors import OptionError
+from nsys_diagnose.model.gate import Gate
+from nsys_diagnose.model.selection import UNITS_NS
 
 gate_options = together(
     click.option("--max-idle", metavar="SHARE", help="Fail if the GPU is idle for more, as in 20% or 0.2."),

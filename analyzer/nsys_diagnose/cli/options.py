@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from nsys_diagnose.job import Job
-from nsys_diagnose.kernels.peaks import PRECISIONS
+from nsys_diagnose.model.job import PRECISIONS, Job
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,11 +8,11 @@ import click
 
 from nsys_diagnose.cli.common import PATH, discarded
 from nsys_diagnose.cli.options import Function, together
-from nsys_diagnose.errors import OutputError
-from nsys_diagnose.outputs import write_outputs
+from nsys_diagnose.model.errors import OutputError
+from nsys_diagnose.report.files import write_outputs
 
 if TYPE_CHECKING:
-    from nsys_diagnose.result import Result
+    from nsys_diagnose.results import Comparison, Diagnosis
 
 _VIEWS = {"output": "to_html", "json": "to_json", "markdown": "to_markdown"}
 
@@ -42,5 +42,5 @@ def view_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ("title", "ticket", "redact")}
 
 
-def write_views(result: "Result", options: dict[str, Any]) -> None:
+def write_views(result: "Diagnosis | Comparison", options: dict[str, Any]) -> None:
     write_outputs({options[name]: getattr(result, _VIEWS[name])() for name in _wanted(options)})

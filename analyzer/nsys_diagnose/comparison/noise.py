@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-from nsys_diagnose.result import Steps
+from nsys_diagnose.model.result import Steps
 
 BATCHES = 10  # neighbouring steps are not independent, so the spread is taken between runs of them
 # Student's t for a 95% interval, by degrees of freedom from 1.

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from nsys_diagnose import units
 from nsys_diagnose._version import __version__
-from nsys_diagnose.causes import LABELS, Cause
 from nsys_diagnose.comparison.noise import noise_of, ratio_margin
-from nsys_diagnose.comparison.result import Change, Comparison, FindingChange, Outcome, Prediction, RunSummary
-from nsys_diagnose.kernels.names import short_names
-from nsys_diagnose.naming import Names
-from nsys_diagnose.result import Diagnosis, Speedup
+from nsys_diagnose.core import units
+from nsys_diagnose.model.causes import CAUSES, Cause
+from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange, Outcome, Prediction, RunSummary
+from nsys_diagnose.model.kernel_names import short_names
+from nsys_diagnose.model.redaction import Names
+from nsys_diagnose.model.result import DiagnosisFields, Speedup
 
 MIN_CHANGE = 0.02  # two runs of one program differ by up to this, which their steps' spread does not show
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
@@ -22,7 +22,7 @@ MAX_KERNELS = 200  # those that changed most
 
 
 class _Run(NamedTuple):
-    diagnosis: Diagnosis
+    diagnosis: DiagnosisFields
     time_ns: float
     """Of a step, scaled to the earlier run's items; or of the window."""
 
@@ -40,7 +40,7 @@ class _Run(NamedTuple):
         return Counter({kernel.name: self.each(kernel.total_ns) for kernel in self.diagnosis.kernels if kernel.count})
 
 
-def _obstacle(before: Diagnosis, after: Diagnosis, by_items: bool) -> str | None:
+def _obstacle(before: DiagnosisFields, after: DiagnosisFields, by_items: bool) -> str | None:
     for name, run in (("earlier", before), ("later", after)):
         if not any(device.window_ns for device in run.devices):
             return f"the {name} run has no GPU work"
@@ -72,7 +72,7 @@ def _measured(before: _Run, after: _Run) -> tuple[Speedup, bool]:
     return speedup, bool(first and second)
 
 
-def _redacted(*runs: Diagnosis) -> bool:
+def _redacted(*runs: DiagnosisFields) -> bool:
     return any("redact" in run.options for run in runs)
 
 
@@ -129,7 +129,7 @@ def _finding_changes(before: _Run, after: _Run) -> tuple[FindingChange, ...]:
     )
 
 
-def _prediction(before: Diagnosis, changes: tuple[FindingChange, ...]) -> Prediction | None:
+def _prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...]) -> Prediction | None:
     gains = {finding.id: finding.speedup for finding in before.findings if finding.speedup and finding.worth_fixing}
     saved_ns = {
         own.id: (own.before_ns or 0) - (own.after_ns or 0)
@@ -164,13 +164,13 @@ def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[
     if ratio > 1:
         main = max(causes, key=lambda change: change.before_ns - change.after_ns)
         better = "higher" if basis == "item" else "faster"
-        return "faster", f"{what} is {units.factor(ratio)} {better}, mostly by less {LABELS[main.name]}."
+        return "faster", f"{what} is {units.factor(ratio)} {better}, mostly by less {CAUSES[main.name].label}."
     main = max(causes, key=lambda change: change.after_ns - change.before_ns)
     worse = "lower" if basis == "item" else "slower"
-    return "slower", f"{what} is {units.factor(1 / ratio)} {worse}, mostly by more {LABELS[main.name]}."
+    return "slower", f"{what} is {units.factor(1 / ratio)} {worse}, mostly by more {CAUSES[main.name].label}."
 
 
-def _time_ns(run: Diagnosis) -> float:
+def _time_ns(run: DiagnosisFields) -> float:
     return (
         run.steps.mean_ns if run.steps else sum(device.window_ns for device in run.devices) / max(len(run.devices), 1)
     )
@@ -193,12 +193,15 @@ def _summary(run: _Run, items: float | None, names: Names) -> RunSummary:
 
 
 def compare_results(
-    earlier: Diagnosis, later: Diagnosis, items_per_step: tuple[float, float] | None = None, redact: bool = False
-) -> Comparison:
+    earlier: DiagnosisFields,
+    later: DiagnosisFields,
+    items_per_step: tuple[float, float] | None = None,
+    redact: bool = False,
+) -> ComparisonFields:
     names, items = Names(redact), items_per_step or (1, 1)
     before, after = _Run(earlier, _time_ns(earlier)), _Run(later, _time_ns(later) * items[0] / items[1])
     obstacle = _obstacle(earlier, later, items_per_step is not None)
-    comparison = Comparison(
+    comparison = ComparisonFields(
         tool_version=__version__,
         title=None,
         ticket=None,

@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from pathlib import Path
 
-from nsys_diagnose.errors import InputError
+from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.text import decode
 
 HEAD_BYTES = 4096

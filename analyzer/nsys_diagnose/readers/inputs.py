@@ -8,34 +8,33 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nsys_diagnose import units
-from nsys_diagnose.errors import InputError
-from nsys_diagnose.kernels.profile import Profile
+from nsys_diagnose.core import units
+from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.profile import Profile
+from nsys_diagnose.model.result import DataWarning, Input
+from nsys_diagnose.model.trace import Trace
 from nsys_diagnose.readers import unpack
-from nsys_diagnose.readers.budget import Stretch
-from nsys_diagnose.readers.formats import Format, format_of, is_json
-from nsys_diagnose.readers.ncu import to_profiles
-from nsys_diagnose.readers.ncu_csv import read_csv
-from nsys_diagnose.readers.ncu_rep import read_report
-from nsys_diagnose.readers.nsys import read_trace
-from nsys_diagnose.readers.parquet_folder import ParquetFolder
-from nsys_diagnose.readers.sqlite_file import SqliteFile
-from nsys_diagnose.readers.text import decode
-from nsys_diagnose.result import DataWarning, Diagnosis, Input
-from nsys_diagnose.trace import Trace
+from nsys_diagnose.readers.formats import Format, format_of
+from nsys_diagnose.readers.ncu.csv_file import read_csv
+from nsys_diagnose.readers.ncu.profiles import to_profiles
+from nsys_diagnose.readers.ncu.report_file import read_report
+from nsys_diagnose.readers.nsys.budget import TimeRange
+from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
+from nsys_diagnose.readers.nsys.trace import read_trace
+from nsys_diagnose.readers.sqlite.file import SqliteFile
 
 
 @dataclass
-class Loaded:
+class LoadedInputs:
+    """All that was read, apart from the traces."""
+
     inputs: list[Input] = field(default_factory=list)
-    traces: list[Trace] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     warnings: list[DataWarning] = field(default_factory=list)
 
-    def take_traces(self) -> tuple[list[Trace], list[str]]:
-        """The traces and their names, or one empty trace. Handing them over lets their memory be reused."""
-        traces, self.traces = self.traces, []
-        return traces or [read_trace(ParquetFolder(None))], [own.name for own in self.inputs if own.kind == "trace"]
+    @property
+    def trace_names(self) -> list[str]:
+        return [source.name for source in self.inputs if source.kind == "trace"]
 
 
 def shown_name(path: Path) -> str:
@@ -55,7 +54,7 @@ def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
     return size_bytes, digest.hexdigest()
 
 
-def _read(path: Path, loaded: Loaded, scratch: ExitStack, asked: Stretch | None) -> str:
+def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitStack, asked: TimeRange | None) -> str:
     plain, kind = path, format_of(path)
     if kind in unpack.CODECS:
         plain = unpack.decompress(path, kind, scratch)
@@ -63,9 +62,7 @@ def _read(path: Path, loaded: Loaded, scratch: ExitStack, asked: Stretch | None)
     if kind == Format.NSYS_REPORT:
         plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
     if kind in (Format.SQLITE, Format.PARQUET):
-        loaded.traces.append(
-            read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain), asked)
-        )
+        traces.append(read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain), asked))
         return "trace"
     if kind not in (Format.TEXT, Format.NCU_REPORT):
         raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: nsys export --type sqlite")
@@ -79,13 +76,16 @@ def _read(path: Path, loaded: Loaded, scratch: ExitStack, asked: Stretch | None)
     return "ncu"
 
 
-def _unreadable(path: Path, error: OSError) -> InputError:
+def unreadable_file(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror or error}; check the path and its permissions")
 
 
-def load(paths: Iterable[Path], scratch: ExitStack, asked: Stretch | None) -> Loaded:
-    """Unpacked copies live until `scratch` closes, because call stacks are read from them on demand."""
-    loaded = Loaded()
+def load(paths: Iterable[Path], scratch: ExitStack, asked: TimeRange | None) -> tuple[list[Trace], LoadedInputs]:
+    """The traces, or one empty trace if there is none; and the rest.
+
+    Unpacked copies live until `scratch` closes, because call stacks are read from them on demand.
+    """
+    traces, loaded = list[Trace](), LoadedInputs()
     abandoned = threading.Event()
     with ThreadPoolExecutor(1) as hasher, ExitStack() as leaving:
         leaving.callback(abandoned.set)  # so that a refusal or Ctrl-C need not wait for the hash
@@ -93,30 +93,11 @@ def load(paths: Iterable[Path], scratch: ExitStack, asked: Stretch | None) -> Lo
             try:
                 format_of(path)  # before hashing, which would wait for ever on a pipe
                 fingerprint = hasher.submit(_fingerprint, path, abandoned)
-                kind = _read(path, loaded, scratch, asked)
+                kind = _read(path, traces, loaded, scratch, asked)
                 size_bytes, sha256 = fingerprint.result()
             except OSError as error:
-                raise _unreadable(path, error) from error
+                raise unreadable_file(path, error) from error
             if any(sha256 == earlier.sha256 for earlier in loaded.inputs):
                 raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
             loaded.inputs.append(Input(name=shown_name(path), kind=kind, size_bytes=size_bytes, sha256=sha256))
-    return loaded
-
-
-def saved_result(path: Path) -> Diagnosis | None:
-    """None if the file is something else."""
-    try:
-        with ExitStack() as scratch:
-            kind = format_of(path)
-            if kind in unpack.CODECS and not is_json(unpack.head_of(path, kind)):
-                return None
-            plain = unpack.decompress(path, kind, scratch) if kind in unpack.CODECS else path
-            if format_of(plain, path) != Format.JSON:
-                return None
-            text = decode(plain.read_bytes())
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    try:
-        return Diagnosis.from_json(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    return traces or [read_trace(ParquetFolder(None))], loaded

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from nsys_diagnose.errors import InputError
+from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.formats import HEAD_BYTES, Format
 
 MAX_UNPACKED_BYTES = 64 << 30  # several times the largest trace that fits in a workstation's memory

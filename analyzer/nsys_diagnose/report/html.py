@@ -3,12 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
-from nsys_diagnose.causes import Cause
-from nsys_diagnose.detail import Excerpt, Lane, evidence_id
-from nsys_diagnose.kernels.families import MATRIX_FAMILIES
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.comparison import ComparisonFields
+from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
+from nsys_diagnose.model.families import MATRIX_FAMILIES
+from nsys_diagnose.model.result import DiagnosisFields, Roofline
 from nsys_diagnose.report import words
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
-from nsys_diagnose.result import Diagnosis, Result, Roofline
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
 MAX_CHART_DATA_BYTES = 900_000
@@ -44,9 +45,9 @@ def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
     }
 
 
-def _views(diagnosis: Diagnosis) -> list[tuple[Excerpt, str]]:
+def _views(detail: Detail | None) -> list[tuple[Excerpt, str]]:
     views, room_bytes = [], MAX_CHART_DATA_BYTES
-    for excerpt in diagnosis._detail.excerpts if diagnosis._detail else ():
+    for excerpt in detail.excerpts if detail else ():
         if len(packed := pack_json(_excerpt(excerpt))) <= room_bytes:
             views.append((excerpt, packed))
             room_bytes -= len(packed)
@@ -63,15 +64,15 @@ def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
     return data | {"names": {key: words.precision(key) for key in keys}}
 
 
-def render_report(diagnosis: Diagnosis) -> str:
-    views = _views(diagnosis)
+def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
+    views = _views(detail)
     series = diagnosis.steps.series if diagnosis.steps else ()
     chart_data = {
         "causes": {
             cause.value: {
-                "label": words.label(cause),
-                "colour": words.COLOURS[cause][0],
-                "ink": words.COLOURS[cause][1],
+                "label": cause.label,
+                "colour": cause.colour,
+                "ink": cause.text_colour,
             }
             for cause in Cause
         },
@@ -94,9 +95,9 @@ def render_report(diagnosis: Diagnosis) -> str:
     )
 
 
-def render_comparison(comparison: Result) -> str:
+def render_comparison(comparison: ComparisonFields) -> str:
     return render_page("comparison.html.j2", (), charts=False, d=comparison, shown_rows=SHOWN_ROWS)
 
 
-def render_cell(diagnosis: Diagnosis) -> str:
+def render_cell(diagnosis: DiagnosisFields) -> str:
     return environment_for_html().get_template("notebook.html.j2").render(d=diagnosis)

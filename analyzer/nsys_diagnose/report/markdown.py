@@ -4,9 +4,10 @@ import re
 
 import jinja2
 
+from nsys_diagnose.model.comparison import ComparisonFields
+from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import words
 from nsys_diagnose.report.page import FILTERS, TEMPLATES
-from nsys_diagnose.result import Result
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|~&$!{}]|^[#+=-])")
 # Trackers turn these into mentions, issue links, addresses and emoji even when escaped; only code is left alone.
@@ -34,7 +35,7 @@ def _escaped(value: object) -> str:
     return "".join(_code(part) if number % 2 else _MARKUP.sub(r"\\\1", part) for number, part in enumerate(parts))
 
 
-def render_markdown(template: str, result: Result) -> str:
+def render_markdown(template: str, result: DiagnosisFields | ComparisonFields) -> str:
     """Every value is escaped on its way out, unless a filter has made it Markdown."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),

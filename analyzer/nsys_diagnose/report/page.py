@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup, escape
 
-from nsys_diagnose import units
+from nsys_diagnose.core import units
 from nsys_diagnose.report import words
 
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -4,13 +4,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nsys_diagnose import units
-from nsys_diagnose.comparison.result import Comparison
+from nsys_diagnose.core import units
+from nsys_diagnose.model.comparison import ComparisonFields
+from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import words
-from nsys_diagnose.result import Diagnosis
 
 
-def print_summary(console: Console, diagnosis: Diagnosis) -> None:
+def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     """Everything goes through `Text`, so that brackets in a name are never read as markup."""
     verdict = diagnosis.verdict
     console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
@@ -45,7 +45,7 @@ def print_summary(console: Console, diagnosis: Diagnosis) -> None:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
+def print_comparison(console: Console, comparison: ComparisonFields) -> None:
     console.print(Text(comparison.summary, "bold"))
     for line in words.comparison_lines(comparison):
         console.print(Text(line))

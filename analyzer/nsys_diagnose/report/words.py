@@ -3,34 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nsys_diagnose import units
-from nsys_diagnose.causes import LABELS, Cause
-from nsys_diagnose.comparison.result import Change, Comparison
-from nsys_diagnose.fixes import WORTHWHILE
-from nsys_diagnose.result import Diagnosis, Finding, Instance, SlowSteps, Speedup
+from nsys_diagnose.core import units
+from nsys_diagnose.model.causes import CAUSES, Cause
+from nsys_diagnose.model.comparison import Change, ComparisonFields
+from nsys_diagnose.model.fixes import WORTHWHILE
+from nsys_diagnose.model.profile import BOUND_LABELS
+from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance, SlowSteps, Speedup
 
 MIN_SHOWN_SHARE = 0.001  # of a step; smaller causes only lengthen a comparison
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
-# A cause keeps its colour throughout. Each pairs with the text colour that has 4.5:1 contrast on it.
-COLOURS: dict[str, tuple[str, str]] = {
-    Cause.COMPUTE: ("#2e7d4f", "#fff"),
-    Cause.COMMUNICATION: ("#7b52c7", "#fff"),
-    Cause.H2D_TRANSFER: ("#1f6fc4", "#fff"),
-    Cause.D2H_TRANSFER: ("#6fbdf0", "#000"),
-    Cause.UNIFIED_MEMORY: ("#36c2b4", "#000"),
-    Cause.DEVICE_MEMORY: ("#a5cf7c", "#000"),
-    Cause.DATA_STALL: ("#cc3a2f", "#fff"),
-    Cause.LAUNCH_OVERHEAD: ("#f29d2e", "#000"),
-    Cause.SYNC: ("#ee86c3", "#000"),
-    Cause.HOST_CODE: ("#94623c", "#fff"),
-    Cause.ALLOCATION: ("#e8d44d", "#000"),
-    Cause.INITIALIZATION: ("#c2b0e8", "#000"),
-    Cause.DEVICE_WAIT: ("#a12a6b", "#fff"),
-    Cause.PROFILER: ("#5d6b7a", "#fff"),
-    Cause.UNEXPLAINED: ("#b4b8bd", "#000"),
-}
 _VERDICTS = {"gpu_bound": "GPU-bound", "inconclusive": "inconclusive", "no_gpu_activity": "no GPU activity"}
 
 
@@ -40,15 +23,16 @@ class Part(NamedTuple):
     share: float
 
 
-def label(cause: str) -> str:
-    return _VERDICTS.get(cause) or LABELS.get(cause, cause)
+def label(name: str) -> str:
+    """Of a cause, a verdict, or what bounds a kernel."""
+    return CAUSES[name].label if name in CAUSES else _VERDICTS.get(name) or BOUND_LABELS.get(name, name)
 
 
 def sentence_case(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def badge(diagnosis: Diagnosis) -> str:
+def badge(diagnosis: DiagnosisFields) -> str:
     kernels_only = diagnosis.kernels and not diagnosis.devices
     return "Kernels only" if kernels_only else sentence_case(label(diagnosis.verdict.bottleneck))
 
@@ -70,7 +54,7 @@ def parts(ledger_ns: Mapping[str, int]) -> list[Part]:
     return [Part(cause, time_ns, time_ns / total_ns) for cause, time_ns in ranked if time_ns]
 
 
-def total_ledger(diagnosis: Diagnosis) -> dict[str, int]:
+def total_ledger(diagnosis: DiagnosisFields) -> dict[str, int]:
     return {cause: sum(device.ledger_ns.get(cause, 0) for device in diagnosis.devices) for cause in Cause}
 
 
@@ -92,7 +76,7 @@ def gain_in_full(speedup: Speedup | None) -> str:
     return gain(speedup) + (f" ({gain_range(speedup)})" if speedup else "")
 
 
-def headline_gain(diagnosis: Diagnosis, finding: Finding) -> tuple[str, str]:
+def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
     """A gain and its qualifier. A fix that pays only after others is shown by what it then adds."""
     step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
     alone = finding.speedup.expected if finding.speedup else 1
@@ -101,7 +85,7 @@ def headline_gain(diagnosis: Diagnosis, finding: Finding) -> tuple[str, str]:
     return gain(finding.speedup), gain_range(finding.speedup)
 
 
-def top_fixes(diagnosis: Diagnosis) -> list[Finding]:
+def top_fixes(diagnosis: DiagnosisFields) -> list[Finding]:
     return [finding for finding in diagnosis.findings if finding.worth_fixing][:TOP_FIXES]
 
 
@@ -112,7 +96,7 @@ def counted(names: Sequence[str]) -> str:
     return ", ".join(dict.fromkeys(listed)) or "none"
 
 
-def hardware(diagnosis: Diagnosis) -> str:
+def hardware(diagnosis: DiagnosisFields) -> str:
     return counted([device.name or "unnamed GPU" for device in diagnosis.devices])
 
 
@@ -131,12 +115,12 @@ def difference(change: Change) -> str:
     return ("+" if time_ns > 0 else "\N{MINUS SIGN}") + units.duration(abs(time_ns)) if time_ns else "none"
 
 
-def notable(comparison: Comparison, changes: Iterable[Change]) -> list[Change]:
+def notable(comparison: ComparisonFields, changes: Iterable[Change]) -> list[Change]:
     least_ns = MIN_SHOWN_SHARE * min(comparison.before.time_ns, comparison.after.time_ns)
     return [change for change in changes if max(change.before_ns, change.after_ns) >= least_ns]
 
 
-def comparison_lines(comparison: Comparison) -> list[str]:
+def comparison_lines(comparison: ComparisonFields) -> list[str]:
     """What was measured, and what had been predicted."""
     if (speedup := comparison.speedup) is None:
         return []
@@ -159,7 +143,7 @@ def comparison_lines(comparison: Comparison) -> list[str]:
     return lines
 
 
-def asked_for(diagnosis: Diagnosis) -> list[str]:
+def asked_for(diagnosis: DiagnosisFields) -> list[str]:
     """The figures that the user's own numbers were given for."""
     if (ladder := diagnosis.utilisation) is None:
         return []

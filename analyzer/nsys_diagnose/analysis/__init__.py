@@ -1,0 +1,1 @@
+"""A `Trace` in, numbers out: no I/O, and no prose apart from errors."""

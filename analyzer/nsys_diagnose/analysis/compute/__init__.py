@@ -1,0 +1,1 @@
+"""What the busy time did: kernels, copies, the roofline and utilisation."""

@@ -1,0 +1,48 @@
+"""The kernels of the window, with what Nsight Compute measured of them."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from nsys_diagnose.analysis.compute.groups import KernelGroup, Mismatch, join, merged, trace_groups
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.profile import Profile
+
+
+@dataclass(frozen=True)
+class Kernels:
+    groups: list[KernelGroup]
+    """Those of the trace, in the window or not, then those that only Nsight Compute saw."""
+    unjoined: dict[str, Mismatch]
+    """By name, why profiles were not joined to the trace."""
+    traced: bool
+    """Whether there is a trace with GPU work."""
+    judged_ns: int
+    """What findings are shares of: the window or, with no trace, the profiled time."""
+    mostly_opaque_graphs: bool
+    """Whether most of the compute is inside graphs that were traced whole."""
+
+    def weight_ns(self, group: KernelGroup) -> float:
+        """How much a group matters: its time in the trace or, with no trace, under Nsight Compute."""
+        return group.total_ns if self.traced else group.profiled_ns
+
+
+def _gpu_groups(gpu: GpuWindow) -> list[KernelGroup]:
+    inside = pl.col("start_ns").is_between(*gpu.span, closed="both" if gpu.span == gpu.timeline.extent else "left")
+    ops = gpu.timeline.ops.select("name", "grid", "block", "stream", "kind", "start_ns", "end_ns", inside=inside)
+    return trace_groups(gpu.index, gpu.device, ops.with_row_index("row"))
+
+
+def group_kernels(window: Window, profiles: list[Profile]) -> Kernels:
+    traced = merged([group for gpu in window.gpus for group in _gpu_groups(gpu)])
+    profiled_only, unjoined = join(traced, profiles)
+    every = traced + profiled_only
+    return Kernels(
+        groups=every,
+        unjoined=unjoined,
+        traced=bool(window.gpus),
+        judged_ns=window.total_ns if window.gpus else round(sum(group.profiled_ns for group in every)),
+        mostly_opaque_graphs=2 * sum(group.total_ns for group in every if group.family == "graph")
+        > window.time_ns(Cause.COMPUTE),
+    )

@@ -1,0 +1,122 @@
+"""Place a profiled launch under its roofs, and say what bounds it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from nsys_diagnose.analysis.compute.peaks import flops_per_clock
+from nsys_diagnose.core.units import SECOND
+from nsys_diagnose.model import families
+from nsys_diagnose.model.profile import Profile
+from nsys_diagnose.model.trace import Gpu
+
+LEVELS = ("dram", "l2", "l1")
+COMPUTE, LATENCY = "compute", "latency"
+LATENCY_BELOW = 0.6  # NVIDIA's rule: with every unit under this, none of them is the limit
+MEMORY_TIE = 0.1  # a memory unit this close to the SM's figure is what keeps the SM's load/store pipe busy
+PRACTICAL_TOP = 0.9  # of a peak; well-tuned kernels get no further
+MIN_TENSOR_ACTIVE = 0.05  # kernels with no matrix work read up to 4% on the tensor pipe
+
+
+class Bound(NamedTuple):
+    by: str
+    """compute, latency, or a memory level."""
+    share: float
+    """Of the peak of the busiest resource."""
+
+
+def _tensor_type(profile: Profile, rates: dict[str, int]) -> str:
+    named = profile.tensor_type or families.precision(profile.name) or "fp16"
+    key = f"tensor_{'tf32' if named == 'fp32' else named}"
+    return key if key in rates else "tensor_fp16"
+
+
+def on_tensor_cores(profile: Profile) -> bool | None:
+    """None if neither counters nor the name tell."""
+    named = families.uses_tensor_cores(profile.name)
+    if profile.tensor_counted:
+        return any(key.startswith("tensor") for key in profile.flops)
+    if profile.tensor_active is None:
+        return named
+    return profile.tensor_active >= MIN_TENSOR_ACTIVE or bool(named and profile.tensor_active)
+
+
+def completed(profile: Profile, gpu: Gpu | None) -> Profile:
+    """With peaks from the architecture where the report lacks them, and tensor FLOPs estimated if not counted."""
+    capability = profile.capability or (gpu.capability if gpu else None)
+    rates, sm_count = flops_per_clock(capability), profile.sm_count or (gpu.sm_count if gpu else None)
+    if not sm_count and rates and profile.clock_hz and "fp32" in profile.peak_flops:
+        sm_count = round(profile.peak_flops["fp32"] / profile.clock_hz / rates["fp32"])
+    peak_rates = (
+        {"dram": float(gpu.memory_bytes_per_s)} if gpu and gpu.memory_bytes_per_s else {}
+    ) | profile.peak_bytes_per_s
+    profile = replace(profile, capability=capability, sm_count=sm_count, peak_bytes_per_s=peak_rates)
+    if not (rates and sm_count and profile.clock_hz):
+        return profile
+    peaks = {key: rate * sm_count * profile.clock_hz for key, rate in rates.items()}
+    profile = replace(profile, peak_flops=peaks | profile.peak_flops)
+    active = profile.tensor_active
+    if profile.tensor_counted or not profile.duration_ns or not active or not on_tensor_cores(profile):
+        return profile
+    key = _tensor_type(profile, rates)
+    estimate = active * peaks[key] * profile.duration_ns / SECOND
+    return replace(profile, flops=profile.flops | {key: estimate}, flops_estimated=(key,))
+
+
+def main_precision(profile: Profile) -> str | None:
+    """The precision whose work would take longest at its own roof."""
+    done = {key: count for key, count in profile.flops.items() if count}
+    known = all(key in profile.peak_flops for key in done)
+    return max(sorted(done), key=lambda key: done[key] / (profile.peak_flops[key] if known else 1), default=None)
+
+
+def _rate_share(amount: float | None, peak: float | None, duration_ns: float | None) -> float | None:
+    return amount / duration_ns * SECOND / peak if amount is not None and peak and duration_ns else None
+
+
+def arithmetic_share(profile: Profile) -> float | None:
+    key = main_precision(profile)
+    if key is None:
+        return 0.0 if profile.flops else None
+    return _rate_share(profile.flops[key], profile.peak_flops.get(key), profile.duration_ns)
+
+
+def level_share(profile: Profile, level: str) -> float | None:
+    measured = _rate_share(profile.moved_bytes.get(level), profile.peak_bytes_per_s.get(level), profile.duration_ns)
+    return profile.speed_of_light.get(level, measured)
+
+
+def bound(profile: Profile) -> Bound | None:
+    levels = {level: share for level in LEVELS if (share := level_share(profile, level)) is not None}
+    # A GeForce's tensor pipe reads half busy when FP32 accumulation has it at its limit, so the FLOPs count too.
+    known = [share for share in (profile.speed_of_light.get("compute"), arithmetic_share(profile)) if share is not None]
+    compute = max(known, default=None)
+    memory = profile.speed_of_light.get("memory", max(levels.values(), default=None))
+    if compute is None or memory is None:
+        # One side alone settles it only near its peak. The SM's own figure never does: loads keep it busy too.
+        level = max(levels, key=levels.__getitem__, default="memory")
+        alone = max(
+            Bound(COMPUTE, arithmetic_share(profile) or 0),
+            Bound(level, memory or 0),
+            key=lambda candidate: candidate.share,
+        )
+        return alone if alone.share >= LATENCY_BELOW else None
+    if max(compute, memory) < LATENCY_BELOW:
+        return Bound(LATENCY, max(compute, memory))
+    if memory < compute - MEMORY_TIE or (arithmetic_share(profile) or 0) >= memory:
+        return Bound(COMPUTE, min(compute, 1))
+    # L1's figure is over its active cycles only, so it can exceed the memory total without being its source.
+    level = min(levels, key=lambda level: abs(levels[level] - memory), default="memory")
+    return Bound(level, min(memory, 1))
+
+
+def headroom(profile: Profile | None, only_essential: bool = False) -> float:
+    """The share of its time that a kernel could lose before a unit is at its practical top. 1 if unknown.
+
+    With `only_essential`, only arithmetic and DRAM count: a fix for wasted cache traffic relieves the caches.
+    """
+    if profile is None:
+        return 1.0
+    shares = [arithmetic_share(profile), level_share(profile, "dram"), profile.tensor_active]
+    if not only_essential and (limit := bound(profile)):
+        shares.append(limit.share)
+    return max(1 - max(share or 0 for share in shares) / PRACTICAL_TOP, 0)

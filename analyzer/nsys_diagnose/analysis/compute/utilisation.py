@@ -1,0 +1,76 @@
+"""How much of a GPU the window used, from the trace, sampled GPU metrics and Nsight Compute's counters."""
+
+from collections import Counter
+
+import polars as pl
+
+from nsys_diagnose.analysis.compute import roofline
+from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.trace import CaptureInfo, OpKind
+
+MIN_COVERAGE = 0.5  # of the kernel time; profiles of less cannot speak for the rest
+
+
+def kernel_active(window: Window) -> float:
+    """As nvidia-smi counts it: collective kernels are kernels, and copies are not."""
+    active_ns = window.time_ns(Reason.COMPUTE)
+    for gpu in window.gpus if window.time_ns(Reason.COLLECTIVE) else ():
+        collectives = Spans.cover(gpu.timeline.ops.filter(kind=int(OpKind.COLLECTIVE)))
+        active_ns += (gpu.pieces(Reason.COLLECTIVE) & collectives).total_ns
+    return active_ns / window.total_ns
+
+
+def over_wall_time(window: Window, shares: list[tuple[int, float | None]]) -> float | None:
+    """The mean of a per-kernel share, weighted by time in the trace, spread over the whole window."""
+    known = [(time_ns, share) for time_ns, share in shares if share is not None]
+    known_ns = sum(time_ns for time_ns, _ in known)
+    if not known_ns or known_ns < MIN_COVERAGE * sum(time_ns for time_ns, _ in shares):
+        return None
+    return sum(time_ns * share for time_ns, share in known) / known_ns * kernel_active(window)
+
+
+def sampled_means(window: Window) -> dict[str, float]:
+    """Means over the window, and over the GPUs that were sampled."""
+    sums: Counter[str] = Counter()
+    gpus: Counter[str] = Counter()
+    for gpu in window.gpus:
+        samples = gpu.timeline.metrics.filter(pl.col("start_ns").is_between(*gpu.span))
+        means = dict(samples.group_by("metric").agg(pl.col("value").mean()).iter_rows())
+        if {"dram_read", "dram_write"} <= means.keys():
+            means["dram_active"] = means["dram_read"] + means["dram_write"]
+        if {"tensor_active", "clock_hz"} <= means.keys() and (peak_hz := gpu.device.clock_hz):
+            # An idle GPU clocks down, so the clock counts in proportion to the tensor work done at it.
+            both = samples.filter(metric="tensor_active").join(samples.filter(metric="clock_hz"), on="start_ns")
+            if both.height:
+                means["flops"] = both.select((pl.col("value") * pl.col("value_right")).mean()).item() / peak_hz
+        sums.update(means)
+        gpus.update(means.keys())
+    return {metric: total / gpus[metric] for metric, total in sums.items()}
+
+
+def in_use_share(window: Window, capture: CaptureInfo) -> float | None:
+    if not (capture_ns := capture.duration_ns):
+        return None
+    return min(sum(gpu.timeline.extent.length_ns for gpu in window.gpus) / len(window.gpus) / capture_ns, 1)
+
+
+def counted_flop_share(window: Window, kernels: Kernels) -> float | None:
+    """FLOPs that Nsight Compute counted, as a share of the peak at full clock."""
+    shares = []
+    for group in kernels.groups:
+        profile = group.profile
+        share = roofline.arithmetic_share(profile) if profile else None
+        if profile and share and profile.duration_ns and profile.clock_hz and group.total_ns and group.gpu:
+            # The same FLOPs, in the trace's time rather than ncu's, against the peak at full clock.
+            share *= (
+                profile.duration_ns
+                * group.count
+                / group.total_ns
+                * profile.clock_hz
+                / (group.gpu.clock_hz or profile.clock_hz)
+            )
+        shares.append((group.total_ns, share))
+    return over_wall_time(window, shares)

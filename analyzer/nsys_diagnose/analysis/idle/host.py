@@ -1,0 +1,195 @@
+"""What each host thread was doing, as layers of evidence from the strongest to the weakest."""
+
+from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.idle.batches import batch_waits
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, has_operation
+from nsys_diagnose.core import parallel
+from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.units import MS, US
+from nsys_diagnose.model import patterns
+from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.patterns import UserPatterns
+from nsys_diagnose.model.schemas import SCHEMAS
+from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind
+
+MAX_DISPATCH_NS = 500 * US  # eager PyTorch needs up to about this between two launches; longer is other work
+MAX_HANDOVER_NS = 2 * MS  # PyTorch takes about 1 ms to wake its backward thread, and as long to come back
+SIZEABLE_COPY_BYTES = 64 * 1024  # below this, a copy call's time is fixed cost rather than moving bytes
+SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
+MAX_RANGE_LAUNCH_SHARE = 0.5  # a range that holds most of the launches is the workload, whatever its name
+
+_PACING_KINDS = (*ISSUE_KINDS, *SYNC_KINDS, CallKind.ALLOCATE, CallKind.FREE, CallKind.INITIALIZE)
+
+
+def _by_thread(frame: pl.DataFrame) -> defaultdict[int, Spans]:
+    start_ns, end_ns = column(frame, "start_ns"), column(frame, "end_ns")
+    covered = {thread: Spans.union(start_ns[rows], end_ns[rows]) for thread, rows in groups(column(frame, "thread"))}
+    return defaultdict(Spans.of, covered)
+
+
+def _all_ops(timeline: Timeline) -> pl.DataFrame:
+    wanted = {name: SCHEMAS["ops"][name] for name in ("gpu", "pid", "kind", "size_bytes")}
+    frames = [gpu.ops.select(*wanted, "name", "call") for gpu in timeline.gpus]
+    return (
+        pl.concat(frames, rechunk=True)
+        if frames
+        else pl.DataFrame(schema={**wanted, "name": pl.String, "call": pl.Int32})
+    )
+
+
+class HostActivity:
+    """Gives a reason for any interval of a launching thread's time."""
+
+    def __init__(self, timeline: Timeline, user_patterns: UserPatterns) -> None:
+        self._host, self._blocking, self._user_patterns = timeline.host, timeline.blocking, user_patterns
+        calls, ops = timeline.host.calls, _all_ops(timeline)
+        self._start_ns, self._end_ns = column(calls, "start_ns"), column(calls, "end_ns")
+        kind, launched = column(calls, "kind"), has_operation(calls, ops)
+        self._silence: dict[int, Spans] = {}
+        self._not_launching: dict[int, Spans] = {}
+        launch_times_ns = {}
+        pacing = launched | among(kind, _PACING_KINDS)
+        with parallel.threads() as pool:
+            batches = pool.submit(batch_waits, ops, calls)
+            for thread, rows in groups(column(calls, "thread")):
+                self._silence[thread] = self._long_gaps(rows[pacing[rows]])
+                self._not_launching[thread] = self._long_gaps(rows[launched[rows]])
+                launch_times_ns[thread] = self._start_ns[rows[kind[rows] == CallKind.LAUNCH]]
+            self._layers = self._build_layers(ops, launch_times_ns)
+        self.batches = batches.result()
+        """By process, the host time that leads up to each batch's upload."""
+
+    def _long_gaps(self, rows: Ints) -> Spans:
+        gaps = Spans.union(self._start_ns[rows], self._end_ns[rows]).complement()
+        return gaps[gaps.end_ns - MAX_DISPATCH_NS > gaps.start_ns]
+
+    def _ranges(self, pattern: str, launch_times_ns: dict[int, Ints]) -> pl.DataFrame:
+        """Ranges whose name matches, less those that only wrap the workload (`run_dataloader_benchmark`)."""
+        ranges = patterns.named(self._host.ranges, "label", pattern)
+        launches: defaultdict[int, int] = defaultdict(int)
+        for thread, times_ns in launch_times_ns.items():
+            launches[thread // THREADS_PER_PID] += len(times_ns)
+        kept = [ranges.clear()]
+        for (thread, _), same_name in ranges.group_by("thread", "label"):
+            spans, times_ns = Spans.cover(same_name), launch_times_ns.get(thread, np.empty(0, dtype=np.int64))
+            held = (np.searchsorted(times_ns, spans.end_ns) - np.searchsorted(times_ns, spans.start_ns)).sum()
+            if held <= MAX_RANGE_LAUNCH_SHARE * launches[thread // THREADS_PER_PID]:
+                kept.append(same_name)
+        return pl.concat(kept)
+
+    def _build_layers(
+        self, ops: pl.DataFrame, launch_times_ns: dict[int, Ints]
+    ) -> dict[Reason, defaultdict[int, Spans]]:
+        host, calls = self._host, self._host.calls
+
+        def layer(*frames: pl.DataFrame) -> defaultdict[int, Spans]:
+            return _by_thread(pl.concat(frame.select("start_ns", "end_ns", "thread") for frame in frames))
+
+        def user_ranges(pattern: str | None) -> list[pl.DataFrame]:
+            return [patterns.named(host.ranges, "name", pattern)] if pattern else []
+
+        def copy_calls(kind: OpKind) -> pl.DataFrame:
+            sizeable = (pl.col("kind") == kind) & (pl.col("size_bytes") >= SIZEABLE_COPY_BYTES)
+            issuing = calls[ops.filter(sizeable, pl.col("call") != NO_CALL)["call"]]
+            return issuing.filter(pl.col("kind") != CallKind.LAUNCH)  # a graph's launch also owns its copies
+
+        first_launches = calls[ops.filter(pl.col("name").is_first_distinct().over("gpu"), pl.col("call") >= 0)["call"]]
+        is_setup = patterns.matches("name", patterns.SETUP_RANGE)
+        return {
+            Reason.PROFILER: layer(host.overhead.filter(~pl.col("setup"))),
+            Reason.LOADER_NAMED: layer(
+                self._ranges(patterns.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
+            ),
+            Reason.HOST_COLLECTIVE: layer(
+                host.mpi_calls.filter(~is_setup),
+                *user_ranges(self._user_patterns.collectives),
+                self._ranges(patterns.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup),
+            ),
+            Reason.INITIALIZATION: layer(
+                host.overhead.filter("setup"),
+                host.mpi_calls.filter(is_setup),
+                patterns.named(host.ranges, "label", patterns.SETUP_RANGE),
+                calls.filter(kind=int(CallKind.INITIALIZE)),
+                first_launches.filter(
+                    pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
+                ),
+            ),
+            Reason.ALLOCATION: layer(calls.filter(pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))),
+            Reason.H2D_STAGING: layer(copy_calls(OpKind.H2D)),
+            Reason.D2H_STAGING: layer(copy_calls(OpKind.D2H)),
+            Reason.SYNC_RETURN: layer(calls.filter(pl.Series(self._blocking))),
+        }
+
+    @cached_property
+    def _os_layers(self) -> dict[OsKind, defaultdict[int, Spans]]:
+        return {kind: _by_thread(self._host.os_calls.filter(kind=int(kind))) for kind in OsKind}
+
+    @cached_property
+    def _not_loading(self) -> defaultdict[int, Spans]:
+        return _by_thread(patterns.named(self._host.ranges, "label", patterns.NOT_LOADER_RANGE))
+
+    def os_time(self, thread: int, kind: OsKind) -> Spans:
+        return self._os_layers[kind][thread]
+
+    def loading_time(self, thread: int) -> Spans:
+        """Where `thread` is known or inferred to be getting a batch."""
+        inferred = self._silence[thread] & self.batches.get(thread // THREADS_PER_PID, Spans.of())
+        return Spans.merge([self._layers[Reason.LOADER_NAMED][thread], inferred])
+
+    def explain(self, intervals: Spans, thread: int, previous: int, same_stream: bool) -> dict[Reason, Spans]:
+        """Divide `intervals` of `thread`'s time among reasons. Pieces keep their interval's tag.
+
+        `previous` launched just before `thread` did, or is NO_THREAD. With `same_stream`, it handed its stream over
+        (as PyTorch's main and backward threads do), so its evidence counts where `thread` has none.
+        """
+        layers = [
+            (reason, by_thread[witness])
+            for reason, by_thread in self._layers.items()
+            for witness in ((thread, previous) if same_stream else (thread,))
+        ]
+        silence = self._silence[thread]
+        if previous != NO_THREAD:
+            silence = silence & self._not_launching[previous]
+            silence = silence[silence.end_ns - (MAX_HANDOVER_NS if same_stream else MAX_DISPATCH_NS) > silence.start_ns]
+
+        # Nearly all gaps of a large trace are plain dispatch: set them aside before dividing the rest.
+        notable = intervals.touches(Spans.merge([silence, *(spans for _, spans in layers)]))
+        rest = intervals[notable]
+        by_reason: defaultdict[Reason, list[Spans]] = defaultdict(list)
+        for reason, spans in layers:
+            by_reason[reason].append(rest & spans)
+            rest -= spans
+
+        quiet = rest & silence
+        loading = quiet & self.batches.get(thread // THREADS_PER_PID, Spans.of())
+        if len(loading):
+            loading = loading - self._not_loading[thread] - self.os_time(thread, OsKind.WRITE)
+        by_reason[Reason.LOADER_PATTERN].append(loading)
+        by_reason[Reason.HOST_WORK].append(quiet - loading)
+        by_reason[Reason.DISPATCH] += [intervals[~notable], rest - silence]
+        return {reason: Spans.merge(parts) for reason, parts in by_reason.items()}
+
+    def explain_all(self, intervals: Spans, thread: Ints, previous: Ints, same_stream: Flags) -> dict[Reason, Spans]:
+        """`explain`, where each interval has its own threads."""
+        by_reason: defaultdict[Reason, list[Spans]] = defaultdict(list)
+        for late_thread, rows in groups(thread):
+            handed = previous[rows] != NO_THREAD
+            parts = [(rows[~handed], NO_THREAD, False)]
+            rows = rows[handed]
+            parts += [
+                (rows[pair_rows], key // 2, bool(key % 2))
+                for key, pair_rows in groups(previous[rows] * 2 + same_stream[rows])
+            ]
+            for part_rows, part_previous, part_same_stream in parts:
+                for reason, spans in self.explain(
+                    intervals[part_rows], late_thread, part_previous, part_same_stream
+                ).items():
+                    by_reason[reason].append(spans)
+        return {reason: Spans.merge(parts) for reason, parts in by_reason.items()}

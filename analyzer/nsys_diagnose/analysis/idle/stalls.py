@@ -1,0 +1,34 @@
+"""What a thread did while it was loading data: read, compute, or wait for someone else to."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.idle.host import HostActivity
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core.arrays import column
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model import patterns
+from nsys_diagnose.model.trace import OsKind
+
+MIN_SAMPLES = 50  # fewer CPU samples of a thread do not give its sampling period
+ON_CPU_SHARE = 0.5  # a stall with at least this share of the samples that fit in it was spent computing
+
+WORKERS, FETCH, PREP, OFF_CPU, UNKNOWN = "workers", "fetch", "prep", "off_cpu", "unknown"
+
+
+def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls: Spans) -> dict[str, Spans]:
+    """Divide one thread's stalls by kind, on the best evidence that the trace has."""
+    host = timeline.host
+    if not len(stalls):
+        return {}
+    if not host.os_calls.is_empty():
+        waiting, reading = activity.os_time(thread, OsKind.WAIT), activity.os_time(thread, OsKind.READ)
+        return {WORKERS: stalls & waiting, FETCH: (stalls - waiting) & reading, PREP: stalls - waiting - reading}
+    workers = Spans.cover(patterns.named(host.ranges.filter(thread=thread), "label", patterns.WORKER_WAIT_RANGE))
+    rest = stalls - workers
+    times_ns = column(timeline.cpu_samples.filter(pl.col("thread") == thread), "start_ns")
+    if len(times_ns) < MIN_SAMPLES:
+        return {WORKERS: stalls & workers, UNKNOWN: rest}
+    samples = np.searchsorted(times_ns, rest.end_ns) - np.searchsorted(times_ns, rest.start_ns)
+    on_cpu = samples * np.median(np.diff(times_ns)) >= ON_CPU_SHARE * rest.length_ns
+    return {WORKERS: stalls & workers, PREP: rest[on_cpu], OFF_CPU: rest[~on_cpu]}

@@ -1,0 +1,1 @@
+"""Several GPUs of one job: aligning their traces, and matching their collectives."""

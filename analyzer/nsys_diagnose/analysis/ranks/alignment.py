@@ -1,0 +1,94 @@
+"""Put the traces of one job's ranks on one time axis."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nsys_diagnose.analysis.ranks.collectives import PARTNER_SLACK_NS
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.trace import OpKind, Trace
+
+MAX_SKEW_NS = 2 * units.SECOND  # between the wall clocks of two nodes; captures further apart did not run together
+MAX_SLIP = 64  # collectives by which one rank's capture may have begun before another's
+COMPARED_COLLECTIVES = 500  # plenty to find an offset, and it bounds the search
+CLEARLY_BETTER = 0.5  # in a regular loop every slip fits about as well, and then the wall clock decides
+
+
+@dataclass(frozen=True)
+class Shift:
+    shift_ns: int
+    """Added to a trace's times to put them on the first trace's axis."""
+    matched: int = 0
+    """Collectives that the shift rests on. With none, it rests on the capture's start alone."""
+    spread_ns: int = 0
+    """The median distance that remains between matched collectives' ends."""
+
+
+def _collectives(trace: Trace) -> tuple[Ints, Ints]:
+    """The ends of the first GPU's collectives, and a number for each one's name that all traces share."""
+    ops = trace.device.ops.filter(kind=int(OpKind.COLLECTIVE))
+    ops = ops.filter(gpu=ops["gpu"].min()).sort("end_ns") if ops.height else ops
+    return column(ops, "end_ns"), ops["name"].cast(str).hash().to_numpy()
+
+
+def _by_collectives(first: Trace, other: Trace, guess_ns: int) -> Shift | None:
+    (ours_ns, our_names), (theirs_ns, their_names) = _collectives(first), _collectives(other)
+    if not len(ours_ns) or not len(theirs_ns):
+        return None
+    middle = len(theirs_ns) // 2
+    near = int(np.searchsorted(ours_ns, theirs_ns[middle] + guess_ns)) - middle
+    theirs = np.unique(np.linspace(0, len(theirs_ns) - 1, COMPARED_COLLECTIVES).astype(np.int64))
+    fits = []
+    for slip in sorted({0, *range(near - MAX_SLIP, near + MAX_SLIP + 1)}):
+        rows = theirs[(theirs + slip >= 0) & (theirs + slip < len(ours_ns))]
+        if 2 * len(rows) < min(len(theirs), len(ours_ns) * len(theirs) / len(theirs_ns)) or not len(rows):
+            continue
+        if (our_names[rows + slip] == their_names[rows]).mean() > CLEARLY_BETTER:
+            apart_ns = np.sort(ours_ns[rows + slip] - theirs_ns[rows])
+            shift_ns = int(apart_ns[len(rows) // 2])
+            fits.append(Shift(shift_ns, len(rows), int(np.median(np.abs(apart_ns - shift_ns)))))
+    fits = [fit for fit in fits if fit.spread_ns <= PARTNER_SLACK_NS and abs(fit.shift_ns - guess_ns) <= MAX_SKEW_NS]
+    if not fits:
+        return None
+    best_ns = min(fit.spread_ns for fit in fits)
+    good = [fit for fit in fits if CLEARLY_BETTER * fit.spread_ns <= best_ns + units.US]
+    return min(good, key=lambda fit: abs(fit.shift_ns - guess_ns))
+
+
+def _unrelated(first: Trace, other: Trace, guess_ns: int) -> str | None:
+    if first.device.ops.is_empty() or other.device.ops.is_empty():
+        return None  # a rank that ran nothing is still a rank
+    spans = [
+        (column(trace.device.ops, "start_ns")[0] + by_ns, column(trace.device.ops, "end_ns").max() + by_ns)
+        for trace, by_ns in ((first, 0), (other, guess_ns))
+    ]
+    if (apart_ns := max(spans[0][0], spans[1][0]) - min(spans[0][1], spans[1][1])) > MAX_SKEW_NS:
+        return f"they ran {units.duration(apart_ns)} apart"
+    names = [
+        set(trace.device.ops.filter(trace.device.ops["kind"] <= OpKind.COLLECTIVE)["name"].unique())
+        for trace in (first, other)
+    ]
+    talk = all(
+        trace.host.mpi_calls.height or (trace.device.ops["kind"] == OpKind.COLLECTIVE).any() for trace in (first, other)
+    )
+    return None if talk or names[0] & names[1] else "they share no kernel, and do not both communicate"
+
+
+def align(traces: list[Trace], names: list[str]) -> list[Shift]:
+    first = next((trace for trace in traces if trace.device.ops.height), traces[0])
+    first_name, shifts = names[[trace is first for trace in traces].index(True)], []
+    for trace, name in zip(traces, names, strict=True):
+        guess_ns = (
+            trace.capture.began_utc_ns - first.capture.began_utc_ns
+            if trace.capture.began_utc_ns and first.capture.began_utc_ns
+            else 0
+        )
+        if why := _unrelated(first, trace, guess_ns):
+            raise InputError(
+                f"{first_name} and {name} are not ranks of one job: {why}; "
+                "for unrelated traces use nsys-diagnose batch, and for before and after, nsys-diagnose compare"
+            )
+        shifts.append(_by_collectives(first, trace, guess_ns) or Shift(guess_ns))
+    return shifts

@@ -1,0 +1,254 @@
+"""What each fix does to the graph, in a pessimistic, an expected and an optimistic scenario."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.compute.transfers import pinned_rate
+from nsys_diagnose.analysis.replay.edges import PARTS, START_DELAY, EdgeKind
+from nsys_diagnose.analysis.replay.graph import Graph
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.sync_sites import at_site, sync_sites
+from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
+from nsys_diagnose.core.units import SECOND, US
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import Fix, FixKind, KernelSaving, parse_sync_selector
+from nsys_diagnose.model.kernel_names import short_names
+from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
+
+COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte
+GRAPH_LAUNCH_NS = 10 * US  # from cudaGraphLaunch to the graph's first kernel, beyond a plain launch
+
+_KINDS = {
+    "h2d": (OpKind.H2D,),
+    "d2h": (OpKind.D2H,),
+    "comm": (OpKind.COLLECTIVE, OpKind.PEER),
+    "d2d": (OpKind.DEVICE_COPY, OpKind.MEMSET),
+}
+
+
+# The host time that each fix shortens, by the fix's name.
+_HOST_TIME = {
+    "h2d": Cause.H2D_TRANSFER,
+    "d2h": Cause.D2H_TRANSFER,
+    "comm": Cause.COMMUNICATION,
+    "data": Cause.DATA_STALL,
+    "host": Cause.HOST_CODE,
+    "init": Cause.INITIALIZATION,
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """How well fixes are assumed to work."""
+
+    left_over: float
+    """The share of some host time that remains after a fix that is meant to remove it."""
+    uncaptured: float
+    """The share of dispatch that remains outside a CUDA graph."""
+    graph_gap_ns: float
+    """Between two kernels of a graph, at most. Real node-level traces show 0.2 to 1 us."""
+    exposed: float
+    """The share of a transfer that still holds up compute after it is overlapped."""
+    exposed_collective: float
+    """Likewise for collectives, of which the last in a step has nothing left to hide behind."""
+    assumed_rate: float
+    """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
+    headroom_won: float
+    """The share of a kernel's headroom that tuning wins. On NVIDIA's own samples it ranges from none to most."""
+    pessimistic: bool = False
+    """Whether event waits without a record wait for every other stream, and any loader sets the pace."""
+    optimistic: bool = False
+    """Whether loader workers are taken to keep pace with a faster consumer."""
+
+
+PESSIMISTIC = Scenario(
+    left_over=0.1,
+    uncaptured=0.2,
+    graph_gap_ns=math.inf,
+    exposed=0.3,
+    exposed_collective=0.5,
+    assumed_rate=0.5,
+    headroom_won=0,
+    pessimistic=True,
+)
+EXPECTED = Scenario(
+    left_over=0, uncaptured=0, graph_gap_ns=600, exposed=0, exposed_collective=0.2, assumed_rate=1, headroom_won=0.5
+)
+OPTIMISTIC = Scenario(
+    left_over=0,
+    uncaptured=0,
+    graph_gap_ns=200,
+    exposed=0,
+    exposed_collective=0,
+    assumed_rate=1.1,
+    headroom_won=1,
+    optimistic=True,
+)
+
+
+@dataclass
+class Costs:
+    """The graph's durations and delays, as the fixes so far have changed them."""
+
+    run_ns: Floats
+    exposed: Floats
+    """The share of each operation's time that holds up what depends on it."""
+    parts: dict[str, Floats]
+    enabled: Flags
+    hidden_host_ns: float = 0.0
+
+    def weights_ns(self, graph: Graph) -> Floats:
+        work_ns = np.append(self.run_ns * self.exposed, 0.0)[column(graph.edges, "op")]  # NO_OP takes the 0
+        for part_ns in self.parts.values():
+            work_ns += part_ns
+        work_ns[~self.enabled] = -np.inf
+        return work_ns
+
+
+class FixApplier:
+    """Gives the weights that a graph has once some fixes are made."""
+
+    def __init__(self, timeline: Timeline, graph: Graph) -> None:
+        self._timeline, self._graph = timeline, graph
+        self._ops, self._kind = graph.sample.ops, column(graph.edges, "kind")
+        self._waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
+        call = column(graph.edges, "call")[self._waits]
+        self.sites = sync_sites(timeline, call).with_columns(
+            frees=column(timeline.host.calls, "kind")[call] == CallKind.FREE,
+            feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self._waits]],
+        )
+        """One row for each WAIT edge."""
+
+    def _feeds_peers(self) -> Flags:
+        """For each node, whether host-side communication follows before the next launch, as when MPI sends a result."""
+        order = self._graph.edges.filter(kind=int(EdgeKind.HOST))
+        source, target = column(order, "source"), column(order, "target")
+        flags = np.zeros(len(self._graph.node_ns), dtype=np.bool_)
+        flags[source[order[Cause.COMMUNICATION.value].to_numpy() > 0]] = True
+        # A copy's return, and that of the sync that completes it, are one stop.
+        flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self._waits])]] = True
+        return flags
+
+    def apply(self, fixes: tuple[Fix, ...], scenario: Scenario) -> Costs:
+        edges = self._graph.edges
+        costs = Costs(
+            run_ns=self._graph.run_ns.astype(np.float64),
+            exposed=np.ones(self._ops.height),
+            parts={name: edges[name].to_numpy().copy() for name in PARTS},
+            enabled=(self._kind != EdgeKind.GUESS) | scenario.pessimistic,
+        )
+        paced = (edges["sure"].to_numpy() | scenario.pessimistic) & (not scenario.optimistic)
+        costs.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
+        costs.parts[Cause.DATA_STALL] -= edges["waiting"].to_numpy() * paced
+        for fix in fixes:
+            if not fix.savings:
+                self._apply(costs, fix, scenario)
+        if savings := [saving for fix in fixes for saving in fix.savings]:
+            costs.run_ns *= 1 - scenario.headroom_won * self._saved(savings)
+        return costs
+
+    def _saved(self, savings: list[KernelSaving]) -> Floats:
+        """Two findings on one kernel draw on the same headroom, so the larger counts and they do not add."""
+        keys = self._ops.select("name", "grid", "block")
+        best = (
+            pl.DataFrame(savings, schema={**keys.schema, "share": pl.Float64}, orient="row")
+            .group_by(keys.columns)
+            .max()
+        )
+        return keys.join(best, on=keys.columns, how="left", maintain_order="left")["share"].fill_null(0).to_numpy()
+
+    def kernels(self, text: str) -> Flags:
+        """The sample's kernels whose full or short name holds `text`."""
+        chosen = among(column(self._ops, "kind"), COMPUTE_KINDS)
+        if not text:
+            return chosen
+        shorts = short_names(categories(self._ops["name"]))
+        exact = [full for full, short in shorts.items() if text in (full, short)]
+        names = exact or [full for full, short in shorts.items() if text.lower() in f"{full} {short}".lower()]
+        flags: Flags = chosen & self._ops["name"].is_in(names).to_numpy()
+        return flags
+
+    def syncs(self, text: str) -> pl.Expr:
+        """The waits at the site that `text` selects or, with none, all but those whose data the host plainly needs."""
+        if not text:
+            return ~pl.col("frees") & ~pl.col("feeds_peers") & ~pl.col("bulk_download")
+        return ~pl.col("frees") & at_site(parse_sync_selector(text))
+
+    def _of(self, target: str) -> Flags:
+        return among(column(self._ops, "kind"), _KINDS[target])
+
+    def _unblock(self, costs: Costs, which: pl.Expr) -> None:
+        costs.enabled[self._waits[self.sites.select(which.fill_null(False)).to_series().to_numpy()]] = False
+
+    def _apply(self, costs: Costs, fix: Fix, scenario: Scenario) -> None:
+        left = scenario.left_over if math.isinf(fix.factor) else 1 / fix.factor
+        match fix.kind:
+            case FixKind.KERNELS:
+                costs.run_ns[self.kernels(fix.target)] *= left
+            case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
+                costs.run_ns[self._of(fix.kind)] *= left
+                if fix.kind in _HOST_TIME:
+                    costs.parts[_HOST_TIME[fix.kind]] *= left
+            case FixKind.DATA | FixKind.HOST | FixKind.INIT:
+                costs.parts[_HOST_TIME[fix.kind]] *= left
+                if fix.kind == FixKind.HOST and math.isfinite(fix.factor):  # a faster CPU dispatches faster too
+                    costs.parts[Cause.LAUNCH_OVERHEAD] *= left
+            case FixKind.ALLOC:
+                costs.parts[Cause.ALLOCATION] *= left
+                self._unblock(costs, pl.col("frees"))
+            case FixKind.SYNC:
+                self._unblock(costs, self.syncs(fix.target))
+            case FixKind.GRAPH:
+                self._capture(costs, scenario)
+            case FixKind.PIN:
+                for target in filter(fix.covers, ("h2d", "d2h")):
+                    self._pin(costs, target, scenario)
+            case FixKind.OVERLAP:
+                for target in filter(fix.covers, ("h2d", "d2h", "comm")):
+                    self._overlap(costs, target, scenario)
+
+    def _capture(self, costs: Costs, scenario: Scenario) -> None:
+        edges = self._graph.edges
+        inside = edges["capturable"].to_numpy()
+        on_host = self._kind == EdgeKind.HOST
+        costs.parts[Cause.LAUNCH_OVERHEAD][inside] *= scenario.uncaptured
+        costs.parts[START_DELAY][inside] = np.minimum(costs.parts[START_DELAY][inside], scenario.graph_gap_ns)
+        # Each run of launches becomes one graph launch.
+        opens = np.isin(column(edges, "target"), column(edges, "source")[inside & on_host]) & on_host & ~inside
+        costs.parts[Cause.LAUNCH_OVERHEAD][opens] += 0 if scenario.optimistic else GRAPH_LAUNCH_NS
+
+    def _pin(self, costs: Costs, target: str, scenario: Scenario) -> None:
+        pageable = self._of(target) & self._ops["pageable"].to_numpy()
+        for gpu in self._timeline.gpus:
+            if (on_gpu := pageable & (column(self._ops, "gpu") == gpu.index)).any():
+                rate, measured = pinned_rate(gpu)
+                rate *= 1 if measured else scenario.assumed_rate
+                pinned_ns = COPY_SETUP_NS + column(self._ops, "size_bytes")[on_gpu] / rate * SECOND
+                costs.run_ns[on_gpu] = np.minimum(costs.run_ns[on_gpu], pinned_ns)
+        if pageable.any():
+            costs.parts[_HOST_TIME[target]] *= 0
+            if target == "h2d":  # the host needs a download's bytes, but not to see an upload finish
+                self._unblock(costs, pl.col("copy") == OpKind.H2D)
+
+    def _overlap(self, costs: Costs, target: str, scenario: Scenario) -> None:
+        exposed = scenario.exposed_collective if target == "comm" else scenario.exposed
+        costs.exposed[self._of(target)] = exposed
+        if target == "comm":
+            host_ns = costs.parts[Cause.COMMUNICATION].sum() / len(self._graph.sample.spans)
+            costs.hidden_host_ns = max(costs.hidden_host_ns, float(host_ns))
+            costs.parts[Cause.COMMUNICATION] *= exposed
+            return
+        # Only pinned memory can be copied beside compute.
+        self._pin(costs, target, scenario)
+        if target == "h2d":
+            self._unblock(costs, pl.col("copy") == OpKind.H2D)
+
+    def floor_ns(self, costs: Costs, gpu: int) -> float:
+        """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
+        hidden = (costs.exposed < 1) & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+        if not hidden.any():
+            return costs.hidden_host_ns
+        return max(costs.hidden_host_ns, *(float(costs.run_ns[hidden & self._of(target)].sum()) for target in _KINDS))

@@ -1,0 +1,1 @@
+"""How a run is built: its loops and steps, and the window that is judged."""

@@ -1,0 +1,112 @@
+"""The part of the run that a diagnosis judges, and its totals."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import polars as pl
+
+from nsys_diagnose.analysis.idle.ledger import Ledger
+from nsys_diagnose.analysis.structure.loops import Loop
+from nsys_diagnose.analysis.structure.phases import PhaseSpans
+from nsys_diagnose.analysis.timeline.build import GpuTimeline
+from nsys_diagnose.core.arrays import Ints
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
+from nsys_diagnose.model.trace import Gpu, OpKind
+
+WHOLE_STEPS_SHARE = 0.8  # with less of the window inside steps, a cost "a step" would mostly be start-up
+
+
+@dataclass(frozen=True)
+class GpuWindow:
+    """One GPU, and the part of its time that is judged."""
+
+    timeline: GpuTimeline
+    ledger: Ledger
+    """Of all the GPU's time."""
+    span: Span
+    loop: Loop | None
+    edges_ns: Ints
+    """The start of each steady step, and the end of the last. Empty without a loop."""
+    phases: list[PhaseSpans]
+    chosen: bool
+    """Whether the user gave the window, by time or by range."""
+
+    @property
+    def device(self) -> Gpu:
+        return self.timeline.device
+
+    @property
+    def index(self) -> int:
+        return self.timeline.index
+
+    @property
+    def ops(self) -> pl.DataFrame:
+        return self.timeline.ops_in(self.span)
+
+    @property
+    def step_count(self) -> int:
+        return max(len(self.edges_ns) - 1, 0)
+
+    @property
+    def by_cause(self) -> dict[Cause, int]:
+        return self.ledger.by_cause(self.span)
+
+    def pieces(self, reason: Reason) -> Spans:
+        return self.ledger.pieces[reason].clip(self.span)
+
+
+def leading_gpu(gpus: list[GpuWindow]) -> GpuWindow | None:
+    """The GPU whose steps stand for the job's: of those with a loop, the one that computes most."""
+    return max((gpu for gpu in gpus if gpu.loop), key=lambda gpu: gpu.by_cause[Cause.COMPUTE], default=None)
+
+
+class Window:
+    """Every GPU's window. Times are summed over GPUs."""
+
+    def __init__(self, gpus: list[GpuWindow]) -> None:
+        self.gpus, self.leader = gpus, leading_gpu(gpus)
+        self.total_ns = sum(gpu.span.length_ns for gpu in gpus)
+        self._by_reason: Counter[Reason] = Counter()
+        for gpu in gpus:
+            self._by_reason.update(gpu.ledger.by_reason(gpu.span))
+
+    def time_ns(self, entry: Cause | Reason) -> int:
+        return sum(self._by_reason[reason] for reason in (entry.reasons if isinstance(entry, Cause) else (entry,)))
+
+    def share(self, entry: Cause | Reason) -> float:
+        return self.time_ns(entry) / max(self.total_ns, 1)
+
+    def worst_share(self, cause: Cause) -> float:
+        """Of its own window, on the GPU that suffers most."""
+        return max((gpu.by_cause[cause] / max(gpu.span.length_ns, 1) for gpu in self.gpus), default=0)
+
+    @property
+    def idle_share(self) -> float:
+        return (self.total_ns - sum(map(self.time_ns, BUSY_REASONS))) / max(self.total_ns, 1)
+
+    @property
+    def step_ns(self) -> float | None:
+        """The mean step, if the window is made of steps."""
+        if self.leader is None:
+            return None
+        edges_ns = self.leader.edges_ns
+        whole = edges_ns[-1] - edges_ns[0] >= WHOLE_STEPS_SHARE * self.leader.span.length_ns
+        return float(edges_ns[-1] - edges_ns[0]) / self.leader.step_count if whole else None
+
+    def per_step(self, total: float) -> float | None:
+        """A total over all GPUs, for one step of one GPU."""
+        return total * self.step_ns / self.total_ns if self.step_ns else None
+
+    def ops(self, *kinds: OpKind) -> pl.DataFrame:
+        """The operations of these kinds in every GPU's window."""
+        return pl.concat(gpu.ops.filter(pl.col("kind").is_in(kinds)) for gpu in self.gpus)
+
+    def faulting_ns(self, within: Spans | None = None) -> int:
+        """Time that the ledger gives to compute, during which the GPU was serving page faults."""
+        total_ns = 0
+        for gpu in self.gpus:
+            faults = gpu.timeline.faults.clip(gpu.span)
+            faults = faults if within is None else faults & within
+            total_ns += (faults & gpu.ledger.pieces[Reason.COMPUTE]).total_ns
+        return total_ns

@@ -1,0 +1,1 @@
+"""What happened when: operations joined to their launches, clocks corrected, waits and threads."""

@@ -1,0 +1,129 @@
+"""Rebuild a trace's timelines: each operation joined to its launch, and moved to the host's clock."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.timeline.clocks import ClockFit, fit_clock
+from nsys_diagnose.analysis.timeline.hidden_waits import hidden_waits, with_waits
+from nsys_diagnose.analysis.timeline.launches import NO_CALL, has_operation, with_calls
+from nsys_diagnose.analysis.timeline.lost_records import lost_launches
+from nsys_diagnose.analysis.timeline.threads import Threads
+from nsys_diagnose.analysis.timeline.waits import blocking_calls, certain_waits, stream_calls
+from nsys_diagnose.core import parallel
+from nsys_diagnose.core.arrays import Flags, Ints, column
+from nsys_diagnose.core.event_index import EventIndex
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model import patterns
+from nsys_diagnose.model.trace import Gpu, HostEvents, OpKind, Trace
+
+
+@dataclass(frozen=True)
+class GpuTimeline:
+    index: int
+    device: Gpu
+    ops: pl.DataFrame
+    """This GPU's operations on the host's clock, with `call`: the row of the launch, or NO_CALL."""
+    clock: ClockFit
+    faults: Spans
+    metrics: pl.DataFrame
+    extent: Span
+    """From the start of the first operation to the end of the last."""
+
+    @cached_property
+    def op_index(self) -> EventIndex:
+        return EventIndex(self.ops)
+
+    def ops_in(self, span: Span) -> pl.DataFrame:
+        """The operations that start in `span`."""
+        start_ns = column(self.ops, "start_ns")
+        last = len(start_ns) if span.end_ns >= self.extent.end_ns else np.searchsorted(start_ns, span.end_ns)
+        return self.ops[int(np.searchsorted(start_ns, span.start_ns)) : int(last)]
+
+
+class HostIndexes(NamedTuple):
+    """From the outermost kind of call to the innermost."""
+
+    mpi_calls: EventIndex
+    overhead: EventIndex
+    calls: EventIndex
+    """With `blocking`."""
+    os_calls: EventIndex
+
+
+@dataclass(frozen=True)
+class Timeline:
+    gpus: tuple[GpuTimeline, ...]
+    host: HostEvents
+    """Its `calls` also have a sync for each wait that the program made by sleeping or polling."""
+    threads: Threads
+    blocking: Flags
+    """For each call, whether it waits for the GPU."""
+    stream_calls: pl.DataFrame
+    lost_calls: Ints
+    """Rows of the launches whose GPU record is missing."""
+
+    @cached_property
+    def indexes(self) -> HostIndexes:
+        calls = self.host.calls.with_columns(blocking=pl.Series(self.blocking))
+        return HostIndexes(*map(EventIndex, (self.host.mpi_calls, self.host.overhead, calls, self.host.os_calls)))
+
+    @cached_property
+    def cpu_samples(self) -> pl.DataFrame:
+        return self.host.stacks.cpu_samples()
+
+    @cached_property
+    def python_samples(self) -> pl.DataFrame:
+        return self.host.stacks.python_samples()
+
+
+def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame) -> ClockFit:
+    call = column(ops, "call")
+    launched = call != NO_CALL
+    waiting, awaited = certain_waits(index, ops, calls, refs)
+    return fit_clock(
+        column(ops, "start_ns")[launched] - column(calls, "start_ns")[call[launched]],
+        column(calls, "end_ns")[waiting] - column(ops, "end_ns")[awaited],
+    )
+
+
+def with_collectives(trace: Trace, pattern: str | None) -> Trace:
+    """The trace, with the kernels that the user's pattern matches as collectives."""
+    if not pattern:
+        return trace
+    ops = trace.device.ops
+    names = patterns.named(ops.select(pl.col("name").unique()), "name", pattern)["name"]
+    collective = (pl.col("kind") == OpKind.KERNEL) & pl.col("name").is_in(names.implode())
+    ops = ops.with_columns(kind=pl.when(collective).then(int(OpKind.COLLECTIVE)).otherwise("kind").cast(pl.UInt8))
+    return replace(trace, device=replace(trace.device, ops=ops))
+
+
+def _on_host_clock(frame: pl.DataFrame, clock: ClockFit) -> pl.DataFrame:
+    """One constant for the whole device, so that its own durations and gaps stay exact."""
+    return frame.with_columns(pl.col("start_ns", "end_ns") - clock.offset_ns) if clock.offset_ns else frame
+
+
+def build_timeline(trace: Trace) -> Timeline:
+    host, all_ops = trace.host, with_calls(trace.device.ops, trace.host.calls)
+    if not (waits := hidden_waits(host, all_ops)).is_empty():
+        host = replace(host, calls=with_waits(host.calls, waits))
+        all_ops = with_calls(trace.device.ops, host.calls)
+    calls = host.calls
+
+    def gpu_timeline(refs: pl.DataFrame, index: int) -> GpuTimeline:
+        ops = all_ops.filter(gpu=index).rechunk() if len(trace.gpus) > 1 else all_ops
+        clock = _fit(index, ops, calls, refs)
+        ops = _on_host_clock(ops, clock)
+        faults = Spans.cover(_on_host_clock(trace.device.faults.filter(gpu=index), clock))
+        extent = Span(int(column(ops, "start_ns")[0]), int(column(ops, "end_ns").max()))
+        return GpuTimeline(index, trace.gpus[index], ops, clock, faults, trace.device.metrics.filter(gpu=index), extent)
+
+    with parallel.threads() as pool:
+        threads = pool.submit(Threads, host, all_ops)
+        refs = stream_calls(trace.device.stream_refs, calls)
+        gpus = pool.map(partial(gpu_timeline, refs), range(len(trace.gpus)))
+        lost, blocking = lost_launches(calls, has_operation(calls, all_ops)), blocking_calls(all_ops, calls)
+        return Timeline(tuple(gpus), host, threads.result(), blocking, refs, lost)

@@ -1,0 +1,56 @@
+"""Nested ranges on one thread: which is innermost at a moment, and what lies around it."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model.errors import InputError
+
+NO_RANGE = -1
+MAX_DEPTH = 10_000  # real programs reach a few dozen; the searches here take a round for each level
+
+
+class RangeTree:
+    """`ranges` are one thread's, sorted by start with outer ranges first."""
+
+    def __init__(self, ranges: pl.DataFrame) -> None:
+        self.ranges = ranges.rechunk()
+        self._start_ns, self._end_ns = column(self.ranges, "start_ns"), column(self.ranges, "end_ns")
+        open_ranges = np.arange(ranges.height) - np.searchsorted(np.sort(self._end_ns), self._start_ns, "right")
+        if open_ranges.max(initial=0) >= MAX_DEPTH:
+            raise InputError(f"a thread has over {MAX_DEPTH:,} NVTX ranges open at once; pop each range that is pushed")
+        # The parent is the nearest earlier range that ends no sooner. Pointer jumping finds all at once.
+        self._parent = np.arange(ranges.height) - 1
+        unsure = np.arange(1, ranges.height)
+        while len(unsure):
+            unsure = unsure[self._end_ns[self._parent[unsure]] < self._end_ns[unsure]]
+            self._parent[unsure] = self._parent[self._parent[unsure]]
+            unsure = unsure[self._parent[unsure] != NO_RANGE]
+
+    def innermost_at(self, times_ns: Ints) -> Ints:
+        rows: Ints = np.searchsorted(self._start_ns, times_ns, "right") - 1
+        unsure = np.flatnonzero(rows != NO_RANGE)
+        while len(unsure):
+            unsure = unsure[self._end_ns[rows[unsure]] <= times_ns[unsure]]
+            rows[unsure] = self._parent[rows[unsure]]
+            unsure = unsure[rows[unsure] != NO_RANGE]
+        return rows
+
+    @cached_property
+    def depth(self) -> Ints:
+        depth: Ints = (self._parent != NO_RANGE).astype(np.int64)
+        above = self._parent.copy()
+        while len(rows := np.flatnonzero(above != NO_RANGE)):
+            depth[rows] += depth[above[rows]]
+            above[rows] = above[above[rows]]
+        return depth
+
+    @cached_property
+    def flat(self) -> Spans:
+        """The thread's annotated time, tagged with the row of the innermost range."""
+        edges_ns = np.sort(np.concatenate([self._start_ns, self._end_ns]))
+        spans = Spans.of(edges_ns[:-1], edges_ns[1:], self.innermost_at(edges_ns[:-1]))
+        return spans[spans.tag != NO_RANGE]

@@ -1,0 +1,1 @@
+"""Intervals, arrays, threads and units. Nothing here knows what a GPU is."""

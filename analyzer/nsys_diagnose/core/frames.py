@@ -1,0 +1,21 @@
+"""Put frames of events from several sources into one."""
+
+import polars as pl
+
+from nsys_diagnose.core.arrays import column, sorting_order
+
+
+def _recoded(names: pl.Series, dtype: pl.Enum) -> pl.Series:
+    """By way of the few distinct names, not of millions of strings."""
+    assert isinstance(names.dtype, pl.Enum)
+    return names.dtype.categories.cast(dtype, strict=False).gather(names.to_physical()).alias(names.name)
+
+
+def concat_events(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """With one Enum of the names in use, and sorted by start_ns if there is one. Ties keep their order."""
+    for key in [key for key in ("name", "label") if isinstance(frames[0].schema.get(key), pl.Enum)]:
+        dtype = pl.Enum(sorted({name for frame in frames for name in frame[key].unique()}))
+        frames = [frame.with_columns(_recoded(frame[key], dtype)) for frame in frames]
+    whole = pl.concat(frames)
+    order = sorting_order(column(whole, "start_ns")) if "start_ns" in whole.columns else None
+    return (whole if order is None else whole[order]).rechunk()

@@ -1,0 +1,114 @@
+"""Where in the trace, and where in the program, a cause's time was lost."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, at_calls
+from nsys_diagnose.core.arrays import column, groups
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.findings.facts import breakdown
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.model.causes import BUSY_REASONS, Reason
+from nsys_diagnose.model.result import Fact, Instance
+from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
+
+INSTANCES = 5  # enough to see whether the worst is alone
+MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
+# Running or queued work is placed by its launch, and the idle time after a sync by that sync.
+_PLACED_BY_CALL = (*BUSY_REASONS, Reason.AFTER_SYNC, Reason.QUEUED, Reason.START_LATENCY)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Looks up the threads, ranges and calls behind the window's ledger."""
+
+    _window: Window
+    _timeline: Timeline
+    _capture: CaptureInfo
+    _names: ProgramNames
+
+    def idle_by_thread(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
+        """Each thread that kept a GPU idle for these reasons, and when. Once for each GPU and reason."""
+        for reason in reasons:
+            for gpu in self._window.gpus:
+                spans = gpu.pieces(reason)
+                calls = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
+                for thread, rows in groups(at_calls(self._timeline.host.calls, "thread", calls, NO_THREAD)):
+                    if thread != NO_THREAD:
+                        yield thread, spans if len(rows) == len(spans) else spans[rows]
+
+    def by_range(self, label: str, *reasons: Reason) -> Fact | None:
+        """How the idle time for `reasons` divides among the NVTX ranges of the threads that caused it."""
+        times_ns: Counter[str] = Counter()
+        if not self._timeline.host.ranges.is_empty():
+            for thread, spans in self.idle_by_thread(reasons):
+                times_ns.update(self._timeline.threads.time_by_label(thread, spans))
+        ranked = sorted(times_ns.items(), key=lambda item: item[::-1])
+        shown_ns = {self._names.range(name): time_ns for name, time_ns in ranked}
+        return breakdown(label, shown_ns, sum(map(self._window.time_ns, reasons)), quote=True)
+
+    def by_event(self, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
+        """Likewise among the named `events` of those threads."""
+        times_ns: Counter[str] = Counter()
+        for thread, spans in self.idle_by_thread(reasons) if events.height else ():
+            on_thread = events.filter(thread=thread)
+            overlap_ns = pl.Series(spans.covered_between(column(on_thread, "start_ns"), column(on_thread, "end_ns")))
+            for name, time_ns in on_thread.select("name", time_ns=overlap_ns).group_by("name").sum().iter_rows():
+                times_ns[self._names.call(name)] += time_ns
+        return breakdown(label, +times_ns, sum(map(self._window.time_ns, reasons)))
+
+    def _host_call(self, thread: int, span: Span) -> str | None:
+        """The call that fills most of `span` on `thread`."""
+        overlap_ns = pl.col("end_ns").clip(upper_bound=span.end_ns) - pl.col("start_ns").clip(lower_bound=span.start_ns)
+        for index in self._timeline.indexes:
+            for name in index.overlapping(span).filter(overlap_ns * 2 >= span.length_ns, thread=thread)["name"]:
+                return self._names.call(name)
+        return None
+
+    def instance(self, gpu: GpuWindow, reason: Reason, span: Span, op_row: int) -> Instance:
+        calls, ops = self._timeline.host.calls, gpu.timeline.ops
+        call = int(
+            gpu.ledger.calls_behind(reason, Spans(*np.array([[span.start_ns], [span.end_ns], [op_row]])), ops)[0]
+        )
+        op = ops.row(op_row, named=True)
+        thread, path, host_call = None, [], None
+        if call != NO_CALL:
+            thread, by_call = int(calls["thread"][call]), reason in _PLACED_BY_CALL
+            path = self._timeline.threads.path_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
+            host_call = calls["name"][call] if by_call else self._host_call(thread, span)
+        return Instance(
+            device=gpu.device.key,
+            start_ns=span.start_ns - gpu.device.shift_ns,
+            duration_ns=span.length_ns,
+            pid=self._capture.recorded_pid(op["pid"] if thread is None else thread // THREADS_PER_PID),
+            tid=None if thread is None else thread % THREADS_PER_PID,
+            stream=op["stream"],
+            nvtx_path=tuple(map(self._names.range, path[-MAX_PATH_DEPTH:])),
+            host_call=host_call,
+            operation=self._names.kernel(op["name"]),
+            evidence=reason.text,
+        )
+
+    def worst_instances(self, reasons: Iterable[Reason]) -> tuple[Instance, ...]:
+        candidates = []
+        for reason in reasons:
+            for gpu in self._window.gpus:
+                spans = gpu.pieces(reason).longest(INSTANCES)
+                rows = zip(spans.start_ns.tolist(), spans.end_ns.tolist(), spans.tag.tolist(), strict=True)
+                candidates += [(gpu, reason, Span(start_ns, end_ns), op_row) for start_ns, end_ns, op_row in rows]
+        candidates.sort(key=lambda item: (-item[2].length_ns, item[2].start_ns))
+        return tuple(self.instance(*item) for item in candidates[:INSTANCES])
+
+    def longest_launch(self, group: KernelGroup) -> Instance | None:
+        if group.longest is None:
+            return None
+        index, row = group.longest
+        gpu = next(gpu for gpu in self._window.gpus if gpu.index == index)
+        return self.instance(gpu, Reason.COMPUTE, Span(*gpu.timeline.ops.select("start_ns", "end_ns").row(row)), row)

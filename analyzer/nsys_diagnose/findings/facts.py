@@ -1,0 +1,50 @@
+"""The labelled facts of a finding. Each has its figures as numbers too, beside the words made from them."""
+
+from collections.abc import Mapping
+
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
+from nsys_diagnose.model.redaction import clipped
+from nsys_diagnose.model.result import Fact
+
+LISTED = 3  # names in one line of a breakdown
+MIN_LISTED_SHARE = 0.02  # of a breakdown's total
+SIGNIFICANT_DIGITS = 6  # more than any figure from a trace is good to
+
+
+def _rounded(number: float) -> float:
+    return int(number) if number == int(number) else float(f"{number:.{SIGNIFICANT_DIGITS}g}")
+
+
+def fact(label: str, value: str | None, **numbers: float | None) -> Fact | None:
+    """None where the trace gives no value. Each number has its unit in its name."""
+    known = {name: _rounded(number) for name, number in numbers.items() if number is not None}
+    return Fact(label=label, value=value, numbers=known) if value else None
+
+
+def amount(window: Window, time_ns: int) -> str:
+    """As in "135 ms a step (94% of the window)"."""
+    if (each_ns := window.per_step(time_ns)) is not None:
+        text = f"{units.duration(each_ns)} a step"
+    else:
+        text = units.duration(time_ns / len(window.gpus)) + (" on the average GPU" if len(window.gpus) > 1 else "")
+    return f"{text} ({units.percent(time_ns / window.total_ns)} of the window)"
+
+
+def time_fact(label: str, window: Window, time_ns: int, remark: str = "") -> Fact | None:
+    """None if the time is zero."""
+    value = amount(window, time_ns) + remark if time_ns else None
+    return fact(label, value, time_ns=time_ns, per_step_ns=window.per_step(time_ns), share=time_ns / window.total_ns)
+
+
+def breakdown(label: str, times_ns: Mapping[str, int], total_ns: int, quote: bool = False) -> Fact | None:
+    """As in "read 61%; open 20%"."""
+    ranked = sorted(times_ns.items(), key=lambda item: (-item[1], item[0]))[:LISTED]
+    shares = [
+        (clipped(name), min(time_ns / total_ns, 1))
+        for name, time_ns in ranked
+        if time_ns >= MIN_LISTED_SHARE * total_ns > 0
+    ]
+    marks = "\u201c\u201d" if quote else ("", "")
+    value = "; ".join(f"{marks[0]}{name}{marks[1]} {units.percent(share)}" for name, share in shares)
+    return Fact(label=label, value=value, shares={name: _rounded(share) for name, share in shares}) if shares else None

@@ -1,0 +1,31 @@
+"""The framework that the program uses, so that advice can be given in its terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import polars as pl
+
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.model import patterns
+
+PLAIN_CUDA = "CUDA"
+
+Advice = Mapping[str, tuple[str, ...]]
+"""Actions by framework. Plain CUDA's serve for a framework that has none of its own."""
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+
+    def actions(self, advice: Advice) -> tuple[str, ...]:
+        return advice.get(self.name, advice[PLAIN_CUDA])
+
+
+def detect_framework(timeline: Timeline, names: ProgramNames) -> Framework:
+    seen = pl.DataFrame({"name": [*names.short_names, *timeline.host.ranges["label"].unique()]}, {"name": pl.String})
+    matching = (
+        name for name, pattern in patterns.FRAMEWORK_NAMES.items() if patterns.named(seen, "name", pattern).height
+    )
+    return Framework(next(matching, PLAIN_CUDA))

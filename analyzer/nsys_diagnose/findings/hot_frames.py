@@ -1,0 +1,98 @@
+"""Name the code that ran while the GPU sat idle."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core.arrays import column
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model.redaction import Names
+from nsys_diagnose.model.result import HotFrame
+from nsys_diagnose.model.trace import Frame, Stack
+
+SAMPLED_STACKS = 400  # gives each share to within about 5 points
+MIN_STACKS = 5  # fewer samples are anecdote
+SHOWN_FRAMES = 5
+MIN_FRAME_SHARE = 0.03  # less is within the sampling error
+
+# Interpreters, the C library, the driver and the profiler: never the answer to "which of my code?".
+_SYSTEM = re.compile(
+    r"^(python[\d.]*$|libpython|libc[.-]|libm[.-]|ld[.-]|libpthread|libstdc|libgcc|libg?omp|libiomp|libdl|libffi"
+    r"|libcuda|libcupti|libnvidia|libToolsInjection|vmlinu|\[|ntdll|kernel(32|base)|nvcuda|ucrtbase|$)",
+    re.I,
+)
+_FRAMEWORK = re.compile(r"^(libtorch|libc10|libtensorflow|_pywrap|xla_|libjax|libcu|libnccl|libmpi|libmkl|_multiarray)")
+_PLUMBING = re.compile(r"^(0x|\[|_init$|thread_main|std::|c10::|pybind11::|at::(TensorIter|internal|_ops|parallel))|^$")
+
+
+def _telling_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code or, failing that, the innermost one that names an operation."""
+    if stack and stack[0].library is not None:
+        return next((frame for frame in stack if not frame.library), stack[0])
+    named = [
+        Frame(function_name(frame.function), frame.place, None) for frame in stack if not _SYSTEM.match(frame.place)
+    ]
+    named = [frame for frame in named if not _PLUMBING.match(frame.function)]
+    return next((frame for frame in named if not _FRAMEWORK.match(frame.place)), named[0] if named else None)
+
+
+def _hottest(names: Names, stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
+    counts = Counter(frame[:2] for stack in stacks if (frame := _telling_frame(stack)))
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:SHOWN_FRAMES]
+    return tuple(
+        HotFrame(
+            function=names.of("function", function),
+            place=names.of("file", place),
+            share=round(count / len(stacks), 3),
+            source=source,
+        )
+        for (function, place), count in ranked
+        if count >= MIN_FRAME_SHARE * len(stacks)
+    )
+
+
+def _spread(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.gather_every(max(-(-frame.height // SAMPLED_STACKS), 1))
+
+
+@dataclass(frozen=True)
+class HotFrames:
+    """Finds the code that a trace's stack samples and call chains point to."""
+
+    _timeline: Timeline
+    _names: Names
+
+    def during(self, host_time: Iterable[tuple[int, Spans]], helpers: bool = False) -> tuple[HotFrame, ...]:
+        """The hottest frames of each thread during its spans or, with `helpers`, of the threads that launch nothing."""
+        timeline, stacks = self._timeline, self._timeline.host.stacks
+        if timeline.python_samples.is_empty() and timeline.cpu_samples.is_empty():
+            return ()
+        host_time = list(host_time)
+        launchers = list(timeline.threads.group_leaders)
+        whose = "other threads' " if helpers else ""
+        for samples, fetch, source in (
+            (timeline.python_samples, stacks.python_stacks, f"{whose}Python samples"),
+            (timeline.cpu_samples, stacks.cpu_stacks, f"{whose}CPU samples"),
+        ):
+            inside = np.zeros(samples.height, dtype=np.bool_)
+            for thread, spans in host_time:
+                threads = column(samples, "thread")
+                wanted = ~np.isin(threads, launchers) if helpers else threads == thread
+                inside |= wanted & spans.contains(column(samples, "start_ns"))
+            if inside.sum() >= MIN_STACKS and (
+                frames := _hottest(self._names, fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
+            ):
+                return frames
+        return ()
+
+    def calling(self, calls: pl.DataFrame) -> tuple[HotFrame, ...]:
+        """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
+        chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
+        by_thread = [(on_thread["thread"][0], Spans.cover(on_thread)) for on_thread in calls.partition_by("thread")]
+        return _hottest(self._names, chains, "CUDA call chains") or self.during(by_thread)

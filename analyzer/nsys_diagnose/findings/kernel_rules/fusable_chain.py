@@ -1,0 +1,39 @@
+"""Pointwise kernels in a row each read and write the whole tensor."""
+
+from nsys_diagnose.analysis.compute import roofline
+from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.framework import PLAIN_CUDA
+from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
+from nsys_diagnose.model import families
+
+
+def _judge(group: KernelGroup) -> Headroom | None:
+    if group.gpu is None:
+        return None  # only a trace shows the order
+    limit = roofline.bound(group.profile) if group.profile else None
+    if group.family != families.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
+        return NO_HEADROOM
+    share = group.chained_ns / group.total_ns
+    return Headroom(
+        share, f"{units.percent(share)} of its time directly follows another pointwise kernel", {"chained_share": share}
+    )
+
+
+RULE = KernelRule(
+    id="fusable-chain",
+    name="Memory-bound chains",
+    title="Fuse chains of pointwise kernels",
+    seen="in chains of pointwise operations",
+    why="Each link of a chain moves its tensors through memory again. Fused, they move once, if one feeds the next.",
+    advice={
+        "PyTorch": (
+            "Wrap the module in `torch.compile`, which fuses such chains, or use the library's fused operation.",
+        ),
+        "JAX": ("Bring the operations under one `jax.jit`, so that XLA can fuse them.",),
+        "TensorFlow": ("Use `tf.function(jit_compile=True)`, so that XLA can fuse them.",),
+        PLAIN_CUDA: ("Merge the kernels, and keep intermediate values in registers.",),
+    },
+    confirm="A new trace should show fewer pointwise kernels, with less time in all.",
+    judge=_judge,
+)

@@ -1,0 +1,137 @@
+"""Every kernel rule, and how its losses become a finding."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.evidence import INSTANCES, Evidence
+from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.framework import Framework
+from nsys_diagnose.findings.kernel_rules import (
+    bank_conflicts,
+    fusable_chain,
+    low_occupancy,
+    no_tensor_cores,
+    quantisation,
+    register_spills,
+    slow_fp64,
+    small_grid,
+    uncoalesced_access,
+)
+from nsys_diagnose.findings.kernel_rules.base import Headroom, KernelRule
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, Detection, Draft, RuleOutcome
+from nsys_diagnose.findings.stages import Stages
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import Fix, FixKind, KernelSaving
+from nsys_diagnose.model.result import Check, Fact, Status
+
+KERNEL_RULES = (
+    fusable_chain.RULE,
+    no_tensor_cores.RULE,
+    small_grid.RULE,
+    quantisation.RULE,
+    low_occupancy.RULE,
+    slow_fp64.RULE,
+    uncoalesced_access.RULE,
+    bank_conflicts.RULE,
+    register_spills.RULE,
+)
+SHORTEST_KERNEL_NS = 3 * units.US  # no tuning makes a kernel shorter than starting and draining it
+MAX_UNJUDGED_SHARE = 0.5  # of the kernel time; with more that a rule cannot judge, it cannot say "clear"
+MAX_JUDGED_GROUPS = 2_000  # by time; shapes that vary freely make a group of nearly every launch
+
+
+def _losses(
+    rule: KernelRule, stages: Stages, kernels: Kernels, groups: list[KernelGroup]
+) -> tuple[list[tuple[KernelGroup, Headroom]], float]:
+    """The groups that lose time, worst first, and the time of those that the rule cannot judge."""
+    losses, unjudged_ns, judge = [], 0.0, stages.bind(rule.judge)
+    for group in groups:
+        if (loss := judge(group)) is None:
+            unjudged_ns += kernels.weight_ns(group)
+        elif loss.share:
+            mean_ns = kernels.weight_ns(group) / (group.count or sum(profile.launches for profile in group.profiles))
+            floor_ns = 0 if rule is fusable_chain.RULE else SHORTEST_KERNEL_NS  # a fused kernel is gone altogether
+            if (share := min(loss.share, 1 - floor_ns / mean_ns)) > 0:
+                losses.append((group, replace(loss, share=share)))
+    return sorted(losses, key=lambda item: -item[1].share * kernels.weight_ns(item[0])), unjudged_ns
+
+
+def _detection(
+    rule: KernelRule,
+    losses: list[tuple[KernelGroup, Headroom]],
+    window: Window,
+    kernels: Kernels,
+    names: ProgramNames,
+    framework: Framework,
+    evidence: Evidence,
+) -> Detection:
+    by_name: defaultdict[str, list[tuple[KernelGroup, Headroom]]] = defaultdict(list)
+    for group, loss in losses:
+        by_name[group.name].append((group, loss))
+    affected_ns = sum(kernels.weight_ns(group) for group, _ in losses)
+    lost_ns = sum(loss.share * kernels.weight_ns(group) for group, loss in losses)
+    counted_ns = sum(loss.share * kernels.weight_ns(group) for group, loss in losses if group.profiles)
+    # Kernels that overlap add up to more than the time for which any ran.
+    busy_ns = window.time_ns(Cause.COMPUTE) if kernels.traced else kernels.judged_ns
+    worst = list(by_name.values())[:INSTANCES]
+
+    def share_of(time_ns: float) -> float:
+        return min(time_ns, busy_ns) / kernels.judged_ns
+
+    def in_words(share: float) -> str:
+        return f"{units.percent(share)} of the {'window' if kernels.traced else 'profiled time'}"
+
+    def kernel_fact(shapes: list[tuple[KernelGroup, Headroom]]) -> Fact | None:
+        (main, loss), share = shapes[0], share_of(sum(kernels.weight_ns(group) for group, _ in shapes))
+        return fact(names.kernel(main.name), f"{in_words(share)}; {loss.note}", share=share, **loss.numbers)
+
+    savings = tuple(KernelSaving(group.name, *group.packed, loss.share) for group, loss in losses)
+    draft = Draft(
+        title=rule.title,
+        seen=f"{in_words(share_of(affected_ns))} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
+        why=rule.why,
+        confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
+        facts=tuple(map(kernel_fact, worst)),
+        actions=framework.actions(rule.advice),
+        confirm=rule.confirm,
+        fixes=(Fix(FixKind.KERNELS, savings=savings),),
+        assumption="the change wins half of these kernels' headroom" if kernels.traced else "all the headroom is won",
+    )
+    launches = filter(None, (evidence.longest_launch(shapes[0][0]) for shapes in worst))
+    instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
+    return Detection(rule.id, Cause.COMPUTE, min(round(lost_ns), busy_ns), draft, instances)
+
+
+def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[KernelGroup]) -> RuleOutcome:
+    def ended(status: Status, reason: str, flag: str | None = None) -> Check:
+        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
+
+    losses, unjudged_ns = _losses(rule, stages, kernels, judged)
+    detection = stages.bind(_detection)(rule, losses) if losses else None
+    share = detection.cost_ns / kernels.judged_ns if detection else 0
+    cost = f"At most {units.percent(share)} of the time." if share else "None seen."
+    if share >= MIN_FINDING_SHARE:
+        return RuleOutcome(ended("found", cost), detection)
+    if kernels.mostly_opaque_graphs:
+        return RuleOutcome(
+            ended("not_checkable", "The kernels inside CUDA graphs were not recorded.", "--cuda-graph-trace=node")
+        )
+    if not judged or unjudged_ns > MAX_UNJUDGED_SHARE * sum(map(kernels.weight_ns, judged)):
+        needs = (
+            "a trace" if rule is fusable_chain.RULE and not kernels.traced else "Nsight Compute's counters (--set full)"
+        )
+        return RuleOutcome(ended("not_checkable", f"It needs {needs}."))
+    return RuleOutcome(ended("clear", cost))
+
+
+def run_kernel_rules(stages: Stages, kernels: Kernels) -> list[RuleOutcome]:
+    judged = [
+        group for group in kernels.groups if kernels.weight_ns(group) and group.family not in ("graph", "collective")
+    ]
+    judged = sorted(judged, key=lambda group: -kernels.weight_ns(group))[:MAX_JUDGED_GROUPS]
+    return [_run(rule, stages, kernels, judged) for rule in KERNEL_RULES]

@@ -1,0 +1,96 @@
+"""What a rule is, and what it hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.result import Check, Confidence, Fact, HotFrame, Instance
+from nsys_diagnose.model.trace import THREADS_PER_PID
+
+MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
+MOSTLY = 0.5  # where a cost has two explanations, a finding gives that of the larger part
+SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    """A finding before its gain is predicted and its instances are looked up."""
+
+    title: str
+    seen: str
+    why: str
+    actions: tuple[str, ...]
+    """Code goes in backticks. Names from the trace never go here, since they must stay plain text."""
+    confirm: str
+    confidence: Confidence = "measured"
+    facts: tuple[Fact | None, ...] = ()
+    """None stands for a fact that this trace does not show."""
+    frames: tuple[HotFrame, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    removable: float = 1.0
+    """With no `fixes`, the share of the cost that the change could take away."""
+    assumption: str | None = None
+    """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
+
+
+@dataclass(frozen=True)
+class Detection:
+    """A draft with its cost and its worst instances, ready to be ranked."""
+
+    id: str
+    cause: Cause
+    cost_ns: int
+    draft: Draft
+    instances: tuple[Instance, ...]
+
+
+class RuleOutcome(NamedTuple):
+    """How one rule ended, and what it found."""
+
+    check: Check
+    detection: Detection | None = None
+
+
+@dataclass(frozen=True)
+class NotCheckable:
+    """Why a rule cannot say that all is well, and the `nsys profile` flag that would let it."""
+
+    reason: str
+    flag: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Each function asks for the stage results that it needs, by the types of its parameters: see `Stages`."""
+
+    id: str
+    name: str
+    cause: Cause
+    draft: Callable[..., Draft]
+    """Called when the cause takes at least MIN_FINDING_SHARE of the window, or holds up one rank."""
+    not_checkable: Callable[..., NotCheckable | None] = lambda: None
+    """Called otherwise."""
+    remark: Callable[..., str | None] = lambda: None
+    """For a clear result: what looks like this problem in the trace, and is not."""
+    inside_kernels_ns: Callable[..., int] = lambda: 0
+    """A further cost, which the ledger counts as compute."""
+
+
+def needs_calls(timeline: Timeline) -> NotCheckable | None:
+    return NotCheckable("The trace has no CUDA API calls.", "--trace=cuda") if timeline.host.calls.is_empty() else None
+
+
+def may_hide_mpi(window: Window, timeline: Timeline) -> bool:
+    """Whether several processes stop for the host often, with no record of how they talk to each other."""
+    processes = {thread // THREADS_PER_PID for thread in timeline.threads.group_leaders}
+    suspect = window.share(Cause.HOST_CODE) + window.share(Cause.SYNC) >= SUSPECT_HOST_SHARE
+    return (
+        len(processes) > 1
+        and timeline.host.mpi_calls.is_empty()
+        and suspect
+        and not window.time_ns(Cause.COMMUNICATION)
+    )

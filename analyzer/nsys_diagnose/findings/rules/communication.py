@@ -1,0 +1,132 @@
+"""Collectives, peer copies and MPI calls that no compute hides."""
+
+from dataclasses import replace
+
+from nsys_diagnose.analysis.compute.transfers import DURATION_NS
+from nsys_diagnose.analysis.ranks.collectives import Collectives, waiting_spans
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.evidence import Evidence
+from nsys_diagnose.findings.facts import amount, breakdown, fact, time_fact
+from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, may_hide_mpi
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.trace import OpKind
+
+ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
+
+_OVERLAP = {
+    "PyTorch": ("Start the collective with `async_op=True`, do independent work, and only then call `wait()`.",),
+    "JAX": ("Turn on XLA's latency-hiding scheduler, and shard so that fewer collectives lie on the critical path.",),
+    PLAIN_CUDA: (
+        "Compute the boundary first, exchange it on a second stream (or with `MPI_Isend` and `MPI_Irecv`), and "
+        "compute the interior meanwhile.",
+    ),
+}
+_GRADIENTS = (
+    "For gradients, let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), and use "
+    "`no_sync()` on all but the last micro-batch.",
+)
+_SHRINK = (
+    "Check that ranks arrive together: a collective's time includes waiting for the slowest.",
+    "Send less, and less often: lower precision, larger messages, more work on each GPU between exchanges.",
+)
+
+
+def _waiting_ns(window: Window, collectives: Collectives) -> int:
+    """Exposed time in collectives before the last rank had arrived."""
+    exposed = (
+        gpu.pieces(Reason.COLLECTIVE) & waiting_spans(collectives.ops.filter(gpu=gpu.index)) for gpu in window.gpus
+    )
+    return sum(spans.total_ns for spans in exposed)
+
+
+def _for_late_ranks(window: Window, draft: Draft, waiting_ns: int) -> Draft:
+    """Faster links do nothing for time spent waiting. Where another finding is the cause, the gain is that one's."""
+    idle_ns = max(
+        window.time_ns(cause) for cause in (Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER)
+    )
+    elsewhere = idle_ns * (len(window.gpus) - 1) >= MOSTLY * waiting_ns
+    return replace(
+        draft,
+        title="Make the ranks arrive together",
+        facts=(
+            time_fact("Waiting for the last rank", window, waiting_ns),
+            fact(
+                "Speed-up",
+                "none of its own: it is in that of the finding that makes a rank late" if elsewhere else None,
+            ),
+            *draft.facts,
+        ),
+        actions=("Mend what holds up the late rank (see Across ranks), or share the work out more evenly.",),
+        fixes=(),
+        removable=waiting_ns / window.time_ns(Cause.COMMUNICATION),
+        assumption=None if elsewhere else "no rank waits for another",
+    )
+
+
+def _draft(
+    window: Window,
+    timeline: Timeline,
+    collectives: Collectives,
+    evidence: Evidence,
+    names: ProgramNames,
+    framework: Framework,
+) -> Draft:
+    draft, waiting_ns = _transfer_draft(window, timeline, evidence, names, framework), _waiting_ns(window, collectives)
+    return (
+        _for_late_ranks(window, draft, waiting_ns)
+        if waiting_ns > MOSTLY * window.time_ns(Cause.COMMUNICATION)
+        else draft
+    )
+
+
+def _transfer_draft(
+    window: Window, timeline: Timeline, evidence: Evidence, names: ProgramNames, framework: Framework
+) -> Draft:
+    cost_ns, ops = window.time_ns(Cause.COMMUNICATION), window.ops(OpKind.COLLECTIVE, OpKind.PEER)
+    times_ns = {
+        names.kernel(name): time_ns for name, time_ns in ops.group_by("name").agg(DURATION_NS.sum()).iter_rows()
+    }
+    total_ns, host_ns = sum(times_ns.values()), window.time_ns(Reason.HOST_COLLECTIVE)
+    hidden = 1 - min(window.time_ns(Reason.COLLECTIVE) / total_ns, 1) if total_ns else None
+    overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
+    reducing = 2 * sum(time_ns for name, time_ns in times_ns.items() if "AllReduce" in name) > total_ns
+    hiding = (_GRADIENTS if reducing and framework.name == "PyTorch" else ()) + framework.actions(_OVERLAP)
+    return Draft(
+        title="Overlap communication with compute" if overlap else "Spend less time communicating",
+        seen=f"Communication held up the GPU for {amount(window, cost_ns)}.",
+        why=(
+            "A collective or peer copy ran, or the launching thread was in a communication call, with no compute "
+            "beside it. This includes time spent waiting for slower ranks."
+        ),
+        facts=(
+            breakdown("On the GPU", times_ns, total_ns),
+            fact(
+                "Hidden behind compute",
+                None if hidden is None else f"{units.percent(hidden)} of the time on the GPU",
+                share=hidden,
+            ),
+            time_fact("On the host", window, host_ns),
+            evidence.by_event("MPI calls", timeline.host.mpi_calls, Reason.HOST_COLLECTIVE),
+            evidence.by_range("NVTX ranges", Reason.HOST_COLLECTIVE),
+        ),
+        actions=hiding + _SHRINK[:1] if overlap else _SHRINK,
+        confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
+        fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else Fix(FixKind.COMM, factor=2),),
+        assumption="communication runs beside other work" if overlap else "communication takes half the time",
+    )
+
+
+def _not_checkable(window: Window, timeline: Timeline) -> NotCheckable | None:
+    if may_hide_mpi(window, timeline):
+        return NotCheckable(
+            "Several processes run, and some of their host time could be untraced MPI.", "--trace=cuda,mpi"
+        )
+    return None
+
+
+RULE = Rule("communication", "Exposed communication", Cause.COMMUNICATION, _draft, _not_checkable)

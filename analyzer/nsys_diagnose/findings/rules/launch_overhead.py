@@ -1,0 +1,141 @@
+"""Kernels finish faster than the host can launch them."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.idle.host import MAX_DISPATCH_NS
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_CALL
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import Ints, among, column
+from nsys_diagnose.findings.evidence import Evidence
+from nsys_diagnose.findings.facts import amount, fact
+from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.hot_frames import HotFrames
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, needs_calls
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.result import Fact
+from nsys_diagnose.model.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
+
+BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
+
+_CAPTURE = {
+    "PyTorch": (
+        'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
+        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
+        "Launch fewer kernels: `scaled_dot_product_attention` for attention; to train, a `fused=True` optimizer.",
+    ),
+    "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
+    "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
+    PLAIN_CUDA: (
+        "Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",
+        "Fuse neighbouring small kernels, or give each launch more work.",
+    ),
+}
+_FUSE = (
+    "Fuse neighbouring small kernels, so that fewer starts are paid for.",
+    "Put several iterations into one graph, and read results back less often.",
+)
+
+
+def _launches(window: Window, timeline: Timeline) -> tuple[Ints, Ints, list[Ints]]:
+    """Each kernel's duration; the time between closely spaced launches; and each GPU's launch calls."""
+    durations, spacings, launches = [], [], []
+    for gpu in window.gpus:
+        ops = gpu.ops
+        kernel = among(column(ops, "kind"), KERNEL_KINDS)
+        durations.append((column(ops, "end_ns") - column(ops, "start_ns"))[kernel])
+        launched = np.zeros(timeline.host.calls.height + 1, dtype=np.bool_)
+        launched[column(ops, "call")[kernel]] = True
+        launches.append(np.flatnonzero(launched[:NO_CALL]))
+        spacing_ns = np.diff(column(timeline.host.calls, "start_ns")[launches[-1]])
+        spacings.append(spacing_ns[spacing_ns <= MAX_DISPATCH_NS])
+    return np.concatenate(durations), np.concatenate(spacings), launches
+
+
+def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
+    """A graph cannot hold a blocking call or an allocation, so those end a run."""
+    label = "Runs a graph could capture"
+    calls = timeline.host.calls
+    if len(launches) < 2:
+        return None
+    stops = np.flatnonzero(timeline.blocking | among(column(calls, "kind"), (CallKind.ALLOCATE, CallKind.FREE)))
+    thread = column(calls, "thread")
+    stops = stops[thread[stops] // THREADS_PER_PID == thread[launches[0]] // THREADS_PER_PID]
+    runs = np.diff(np.searchsorted(launches, np.concatenate([[0], stops, [calls.height]])))
+    if runs.max() == len(launches):
+        return fact(label, "no blocking call or allocation interrupts the launches", longest_run_launches=len(launches))
+    lengths, counts = np.unique(runs[runs > 0], return_counts=True)
+    longest = [
+        f"{length:,} ({units.count(count, 'time')})" for length, count in zip(lengths[::-1], counts[::-1], strict=True)
+    ]
+    return fact(label, f"launches between blocking calls: {', '.join(longest[:3])}", longest_run_launches=runs.max())
+
+
+def _larger_batch(window: Window) -> Fact | None:
+    if window.time_ns(Cause.DATA_STALL) > window.time_ns(Cause.LAUNCH_OVERHEAD):
+        return fact("A larger batch", "would not help: the loader is the limit, and its work grows with the batch")
+    growth = 1 + window.time_ns(Cause.LAUNCH_OVERHEAD) / max(window.time_ns(Cause.COMPUTE), 1)
+    if growth < BATCH_HEADROOM:
+        return fact("A larger batch", "would help little: the overhead is small beside the kernels")
+    return fact(
+        "A larger batch",
+        f"would help: the overhead is paid by the launch, and is {units.factor(growth - 1)} the kernels' time",
+        overhead_ratio=growth - 1,
+    )
+
+
+def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFrames, framework: Framework) -> Draft:
+    cost_ns = window.time_ns(Cause.LAUNCH_OVERHEAD)
+    durations_ns, spacings_ns, launches = _launches(window, timeline)
+    in_graphs = sum(map(len, launches)) < MOSTLY * len(durations_ns) or not len(durations_ns)
+    host_late = window.time_ns(Reason.DISPATCH) >= MOSTLY * cost_ns
+    each = window.per_step(len(durations_ns))
+    median_ns, pace = float(np.median(durations_ns)) if len(durations_ns) else None, None
+    if len(spacings_ns) and not in_graphs:
+        spacing_ns = float(spacings_ns.mean())
+        shorter = float((durations_ns < spacing_ns).mean())
+        value = f"one launch every {units.duration(spacing_ns)}; "
+        value += f"{units.percent(shorter)} of the kernels are shorter than that"
+        pace = fact("Host's pace", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
+    return Draft(
+        title="Launch fewer, larger pieces of work" if in_graphs else "Capture the launches in a CUDA graph",
+        seen=f"The GPU sat between short operations for {amount(window, cost_ns)}.",
+        why=(
+            "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
+            "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
+            if host_late
+            else "The work was already queued. Each operation takes microseconds to start, and there are many."
+        ),
+        facts=(
+            fact(
+                "Kernels",
+                f"{each:,.0f} a step" if each is not None else f"{len(durations_ns):,}",
+                kernel_count=len(durations_ns),
+                kernels_per_step=each,
+            ),
+            fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
+            pace,
+            None if in_graphs else _capturable_runs(timeline, launches[0]),
+            evidence.by_range("NVTX ranges", Reason.DISPATCH) if host_late else None,
+            _larger_batch(window),
+        ),
+        frames=code.during(evidence.idle_by_thread([Reason.DISPATCH])) if host_late else (),
+        actions=_FUSE if in_graphs else framework.actions(_CAPTURE),
+        confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
+        fixes=() if in_graphs else (Fix(FixKind.GRAPH),),
+        assumption="no time passes between operations"
+        if in_graphs
+        else "each run of launches becomes one graph launch",
+    )
+
+
+def _not_checkable(window: Window, timeline: Timeline) -> NotCheckable | None:
+    if any(gpu.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for gpu in window.gpus):
+        return NotCheckable("Gaps inside CUDA graphs were not recorded.", "--cuda-graph-trace=node")
+    return needs_calls(timeline)
+
+
+RULE = Rule("launch-overhead", "Launch overhead", Cause.LAUNCH_OVERHEAD, _draft, _not_checkable)

@@ -1,0 +1,201 @@
+"""The table of kernels, the roofline, and the Nsight Compute command that would fill their gaps."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from nsys_diagnose.analysis.compute import roofline
+from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.compute.occupancy import limiters
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.model import families
+from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model.profile import Profile
+from nsys_diagnose.model.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
+
+MAX_POINTS = 150  # on the roofline; more would hide each other
+WORTH_PROFILING_SHARE = 0.8  # of the kernel time; ncu is slow, so only the kernels that make this up are named
+MAX_PROFILED_NAMES = 10  # with the next, keeps the command short enough to read and paste
+MAX_FUNCTION_CHARS = 200
+LISTED_MISMATCHES = 3  # a warning stays one sentence
+EXPORT_COMMAND = (
+    "LC_ALL=C ncu --import prof.ncu-rep --csv --page raw --print-units base --rename-kernels off > prof.csv"
+)
+
+
+_MISMATCHES = {
+    "gpu": "profiled on {profiled} but traced on {traced}",
+    "capability": "profiled on compute capability {profiled} but traced on {traced}",
+    "grid": "profiled with grid {profiled} but traced with {traced}",
+    "block": "profiled with block {profiled} but traced with {traced}",
+    "ambiguous_name": "its shortened name fits several kernels; export with --rename-kernels off",
+    "ambiguous_grid": "the report gives no grid, and the trace has several; add --section LaunchStats",
+    "absent": "not in the trace",
+}
+
+
+def _significant(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.5g}")
+
+
+def _sum(values: Iterable[tuple[float | None, int]]) -> int | None:
+    """Null unless every launch has the value: a partial sum would pass for a whole one."""
+    listed = list(values)
+    return (
+        None
+        if any(value is None for value, _ in listed)
+        else round(sum((value or 0) * count for value, count in listed))
+    )
+
+
+def _counters(profiles: list[Profile], main: Profile) -> Counters:
+    flops: Counter[str] = Counter()
+    for profile in profiles:
+        flops.update({key: round(count * profile.launches) for key, count in profile.flops.items()})
+    limit = roofline.bound(main)
+    return Counters(
+        launches=sum(profile.launches for profile in profiles),
+        duration_ns=_sum((profile.duration_ns, profile.launches) for profile in profiles),
+        dram_bytes=_sum((profile.moved_bytes.get("dram"), profile.launches) for profile in profiles),
+        flops=dict(flops),
+        flops_estimated=tuple(sorted({key for profile in profiles for key in profile.flops_estimated})),
+        bound=limit.by if limit else None,
+        bound_share=_significant(limit.share) if limit else None,
+        achieved_occupancy=_significant(main.achieved_occupancy),
+    )
+
+
+def kernel_table(kernels: Kernels, names: ProgramNames) -> tuple[Kernel, ...]:
+    by_name: defaultdict[tuple[str, bool], list[KernelGroup]] = defaultdict(list)
+    for group in sorted(kernels.groups, key=lambda group: (-group.total_ns, -group.profiled_ns)):
+        if group.count or group.profiles:
+            by_name[group.name, group.gpu is None].append(group)
+    all_ns = max(sum(map(kernels.weight_ns, kernels.groups)), 1)
+    rows = []
+    for (name, _), groups in by_name.items():
+        main, profiled = groups[0], next((group.profile for group in groups if group.profiles), None)
+        rows.append(
+            Kernel(
+                name=names.kernel(name) if names.redact else name,
+                short_name=names.kernel(name),
+                count=sum(group.count for group in groups),
+                total_ns=sum(group.total_ns for group in groups),
+                share=round(sum(map(kernels.weight_ns, groups)) / all_ns, 6),
+                family=main.family,
+                sm_fill=_significant(main.sm_fill),
+                occupancy=_significant(main.occupancy),
+                occupancy_limiters=limiters(main.block_limits, main.occupancy),
+                tensor_cores=roofline.on_tensor_cores(profiled) if profiled else families.uses_tensor_cores(name),
+                counters=_counters([profile for group in groups for profile in group.profiles], profiled)
+                if profiled
+                else None,
+            )
+        )
+    return tuple(sorted(rows, key=lambda kernel: (-kernel.total_ns, -kernel.share, kernel.name)))
+
+
+def _point(names: ProgramNames, group: KernelGroup, profile: Profile) -> RooflinePoint:
+    key, limit = roofline.main_precision(profile), roofline.bound(profile)
+    flops = profile.flops[key] if key and profile.duration_ns else None
+    intensity = {level: flops / moved for level, moved in profile.moved_bytes.items() if flops and moved}
+    rate = flops / profile.duration_ns * units.SECOND if flops and profile.duration_ns else None
+    roofs = [
+        ratio * profile.peak_bytes_per_s[level]
+        for level, ratio in intensity.items()
+        if level in profile.peak_bytes_per_s
+    ]
+    roof = min([profile.peak_flops[key], *roofs]) if key in profile.peak_flops and key else None
+    return RooflinePoint(
+        kernel=names.kernel(group.name),
+        blocks=group.blocks,
+        time_ns=group.total_ns or round(group.profiled_ns),
+        traced=bool(group.total_ns),
+        precision=key,
+        estimated=key in profile.flops_estimated,
+        flops_per_s=_significant(rate),
+        flops_per_byte={level: _significant(ratio) or 0 for level, ratio in intensity.items()},
+        roof_share=_significant(rate / roof) if rate and roof else None,
+        compute_share=_significant(profile.speed_of_light.get("compute")),
+        memory_share=_significant(profile.speed_of_light.get("memory")),
+        bound=limit.by if limit else None,
+        bound_share=_significant(limit.share) if limit else None,
+    )
+
+
+def _main_first(kernels: Kernels) -> list[tuple[KernelGroup, Profile]]:
+    profiled = [(group, profile) for group in kernels.groups if (profile := group.profile)]
+    return sorted(profiled, key=lambda item: (-item[0].total_ns, -item[0].profiled_ns, item[0].name))
+
+
+def roofline_of(kernels: Kernels, names: ProgramNames) -> Roofline | None:
+    profiled = _main_first(kernels)
+    points = [(profile, _point(names, group, profile)) for group, profile in profiled]
+    points = [(profile, point) for profile, point in points if point.flops_per_s or point.bound or point.compute_share]
+    if not points:
+        return None
+    main = next((profile for profile, point in points if point.flops_per_s), points[0][0])
+    # Roofs belong to one GPU, so the profiles of another cannot share the chart.
+    same = [
+        point
+        for candidate, point in points
+        if (candidate.capability, candidate.sm_count) == (main.capability, main.sm_count) or not candidate.sm_count
+    ]
+    used = {point.precision for point in same} | {"fp64", "fp32", "tensor_fp16"}
+    if "tensor_bf16" in used and not any(point.precision == "tensor_fp16" for point in same):
+        used.remove("tensor_fp16")
+    return Roofline(
+        gpu=main.gpu_name,
+        clock_hz=round(main.clock_hz) if main.clock_hz else None,
+        peak_flops_per_s={key: _significant(peak) or 0 for key, peak in sorted(main.peak_flops.items()) if key in used},
+        peak_bytes_per_s={level: _significant(peak) or 0 for level, peak in main.peak_bytes_per_s.items()},
+        points=tuple(same[:MAX_POINTS]),
+        point_count=len(points),
+    )
+
+
+def _ncu_command(kernels: Kernels, names: ProgramNames) -> str | None:
+    times_ns: Counter[str] = Counter()
+    covered_ns = 0
+    for group in kernels.groups:
+        if group.family not in ("graph", "collective"):  # replaying a collective alone would hang
+            covered_ns += group.total_ns if group.profiles else 0
+            times_ns[function_name(group.name).rsplit("::", 1)[-1]] += 0 if group.profiles else group.total_ns
+    wanted_ns, wanted = WORTH_PROFILING_SHARE * (times_ns.total() + covered_ns) - covered_ns, []
+    for name, time_ns in sorted(times_ns.items(), key=lambda item: (-item[1], item[0]))[:MAX_PROFILED_NAMES]:
+        if wanted_ns > 0 and time_ns:
+            wanted.append(re.escape(name[:MAX_FUNCTION_CHARS]) + ("$" if len(name) <= MAX_FUNCTION_CHARS else ""))
+            wanted_ns -= time_ns
+    selector = "KERNELS" if names.redact else shlex.quote(f"regex:^({'|'.join(wanted)})")
+    run = (
+        f"ncu --set full --kernel-name {selector} --filter-mode per-launch-config --launch-count 2 -f -o prof APP ARGS"
+    )
+    return run if wanted else None
+
+
+def coverage(kernels: Kernels, names: ProgramNames) -> CounterCoverage:
+    groups = kernels.groups
+    all_ns = sum(group.total_ns for group in groups)
+    command = _ncu_command(kernels, names)
+    without_flops = any(group.profiles for group in groups) and not any(
+        profile.flops for _, profile in _main_first(kernels)
+    )
+    return CounterCoverage(
+        share=round(sum(group.total_ns for group in groups if group.profiles) / all_ns, 4) if all_ns else None,
+        profile_command=command,
+        export_command=EXPORT_COMMAND if command or without_flops else None,
+    )
+
+
+def mismatch_warnings(timeline: Timeline, kernels: Kernels, names: ProgramNames) -> tuple[DataWarning, ...]:
+    reasons = kernels.unjoined
+    if not reasons or not timeline.gpus:
+        return ()
+    shown = list(reasons.items())[:LISTED_MISMATCHES]
+    listed = "; ".join(f"{names.kernel(name)}: {_MISMATCHES[why.kind].format(**why._asdict())}" for name, why in shown)
+    more = f"; and {len(reasons) - LISTED_MISMATCHES:,} more" if len(reasons) > LISTED_MISMATCHES else ""
+    message = f"Profiles of {units.count(len(reasons), 'kernel')} were not joined to the trace ({listed}{more})."
+    return (DataWarning(code="ncu_mismatch", message=message),)

@@ -1,0 +1,120 @@
+"""The measured rows of the utilisation table, from "the job had a GPU" down to "its units did arithmetic"."""
+
+from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.compute.utilisation import (
+    counted_flop_share,
+    in_use_share,
+    kernel_active,
+    over_wall_time,
+    sampled_means,
+)
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
+from nsys_diagnose.model.result import Rung
+from nsys_diagnose.model.trace import CaptureInfo
+
+POOR_SM_ACTIVITY, NECESSARY_SM_ACTIVITY, TOP_DRAM_ACTIVITY = 0.5, 0.8, 0.8  # DCGM's guides
+
+_SAMPLE = "capture with --gpu-metrics-devices=all"
+_PROFILE = "give an ncu file that covers half the kernel time"
+_SAMPLED_RUNGS = (
+    ("sm_active", "SM activity", "SMs that have a warp, over wall time."),
+    ("occupancy", "Occupancy", "Warps resident, of those that fit."),
+    ("tensor_active", "Tensor activity", "Cycles in which the tensor pipe works."),
+    ("dram_active", "DRAM activity", "Cycles in which DRAM moves data."),
+)
+
+
+def rung(
+    key: str, name: str, definition: str, value: float | None, source: str, missing: str, reading: str | None = None
+) -> Rung:
+    known = value is not None
+    return Rung(
+        id=key,
+        name=name,
+        definition=definition,
+        value=None if value is None else round(value, 6),
+        source=source if known else None,
+        reading=reading if known else None,
+        how_to_get=None if known else missing,
+    )
+
+
+def _sm_reading(activity: float) -> str:
+    if activity < POOR_SM_ACTIVITY:
+        return "Poor: under 50%."
+    if activity < NECESSARY_SM_ACTIVITY:
+        return "Under the 80% that effective use needs."
+    return "Over 80%, which is necessary but not sufficient."
+
+
+def _sampled_rungs(sampled: dict[str, float]) -> list[Rung]:
+    readings = {"sm_active": _sm_reading(sampled.get("sm_active", 0))}
+    if dram := sampled.get("dram_active"):
+        readings["dram_active"] = f"{units.percent(dram / TOP_DRAM_ACTIVITY)} of the practical top, which is 80%."
+    return [
+        rung(key, name, definition, sampled.get(key), "GPU metrics", _SAMPLE, readings.get(key))
+        for key, name, definition in _SAMPLED_RUNGS
+    ]
+
+
+def _flop_share(window: Window, kernels: Kernels, sampled: dict[str, float]) -> tuple[float | None, str]:
+    if (counted := counted_flop_share(window, kernels)) is not None:
+        return counted, "ncu's FLOP counts over the trace's time"
+    return sampled.get("flops"), "GPU metrics: tensor activity times clock over peak clock"
+
+
+def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> list[Rung]:
+    groups, sampled = kernels.groups, sampled_means(window)
+    fill = over_wall_time(window, [(group.total_ns, group.sm_fill) for group in groups])
+
+    def speed_of_light(key: str) -> Rung:
+        shares = [
+            (group.total_ns, group.profile.speed_of_light.get(key) if group.profile else None) for group in groups
+        ]
+        definition = f"The busiest {key} unit's share of its peak, over wall time."
+        return rung(
+            f"{key}_sol",
+            f"{key.capitalize()} Speed of Light",
+            definition,
+            over_wall_time(window, shares),
+            "ncu",
+            _PROFILE,
+        )
+
+    return [
+        rung(
+            "in_use",
+            "GPU in use",
+            "Of the capture, from the first GPU operation to the last.",
+            in_use_share(window, capture),
+            "the trace",
+            "use an export that gives the capture's length",
+        ),
+        rung(
+            "kernel_active",
+            "Kernel active",
+            "Of the window, some kernel runs. nvidia-smi shows this.",
+            kernel_active(window),
+            "the trace",
+            "",
+        ),
+        rung(
+            "sm_fill",
+            "SM fill",
+            "SMs that get a block, over wall time.",
+            fill,
+            "an estimate from grid sizes",
+            "trace graphs by node, in an export that has the GPU's properties",
+        ),
+        *_sampled_rungs(sampled),
+        speed_of_light("compute"),
+        speed_of_light("memory"),
+        rung(
+            "flops",
+            "FLOP utilisation",
+            "FLOPs executed, of the peak at full clock.",
+            *_flop_share(window, kernels, sampled),
+            f"{_PROFILE}, or {_SAMPLE}",
+        ),
+    ]

@@ -1,0 +1,73 @@
+"""Across the GPUs of one job: who waits for whom, and why."""
+
+import numpy as np
+
+from nsys_diagnose.analysis.idle.host import HostActivity
+from nsys_diagnose.analysis.ranks.alignment import Shift
+from nsys_diagnose.analysis.ranks.collectives import Collectives
+from nsys_diagnose.analysis.ranks.waiting import find_straggler, rank_times
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.rules.base import MOSTLY
+from nsys_diagnose.model.causes import CAUSES, Cause
+from nsys_diagnose.model.result import Rank, Ranks, Straggler
+from nsys_diagnose.model.trace import Gpu
+
+
+def _label(gpu: Gpu) -> str:
+    return gpu.key.replace("gpu", "GPU ") if gpu.rank is None else f"rank {gpu.rank}"
+
+
+def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> str:
+    labels = {gpu.device.key: _label(gpu.device) for gpu in window.gpus}
+    matched_ns = sum(row.waiting_ns + row.transfer_ns for row in rows)
+    if not matched_ns:
+        return "No collective kernels were matched across GPUs, so waiting cannot be told from transfer."
+    waiting = sum(row.waiting_ns for row in rows) / matched_ns
+    if straggler is None:
+        return f"{units.percent(waiting)} of the time in collectives is waiting, and no one rank is the cause."
+    worst = max(rows, key=lambda row: row.waiting_ns)
+    share = worst.waiting_ns / (worst.waiting_ns + worst.transfer_ns)
+    why = {
+        Cause.COMPUTE.value: "held up by more compute than the others",
+        Cause.UNEXPLAINED.value: "for a reason that its capture does not show",
+    }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
+    late, waiter = (labels[key][0].upper() + labels[key][1:] for key in (straggler.device, worst.device))
+    verb = "mostly waits" if share > MOSTLY else "waits most"
+    return (
+        f"{late} comes late, {why}. {waiter} {verb}: "
+        f"{units.duration(worst.waiting_ns)} of its {units.duration(worst.collective_ns)} in collectives."
+    )
+
+
+def _alignment(shifts: list[Shift]) -> str:
+    if not shifts:
+        return "One capture recorded all the GPUs, so they need no aligning."
+    matched = [shift for shift in shifts if shift.matched]
+    if len(matched) < 2:
+        return "The files are aligned by capture start alone, which is as exact as the nodes' clocks."
+    count, spread_ns = min(shift.matched for shift in matched), max(shift.spread_ns for shift in matched)
+    fit = f"whose ends then agree to within {units.duration(spread_ns)}" if count > 1 else "too few to check the fit"
+    rest = f" {len(shifts) - len(matched)} files have only their capture start." if len(matched) < len(shifts) else ""
+    return f"The files are aligned by capture start and {units.count(count, 'matching collective')}, {fit}.{rest}"
+
+
+def rank_table(
+    window: Window, collectives: Collectives, timeline: Timeline, activity: HostActivity, shifts: list[Shift]
+) -> Ranks | None:
+    if len(window.gpus) < 2:
+        return None
+    rows = [rank_times(gpu, collectives) for gpu in window.gpus]
+    straggler = find_straggler(window, rows, collectives, timeline.host.calls, activity)
+    collective_ns = sum(row.collective_ns for row in rows)
+    shares = np.array([row.compute_ns / max(gpu.span.length_ns, 1) for row, gpu in zip(rows, window.gpus, strict=True)])
+    return Ranks(
+        summary=_summary(window, rows, straggler),
+        alignment=_alignment(shifts),
+        straggler=straggler,
+        imbalance=round(float(shares.max() / shares.mean() - 1), 4) if shares.any() else None,
+        hidden_share=round(sum(row.hidden_ns for row in rows) / collective_ns, 4) if collective_ns else None,
+        bubble_share=round(sum(row.bubble_ns for row in rows) / max(window.total_ns, 1), 4),
+        rows=tuple(rows),
+    )

@@ -1,0 +1,136 @@
+"""The utilisation table: its measured rows, MFU and MBU from what the user knows, what is attainable, and cost."""
+
+from collections import Counter
+from dataclasses import replace
+
+from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.compute.peaks import datasheet
+from nsys_diagnose.analysis.replay.predict import Replay
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.kernel_rules import no_tensor_cores
+from nsys_diagnose.findings.ranking import Gains
+from nsys_diagnose.findings.sections.ladder import measured_rungs, rung
+from nsys_diagnose.model import families
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.job import PRECISIONS, Job
+from nsys_diagnose.model.result import Cost, DataWarning, Rung, Utilisation
+from nsys_diagnose.model.trace import CaptureInfo
+
+TRAINING_FLOPS, RECOMPUTING_FLOPS, INFERENCE_FLOPS = 6, 8, 2  # for each parameter and token
+HEALTHY_MFU, GOOD_MBU = 0.35, 0.6
+MAX_DISAGREEMENT = 1.5  # between model FLOPs and counted ones; attention and padding explain less than this
+# The work behind these stays the same when kernels get faster; the time behind the others does not.
+_WORK_RUNGS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
+_TIME_RUNGS = ("kernel_active", "sm_fill", "sm_active", "occupancy", "dram_active", "compute_sol", "memory_sol")
+
+
+def _precision(kernels: Kernels, job: Job) -> str | None:
+    """The one that the user gave, or that of most of the matrix kernels' time."""
+    times_ns: Counter[str] = Counter()
+    for group in kernels.groups:
+        if group.family in families.MATRIX_FAMILIES and (named := families.precision(group.name)) in PRECISIONS:
+            on_tensor_cores = named == "fp32" and families.uses_tensor_cores(group.name)
+            times_ns["tf32" if on_tensor_cores else str(named)] += group.total_ns
+    return job.precision or max(sorted(times_ns), key=times_ns.__getitem__, default=None)
+
+
+def _peak_flops(window: Window, kernels: Kernels, job: Job) -> tuple[float | None, str]:
+    """Of all the GPUs together, and its source; or None, and what to give."""
+    if job.peak_tflops:
+        return job.peak_tflops * 1e12 * len(window.gpus), f"a given peak of {job.peak_tflops:g} TFLOP/s"
+    if not (precision := _precision(kernels, job)):
+        return None, "give --precision, which the kernels' names do not show"
+    sheets = [datasheet(gpu.device.name) for gpu in window.gpus]
+    peaks = [sheet.flops_per_s(precision) or 0 if sheet else 0 for sheet in sheets]
+    if not all(peaks):
+        return None, f"give --peak-tflops: this GPU's dense {precision.upper()} peak is not known"
+    return sum(peaks), f"the dense {precision.upper()} peak of {peaks[0] / 1e12:g} TFLOP/s"
+
+
+def _peak_bandwidth(window: Window, job: Job) -> float | None:
+    if job.peak_gb_per_s:
+        return job.peak_gb_per_s * 1e9 * len(window.gpus)
+    gpus = [gpu.device for gpu in window.gpus]
+    peaks = [
+        ((sheet := datasheet(gpu.name)) and (sheet.gb_per_s or 0) * 1e9) or gpu.memory_bytes_per_s or 0 for gpu in gpus
+    ]
+    return sum(peaks) if all(peaks) else None
+
+
+def _model_rungs(window: Window, kernels: Kernels, job: Job) -> list[Rung]:
+    leader = window.leader
+    step_s = float(leader.edges_ns[-1] - leader.edges_ns[0]) / leader.step_count / units.SECOND if leader else None
+    no_steps = None if step_s else "give --step-marker: no steps were found"
+    per_token = INFERENCE_FLOPS if job.inference else TRAINING_FLOPS
+    flops = job.flops_per_step or per_token * (job.parameters or 0) * (job.tokens_per_step or 0)
+    peak, peak_text = _peak_flops(window, kernels, job)
+    mfu = flops / step_s / peak if flops and step_s and peak else None
+    missing = (no_steps or peak_text) if flops else "give --flops-per-step, or --parameters and --tokens-per-step"
+    if job.inference:
+        reading = "If this is decoding, which memory bounds, judge it by MBU."
+    elif not job.peak_tflops and _precision(kernels, job) == "fp32":
+        reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
+    else:
+        reading = (
+            f"{'At or over' if (mfu or 0) >= HEALTHY_MFU else 'Under'} the 35 to 50% that is healthy for training."
+        )
+    rungs = [rung("mfu", "MFU", "The model's FLOPs, of the dense peak.", mfu, peak_text, missing, reading)]
+    if job.recompute:
+        hfu = mfu and mfu * RECOMPUTING_FLOPS / TRAINING_FLOPS
+        rungs.append(rung("hfu", "HFU", "As MFU, with the recomputed forward pass.", hfu, peak_text, missing))
+    moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
+    mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
+    missing = (
+        (no_steps or "give --peak-gb-per-s")
+        if moved_bytes
+        else "for decoding, give --weight-bytes and --kv-cache-bytes"
+    )
+    reading = f"{'At or over' if (mbu or 0) >= GOOD_MBU else 'Under'} the 60% that is good for decoding."
+    source = f"a peak of {units.rate((bandwidth or 0) / len(window.gpus))}"
+    return [
+        *rungs,
+        rung("mbu", "MBU", "Weights and KV cache read, of the peak bandwidth.", mbu, source, missing, reading),
+    ]
+
+
+def _warnings(values: dict[str, float | None]) -> tuple[DataWarning, ...]:
+    check = "Check that the amounts are for one step of the analysed GPUs, that the step is right, and the precision."
+    warnings = [
+        DataWarning(code=f"{key}_impossible", message=f"{key.upper()} comes out at {value:.0%}, over the peak. {check}")
+        for key in ("mfu", "mbu")
+        if (value := values.get(key)) and value > 1
+    ]
+    model, counted = values.get("hfu") or values.get("mfu"), values.get("flops")
+    if model and counted and not 1 / MAX_DISAGREEMENT <= model / counted <= MAX_DISAGREEMENT:
+        both = f"{units.percent(model)} of the peak, but the counters {units.percent(counted)}"
+        message = f"The model's FLOPs give {both}. {check}"
+        warnings.append(DataWarning(code="mfu_disagrees", message=message))
+    return tuple(warnings)
+
+
+def _cost(window: Window, job: Job) -> Cost | None:
+    useful = window.share(Cause.COMPUTE) * (job.allocated_share or 1) * (1 - (job.restart_loss or 0))
+    if not job.gpu_hour_price:
+        return None
+    per_useful_hour = round(job.gpu_hour_price / useful, 4) if useful else None
+    return Cost(gpu_hour_price=job.gpu_hour_price, useful_share=round(useful, 6), per_useful_hour=per_useful_hour)
+
+
+def utilisation(
+    window: Window, capture: CaptureInfo, kernels: Kernels, replay: Replay | None, job: Job, gains: Gains
+) -> tuple[Utilisation | None, tuple[DataWarning, ...]]:
+    if replay is None:
+        return None, ()
+    rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, job)]
+    if gains.plan:
+        speedup, kernel_time = gains.plan[-1].speedup.expected, replay.compute_left(gains.plan_fixes)
+        factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
+        if any(step.finding == no_tensor_cores.RULE.id for step in gains.plan):
+            factors = {key: factor for key, factor in factors.items() if key not in _WORK_RUNGS}  # their peak changes
+        after = [(row.value or 0) * factors.get(row.id, 0) for row in rungs]
+        rungs = [
+            replace(row, attainable=round(value, 4)) if row.value and row.value <= value <= 1 else row
+            for row, value in zip(rungs, after, strict=True)
+        ]
+    return Utilisation(rungs=tuple(rungs), cost=_cost(window, job)), _warnings({row.id: row.value for row in rungs})

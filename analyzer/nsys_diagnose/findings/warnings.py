@@ -1,0 +1,100 @@
+"""What is wrong with the data."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.replay.predict import Replay
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
+from nsys_diagnose.analysis.timeline.clocks import NOTABLE_OFFSET_NS
+from nsys_diagnose.analysis.timeline.launches import NO_CALL
+from nsys_diagnose.analysis.timeline.lost_records import LostRecords
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import column
+from nsys_diagnose.findings.rules.base import may_hide_mpi
+from nsys_diagnose.model.result import DataWarning
+from nsys_diagnose.model.trace import PIDS_PER_FILE, CaptureInfo, OpKind
+
+MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
+MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on one stream overlap
+MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
+
+
+def _clock(gpu: GpuTimeline) -> str | None:
+    offset_ns, misfit_ns = gpu.clock.offset_ns, gpu.clock.misfit_ns
+    if max(abs(offset_ns), misfit_ns) <= NOTABLE_OFFSET_NS:
+        return None
+    text = f"{gpu.device.key} is {units.duration(abs(offset_ns))} {'ahead' if offset_ns > 0 else 'behind'}"
+    if misfit_ns > NOTABLE_OFFSET_NS:
+        text += f" (no constant fits within {units.duration(misfit_ns)}, so waits that short are unexplained)"
+    return text
+
+
+def _overrun(gpu: GpuTimeline) -> str | None:
+    """A stream runs its launches in turn, so an operation cannot outlast many that were launched behind it."""
+    ops = gpu.ops
+    start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
+    rows = np.flatnonzero(end_ns[:-MAX_OVERLAPPED] > start_ns[MAX_OVERLAPPED:])
+    for row in rows[np.argsort(start_ns[rows] - end_ns[rows], kind="stable")[:MAX_SUSPECTS]].tolist():
+        op = ops.row(row, named=True)
+        during = ops[row : int(np.searchsorted(start_ns, end_ns[row]))].select("call", "pid", "stream")
+        behind = during.filter(pl.col("call") > op["call"], pid=op["pid"], stream=op["stream"])["call"].n_unique()
+        if op["stream"] and op["call"] != NO_CALL and behind >= MAX_OVERLAPPED:
+            when = units.timestamp(op["start_ns"] - gpu.device.shift_ns)
+            return f"On {gpu.device.key}, an operation at {when} outlasts {behind:,} later launches of its own stream"
+    return None
+
+
+def _files_without_work(timeline: Timeline, capture: CaptureInfo) -> int:
+    if capture.file_count == 1:
+        return 0
+    return capture.file_count - len({gpu.ops["pid"][0] // PIDS_PER_FILE for gpu in timeline.gpus})
+
+
+def _problems(
+    window: Window, timeline: Timeline, capture: CaptureInfo, lost: LostRecords, replay: Replay | None
+) -> Iterator[tuple[str, str]]:
+    """Code and message."""
+    if lost.share >= MIN_LOST_SHARE:
+        share = f"{lost.count:,} of {lost.launch_count:,} launches"
+        yield (
+            "lost_events",
+            f"{share} finished but have no GPU record. Time around them counts as unexplained, not idle.",
+        )
+    if clocks := [text for gpu in window.gpus if (text := _clock(gpu.timeline))]:
+        corrected = "This report corrects it; Nsight's GUI shows the GPU rows shifted."
+        yield "clock_offset", f"Against the host's clock, {', '.join(clocks)}. {corrected}"
+    if any(gpu.timeline.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for gpu in window.gpus):
+        opaque = "They count as compute, and their kernels and inner gaps are not visible."
+        remedy = "Capture with --cuda-graph-trace=node to see inside."
+        yield "graph_level_trace", f"CUDA graphs were traced whole. {opaque} {remedy}"
+    for table, count in sorted(capture.dropped_rows.items()):
+        yield "dropped_rows", f"{units.count(count, 'row')} of {table} had unusable times or ids, and went unused."
+    for what, count in sorted(capture.missing_values.items()):
+        yield (
+            "missing_values",
+            f"The export lacks {what} for {units.count(count, 'row')}, so causes and gains may be wrong.",
+        )
+    if overruns := [text for gpu in window.gpus if (text := _overrun(gpu.timeline))]:
+        yield "impossible_times", f"{overruns[0]}. Its times look damaged, and the figures count it as it stands."
+    if silent := _files_without_work(timeline, capture):
+        message = f"{silent} of the {capture.file_count} traces hold no GPU work, and are left out."
+        yield "rank_without_gpu_work", message
+    if capture.partial:
+        message = "Only the chosen window and 5 s on each side were read, so the time before and after it is not whole."
+        yield "partial_read", message
+    if may_hide_mpi(window, timeline):
+        message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
+        yield "untraced_communication", f"{message} Capture with --trace=cuda,mpi."
+    if replay and not replay.trusted and not lost.too_many:
+        yield "replay_mismatch", "The recorded dependencies do not reproduce this trace, so gains are only ceilings."
+
+
+def trace_warnings(
+    window: Window, timeline: Timeline, capture: CaptureInfo, lost: LostRecords, replay: Replay | None
+) -> tuple[DataWarning, ...]:
+    return tuple(
+        DataWarning(code=code, message=message) for code, message in _problems(window, timeline, capture, lost, replay)
+    )

@@ -1,0 +1,1 @@
+"""What the layers pass between them: traces, causes, options, results, errors and the catalogue of names."""

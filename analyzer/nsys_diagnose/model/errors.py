@@ -1,0 +1,25 @@
+"""The errors that callers can catch. Each message is one line: the cause, then the remedy."""
+
+
+class DiagnoseError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(DiagnoseError):
+    """An input file cannot be used."""
+
+
+class OptionError(DiagnoseError):
+    """An option is malformed, or matches nothing in the input."""
+
+
+class OutputError(DiagnoseError):
+    """An output file cannot be written."""
+
+
+LISTED_NAMES = 12  # in an error, enough to find the right name and still read as one line
+
+
+def listed(names: list[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:LISTED_NAMES])
+    return shown + (f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else "")

@@ -1,0 +1,127 @@
+"""The changes whose effect can be predicted, and how users write them."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from nsys_diagnose.model.errors import OptionError
+
+WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
+
+
+class FixKind(StrEnum):
+    DATA = "data"
+    GRAPH = "graph"
+    SYNC = "sync"
+    PIN = "pin"
+    OVERLAP = "overlap"
+    H2D = "h2d"
+    D2H = "d2h"
+    COMM = "comm"
+    D2D = "d2d"
+    ALLOC = "alloc"
+    INIT = "init"
+    HOST = "host"
+    KERNELS = "kernels"
+
+
+_NEEDS_FACTOR = {FixKind.KERNELS, FixKind.H2D, FixKind.D2H, FixKind.COMM, FixKind.D2D}
+_TAKES_FACTOR = _NEEDS_FACTOR | {FixKind.DATA, FixKind.HOST}
+_TAKES_TEXT = {FixKind.KERNELS, FixKind.SYNC}
+_TARGETS = {FixKind.PIN: ("h2d", "d2h"), FixKind.OVERLAP: ("h2d", "d2h", "comm")}
+FACTOR_RANGE = (0.001, 1e6)  # wide enough for any question, narrow enough that times stay finite
+SYNTAX = (
+    "kernels[:NAME]=N, data[=N], graph, sync[:SITE], pin[:h2d|d2h], overlap[:h2d|d2h|comm], "
+    "h2d=N, d2h=N, d2d=N, comm=N, alloc, init, host[=N]"
+)
+
+
+class KernelSaving(NamedTuple):
+    """The share of their time that the launches of one kernel and configuration could save at best."""
+
+    name: str
+    grid: int
+    block: int
+    share: float
+
+
+@dataclass(frozen=True)
+class Fix:
+    kind: FixKind
+    target: str = ""
+    """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all."""
+    factor: float = math.inf
+    """How many times faster. Infinite where the time goes away altogether."""
+    savings: tuple[KernelSaving, ...] = ()
+    """For a kernel finding, in place of `target` and `factor`."""
+
+    def __str__(self) -> str:
+        target = f":{self.target}" if self.target else ""
+        return f"{self.kind}{target}" + (f"={self.factor:g}" if math.isfinite(self.factor) else "")
+
+    def shown(self, redact: bool) -> str:
+        return str(replace(self, target="(redacted)") if redact and self.target and self.kind in _TAKES_TEXT else self)
+
+    def covers(self, target: str) -> bool:
+        return self.target in ("", target)
+
+
+class SyncSelector(NamedTuple):
+    """The SITE of `sync:SITE`, in lower case. A site matches by the whole text, or by all of the other fields."""
+
+    text: str
+    direction: str | None
+    """d2h or h2d."""
+    size_bytes: int | None
+    call: str
+    range_name: str
+    words: tuple[str, ...]
+    """Each is part of the call's name or of the range's."""
+
+
+def parse_sync_selector(site: str) -> SyncSelector:
+    """As in `readback`, `metrics`, or `readback of 4 B (cudaMemcpy) in "metrics"`. Every part is optional."""
+    rest = text = site.lower()
+
+    def take(pattern: str) -> str:
+        nonlocal rest
+        match = re.search(pattern, rest)
+        rest = re.sub(pattern, " ", rest, count=1)
+        return match[1] if match else ""
+
+    range_name = take('["\u201c](.*?)["\u201d]?\\s*$')
+    call, size = take(r"\(([^)]*)\)?"), take(r"\b(\d{1,9})(?: b)?(?!\S)")
+    direction = {"readback": "d2h", "upload": "h2d", "blocking": "h2d"}.get(take(r"\b(readback|upload|blocking)\b"))
+    words = tuple(word for word in re.findall(r"[^\s)\u201d]+", rest) if word not in ("of", "in", "upload"))
+    return SyncSelector(text, direction, int(size) if size else None, call, range_name, words)
+
+
+def parse_fix(text: str) -> Fix:
+    def refuse(why: str) -> OptionError:
+        return OptionError(f"cannot read the what-if {text!r}: {why}; the changes are {SYNTAX}")
+
+    head, equals, number = text.strip().rpartition("=")
+    if not equals or head.startswith("sync:"):
+        head, equals = text.strip(), ""
+    name, _, target = head.partition(":")
+    try:
+        kind = FixKind("kernels" if name == "kernel" else name)
+    except ValueError:
+        raise refuse(f"there is no change called {name!r}") from None
+    if target and kind not in _TAKES_TEXT and target not in _TARGETS.get(kind, ()):
+        raise refuse(f"{kind} cannot be limited to {target!r}")
+    if not equals:
+        if kind in _NEEDS_FACTOR:
+            raise refuse(f"{kind} needs a factor, as in {head}=2")
+        return Fix(kind, target)
+    if kind not in _TAKES_FACTOR:
+        raise refuse(f"{kind} takes no factor")
+    try:
+        factor = float(number.removesuffix("x"))
+    except ValueError:
+        factor = math.nan
+    if not FACTOR_RANGE[0] <= factor <= FACTOR_RANGE[1]:
+        raise refuse(f"the factor must be a number from {FACTOR_RANGE[0]:g} to {FACTOR_RANGE[1]:,.0f}")
+    return Fix(kind, target, factor)

@@ -1,0 +1,450 @@
+"""The diagnosis, as frozen values. Field names are those of the JSON form.
+
+Times are integer nanoseconds; those that name a moment count from the start of the capture.
+A field that is added later needs a default, so that saved results keep loading.
+A ledger maps every cause to its time. Shares run from 0 to 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+SCHEMA_VERSION = 1
+
+Confidence = Literal["measured", "likely", "inferred"]
+Status = Literal["found", "clear", "not_checkable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    name: str
+    """The file's name, without its folder."""
+    kind: str
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    bottleneck: str
+    """A cause, or gpu_bound, inconclusive or no_gpu_activity."""
+    summary: str
+    window: str
+    """In words, the stretch of time that the verdict is about."""
+    compute_share: float
+    idle_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    key: str
+    id: int
+    rank: int | None
+    name: str | None
+    window_start_ns: int
+    window_ns: int
+    kernel_count: int
+    kernel_time_ns: int
+    busy_ns: int
+    ledger_ns: dict[str, int]
+    before_ns: dict[str, int]
+    """The ledger from the GPU's first operation to the window: start-up, by default."""
+    after_ns: dict[str, int]
+    """The ledger from the window to the GPU's last operation."""
+    clock_offset_ns: int
+    """Add this to a time in the result to find a GPU event in Nsight's GUI."""
+    shift_ns: int
+    """Added to its file's times to align it with the other ranks. Instances give their file's own time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepGroup:
+    """One step, or on a long run the sum of several in a row."""
+
+    first: int
+    """The number of its first step. The loop's first step, which is warm-up, is number 0."""
+    count: int
+    start_ns: int
+    ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowSteps:
+    """One outlier, or steps that are slow at a regular interval."""
+
+    first: int
+    count: int
+    every: int | None
+    start_ns: int
+    excess_ns: int
+    """Over as many usual steps."""
+    cause: str
+    explanation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    count: int
+    mean_ns: int
+    median_ns: int
+    min_ns: int
+    max_ns: int
+    source: Literal["nvtx", "kernels"]
+    marker: str
+    device: str
+    series: tuple[StepGroup, ...]
+    slow: tuple[SlowSteps, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    name: str
+    bottleneck: str
+    start_ns: int
+    total_ns: int
+    step_count: int | None
+    ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    device: str
+    compute_ns: int
+    collective_ns: int
+    waiting_ns: int
+    """In collectives, for the last rank to arrive."""
+    transfer_ns: int
+    """In collectives, after that. What is neither had no partner in these traces."""
+    hidden_ns: int
+    bubble_ns: int
+    """Waiting in sends and receives with no compute beside them."""
+    host_communication_ns: int
+    caused_wait_ns: int
+    """The other ranks' waiting for this one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Straggler:
+    device: str
+    cause: str
+    wait_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    summary: str
+    alignment: str
+    straggler: Straggler | None
+    imbalance: float | None
+    """The largest share of compute over the mean share, less one."""
+    hidden_share: float | None
+    bubble_share: float
+    rows: tuple[Rank, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speedup:
+    """The time before over the time after."""
+
+    expected: float
+    low: float
+    high: float
+    method: Literal["replay", "ceiling", "measured"]
+    """A ceiling assumes that the whole cost goes away and that nothing else takes its place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fact:
+    label: str
+    value: str
+    numbers: dict[str, float] = field(default_factory=dict, hash=False)
+    """The figures that `value` is made from, each with its unit in its name."""
+    shares: dict[str, float] = field(default_factory=dict, hash=False)
+    """Where `value` lists names with a share each: those shares, by name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance:
+    """One place to look in Nsight's GUI."""
+
+    device: str
+    start_ns: int
+    duration_ns: int
+    pid: int | None
+    tid: int | None
+    stream: int | None
+    nvtx_path: tuple[str, ...]
+    host_call: str | None
+    operation: str | None
+    """The GPU operation that ran, or that the GPU was waiting for."""
+    evidence: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class HotFrame:
+    function: str
+    place: str
+    share: float
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str
+    cause: str
+    title: str
+    """The change to make."""
+    seen: str
+    why: str
+    confidence: Confidence
+    cost_ns: int
+    """Summed over GPUs. For a kernel finding, the kernels' time times their headroom."""
+    share: float
+    speedup: Speedup | None
+    saving_per_hour: float | None
+    """Given a price: what the fix saves of each hour that the analysed GPUs now run."""
+    assumption: str | None
+    """What the speed-up takes the change to achieve."""
+    worth_fixing: bool
+    facts: tuple[Fact, ...]
+    instances: tuple[Instance, ...]
+    frames: tuple[HotFrame, ...]
+    actions: tuple[str, ...]
+    confirm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """How one rule ended."""
+
+    id: str
+    name: str
+    status: Status
+    reason: str
+    capture_flag: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanStep:
+    """The state once this finding and all before it are fixed."""
+
+    finding: str
+    speedup: Speedup
+    added: float
+    """The expected speed-up of this fix once those before it are made."""
+    step_ns: int | None
+    next_bottleneck: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhatIf:
+    changes: tuple[str, ...]
+    without_effect: tuple[str, ...]
+    """The changes that found nothing in the window to act on."""
+    speedup: Speedup
+    step_ns: int | None
+    next_bottleneck: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayCheck:
+    """How well the replay reproduces the trace when nothing is changed."""
+
+    error: float
+    carried_share: float
+    """The share of the critical path that no dependency explains, and that was taken over as recorded."""
+    operation_count: int
+    window_share: float
+    trusted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counters:
+    """Sums over the launches that Nsight Compute profiled. What it did not measure is null or absent."""
+
+    launches: int
+    duration_ns: int | None
+    dram_bytes: int | None
+    flops: dict[str, int]
+    flops_estimated: tuple[str, ...]
+    bound: str | None
+    """compute, dram, l2, l1, memory (the level is not known) or latency."""
+    bound_share: float | None
+    """The busiest unit's share of its peak."""
+    achieved_occupancy: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    short_name: str
+    count: int
+    total_ns: int
+    share: float
+    """Of all kernel time in the window or, with no trace, of the profiled time."""
+    family: str
+    """An estimate from its name."""
+    sm_fill: float | None
+    """The share of SMs that get a block. This and the occupancy are of the configuration that takes most time."""
+    occupancy: float | None
+    """Theoretical."""
+    occupancy_limiters: tuple[str, ...]
+    tensor_cores: bool | None
+    """From counters where there are any, else from its name."""
+    counters: Counters | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RooflinePoint:
+    """One kernel in one configuration."""
+
+    kernel: str
+    blocks: int | None
+    time_ns: int
+    traced: bool
+    """Whether `time_ns` is from the trace rather than from Nsight Compute."""
+    precision: str | None
+    estimated: bool
+    flops_per_s: float | None
+    flops_per_byte: dict[str, float]
+    """By dram, l2 and l1."""
+    roof_share: float | None
+    """Of the lowest roof above it."""
+    compute_share: float | None
+    memory_share: float | None
+    """These two are Nsight Compute's Speed of Light."""
+    bound: str | None
+    bound_share: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """Peaks are dense, and at the clock that Nsight Compute ran the main kernel at."""
+
+    gpu: str | None
+    clock_hz: int | None
+    peak_flops_per_s: dict[str, float]
+    peak_bytes_per_s: dict[str, float]
+    points: tuple[RooflinePoint, ...]
+    point_count: int
+    """Including those left out of `points`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CounterCoverage:
+    share: float | None
+    """Of the kernel time in the window."""
+    profile_command: str | None
+    export_command: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    id: str
+    name: str
+    definition: str
+    value: float | None
+    attainable: float | None = None
+    """Once the plan is carried out."""
+    source: str | None
+    reading: str | None
+    how_to_get: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """In the currency of the price."""
+
+    gpu_hour_price: float
+    useful_share: float
+    per_useful_hour: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Utilisation:
+    rungs: tuple[Rung, ...]
+    cost: Cost | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    kind: str
+    pageable: bool
+    count: int
+    size_bytes: int
+    total_ns: int
+    exposed_ns: int
+    """The part during which no compute ran."""
+    bytes_per_s: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NvtxRange:
+    """All ranges of one name, counters aside. Times include those of ranges nested inside."""
+
+    name: str
+    count: int
+    host_ns: int
+    gpu_ns: int
+    """The duration of the operations launched in it."""
+    idle_ns: int
+    """GPU idle time during which the launching thread was in it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """A verdict on the capture itself."""
+
+    summary: str
+    notes: tuple[Fact, ...]
+    command: str | None
+    """A capture that would answer what this one leaves open."""
+    exporter_version: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataWarning:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult:
+    passed: bool
+    failures: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DiagnosisFields:
+    """All that the JSON form holds. The public `Diagnosis` adds the views."""
+
+    schema_version: int = SCHEMA_VERSION
+    tool_version: str
+    title: str | None
+    ticket: str | None
+    inputs: tuple[Input, ...]
+    options: dict[str, str]
+    """Those that differ from their defaults, by the name of their flag."""
+    framework: str
+    verdict: Verdict
+    devices: tuple[Device, ...]
+    steps: Steps | None
+    phases: tuple[Phase, ...]
+    ranks: Ranks | None
+    findings: tuple[Finding, ...]
+    checks: tuple[Check, ...]
+    plan: tuple[PlanStep, ...]
+    not_worth_doing: tuple[Fact, ...]
+    what_if: WhatIf | None
+    replay: ReplayCheck | None
+    kernels: tuple[Kernel, ...]
+    counter_coverage: CounterCoverage
+    roofline: Roofline | None
+    utilisation: Utilisation | None
+    transfers: tuple[Transfer, ...]
+    nvtx_ranges: tuple[NvtxRange, ...]
+    capture: Capture
+    warnings: tuple[DataWarning, ...]
+    gate: GateResult | None = None

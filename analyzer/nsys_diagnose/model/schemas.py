@@ -1,0 +1,59 @@
+"""The columns of a `Trace`'s frames. Every reader's output is checked against them.
+
+Times are nanoseconds since the capture began, and `end_ns >= start_ns`.
+A `thread` is `pid * THREADS_PER_PID + tid`, and a `gpu` is an index into `Trace.gpus`.
+"""
+
+import polars as pl
+
+Schema = dict[str, type[pl.DataType]]
+
+_TIMES: Schema = {"start_ns": pl.Int64, "end_ns": pl.Int64}
+_HOST_EVENT: Schema = {**_TIMES, "thread": pl.Int64, "name": pl.Enum}
+_ON_STREAM: Schema = {"gpu": pl.Int16, "pid": pl.Int32, "stream": pl.Int32, "correlation": pl.UInt32}
+
+SCHEMAS: dict[str, Schema] = {
+    # Kernels, graphs, copies and memsets.
+    "ops": {
+        **_TIMES,
+        **_ON_STREAM,
+        "kind": pl.UInt8,  # an OpKind
+        "name": pl.Enum,
+        "size_bytes": pl.Int64,  # 0 for kernels
+        "pageable": pl.Boolean,  # whether the host side of a copy is not pinned
+        "grid": pl.Int64,  # packed by GRID_FACTORS; 0 if not known
+        "block": pl.Int64,  # likewise by BLOCK_FACTORS
+    },
+    # What a sync, an event record or a stream wait acted on.
+    "stream_refs": {**_ON_STREAM, "event": pl.Int64, "event_use": pl.Int64},
+    # Page faults on managed memory.
+    "faults": {**_TIMES, "gpu": pl.Int16},
+    "metrics": {
+        "start_ns": pl.Int64,
+        "gpu": pl.Int16,
+        "metric": pl.Enum,  # sm_active, occupancy, tensor_active, dram_read, dram_write or clock_hz
+        "value": pl.Float64,
+    },
+    # CUDA API calls, one for each correlation id. `kind` is a CallKind.
+    "calls": {**_HOST_EVENT, "correlation": pl.UInt32, "kind": pl.UInt8, "failed": pl.Boolean},
+    # NVTX ranges.
+    "ranges": {
+        **_HOST_EVENT,
+        "name": pl.String,
+        "label": pl.Enum,  # the name with its counters replaced by #
+        "library": pl.Boolean,  # whether a library opened it, not the program
+    },
+    "os_calls": {**_HOST_EVENT, "kind": pl.UInt8},  # an OsKind
+    "mpi_calls": _HOST_EVENT,
+    # The profiler's records of overhead. With `setup`, it is the program's own loading or JIT compilation.
+    "overhead": {**_HOST_EVENT, "setup": pl.Boolean},
+}
+
+
+def check_frames(events: object) -> None:
+    """Raises `TypeError` if one of the object's frames differs from the schema of its name."""
+    for name, frame in vars(events).items():
+        if isinstance(frame, pl.DataFrame):
+            columns = {column_name: dtype.base_type() for column_name, dtype in frame.schema.items()}
+            if columns != SCHEMAS[name]:
+                raise TypeError(f"the frame {name} has the columns {columns}, not {SCHEMAS[name]}")

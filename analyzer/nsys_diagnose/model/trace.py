@@ -1,0 +1,198 @@
+"""A capture in our own terms. Readers produce it; nothing after them knows NVIDIA's names.
+
+`schemas.py` declares the columns of each frame. Frames of events are sorted by `start_ns`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol, Self
+
+import polars as pl
+
+from nsys_diagnose.model import schemas
+from nsys_diagnose.model.causes import Reason
+
+THREADS_PER_PID = 1 << 24
+PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
+GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
+BLOCK_FACTORS = (1, 2**11, 2**22, 2**29, 2**38)  # x, y, z, registers a thread, bytes of shared memory
+
+
+def _unpack(packed: int, factors: tuple[int, ...]) -> list[int]:
+    return [packed % above // factor for factor, above in zip(factors, (*factors[1:], 2**63), strict=True)]
+
+
+def unpack_grid(packed: int) -> tuple[int, int, int]:
+    x, y, z = _unpack(packed, GRID_FACTORS)
+    return x, y, z
+
+
+def unpack_block(packed: int) -> tuple[tuple[int, int, int], int, int]:
+    """The block's dimensions, registers a thread, and bytes of shared memory."""
+    x, y, z, registers, shared_bytes = _unpack(packed, BLOCK_FACTORS)
+    return (x, y, z), registers, shared_bytes
+
+
+class OpKind(IntEnum):
+    """A kind of GPU operation, and what the ledger calls the time in which one runs."""
+
+    reason: Reason
+
+    def __new__(cls, code: int, reason: Reason) -> Self:
+        kind = int.__new__(cls, code)
+        kind._value_, kind.reason = code, reason
+        return kind
+
+    KERNEL = 0, Reason.COMPUTE
+    GRAPH = 1, Reason.COMPUTE
+    COLLECTIVE = 2, Reason.COLLECTIVE
+    H2D = 3, Reason.H2D_COPY
+    D2H = 4, Reason.D2H_COPY
+    PEER = 5, Reason.COLLECTIVE
+    MIGRATION = 6, Reason.MIGRATION
+    DEVICE_COPY = 7, Reason.DEVICE_COPY
+    MEMSET = 8, Reason.DEVICE_COPY
+
+
+COMPUTE_KINDS = (OpKind.KERNEL, OpKind.GRAPH)
+KERNEL_KINDS = (OpKind.KERNEL, OpKind.COLLECTIVE)
+HOST_COPY_KINDS = (OpKind.H2D, OpKind.D2H)
+
+
+class CallKind(IntEnum):
+    OTHER = 0
+    LAUNCH = 1
+    COPY = 2
+    ASYNC_COPY = 3
+    MEMSET = 4
+    DEVICE_SYNC = 5
+    STREAM_SYNC = 6
+    EVENT_SYNC = 7
+    EVENT_RECORD = 8
+    STREAM_WAIT = 9
+    ALLOCATE = 10
+    FREE = 11
+    INITIALIZE = 12
+    CAPTURE_BEGIN = 13
+    CAPTURE_END = 14
+    QUERY = 15
+
+
+SYNC_KINDS = (CallKind.DEVICE_SYNC, CallKind.STREAM_SYNC, CallKind.EVENT_SYNC)
+ISSUE_KINDS = (CallKind.LAUNCH, CallKind.COPY, CallKind.ASYNC_COPY, CallKind.MEMSET)
+
+
+class OsKind(IntEnum):
+    OTHER = 0
+    WAIT = 1
+    READ = 2
+    WRITE = 3
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One physical GPU. Any property can be missing from an export."""
+
+    key: str
+    ordinal: int
+    rank: int | None = None
+    name: str | None = None
+    sm_count: int | None = None
+    clock_hz: int | None = None
+    memory_bytes_per_s: int | None = None
+    shift_ns: int = 0
+    """What was added to its file's times to align it with the other ranks."""
+    export_id: int | None = None
+    major: int | None = None
+    minor: int | None = None
+    # What one SM holds.
+    max_warps: int | None = None
+    max_blocks: int | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return (self.major, self.minor or 0) if self.major else None
+
+
+class Frame(NamedTuple):
+    function: str
+    place: str
+    """A source file and line, or a binary's name."""
+    library: bool | None
+    """Whether it is third-party code. None where only its name can tell."""
+
+
+Stack = tuple[Frame, ...]
+"""The innermost frame first."""
+
+
+class Stacks(Protocol):
+    """Call stacks, fetched on demand. Samples have start_ns, thread and stack (an id), sorted by time."""
+
+    def cpu_samples(self) -> pl.DataFrame: ...
+    def python_samples(self) -> pl.DataFrame: ...
+    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]: ...
+    def python_stacks(self, ids: Sequence[int]) -> list[Stack]: ...
+    def call_stacks(self, calls: pl.DataFrame) -> list[Stack]: ...
+
+
+@dataclass(frozen=True)
+class HostEvents:
+    """What the host's threads did."""
+
+    calls: pl.DataFrame
+    ranges: pl.DataFrame
+    os_calls: pl.DataFrame
+    mpi_calls: pl.DataFrame
+    overhead: pl.DataFrame
+    stacks: Stacks
+
+    def __post_init__(self) -> None:
+        schemas.check_frames(self)
+
+
+@dataclass(frozen=True)
+class GpuEvents:
+    """What the GPUs did."""
+
+    ops: pl.DataFrame
+    stream_refs: pl.DataFrame
+    faults: pl.DataFrame
+    metrics: pl.DataFrame
+
+    def __post_init__(self) -> None:
+        schemas.check_frames(self)
+
+
+@dataclass(frozen=True)
+class CaptureInfo:
+    """What is known of the capture as a whole."""
+
+    partial: bool
+    """Whether only the events around a chosen window were read."""
+    duration_ns: int | None
+    began_utc_ns: int | None
+    dropped_rows: dict[str, int]
+    """Rows left out because their times or ids were unusable, by table."""
+    missing_values: dict[str, int]
+    """Rows that were kept without a value that the diagnosis relies on, by what is missing."""
+    uses_managed_memory: bool
+    prefetches_managed_memory: bool
+    exporter_version: str | None
+    cpu_cores: int | None
+    file_count: int = 1
+
+    def recorded_pid(self, pid: int) -> int:
+        """As the process's own file has it."""
+        return pid % PIDS_PER_FILE if self.file_count > 1 else pid
+
+
+@dataclass(frozen=True)
+class Trace:
+    gpus: tuple[Gpu, ...]
+    device: GpuEvents
+    host: HostEvents
+    capture: CaptureInfo

@@ -1,0 +1,168 @@
+"""From input files to a diagnosis, stage by stage.
+
+Within a stage, tasks run side by side and need nothing from each other. A stage needs only the stages before it.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nsys_diagnose._version import __version__
+from nsys_diagnose.analysis.compute.kernels import group_kernels
+from nsys_diagnose.analysis.compute.range_totals import range_totals
+from nsys_diagnose.analysis.idle.host import HostActivity
+from nsys_diagnose.analysis.idle.ledger import build_ledgers
+from nsys_diagnose.analysis.ranks.alignment import Shift
+from nsys_diagnose.analysis.ranks.collectives import match_collectives
+from nsys_diagnose.analysis.ranks.merging import merge
+from nsys_diagnose.analysis.replay.predict import Replay
+from nsys_diagnose.analysis.structure.choice import choose_window
+from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
+from nsys_diagnose.analysis.timeline.build import build_timeline, with_collectives
+from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
+from nsys_diagnose.core import parallel
+from nsys_diagnose.findings import verdict
+from nsys_diagnose.findings.capture import capture_verdict
+from nsys_diagnose.findings.evidence import Evidence
+from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
+from nsys_diagnose.findings.framework import detect_framework
+from nsys_diagnose.findings.hot_frames import HotFrames
+from nsys_diagnose.findings.kernel_rules.registry import run_kernel_rules
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.ranking import rank
+from nsys_diagnose.findings.rules.registry import RULES, run_rule
+from nsys_diagnose.findings.sections import kernels as kernel_sections
+from nsys_diagnose.findings.sections.devices import device_table
+from nsys_diagnose.findings.sections.ranges import range_table
+from nsys_diagnose.findings.sections.ranks import rank_table
+from nsys_diagnose.findings.sections.steps import step_table
+from nsys_diagnose.findings.sections.transfers import transfer_table
+from nsys_diagnose.findings.sections.utilisation import utilisation
+from nsys_diagnose.findings.stages import Stages
+from nsys_diagnose.findings.warnings import trace_warnings
+from nsys_diagnose.findings.what_if import replay_check, what_if
+from nsys_diagnose.model.detail import Detail
+from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.job import Job
+from nsys_diagnose.model.patterns import UserPatterns
+from nsys_diagnose.model.result import DiagnosisFields, Input
+from nsys_diagnose.model.selection import Selection
+from nsys_diagnose.model.trace import Trace
+from nsys_diagnose.readers.inputs import LoadedInputs, load
+from nsys_diagnose.readers.nsys.budget import TimeRange
+
+Progress = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Request:
+    selection: Selection
+    user_patterns: UserPatterns
+    fixes: tuple[Fix, ...]
+    job: Job
+    redact: bool
+    options: dict[str, str]
+    """As they are to be recorded in the result."""
+    title: str | None
+    ticket: str | None
+
+
+def _read(paths: list[Path], scratch: ExitStack, request: Request) -> tuple[Trace, list[Shift], LoadedInputs]:
+    selection = request.selection
+    asked = TimeRange(selection.start_ns, selection.end_ns) if selection.kind == "time" else None
+    traces, loaded = load(paths, scratch, asked)
+    traces = [with_collectives(trace, request.user_patterns.collectives) for trace in traces]
+    return *merge(traces, loaded.trace_names), loaded
+
+
+def _shown_inputs(loaded: LoadedInputs, redact: bool) -> tuple[Input, ...]:
+    numbered = enumerate(loaded.inputs, 1)
+    return tuple(replace(source, name=f"input {number}") if redact else source for number, source in numbered)
+
+
+def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progress) -> tuple[DiagnosisFields, Detail]:
+    progress("Reading the inputs")
+    trace, shifts, loaded = _read(paths, scratch, request)
+
+    progress("Explaining idle time")
+    timeline, capture = build_timeline(trace), trace.capture
+    del trace  # the timeline has its own copy of the operations
+    activity = HostActivity(timeline, request.user_patterns)
+    ledgers = build_ledgers(timeline, activity)
+
+    progress("Finding steps")
+    window = choose_window(timeline, ledgers, request.selection, capture.partial)
+
+    progress("Predicting gains")
+    with parallel.threads() as pool:
+        replaying = pool.submit(Replay, timeline, ledgers, activity, window) if window.total_ns else None
+        grouping, totalling = (
+            pool.submit(group_kernels, window, loaded.profiles),
+            pool.submit(range_totals, timeline, window),
+        )
+        collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)
+        lost = count_lost_records(timeline.host.calls, timeline.lost_calls)
+    replay, kernels = replaying.result() if replaying else None, grouping.result()
+    names = ProgramNames(request.redact, timeline, kernels)
+    framework, ranges = detect_framework(timeline, names), range_table(totalling.result(), names)
+    ranks = rank_table(window, collectives, timeline, activity, shifts)
+    asked = what_if(window, replay, names, request.fixes)
+
+    evidence, code = Evidence(window, timeline, capture, names), HotFrames(timeline, names)
+    stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
+    # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
+    thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
+    with parallel.threads(thread_count) as pool:
+        whole_runs = pool.submit(overviews, window, timeline, names, ranks)
+        idle_outcomes = [pool.submit(run_rule, rule, stages, window, collectives, evidence) for rule in RULES]
+        kernel_outcomes = pool.submit(run_kernel_rules, stages, kernels)
+    outcomes = [*(outcome.result() for outcome in idle_outcomes), *kernel_outcomes.result()]
+    checks = tuple(outcome.check for outcome in outcomes)
+    detections = [outcome.detection for outcome in outcomes if outcome.detection]
+
+    with parallel.threads(thread_count) as pool:
+        ranking = pool.submit(rank, window, lost, kernels, replay, detections, request.job.gpu_hour_price)
+        devices, phases = pool.submit(device_table, window), pool.submit(verdict.phases, window, lost, names)
+        step_times = pool.submit(step_table, steps, window, timeline, activity, names)
+        transfers = pool.submit(transfer_table, window)
+    gains = ranking.result()
+
+    progress("Summing up")
+    with parallel.threads(thread_count) as pool:
+        close_ups = pool.submit(zooms, window, timeline, names, gains.findings)
+        used, usage_warnings = utilisation(window, capture, kernels, replay, request.job, gains)
+        warnings = (
+            *trace_warnings(window, timeline, capture, lost, replay),
+            *loaded.warnings,
+            *kernel_sections.mismatch_warnings(timeline, kernels, names),
+            *usage_warnings,
+        )
+    diagnosis = DiagnosisFields(
+        tool_version=__version__,
+        title=request.title,
+        ticket=request.ticket,
+        inputs=_shown_inputs(loaded, request.redact),
+        options=request.options,
+        framework=framework.name,
+        verdict=verdict.verdict(window, timeline, lost, kernels, request.selection),
+        devices=devices.result(),
+        steps=step_times.result(),
+        phases=phases.result(),
+        ranks=ranks,
+        findings=gains.findings,
+        checks=checks,
+        plan=gains.plan,
+        not_worth_doing=gains.not_worth_doing,
+        what_if=asked,
+        replay=replay_check(window, replay),
+        kernels=kernel_sections.kernel_table(kernels, names),
+        counter_coverage=kernel_sections.coverage(kernels, names),
+        roofline=kernel_sections.roofline_of(kernels, names),
+        utilisation=used,
+        transfers=transfers.result(),
+        nvtx_ranges=ranges,
+        capture=capture_verdict(window, timeline, capture, lost, kernels, framework, checks),
+        warnings=warnings,
+    )
+    return diagnosis, Detail([*whole_runs.result(), *close_ups.result()], idle_gaps(window), steps)

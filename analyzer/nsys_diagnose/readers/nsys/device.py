@@ -1,0 +1,110 @@
+"""The tables of an export that describe work on the GPU."""
+
+import re
+
+import polars as pl
+
+from nsys_diagnose.model import patterns
+from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
+from nsys_diagnose.readers.nsys.export import PROCESS, Export, kinds_of, unpack_ids
+from nsys_diagnose.readers.tables import Columns, Packed
+
+_ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
+_PLACE: Columns = {**_ORDINAL, "stream": ("streamId", pl.Int32), "correlation": ("correlationId", pl.UInt32)}
+_BLOCK_SOURCES = ("blockX", "blockY", "blockZ", "registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
+_LAUNCH: Columns = {
+    "grid": (Packed(tuple(zip(("gridX", "gridY", "gridZ"), GRID_FACTORS, strict=True))), pl.Int64),
+    "block": (Packed(tuple(zip(_BLOCK_SOURCES, (*BLOCK_FACTORS, BLOCK_FACTORS[-1]), strict=True))), pl.Int64),
+}
+_COPY_KINDS = {
+    1: OpKind.H2D,
+    2: OpKind.D2H,
+    3: OpKind.H2D,  # to a CUDA array
+    4: OpKind.D2H,
+    10: OpKind.PEER,
+    11: OpKind.MIGRATION,
+    12: OpKind.MIGRATION,
+    13: OpKind.MIGRATION,
+}
+MAX_COPY_BYTES = 2**44  # far more than any GPU holds: a larger size is damage
+_PAGEABLE = 0
+_FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
+_OP_NAMES = {
+    OpKind.GRAPH: "CUDA graph",
+    OpKind.H2D: "host-to-device copy",
+    OpKind.D2H: "device-to-host copy",
+    OpKind.PEER: "peer copy",
+    OpKind.MIGRATION: "page migration",
+    OpKind.DEVICE_COPY: "device-to-device copy",
+    OpKind.MEMSET: "memset",
+}
+
+
+def _kernel_kind(name: str) -> OpKind:
+    return OpKind.COLLECTIVE if re.search(patterns.COLLECTIVE_KERNEL, function_name(name), re.I) else OpKind.KERNEL
+
+
+def _sized(chunk: pl.DataFrame) -> pl.DataFrame:
+    size = pl.col("size_bytes")
+    return (
+        chunk.with_columns(pl.when(size.is_between(0, MAX_COPY_BYTES)).then(size)) if "size_bytes" in chunk else chunk
+    )
+
+
+def read_ops(export: Export) -> pl.DataFrame:
+    """`Trace.ops`, unsorted and with `ordinal` in place of `gpu`."""
+
+    def read(table: str, columns: Columns, *expected: str) -> pl.DataFrame:
+        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, ("ordinal",), _sized, expected)
+
+    def of_kind(frame: pl.DataFrame, kind: pl.Expr) -> pl.DataFrame:
+        # Operations that are not kernels borrow negative string ids, so that one lookup names them all.
+        return frame.with_columns(kind=kind.cast(pl.UInt8), name=-kind.cast(pl.Int32))
+
+    size: Columns = {"size_bytes": ("bytes", pl.Int64)}
+    ends: Columns = {"copy": ("copyKind", pl.Int64), "source": ("srcKind", pl.Int64), "target": ("dstKind", pl.Int64)}
+    copy_kinds = {code: int(kind) for code, kind in _COPY_KINDS.items()}
+    copies = of_kind(
+        read("MEMCPY", {**size, **ends}, "size_bytes", "copy"),
+        pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY)),
+    )
+    host_side = pl.when(pl.col("kind") == OpKind.H2D).then("source").when(pl.col("kind") == OpKind.D2H).then("target")
+    name_column = (
+        "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
+    )
+    graphs = of_kind(read("GRAPH_TRACE", {"graph": ("graphId", pl.UInt16)}), pl.lit(int(OpKind.GRAPH)))
+    graphs = graphs.with_columns(name=pl.coalesce(_FIRST_GRAPH_NAME - pl.col("graph").cast(pl.Int32), "name"))
+    graph_names = {_FIRST_GRAPH_NAME - graph: f"CUDA graph {graph}" for graph in graphs["graph"].drop_nulls().unique()}
+    ops = pl.concat(
+        [
+            read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}, "stream"),
+            graphs.drop("graph"),
+            copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
+            of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
+        ],
+        how="diagonal",
+    )
+    names = export.names(
+        ops["name"], "a kernel", extra=graph_names | {-int(kind): name for kind, name in _OP_NAMES.items()}
+    )
+    return ops.with_columns(
+        names,
+        pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),
+        pl.col("stream", "correlation", "size_bytes", "grid", "block").fill_null(0),
+        pl.col("pageable").fill_null(False),
+    )
+
+
+def read_faults(export: Export) -> pl.DataFrame:
+    return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", _ORDINAL, required=("ordinal",))
+
+
+def read_stream_refs(export: Export) -> pl.DataFrame:
+    columns: Columns = {**_PLACE, "event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
+    tables = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
+    refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in tables)
+    # 0 and the largest 32-bit value both stand for "none".
+    return refs.drop_nulls("correlation").with_columns(
+        pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use")
+    )

@@ -1,0 +1,154 @@
+"""What all tables of an Nsight Systems export share: interned strings, packed ids and time columns."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import column, sorting_order, translated
+from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.readers.nsys.budget import TimeRange
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
+
+UNNAMED = "(unnamed)"
+NO_ID = -(2**31)
+MAX_TIME_NS = 2**62  # leaves room for UTC-normalised exports, and keeps differences inside Int64
+MAX_EVENT_NS = 30 * 86_400 * 10**9  # no event lasts a month: such a row is damaged
+MAX_NAME_CHARS = 8_000  # the longest real kernel names have about half of this
+_HOME = r"(/home/|/Users/|[A-Za-z]:\\Users\\)[^/\\\s]+"
+
+TIMES: Columns = {"start_ns": ("start", pl.Int64), "end_ns": ("end", pl.Int64)}
+THREAD: Columns = {"thread": ("globalTid", pl.Int64)}
+PROCESS: Columns = {"pid": ("globalPid", pl.Int64)}
+
+
+def public_text(text: pl.Expr) -> pl.Expr:
+    """A name as it may appear in a report: no home folder, no control characters, of bounded length."""
+    return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(r"\p{Cc}", " ")
+
+
+def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
+    """Drop the hardware and VM bits that lie above the process and thread ids."""
+    if "thread" in chunk.columns:
+        chunk = chunk.with_columns(pl.col("thread") % THREADS_PER_PID**2)
+    if "pid" in chunk.columns:
+        chunk = chunk.with_columns((pl.col("pid") // THREADS_PER_PID % THREADS_PER_PID).fill_null(0).cast(pl.Int32))
+    return chunk
+
+
+def usable_times() -> pl.Expr:
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    return (
+        start.is_between(-MAX_TIME_NS, MAX_TIME_NS)
+        & (end - start).is_between(0, MAX_EVENT_NS)
+        & ((start != 0) | (end != 0))
+    )
+
+
+def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
+    """Classify an Enum column, once for each distinct name."""
+    assert isinstance(names.dtype, pl.Enum)
+    kinds = pl.Series("kind", [int(classify(name)) for name in names.dtype.categories], dtype=pl.UInt8)
+    return kinds.gather(names.to_physical())
+
+
+def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
+    """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
+    start_ns = column(frame, "start_ns")
+    order = sorting_order(start_ns)
+    start_ns = start_ns if order is None else start_ns[order]
+    tied = start_ns[1:] == start_ns[:-1]
+    if not tied.any():
+        return frame.rechunk() if order is None else frame[order]
+    order = np.arange(frame.height) if order is None else order
+    places = np.flatnonzero(np.append(tied, False) | np.append(False, tied))
+    # Sorting on several columns is slow, so only the tied rows get it.
+    keys = ["start_ns", "end_ns", *ties]
+    among_tied = frame.select(keys)[order[places]].select(
+        pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])
+    )
+    order[places] = order[places][among_tied.to_series().to_numpy()]
+    return frame[order]
+
+
+class Export:
+    def __init__(self, file: Tables, time_range: TimeRange | None) -> None:
+        if "StringIds" not in file.tables:
+            raise InputError(
+                f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
+                "make one with: nsys export --type sqlite REPORT.nsys-rep"
+            )
+        self.file, self.time_range = file, time_range
+        self.dropped_rows: Counter[str] = Counter()
+        self.missing_values: Counter[str] = Counter()
+        self._strings = file.read("StringIds", {"id": ("id", pl.Int64), "text": ("value", pl.String)}).drop_nulls()
+
+    def within(self, table: str) -> str | None:
+        """The condition that limits a table of events to the time range being read."""
+        if self.time_range is None or not {"start", "end"} <= self.file.columns(table):
+            return None
+        return self.time_range.condition(whole_events=table.endswith("RUNTIME"))
+
+    def events(
+        self,
+        table: str,
+        columns: Columns,
+        required: tuple[str, ...] = (),
+        shape: Shape = unchanged,
+        expected: tuple[str, ...] = (),
+    ) -> pl.DataFrame:
+        """Rows with usable times and `required` values. The others are counted in `dropped_rows`.
+
+        Rows without an `expected` value stay, and are counted in `missing_values`.
+        """
+        columns = {**TIMES, **columns}
+        required = ("start_ns", "end_ns", *required)
+        present = self.file.columns(table)
+        if present and (missing := [columns[name][0] for name in required if columns[name][0] not in present]):
+            raise InputError(f"{self.file.path}: the table {table} has no column {missing[0]}; {EXPORT_AGAIN}")
+        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)), self.within(table))
+        complete = (pl.col(name).is_not_null() for name in required)
+        usable = frame.select(pl.all_horizontal(*complete, usable_times()).fill_null(False)).to_series()
+        if dropped := frame.height - int(usable.sum()):
+            self.dropped_rows[table] += dropped
+            frame = frame.filter(usable)
+        for name in expected:
+            if count := frame[name].null_count():
+                self.missing_values[f"{columns[name][0]} in {table}"] += count
+        return frame
+
+    def _used(self, ids: pl.Series) -> pl.DataFrame:
+        used = self._strings.filter(pl.col("id").is_in(ids.unique().cast(pl.Int64).implode()))
+        return used.unique("id", keep="first")
+
+    def texts(self, ids: pl.Series) -> pl.DataFrame:
+        """The id and public text of each distinct string that `ids` refers to."""
+        return self._used(ids).with_columns(public_text(pl.col("text")))
+
+    def raw_texts(self, ids: pl.Series) -> dict[int, str]:
+        """For strings that are parsed, never shown."""
+        return dict(self._used(ids).iter_rows())
+
+    def names(
+        self, ids: pl.Series, of: str, rename: Callable[[str], str] = str, extra: Mapping[int, str] | None = None
+    ) -> pl.Series:
+        """An Enum column of names. Its codes follow the text, so they do not depend on the file's numbering."""
+        texts = {key: rename(text) for key, text in self.texts(ids).iter_rows()} | dict(extra or {})
+        dtype = pl.Enum(sorted({*texts.values(), UNNAMED}))
+        codes = {text: code for code, text in enumerate(dtype.categories)}
+        mapping = {key: codes[text] for key, text in texts.items()}
+        found = translated(ids.fill_null(NO_ID).to_numpy(), mapping, codes[UNNAMED], np.uint32)
+        if count := int(np.count_nonzero(found == codes[UNNAMED])):
+            self.missing_values[f"the name of {of}"] += count
+        return pl.Series("name", dtype.categories, dtype).gather(found)
+
+    def setting(self, tables: tuple[str, ...], name: str) -> str | None:
+        """One value from a name-value table. These tables also hold secrets: ask only for what is harmless."""
+        for table in tables:
+            rows = self.file.read(table, {"name": ("name", pl.String), "value": ("value", pl.String)})
+            for value in rows.filter(pl.col("name") == name)["value"].drop_nulls():
+                return str(value)
+        return None

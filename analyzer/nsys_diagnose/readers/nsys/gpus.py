@@ -1,0 +1,121 @@
+"""Which physical GPU each process's CUDA ordinal means, and what is known about that GPU."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import Ints, column, run_starts, translated
+from nsys_diagnose.model.trace import THREADS_PER_PID, Gpu
+from nsys_diagnose.readers.nsys.export import THREAD, Export, public_text, unpack_ids
+
+# Our name: the column of TARGET_INFO_GPU, and that of TARGET_INFO_CUDA_GPU in files from before 2021.
+_PROPERTIES = {
+    "sm_count": ("smCount", "numMultiprocessors"),
+    "clock_hz": ("clockRate", "coreClockRate"),
+    "memory_bytes_per_s": ("memoryBandwidth", "globalMemoryBandwidth"),
+    "major": ("computeMajor", "computeCapabilityMajor"),
+    "minor": ("computeMinor", "computeCapabilityMinor"),
+    "max_warps": ("maxWarpsPerSm", "maxWarpsPerMultiprocessor"),
+    "max_blocks": ("maxBlocksPerSm", "maxBlocksPerMultiprocessor"),
+    "registers": ("maxRegistersPerSm", "maxRegistersPerMultiprocessor"),
+    "shared_bytes": ("maxShmemPerSm", "maxSharedMemoryPerMultiprocessor"),
+}
+_NO_GPU = -1
+_ORDINAL_BITS = 16
+
+
+def _users(frame: pl.DataFrame) -> Ints:
+    """One number for each process and ordinal."""
+    users = column(frame, "pid").astype(np.int64)
+    users <<= _ORDINAL_BITS
+    users += frame["ordinal"].fill_null(_NO_GPU).to_numpy()
+    return users
+
+
+class Gpus(NamedTuple):
+    listed: tuple[Gpu, ...]
+    by_user: dict[int, int]
+
+    def with_ranks(self, rank_by_pid: dict[int, int]) -> tuple[Gpu, ...]:
+        """A GPU has a rank if all the processes that use it have that one."""
+        ranks: defaultdict[int, set[int | None]] = defaultdict(set)
+        for user, index in self.by_user.items():
+            ranks[index].add(rank_by_pid.get(user >> _ORDINAL_BITS))
+        return tuple(
+            replace(gpu, rank=ranks[index].pop()) if len(ranks[index]) == 1 else gpu
+            for index, gpu in enumerate(self.listed)
+        )
+
+    def place(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """With `gpu`, an index into `listed`, in place of `ordinal`. It is null where the process ran nothing."""
+        gpu = translated(_users(frame), self.by_user, _NO_GPU, np.int16)
+        return frame.drop("ordinal").with_columns(gpu=pl.Series(gpu).scatter(np.flatnonzero(gpu == _NO_GPU), None))
+
+
+def _properties(export: Export) -> list[dict[str, Any]]:
+    def read(table: str, generation: int, identity: str, ordinal: str) -> pl.DataFrame:
+        numbers = {name: (sources[generation], pl.Int64) for name, sources in _PROPERTIES.items()}
+        ids = {"id": (identity, pl.Int64), "ordinal": (ordinal, pl.Int64)}
+        frame = export.file.read(table, {**ids, **numbers, "name": ("name", pl.String)})
+        known = [pl.when(pl.col(name) > 0).then(name) for name in numbers]
+        return frame.with_columns(*known, public_text(pl.col("name")))
+
+    old = read("TARGET_INFO_CUDA_GPU", 1, "deviceId", "deviceId")
+    if not old.is_empty():
+        # The old table gives the clock in kHz, and a bandwidth that has overflowed 32 bits.
+        return old.with_columns(pl.col("clock_hz") * 1000, memory_bytes_per_s=None).to_dicts()
+    # Windows lists display adapters too, all with ordinal 0: the one with SMs is the CUDA device.
+    return read("TARGET_INFO_GPU", 0, "id", "cuDevice").sort(pl.col("sm_count").is_null(), "id").to_dicts()
+
+
+def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
+    """MPI rank by process id. `thread_names` has the thread and name of NVTX's naming rows."""
+    ranks = {
+        thread // THREADS_PER_PID: int(found[1])
+        for thread, name in thread_names.drop_nulls().iter_rows()
+        if (found := re.fullmatch(r"MPI Rank (\d{1,9})", name))
+    }
+    listed = export.file.read("MPI_RANKS", {**THREAD, "rank": ("rank", pl.Int64)}, unpack_ids).drop_nulls()
+    return ranks | {thread // THREADS_PER_PID: rank for thread, rank in listed.iter_rows()}
+
+
+def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
+    """The GPUs that `ops` ran on, going by their pid and ordinal."""
+    changes = run_starts(_users(ops))  # far fewer than the rows
+    users = ops.select("ordinal", "pid").filter(changes).unique()
+    user_of = dict(zip(users.iter_rows(), _users(users).tolist(), strict=True))
+    properties = _properties(export)
+    mapping = export.file.read(
+        "TARGET_INFO_CUDA_DEVICE",
+        {"pid": ("pid", pl.Int64), "ordinal": ("cudaId", pl.Int64), "id": ("gpuId", pl.Int64)},
+    ).drop_nulls()
+    mapped = {(pid, ordinal): identity for pid, ordinal, identity in mapping.iter_rows()}
+    by_ordinal = {row["ordinal"]: row["id"] for row in reversed(properties)}
+    by_ordinal |= {ordinal: identity for (_, ordinal), identity in sorted(mapped.items())}
+
+    groups: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)
+    for ordinal, pid in sorted(user_of):
+        identity = mapped.get((pid, ordinal), by_ordinal.get(ordinal))
+        groups[("unlisted", ordinal) if identity is None else identity].append((ordinal, pid))
+
+    ordinal_uses = Counter(group[0][0] for group in groups.values())
+    gpus = []
+    by_user: dict[int, int] = {}
+    for index, (identity, group) in enumerate(groups.items()):
+        ordinal, first_pid = group[0]
+        known = next((row for row in properties if row["id"] == identity), {})
+        gpus.append(
+            Gpu(
+                key=f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}",
+                ordinal=ordinal,
+                shift_ns=0,
+                export_id=known.get("id"),
+                **{name: known.get(name) for name in ("name", *_PROPERTIES)},
+            )
+        )
+        by_user |= {user_of[own]: index for own in group}
+    return Gpus(tuple(gpus), by_user)

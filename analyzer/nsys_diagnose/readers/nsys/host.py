@@ -1,0 +1,58 @@
+"""The calls that host threads made: CUDA, the OS, MPI and the profiler's own."""
+
+import polars as pl
+
+from nsys_diagnose.model import patterns
+from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.readers.nsys.call_names import call_kind, os_kind, plain_call_name
+from nsys_diagnose.readers.nsys.export import THREAD, Export, in_time_order, kinds_of
+from nsys_diagnose.readers.tables import Columns
+
+_NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
+_MPI_TABLES = (
+    "MPI_P2P_EVENTS",
+    "MPI_COLLECTIVES_EVENTS",
+    "MPI_START_WAIT_EVENTS",
+    "MPI_OTHER_EVENTS",
+    "MPI_RMA_EVENTS",
+)
+# The overhead tables also hold the program's own loading, and launches that waited for room in the queue.
+_SETUP_OVERHEAD = r"module loading|function loading|^dl(open|close)|compil|\bjit\b"
+_NOT_OVERHEAD = r"command buffer full"
+
+
+def read_calls(export: Export) -> pl.DataFrame:
+    columns: Columns = {**_NAMED, "correlation": ("correlationId", pl.UInt32), "failed": ("returnValue", pl.Int64)}
+
+    def shape(chunk: pl.DataFrame) -> pl.DataFrame:
+        return chunk.with_columns(pl.col("failed").fill_null(0) != 0, pl.col("correlation").fill_null(0))
+
+    calls = export.events("CUPTI_ACTIVITY_KIND_RUNTIME", columns, ("thread",), shape)
+    names = export.names(calls["name"], "a CUDA call", plain_call_name)
+    calls = in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name")
+    # A call can be recorded twice, one row inside the other: the outer row comes first, and stays.
+    key = (pl.col("thread") // THREADS_PER_PID * 2**32 + pl.col("correlation")).alias("key")
+    keys = calls.select(key.filter(pl.col("correlation") != 0)).to_series().sort()
+    if not (keys.diff() == 0).any():
+        return calls
+    return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
+
+
+def _named_events(export: Export, of: str, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:
+    events = pl.concat(export.events(table, columns, ("thread",)) for table in tables)
+    return in_time_order(events.with_columns(export.names(events["name"], of)), "thread", "name")
+
+
+def read_os_calls(export: Export) -> pl.DataFrame:
+    calls = _named_events(export, "an OS call", ("OSRT_API",))
+    return calls.with_columns(kinds_of(calls["name"], os_kind))
+
+
+def read_mpi_calls(export: Export) -> pl.DataFrame:
+    return _named_events(export, "an MPI call", _MPI_TABLES, {**THREAD, "name": ("textId", pl.Int32)})
+
+
+def read_overhead(export: Export) -> pl.DataFrame:
+    records = _named_events(export, "an overhead record", ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
+    records = records.filter(~patterns.matches("name", _NOT_OVERHEAD))
+    return records.with_columns(setup=patterns.matches("name", _SETUP_OVERHEAD))

@@ -1,0 +1,84 @@
+"""The NVTX ranges of an export."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import translated
+from nsys_diagnose.readers.nsys.export import (
+    NO_ID,
+    THREAD,
+    TIMES,
+    UNNAMED,
+    Export,
+    in_time_order,
+    public_text,
+    unpack_ids,
+    usable_times,
+)
+from nsys_diagnose.readers.tables import Columns
+
+_NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT forms
+_NVTX_THREAD_NAME = 39
+_OPERATOR_SUFFIX = r", (seq|op_id|sizes) = .*"  # what PyTorch appends to the ranges that it emits for operators
+
+
+def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
+    """For each row its place in a table of the distinct names, which has name, label and operator.
+
+    Millions of ranges share few names, so the work on text is done once for each name.
+    """
+    own = rows.select(pl.col("text").drop_nulls().unique())
+    own = own.select(
+        key=-1 - pl.col("text").to_physical().cast(pl.Int64), name=public_text(pl.col("text").cast(pl.String))
+    )
+    interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
+    names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), own, interned])
+    plain = pl.col("plain")
+    names = names.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
+    names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
+    names = names.with_columns(
+        label=pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain),  # a counter is what varies
+        operator=pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"),
+    )
+    key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
+    places = dict(zip(names["key"][1:], range(1, names.height), strict=True))
+    place = pl.Series(translated(rows.select(key.fill_null(NO_ID)).to_series().to_numpy(), places, 0, np.uint32))
+    return place, names.with_columns(pl.col("label").cast(pl.Enum(names["label"].unique().sort())))
+
+
+def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The ranges, and the names that the program gave its threads."""
+    columns: Columns = {
+        **TIMES,
+        **THREAD,
+        "type": ("eventType", pl.Int16),
+        "text": ("text", pl.String),
+        "id": ("textId", pl.Int32),
+        "domain": ("domainId", pl.Int64),
+    }
+    texts = pl.Categorical(pl.Categories.random())
+    # A range still open when the capture ended has no end. That is normal, so it is not counted as dropped.
+    closed = pl.col("type").is_in(_NVTX_RANGE_TYPES) & pl.all_horizontal(pl.col(*TIMES, "thread").is_not_null())
+
+    def shape(chunk: pl.DataFrame) -> pl.DataFrame:
+        chunk = unpack_ids(chunk).filter(closed | (pl.col("type") == _NVTX_THREAD_NAME))
+        return chunk.with_columns(pl.col("text").cast(texts), pl.col("domain").fill_null(0) != 0, closed=closed).drop(
+            "type"
+        )
+
+    within = export.within("NVTX_EVENTS")
+    rows = export.file.read("NVTX_EVENTS", columns, shape, within and f'"end" IS NULL OR {within}')
+    place, names = _range_names(export, rows)
+    rows = rows.drop("text", "id").with_columns(place=place)
+    threads = rows.filter(~pl.col("closed"))
+    ranges = rows.filter("closed", usable_times()).drop("closed")
+    if dropped := rows.height - threads.height - ranges.height:
+        export.dropped_rows["NVTX_EVENTS"] += dropped
+    del rows, place
+    rank = names["name"].rank("dense")  # ties must not depend on how the file numbers its strings
+    ranges = in_time_order(ranges.with_columns(rank=rank.gather(ranges["place"])), "thread", "rank")
+    found = names.select("name", "label", "operator")[ranges["place"]]
+    ranges = ranges.select(
+        *TIMES, "thread", found["name"], found["label"], library=pl.col("domain") | found["operator"]
+    )
+    return ranges, threads.select("thread", name=names["name"].gather(threads["place"]))

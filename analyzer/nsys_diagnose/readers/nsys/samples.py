@@ -1,0 +1,93 @@
+"""CPU samples, Python samples and the call chains of CUDA calls.
+
+Stacks can outnumber every other row of an export, and a diagnosis looks at few, so they are read on demand.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import polars as pl
+
+from nsys_diagnose.model.trace import Frame, Stack
+from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
+from nsys_diagnose.readers.tables import Columns
+
+_PYTHON_SAMPLE = "Python Periodic Sampling"
+_START: Columns = {"start_ns": ("start", pl.Int64)}
+
+
+def _file_name(path: str) -> str:
+    """Folders can name users and projects; a library's own folder says only which library it is."""
+    library = re.search(r"(?:site|dist)-packages[/\\](.*)", path)
+    return library[1] if library else re.split(r"[/\\]", path)[-1]
+
+
+class ExportStacks:
+    """Implements `trace.Stacks`."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+
+    def cpu_samples(self) -> pl.DataFrame:
+        columns: Columns = {**_START, **THREAD, "stack": ("id", pl.Int64), "on_cpu": ("cpuCycles", pl.Int64)}
+        samples = self._export.file.read("COMPOSITE_EVENTS", columns, unpack_ids)
+        # The same table holds the stacks of threads as they go to sleep, which are not samples of CPU time.
+        return samples.filter(pl.col("on_cpu").fill_null(1) != 0).drop("on_cpu").drop_nulls().sort("start_ns", "thread")
+
+    def python_samples(self) -> pl.DataFrame:
+        file = self._export.file
+        columns: Columns = {**_START, **THREAD, "stack": ("rowid", pl.Int64)}
+        if not {"jsonText", "jsonTextId"} <= file.columns("NVTX_EVENTS"):
+            return file.read("", columns)
+        has_json = "eventType = 34 AND coalesce(jsonText, jsonTextId) IS NOT NULL"
+        return file.read("NVTX_EVENTS", columns, unpack_ids, where=has_json).drop_nulls().sort("start_ns", "thread")
+
+    def _texts(self, ids: Sequence[int | None]) -> dict[int, str]:
+        return dict(self._export.texts(pl.Series(ids, dtype=pl.Int64)).iter_rows())
+
+    def _chains(self, table: str, ids: Sequence[int]) -> dict[int, Stack]:
+        columns = {name: (name, pl.Int64) for name in ("id", "stackDepth", "symbol", "module")}
+        rows = self._export.file.lookup(table, columns, "id", ids).drop_nulls().sort("id", "stackDepth")
+        texts = self._texts([*rows["symbol"], *rows["module"]])
+        stacks = defaultdict(list)
+        for stack, _, symbol, module in rows.iter_rows():
+            stacks[stack].append(Frame(texts.get(symbol, ""), _file_name(texts.get(module, "")), library=None))
+        return {stack: tuple(frames) for stack, frames in stacks.items()}
+
+    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        stacks = self._chains("SAMPLING_CALLCHAINS", ids)
+        return [stacks[stack] for stack in ids if stack in stacks]
+
+    def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        columns = {"text": ("jsonText", pl.String), "id": ("jsonTextId", pl.Int64)}
+        rows = self._export.file.lookup("NVTX_EVENTS", columns, "rowid", ids)
+        interned = self._export.raw_texts(rows["id"])
+        samples = []
+        for text, text_id in rows.iter_rows():
+            try:
+                frames = json.loads(text or interned.get(text_id, ""))[_PYTHON_SAMPLE]["Frames"]
+                samples.append([(int(frame["Function"]), int(frame["File"]), int(frame["Line"])) for frame in frames])
+            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+                continue  # some other mark's payload
+        texts = self._texts([key for sample in samples for frame in sample for key in frame[:2] if abs(key) < 2**63])
+
+        def frame(function: int, file: int, line: int) -> Frame:
+            path = texts.get(file, "")
+            library = bool(re.search(r"-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen", path, re.I))
+            return Frame(texts.get(function, ""), f"{_file_name(path)}:{line}", library)
+
+        return [tuple(frame(*entry) for entry in sample) for sample in samples]
+
+    def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
+        file = self._export.file
+        if "CUDA_CALLCHAINS" not in file.tables:
+            return []
+        columns: Columns = {**THREAD, "correlation": ("correlationId", pl.UInt32), "stack": ("callchainId", pl.Int64)}
+        rows = unpack_ids(
+            file.lookup("CUPTI_ACTIVITY_KIND_RUNTIME", columns, "correlationId", calls["correlation"].to_list())
+        )
+        ids = rows.join(calls, on=["thread", "correlation"], how="semi")["stack"].drop_nulls().to_list()
+        stacks = self._chains("CUDA_CALLCHAINS", ids)
+        return [stacks[stack] for stack in ids if stack in stacks]

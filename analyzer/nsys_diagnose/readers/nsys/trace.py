@@ -1,0 +1,77 @@
+"""Read an Nsight Systems export into a `Trace`."""
+
+import re
+
+import polars as pl
+
+from nsys_diagnose.core import parallel
+from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, Trace
+from nsys_diagnose.readers.nsys import device, host
+from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
+from nsys_diagnose.readers.nsys.export import Export, in_time_order
+from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
+from nsys_diagnose.readers.nsys.metrics import read_metrics
+from nsys_diagnose.readers.nsys.nvtx import read_nvtx
+from nsys_diagnose.readers.nsys.samples import ExportStacks
+from nsys_diagnose.readers.tables import Tables
+
+TABLES_AT_ONCE = 2  # reading uses every core and sorting does not, so one table is sorted while another is read
+
+
+def _matching(pattern: str, value: str | None) -> str | None:
+    """Metadata enters a result only in the shape that we expect of it."""
+    return value if value and re.fullmatch(pattern, value) else None
+
+
+def _number(export: Export, table: str, column: str) -> int | None:
+    values = export.file.read(table, {"value": (column, pl.Int64)})["value"].drop_nulls()
+    return int(values[0]) if len(values) and values[0] > 0 else None
+
+
+def _read_work(export: Export) -> tuple[pl.DataFrame, Gpus]:
+    ops = device.read_ops(export)
+    gpus = identify_gpus(export, ops)
+    return in_time_order(gpus.place(ops), "gpu", "kind", "name", "stream"), gpus
+
+
+def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
+    """Call it last, since it holds the counts of the rows that reading has dropped."""
+    call_names = calls["name"].unique().to_list()
+    version = export.setting(("META_DATA_EXPORT", "EXPORT_META_DATA"), "EXPORT_PRODUCT_VERSION")
+    cores = _matching(r"[1-9]\d{0,4}", export.setting(("TARGET_INFO_SYSTEM_ENV",), "CpuCores"))
+    return CaptureInfo(
+        partial=export.time_range is not None,
+        duration_ns=None if export.time_range else _number(export, "ANALYSIS_DETAILS", "duration"),
+        began_utc_ns=_number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
+        dropped_rows=dict(export.dropped_rows),
+        missing_values=dict(export.missing_values),
+        uses_managed_memory=any(name.endswith("Managed") for name in call_names),
+        prefetches_managed_memory=any("Prefetch" in name for name in call_names),
+        exporter_version=_matching(r"\d{4}(\.\d+){1,3}", version),
+        cpu_cores=int(cores) if cores else None,
+    )
+
+
+def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
+    export = Export(tables, time_range_to_read(tables, asked))
+    with parallel.threads(TABLES_AT_ONCE) as pool:
+        nvtx, work = pool.submit(read_nvtx, export), pool.submit(_read_work, export)
+        api, system = pool.submit(host.read_calls, export), pool.submit(host.read_os_calls, export)
+    (ranges, thread_names), (ops, gpus), calls = nvtx.result(), work.result(), api.result()
+    gpu_by_id = {gpu.export_id: index for index, gpu in enumerate(gpus.listed) if gpu.export_id is not None}
+    gpu_events = GpuEvents(
+        ops=ops,
+        stream_refs=gpus.place(device.read_stream_refs(export)),
+        faults=in_time_order(gpus.place(device.read_faults(export)).drop("pid")),
+        metrics=read_metrics(export, gpu_by_id),
+    )
+    host_events = HostEvents(
+        calls=calls,
+        ranges=ranges,
+        os_calls=system.result(),
+        mpi_calls=host.read_mpi_calls(export),
+        overhead=host.read_overhead(export),
+        stacks=ExportStacks(export),
+    )
+    ranked = gpus.with_ranks(read_ranks(export, thread_names))
+    return Trace(ranked, gpu_events, host_events, _capture_info(export, calls))

@@ -1,0 +1,48 @@
+"""Read a diagnosis that was saved with --json."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.result import SCHEMA_VERSION, DiagnosisFields
+from nsys_diagnose.readers import unpack
+from nsys_diagnose.readers.formats import Format, format_of, is_json
+from nsys_diagnose.readers.inputs import unreadable_file
+from nsys_diagnose.readers.text import decode
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    schema_version: int
+
+
+def parse_result(text: str | bytes) -> DiagnosisFields:
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).schema_version
+        if version > SCHEMA_VERSION:
+            raise InputError(f"the result has schema version {version}; upgrade nsys-diagnose")
+        return msgspec.json.decode(text, type=DiagnosisFields)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise InputError(f"this is not a whole diagnosis ({error}); make it again with --json") from error
+
+
+def saved_result(path: Path) -> DiagnosisFields | None:
+    """None if the file is something else."""
+    try:
+        with ExitStack() as scratch:
+            kind = format_of(path)
+            if kind in unpack.CODECS and not is_json(unpack.head_of(path, kind)):
+                return None
+            plain = unpack.decompress(path, kind, scratch) if kind in unpack.CODECS else path
+            if format_of(plain, path) != Format.JSON:
+                return None
+            text = decode(plain.read_bytes())
+    except OSError as error:
+        raise unreadable_file(path, error) from error
+    try:
+        return parse_result(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

@@ -1,0 +1,99 @@
+"""The results that users get: their fields, with a method for each view. No layer below imports a view."""
+
+from dataclasses import InitVar, dataclass, fields
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from nsys_diagnose.model.comparison import ComparisonFields
+from nsys_diagnose.model.detail import Detail
+from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.readers.saved_result import parse_result
+from nsys_diagnose.report import frames, html, markdown
+
+
+def _field_values(result: DiagnosisFields | ComparisonFields) -> dict[str, Any]:
+    return {spec.name: getattr(result, spec.name) for spec in fields(result)}
+
+
+def _as_json(result: DiagnosisFields | ComparisonFields) -> str:
+    return msgspec.json.format(msgspec.json.encode(_field_values(result)), indent=1).decode() + "\n"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Diagnosis(DiagnosisFields):
+    _detail: InitVar[Detail | None] = None
+    """The events behind the timeline and the frames. As an InitVar, `replace` keeps it and JSON leaves it out."""
+
+    def __post_init__(self, _detail: Detail | None) -> None:
+        vars(self)["_detail"] = _detail
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {self.verdict.summary}>"
+
+    @property
+    def _events(self) -> Detail | None:
+        return vars(self).get("_detail")
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Diagnosis":
+        """The inverse of `to_json`. Raises `InputError`."""
+        return diagnosis_with_views(parse_result(text))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(self.to_json()))
+
+    def to_json(self) -> str:
+        return _as_json(self)
+
+    def to_html(self) -> str:
+        """The self-contained report."""
+        return html.render_report(self, self._events)
+
+    def to_markdown(self) -> str:
+        """A summary to paste into a ticket."""
+        return markdown.render_markdown("summary.md.j2", self)
+
+    def _repr_html_(self) -> str:
+        return html.render_cell(self)
+
+    def gaps_frame(self) -> pl.DataFrame:
+        """One row for each idle interval of one cause in the window."""
+        return frames.gaps_frame(self._events)
+
+    def steps_frame(self) -> pl.DataFrame:
+        """One row for each steady step, with its ledger."""
+        return frames.steps_frame(self._events)
+
+    def kernels_frame(self) -> pl.DataFrame:
+        """One row for each kernel."""
+        return frames.kernels_frame(self)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison(ComparisonFields):
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.summary}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(self.to_json()))
+
+    def to_json(self) -> str:
+        return _as_json(self)
+
+    def to_html(self) -> str:
+        """The self-contained report."""
+        return html.render_comparison(self)
+
+    def to_markdown(self) -> str:
+        """A summary to paste into a ticket."""
+        return markdown.render_markdown("comparison.md.j2", self)
+
+
+def diagnosis_with_views(result: DiagnosisFields, detail: Detail | None = None) -> Diagnosis:
+    return Diagnosis(**_field_values(result), _detail=detail)
+
+
+def comparison_with_views(result: ComparisonFields) -> Comparison:
+    return Comparison(**_field_values(result))

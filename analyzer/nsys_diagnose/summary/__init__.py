@@ -1,1 +1,0 @@
-"""From timelines to the parts of a `Diagnosis` that are not findings."""

@@ -1,1 +1,0 @@
-"""Intervals, clocks, steps and the ledger: frames in, frames out, no I/O."""
