@@ -63,6 +63,8 @@ FORMS = {
     ).encode("cp1252"),
     "no grouping, tabs": text_of(renumbered(lambda cell: cell.replace(",", "")), delimiter="\t"),
     "UTF-16 with CRLF": text_of(RAW, lineterminator="\r\n").encode("utf-16"),
+    "UTF-16 without a byte-order mark": text_of(RAW).encode("utf-16-le"),
+    "program output in another encoding": "Привет\n".encode("cp1251") + "学习\n".encode("gbk") + text_of(RAW).encode(),
     "title and empty rows": text_of([["My profile"], [], RAW[0], [""] * 9, *RAW[1:], [""] * 9]),
     "program output around it": f'==PROF== Connected\nloss "1,5\n{text_of(RAW)}1,2,3\ndone "\n',
     "an empty first column": text_of([["", *row] for row in RAW]),

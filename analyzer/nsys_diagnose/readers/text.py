@@ -1,23 +1,15 @@
 """Text files in whatever encoding a shell, an editor or a spreadsheet gave them."""
 
-import codecs
+import chardet
+
+# What shells, editors and spreadsheets save. Given every encoding, a guess from one accented letter is often wrong.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) > len(data[:400]) / 4:
-        return data.decode("utf-16-le" if odd > even else "utf-16-be", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        # Program output may be in any encoding and the table in another, so each line decides for itself.
-        return "\n".join(map(_decode_line, data.removeprefix(codecs.BOM_UTF8).split(b"\n")))
+    """Never fails: `data` may be binary, or the head of a file that is cut in mid-character.
 
-
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
+    One encoding serves the whole file. Without a byte-order mark, UTF-16 that starts with few letters can be misjudged.
+    """
+    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding="utf-8")
+    return data.decode(guess["encoding"] or "utf-8", errors="replace")
