@@ -6,7 +6,7 @@ import pytest
 
 from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core import event_index as events
-from nsys_diagnose.core.arrays import translated
+from nsys_diagnose.core.arrays import MANY_ROWS, groups, translated
 from nsys_diagnose.core.intervals import Span, Spans
 
 
@@ -69,3 +69,10 @@ def test_few_close_and_scattered_keys_translate_alike(count, spacing):
     mapping = {(number - 4) * spacing: number for number in range(count)}
     keys = [key + off for key in [*mapping, -(2**50), 2**50] for off in (-1, 0, 1)]
     assert translated(np.array(keys), mapping, -7, np.int16).tolist() == [mapping.get(key, -7) for key in keys]
+
+
+@pytest.mark.parametrize("count", [0, 1, 50, MANY_ROWS])
+def test_short_and_long_columns_group_alike(count):
+    keys = np.random.default_rng(0).integers(-3, 4, count)
+    expected = [(key, np.flatnonzero(keys == key).tolist()) for key in sorted(set(keys.tolist()))]
+    assert [(key, rows.tolist()) for key, rows in groups(keys)] == expected

@@ -10,8 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-FEW_KEYS = 12  # up to this many, a pass over the rows for each key is quicker than one sort or search
-MANY_ROWS = 100_000  # below this, finding out whether the keys are few costs more than it saves
+MANY_ROWS = 10_000  # about where polars has made up for the 0.4 ms that each of its queries costs
 MAX_TABLE_KEYS = 2**24  # a table with a place for every key in a range this long is still small
 
 
@@ -27,11 +26,8 @@ def categories(names: pl.Series) -> list[str]:
 
 
 def among(values: NDArray[Any], wanted: Iterable[int]) -> Flags:
-    """`np.isin` for a handful of wanted values, without its sort."""
-    flags = np.zeros(len(values), dtype=np.bool_)
-    for value in wanted:
-        flags |= values == int(value)
-    return flags
+    """`np.isin` for a few codes. Its default method takes 40 times as long on 2 million rows: 12 ms against 0.3."""
+    return np.isin(values, np.fromiter(wanted, values.dtype), kind="sort")
 
 
 def sorting_order(values: NDArray[Any]) -> Ints | None:
@@ -47,30 +43,35 @@ def run_starts(values: NDArray[Any]) -> Flags:
 
 
 def groups(keys: NDArray[Any]) -> list[tuple[int, Ints]]:
-    """Each distinct key with the rows that have it, both in ascending order."""
+    """Each distinct key with the rows that have it, both in ascending order.
+
+    polars groups 2 million rows by 500 keys in 50 ms, where numpy's sort takes 230. It loses when there is one key, as
+    with one GPU or one stream (16 ms against 1.5), and on 1,000 rows (0.5 ms against 0.03), which inner loops pass.
+    """
     if not len(keys):
         return []
     if keys.min() == keys.max():
         return [(int(keys[0]), np.arange(len(keys)))]
-    if len(keys) >= MANY_ROWS and len(distinct := pl.Series(keys).unique().sort()) <= FEW_KEYS:
-        return [(key, np.flatnonzero(keys == key)) for key in distinct]
-    order = np.argsort(keys, kind="stable")
-    return [(int(keys[rows[0]]), rows) for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)]
+    if len(keys) < MANY_ROWS:
+        order = np.argsort(keys, kind="stable")
+        return [(int(keys[rows[0]]), rows) for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)]
+    grouped = pl.DataFrame({"key": keys}).with_row_index("rows").group_by("key").agg("rows").sort("key")
+    order = grouped["rows"].explode().to_numpy().astype(np.int64)
+    ends = np.cumsum(grouped["rows"].list.len().to_numpy())
+    return list(zip(map(int, grouped["key"]), np.split(order, ends[:-1]), strict=True))
 
 
 def translated(keys: NDArray[Any], mapping: Mapping[int, int], default: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Each key's value in `mapping`, or `default`."""
-    if len(mapping) <= FEW_KEYS:
-        values = np.full(len(keys), default, dtype)
-        for key, value in mapping.items():
-            np.copyto(values, value, where=keys == key)
-        return values
-    known = np.array(sorted(mapping), dtype=np.int64)
-    listed = np.array([mapping[key] for key in known.tolist()], dtype)
-    if int(known[-1]) - int(known[0]) < MAX_TABLE_KEYS:
-        below = known[0] - 1
-        table = np.full(known[-1] - below + 2, default, dtype)  # keys outside the range clip to the spare ends
-        table[known - below] = listed
-        return np.asarray(table.take(keys - below, mode="clip"))
-    places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
-    return np.where(known[places] == keys, listed[places], default).astype(dtype)
+    """Each key's value in `mapping`, or `default`.
+
+    Keys that lie close together, as string ids do, index a table: 3 ms for 2 million rows, where polars takes 25.
+    """
+    if not mapping:
+        return np.full(len(keys), default, dtype)
+    if max(mapping) - min(mapping) >= MAX_TABLE_KEYS:
+        values = pl.Series(keys, dtype=pl.Int64).replace_strict(mapping, default=default, return_dtype=pl.Int64)
+        return values.to_numpy().astype(dtype)
+    below = np.int64(min(mapping) - 1)
+    table = np.full(max(mapping) - below + 2, default, dtype)  # keys outside the range clip to the spare ends
+    table[np.fromiter(mapping, np.int64) - below] = list(mapping.values())
+    return np.asarray(table.take(keys - below, mode="clip"))
