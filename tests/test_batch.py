@@ -17,6 +17,7 @@ from distributed import LocalCluster
 from conftest import sample
 from nsys_diagnose import OptionError, OutputError, batch
 from nsys_diagnose.archive import pools, supervisor
+from nsys_diagnose.archive.catalogue import open_catalogue
 from nsys_diagnose.archive.discovery import find_items
 from sample_traces.simulator.scenarios import SAMPLES
 from test_cli import foreign_database
@@ -226,3 +227,14 @@ def test_other_people_s_files_and_newer_catalogues_are_left_alone(archive, clean
     with pytest.raises(OutputError, match="upgrade"):
         batch(archive, output=tmp_path)
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def test_a_profile_that_cannot_be_recorded_whole_keeps_its_earlier_rows(tmp_path):
+    with open_catalogue(tmp_path / "catalogue.sqlite") as catalogue:
+        catalogue.record({"key": "a", "name": "earlier"}, {"compute": 5}, [["gemm", 1, 5]])
+        with pytest.raises(sqlite3.IntegrityError):
+            catalogue.record({"key": "a", "name": "later"}, {"compute": 9}, [["twice", 1, 4], ["twice", 1, 5]])
+    with open_catalogue(tmp_path / "catalogue.sqlite") as catalogue:
+        assert [row["name"] for row in catalogue.profiles()] == ["earlier"]
+        assert catalogue.cause_totals() == {"compute": 5}
+        assert [row["name"] for row in catalogue.top_kernels(5)] == ["gemm"]

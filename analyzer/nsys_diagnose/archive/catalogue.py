@@ -28,9 +28,9 @@ _PARTS: dict[str, dict[str, type]] = {
 
 class Catalogue:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
-        self._connection, self._database = connection, sqlite_utils.Database(connection, execute_plugins=False)
+        self._database = sqlite_utils.Database(connection, execute_plugins=False)
         application, version = (
-            connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
+            self._database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
         )
         if application != APPLICATION_ID and self._database.table_names():
             raise OutputError(f"{path} is another program's database; choose another output folder")
@@ -39,7 +39,7 @@ class Catalogue:
                 f"{path} is a catalogue of format {version}; upgrade nsys-diagnose, or choose another folder"
             )
         if application != APPLICATION_ID:
-            connection.executescript(
+            self._database.executescript(
                 f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}"
             )
         self._database.table("profiles").create(PROFILE_COLUMNS, pk="key", if_not_exists=True)
@@ -51,30 +51,23 @@ class Catalogue:
         return list(self._database.query("SELECT * FROM profiles ORDER BY recoverable_ns DESC NULLS LAST, name, key"))
 
     def forget(self, key: str) -> None:
-        with self._connection:
-            self._delete(key)
-
-    def _delete(self, key: str) -> None:
-        for table in ("profiles", *_PARTS):
-            self._connection.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+        with self._database.atomic():
+            for table in ("profiles", *_PARTS):
+                self._database.table(table).delete_where("key = ?", [key])
 
     def record(self, row: dict[str, Any], causes: dict[str, int], kernels: list[list[Any]]) -> None:
-        """In one transaction, which sqlite-utils' inserts into several tables would not be."""
-        key, execute = row["key"], self._connection.executemany
-        with self._connection:
-            self._delete(key)
-            execute(
-                f"INSERT INTO profiles ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [list(row.values())]
-            )
-            execute(
-                "INSERT INTO causes (key, cause, time_ns) VALUES (?, ?, ?)", [(key, *item) for item in causes.items()]
-            )
-            execute(
-                "INSERT INTO kernels (key, name, count, total_ns) VALUES (?, ?, ?, ?)", [(key, *own) for own in kernels]
-            )
+        """Replace all of a profile's rows in one transaction."""
+        key = row["key"]
+        with self._database.atomic():
+            self.forget(key)
+            self._database.table("profiles").insert(row)
+            for table, parts in (("causes", causes.items()), ("kernels", kernels)):
+                self._database.table(table).insert_all(
+                    dict(zip(_PARTS[table], (key, *part), strict=True)) for part in parts
+                )
 
     def cause_totals(self) -> dict[str, int]:
-        return dict(self._connection.execute("SELECT cause, sum(time_ns) FROM causes GROUP BY cause ORDER BY cause"))
+        return dict(self._database.execute("SELECT cause, sum(time_ns) FROM causes GROUP BY cause ORDER BY cause"))
 
     def top_kernels(self, count: int) -> list[dict[str, Any]]:
         totals = "name, count(*) AS profiles, sum(count) AS count, sum(total_ns) AS total_ns"

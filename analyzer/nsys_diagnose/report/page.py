@@ -7,12 +7,12 @@ import json
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup, escape
+from plotly.offline import get_plotlyjs
 
 from nsys_diagnose.core import units
 from nsys_diagnose.report import words
@@ -60,10 +60,7 @@ def _digest(script: bytes) -> str:
 
 @cache
 def plotly_js() -> Library:
-    """Read from the plotly package's files: importing it would take longer than drawing needs."""
-    spec = find_spec("plotly")
-    assert spec is not None and spec.origin is not None
-    script = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8").encode()
+    script = get_plotlyjs().encode()
     return Library(pack(script), _digest(script))
 
 
