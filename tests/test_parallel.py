@@ -27,8 +27,8 @@ def test_an_interrupt_ends_a_long_task_between_its_items():
     begun, done = threading.Event(), []
 
     def task():
-        ended = parallel._own.pool_ended
-        parallel.each(lambda item: (begun.set(), ended.wait(600), done.append(item)), range(100), most=1)
+        ended = parallel._thread_state.pool_ended
+        parallel.each(lambda item: (begun.set(), ended.wait(600), done.append(item)), range(100), max_threads=1)
 
     with pytest.raises(KeyboardInterrupt), parallel.threads() as pool:
         pool.submit(task)

@@ -65,29 +65,29 @@ def _role(path: Path) -> str | None:
     return "ncu" if kind == Format.NCU_REPORT or (kind is None and is_ncu_text(head)) else None
 
 
-def _one_form_each(paths: list[Path]) -> list[Path]:
+def _without_duplicate_forms(paths: list[Path]) -> list[Path]:
     """A report, its export and a compressed copy are one profile: take the form that is quickest to read."""
 
-    def slowness(path: Path) -> tuple[bool, bool]:
+    def read_cost(path: Path) -> tuple[bool, bool]:
         return bool(re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)), bool(
             re.search(r"\.(gz|xz|zst|zstd)$", path.name)
         )
 
-    quickest = {_stem(path): slowness(path) for path in sorted(paths, key=slowness, reverse=True)}
-    return [path for path in paths if slowness(path) == quickest[_stem(path)]]
+    quickest = {_stem(path): read_cost(path) for path in sorted(paths, key=read_cost, reverse=True)}
+    return [path for path in paths if read_cost(path) == quickest[_stem(path)]]
 
 
-def _grouped(traces: list[Path], counters: list[Path]) -> Iterator[tuple[Path, ...]]:
-    """An ncu file belongs to the trace whose name begins its own, or to the only trace in its folder."""
-    owned: dict[Path, list[Path]] = {trace: [] for trace in _one_form_each(traces)}
-    for path in _one_form_each(counters):
-        owners = [trace for trace in owned if re.match(rf"{re.escape(_stem(trace))}($|[._-])", _stem(path))]
-        owners = owners or (list(owned) if len(owned) == 1 else [])
+def _with_ncu_files(traces: list[Path], ncu_paths: list[Path]) -> Iterator[tuple[Path, ...]]:
+    """An ncu file belongs to the trace whose name is a prefix of its name, or to the only trace in its folder."""
+    ncu_by_trace: dict[Path, list[Path]] = {trace: [] for trace in _without_duplicate_forms(traces)}
+    for path in _without_duplicate_forms(ncu_paths):
+        owners = [trace for trace in ncu_by_trace if re.match(rf"{re.escape(_stem(trace))}($|[._-])", _stem(path))]
+        owners = owners or (list(ncu_by_trace) if len(ncu_by_trace) == 1 else [])
         if owners:
-            owned[max(owners, key=lambda trace: len(_stem(trace)))].append(path)
+            ncu_by_trace[max(owners, key=lambda trace: len(_stem(trace)))].append(path)
         else:
             yield (path,)
-    yield from ((trace, *own) for trace, own in owned.items())
+    yield from ((trace, *ncu_files) for trace, ncu_files in ncu_by_trace.items())
 
 
 def _walk(root: Path, output: Path) -> Iterator[tuple[Path, ...]]:
@@ -105,7 +105,7 @@ def _walk(root: Path, output: Path) -> Iterator[tuple[Path, ...]]:
             for name in sorted(files)
             if not name.startswith(".") and not (is_output and name == CATALOGUE_NAME)
         }
-        yield from _grouped(
+        yield from _with_ncu_files(
             [*exports, *(path for path, role in roles.items() if role == "trace")],
             [path for path, role in roles.items() if role == "ncu"],
         )
@@ -113,19 +113,19 @@ def _walk(root: Path, output: Path) -> Iterator[tuple[Path, ...]]:
 
 
 def find_items(paths: Iterable[Path], output: Path) -> list[Item]:
-    found: dict[Path, Item] = {}
+    items: dict[Path, Item] = {}
     roots = [Path(os.path.realpath(path)) for path in paths]
     for root in roots:
         if not root.exists():
             raise InputError(f"{root} does not exist; check the path")
         if root.is_dir() and not is_parquet_export(root):
             base = root if len(roots) == 1 else root.parent
-            for own in _walk(root, Path(os.path.realpath(output))):
-                found.setdefault(own[0], Item(own, own[0].relative_to(base).as_posix()))
+            for group in _walk(root, Path(os.path.realpath(output))):
+                items.setdefault(group[0], Item(group, group[0].relative_to(base).as_posix()))
     files = [root for root in dict.fromkeys(roots) if not root.is_dir() or is_parquet_export(root)]
     for folder in dict.fromkeys(file.parent for file in files):
         here = [file for file in files if file.parent == folder]
-        counters = [file for file in here if _role(file) == "ncu"]
-        for own in _grouped([file for file in here if file not in counters], counters):
-            found.setdefault(own[0], Item(own, f"{folder.name}/{own[0].name}"))
-    return sorted(found.values(), key=lambda item: item.paths)
+        ncu_paths = [file for file in here if _role(file) == "ncu"]
+        for group in _with_ncu_files([file for file in here if file not in ncu_paths], ncu_paths):
+            items.setdefault(group[0], Item(group, f"{folder.name}/{group[0].name}"))
+    return sorted(items.values(), key=lambda item: item.paths)

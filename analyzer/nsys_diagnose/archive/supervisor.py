@@ -23,7 +23,7 @@ Outcome = dict[str, Any]
 
 
 def failure(reason: str) -> Outcome:
-    """One that a later run should try again."""
+    """The outcome of a failed task that a later run should try again."""
     return {"error": reason, "settled": False}
 
 

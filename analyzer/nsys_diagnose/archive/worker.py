@@ -1,4 +1,4 @@
-"""A process that diagnoses one profile after another: a task in on each line of JSON, an outcome out.
+"""A process that diagnoses one profile after another: it reads tasks and writes outcomes, as JSON lines.
 
 Being a process of its own, it can hang, run out of memory or be killed without harm to the batch.
 """
@@ -45,7 +45,11 @@ def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },
         "causes": {cause: time_ns for cause, time_ns in causes.items() if time_ns},
-        "kernels": [(own.name, own.count, own.total_ns) for own in diagnosis.kernels[:CATALOGUED_KERNELS] if own.count],
+        "kernels": [
+            (kernel.name, kernel.count, kernel.total_ns)
+            for kernel in diagnosis.kernels[:CATALOGUED_KERNELS]
+            if kernel.count
+        ],
     }
 
 

@@ -42,11 +42,11 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
         with progress(quiet) as stage:
             from nsys_diagnose.archive.batch import batch
 
-            own = {
+            batch_options = {
                 name: options[name]
                 for name in ("jobs", "memory_gb", "timeout_s", "scheduler", "gpu_hour_price", "title")
             }
-            result = batch(*paths, output=folder, progress=stage, **own, **window_arguments(options))
+            result = batch(*paths, output=folder, progress=stage, **batch_options, **window_arguments(options))
         for name, reason in result.failures.items():
             click.echo(f"Failed: {name}: {reason}", err=True)
         if not quiet:

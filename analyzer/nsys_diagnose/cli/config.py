@@ -33,7 +33,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _value(path: Path, key: str, option: click.Option, value: Any) -> Any:
-    """As it would have been typed, so that the option's own parser judges it."""
+    """The value as command-line text, so that click validates it like a typed option."""
     if option.is_flag:
         if not isinstance(value, bool):
             raise OptionError(f"{path}: {key} must be true or false")
@@ -56,17 +56,19 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> Path
         if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
             raise OptionError(f"{path} has settings of version {version}; upgrade nsys-diagnose")
         # One file serves all the commands, which `main` passes as `obj`: each takes the keys that it has.
-        known, own = _options(context.obj), _options([context.command])
+        known, accepted = _options(context.obj), _options([context.command])
         context.default_map = {}
         for written, value in settings.items():
             if (key := written.replace("_", "-")) not in known:
                 near = difflib.get_close_matches(key.lower(), known, 1)
                 hint = f"did you mean {near[0]}?" if near else "keys are the long flags, with no [section]"
                 raise OptionError(f"{path}: there is no option {written!r}; {hint}")
-            if key == "redact" and value and key not in own:
+            if key == "redact" and value and key not in accepted:
                 raise OptionError(f"{path}: this command cannot redact; take that key out, or diagnose each file alone")
-            if key in own and not (key == "output" and own[key].required):  # a report's name is no batch's folder
-                context.default_map[str(own[key].name)] = _value(path, key, own[key], value)
+            if key in accepted and not (
+                key == "output" and accepted[key].required
+            ):  # a report's name is no batch's folder
+                context.default_map[str(accepted[key].name)] = _value(path, key, accepted[key], value)
     return path
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from nsys_diagnose.cli.common import PATH
-from nsys_diagnose.cli.options import together
+from nsys_diagnose.cli.options import option_group
 from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.model.gate import Gate
 from nsys_diagnose.model.selection import UNITS_NS
 
-gate_options = together(
+gate_options = option_group(
     click.option("--max-idle", metavar="SHARE", help="Fail if the GPU is idle for more, as in 20% or 0.2."),
     click.option("--max-share", multiple=True, metavar="CAUSE=SHARE", help="Fail if a cause takes more."),
     click.option("--max-step", metavar="TIME", help="Fail if the mean step takes longer, as in 120ms."),
@@ -21,17 +21,17 @@ gate_options = together(
 
 
 def _share(flag: str, text: str) -> float:
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", text)
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", text)
     # A bare 5 is more likely 5% than 500%, but that is for the user to say.
-    if not found or (not found[2] and float(found[1]) > 1):
+    if not match or (not match[2] and float(match[1]) > 1):
         raise OptionError(f"cannot read {text!r} as a share for {flag}; write it as in 20% or 0.2")
-    return float(found[1]) / (100 if found[2] else 1)
+    return float(match[1]) / (100 if match[2] else 1)
 
 
 def _time_ns(text: str) -> int:
-    if not (found := re.fullmatch(r"\s*(\d{1,12}\.?\d*|\.\d+)\s*(ns|us|µs|ms|s)\s*", text)):
+    if not (match := re.fullmatch(r"\s*(\d{1,12}\.?\d*|\.\d+)\s*(ns|us|µs|ms|s)\s*", text)):
         raise OptionError(f"cannot read {text!r} as a time for --max-step; give a unit, as in 120ms")
-    return round(float(found[1]) * UNITS_NS[found[2]])
+    return round(float(match[1]) * UNITS_NS[match[2]])
 
 
 def gate_of(options: dict[str, Any]) -> Gate:

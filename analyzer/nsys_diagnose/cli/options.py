@@ -23,7 +23,7 @@ Changes for --what-if (N is how many times faster):
   host[=N]                 long host work goes, or the CPU is faster"""
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def option_group(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
     def apply(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -36,7 +36,7 @@ def _number(flag: str, text: str) -> Callable[[Any], Any]:
     return click.option(flag, type=float, metavar="N", help=text)
 
 
-window_options = together(
+window_options = option_group(
     click.option(
         "--window",
         default="auto",
@@ -52,7 +52,7 @@ window_options = together(
     ),
 )
 price_option = _number("--gpu-hour-price", "The price of one GPU for an hour, to give costs in money.")
-job_options = together(
+job_options = option_group(
     _number("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
     _number("--parameters", "The model's parameters: with --tokens-per-step, gives the FLOPs."),
     _number("--tokens-per-step", "Tokens in one step of the analysed GPUs."),
@@ -81,4 +81,4 @@ def window_arguments(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def job_of(options: dict[str, Any]) -> Job:
-    return Job(**{own.name: options[own.name] for own in fields(Job) if own.name in options})
+    return Job(**{field.name: options[field.name] for field in fields(Job) if field.name in options})

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nsys_diagnose.cli.common import PATH, discarded
-from nsys_diagnose.cli.options import Function, together
+from nsys_diagnose.cli.options import Function, option_group
 from nsys_diagnose.model.errors import OutputError
 from nsys_diagnose.report.files import write_outputs
 
@@ -18,7 +18,7 @@ _VIEWS = {"output": "to_html", "json": "to_json", "markdown": "to_markdown"}
 
 
 def view_options(default_name: str) -> Callable[[Function], Function]:
-    return together(
+    return option_group(
         click.option("-o", "--output", type=PATH, default=default_name, show_default=True, help="The HTML report."),
         click.option("--json", type=PATH, help="Also write the result as JSON."),
         click.option("--markdown", type=PATH, help="Also write a summary to paste into a ticket."),

@@ -1,4 +1,4 @@
-"""Hold a diagnosis to the limits of a `Gate`."""
+"""Check a diagnosis against the limits of a `Gate`."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""How well a run's mean step is known."""
+"""The uncertainty of a run's mean step time."""
 
 import math
 import statistics
@@ -13,8 +13,8 @@ _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2
 
 class Noise(NamedTuple):
     relative_variance: float
-    """Of the mean, over its square."""
-    freedom: int
+    """The variance of the mean, divided by the square of the mean."""
+    degrees_of_freedom: int
 
 
 def noise_of(steps: Steps) -> Noise | None:
@@ -25,7 +25,7 @@ def noise_of(steps: Steps) -> Noise | None:
     size = max(len(series) // BATCHES // period, 1) * period
     batches = [series[first : first + size] for first in range(0, len(series) - size + 1, size)]
     means_ns = [
-        sum(sum(own.ledger_ns.values()) for own in batch) / sum(own.count for own in batch) for batch in batches
+        sum(sum(step.ledger_ns.values()) for step in batch) / sum(step.count for step in batch) for batch in batches
     ]
     if len(means_ns) < 2:
         return None
@@ -37,5 +37,5 @@ def ratio_margin(before: Noise, after: Noise) -> float:
     variance = before.relative_variance + after.relative_variance
     if not variance:
         return 1.0
-    freedom = variance**2 / sum(own.relative_variance**2 / own.freedom for own in (before, after))
+    freedom = variance**2 / sum(noise.relative_variance**2 / noise.degrees_of_freedom for noise in (before, after))
     return math.exp(_T[min(max(int(freedom), 1), len(_T)) - 1] * math.sqrt(variance))

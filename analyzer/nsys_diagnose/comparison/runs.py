@@ -26,21 +26,25 @@ class _Run(NamedTuple):
     time_ns: float
     """Of a step, scaled to the earlier run's items; or of the window."""
 
-    def each(self, total_ns: float) -> int:
-        """A total over the window and all GPUs, as its part of `time_ns`."""
+    def scaled_ns(self, total_ns: float) -> int:
+        """Scale a total over the window and all GPUs to one GPU and `time_ns`."""
         return round(total_ns * self.time_ns / max(sum(device.window_ns for device in self.diagnosis.devices), 1))
 
     @property
     def ledger_ns(self) -> dict[str, int]:
         devices = self.diagnosis.devices
-        return {cause.value: self.each(sum(device.ledger_ns.get(cause, 0) for device in devices)) for cause in Cause}
+        return {
+            cause.value: self.scaled_ns(sum(device.ledger_ns.get(cause, 0) for device in devices)) for cause in Cause
+        }
 
     @property
     def kernels_ns(self) -> Counter[str]:
-        return Counter({kernel.name: self.each(kernel.total_ns) for kernel in self.diagnosis.kernels if kernel.count})
+        return Counter(
+            {kernel.name: self.scaled_ns(kernel.total_ns) for kernel in self.diagnosis.kernels if kernel.count}
+        )
 
 
-def _obstacle(before: DiagnosisFields, after: DiagnosisFields, by_items: bool) -> str | None:
+def _why_not_comparable(before: DiagnosisFields, after: DiagnosisFields, by_items: bool) -> str | None:
     for name, run in (("earlier", before), ("later", after)):
         if not any(device.window_ns for device in run.devices):
             return f"the {name} run has no GPU work"
@@ -61,8 +65,8 @@ def _obstacle(before: DiagnosisFields, after: DiagnosisFields, by_items: bool) -
     return None
 
 
-def _measured(before: _Run, after: _Run) -> tuple[Speedup, bool]:
-    """The speed-up, and whether its interval rests on any spread."""
+def _measured_speedup(before: _Run, after: _Run) -> tuple[Speedup, bool]:
+    """The speed-up, and whether both runs have enough steps to give it a confidence interval."""
     ratio = before.time_ns / after.time_ns
     first, second = (noise_of(run.diagnosis.steps) if run.diagnosis.steps else None for run in (before, after))
     margin = ratio_margin(first, second) if first and second else 1.0
@@ -89,7 +93,10 @@ def _caveats(before: _Run, after: _Run, has_spread: bool) -> Iterator[str]:
     if one.steps and other.steps and one.steps.source != other.steps.source:
         yield "Steps come from NVTX in one run and from the kernels in the other: check that they mean the same."
     first_ns, second_ns = before.kernels_ns, after.kernels_ns
-    shared = max(sum(own[name] for name in first_ns & second_ns) / max(own.total(), 1) for own in (first_ns, second_ns))
+    shared = max(
+        sum(times_ns[name] for name in first_ns & second_ns) / max(times_ns.total(), 1)
+        for times_ns in (first_ns, second_ns)
+    )
     if _redacted(one, other):
         yield "A saved result is redacted, so its kernels cannot be matched."
     elif shared < MIN_SHARED_KERNEL_TIME:
@@ -110,41 +117,43 @@ def _kernel_changes(before: _Run, after: _Run, names: Names) -> tuple[Change, ..
 
 def _finding_changes(before: _Run, after: _Run) -> tuple[FindingChange, ...]:
     earlier, later = ({finding.id: finding for finding in run.diagnosis.findings} for run in (before, after))
-    blind = {check.id for run in (before, after) for check in run.diagnosis.checks if check.status == "not_checkable"}
+    unchecked = {
+        check.id for run in (before, after) for check in run.diagnosis.checks if check.status == "not_checkable"
+    }
 
     def status(key: str) -> Literal["resolved", "remaining", "new", "not_checkable"]:
         if key in earlier and key in later:
             return "remaining"
-        return "not_checkable" if key in blind else "resolved" if key in earlier else "new"
+        return "not_checkable" if key in unchecked else "resolved" if key in earlier else "new"
 
     return tuple(
         FindingChange(
             id=key,
             title=finding.title,
             status=status(key),
-            before_ns=before.each(earlier[key].cost_ns) if key in earlier else None,
-            after_ns=after.each(later[key].cost_ns) if key in later else None,
+            before_ns=before.scaled_ns(earlier[key].cost_ns) if key in earlier else None,
+            after_ns=after.scaled_ns(later[key].cost_ns) if key in later else None,
         )
-        for key, finding in (earlier | {key: own for key, own in later.items() if key not in earlier}).items()
+        for key, finding in (earlier | {key: added for key, added in later.items() if key not in earlier}).items()
     )
 
 
 def _prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...]) -> Prediction | None:
     gains = {finding.id: finding.speedup for finding in before.findings if finding.speedup and finding.worth_fixing}
     saved_ns = {
-        own.id: (own.before_ns or 0) - (own.after_ns or 0)
-        for own in changes
-        if own.id in gains and own.status != "not_checkable"
+        change.id: (change.before_ns or 0) - (change.after_ns or 0)
+        for change in changes
+        if change.id in gains and change.status != "not_checkable"
     }
-    cost_ns = {own.id: own.before_ns or 0 for own in changes}
+    cost_ns = {change.id: change.before_ns or 0 for change in changes}
     addressed = [key for key in saved_ns if saved_ns[key] >= ADDRESSED_SHARE * cost_ns[key] > 0]
     if not addressed:
         return None
-    # Gains never add, so several fixes have a prediction only as a stretch of the plan.
+    # Gains never add, so several fixes have a prediction only if they are the first steps of the plan.
     keys = [max(addressed, key=saved_ns.__getitem__)]
     speedup = gains[keys[0]]
     for length, step in enumerate(before.plan, 1):
-        planned = [own.finding for own in before.plan[:length]]
+        planned = [planned_step.finding for planned_step in before.plan[:length]]
         if keys[0] in planned and set(planned) <= set(addressed):
             keys, speedup = planned, step.speedup
     removed = sum(saved_ns[key] for key in keys) / sum(cost_ns[key] for key in keys)
@@ -177,16 +186,17 @@ def _time_ns(run: DiagnosisFields) -> float:
 
 
 def _summary(run: _Run, items: float | None, names: Names) -> RunSummary:
-    own = run.diagnosis
+    diagnosis = run.diagnosis
     return RunSummary(
         inputs=tuple(
-            replace(source, name=names.of("input", source.name + source.sha256 * names.redact)) for source in own.inputs
+            replace(source, name=names.of("input", source.name + source.sha256 * names.redact))
+            for source in diagnosis.inputs
         ),
-        options={} if names.redact else own.options,
-        gpus=tuple(device.name or "unnamed GPU" for device in own.devices),
-        bottleneck=own.verdict.bottleneck,
-        step_count=own.steps.count if own.steps else None,
-        time_ns=round(_time_ns(own)),
+        options={} if names.redact else diagnosis.options,
+        gpus=tuple(device.name or "unnamed GPU" for device in diagnosis.devices),
+        bottleneck=diagnosis.verdict.bottleneck,
+        step_count=diagnosis.steps.count if diagnosis.steps else None,
+        time_ns=round(_time_ns(diagnosis)),
         items_per_step=items,
         ledger_ns=run.ledger_ns,
     )
@@ -200,13 +210,13 @@ def compare_results(
 ) -> ComparisonFields:
     names, items = Names(redact), items_per_step or (1, 1)
     before, after = _Run(earlier, _time_ns(earlier)), _Run(later, _time_ns(later) * items[0] / items[1])
-    obstacle = _obstacle(earlier, later, items_per_step is not None)
+    reason = _why_not_comparable(earlier, later, items_per_step is not None)
     comparison = ComparisonFields(
         tool_version=__version__,
         title=None,
         ticket=None,
         outcome="not_comparable",
-        summary=f"The runs are not comparable: {obstacle}.",
+        summary=f"The runs are not comparable: {reason}.",
         speedup=None,
         basis="item" if items_per_step else "step" if earlier.steps and later.steps else "window",
         before=_summary(before, items_per_step and items[0], names),
@@ -217,17 +227,17 @@ def compare_results(
         prediction=None,
         caveats=(),
     )
-    if obstacle:
+    if reason:
         return comparison
     first_ns, second_ns = before.ledger_ns, after.ledger_ns
     changes = [Change(name=cause, before_ns=first_ns[cause], after_ns=second_ns[cause]) for cause in first_ns]
     causes = tuple(
         sorted(
-            (own for own in changes if own.before_ns or own.after_ns),
-            key=lambda own: -abs(own.before_ns - own.after_ns),
+            (change for change in changes if change.before_ns or change.after_ns),
+            key=lambda change: -abs(change.before_ns - change.after_ns),
         )
     )
-    (speedup, has_spread), findings = _measured(before, after), _finding_changes(before, after)
+    (speedup, has_spread), findings = _measured_speedup(before, after), _finding_changes(before, after)
     outcome, summary = _outcome(speedup, causes, comparison.basis)
     return replace(
         comparison,

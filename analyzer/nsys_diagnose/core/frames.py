@@ -6,7 +6,7 @@ from nsys_diagnose.core.arrays import column, sorting_order
 
 
 def _recoded(names: pl.Series, dtype: pl.Enum) -> pl.Series:
-    """By way of the few distinct names, not of millions of strings."""
+    """Convert to another Enum by mapping the few distinct names, not millions of strings."""
     assert isinstance(names.dtype, pl.Enum)
     return names.dtype.categories.cast(dtype, strict=False).gather(names.to_physical()).alias(names.name)
 

@@ -32,7 +32,7 @@ def rate(bytes_per_s: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounds something to nothing, or a part to the whole."""
+    """Never rounds a share above zero to 0%, or one below the whole to 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
     if 0.999 < share < 1:

@@ -51,7 +51,7 @@ class Job:
             raise OptionError("--recompute is for training; leave it out with --inference")
 
     def _given(self) -> dict[str, object]:
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None and value is not False}
 
     def _options(self) -> dict[str, str]:

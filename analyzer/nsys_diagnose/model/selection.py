@@ -36,10 +36,10 @@ def parse_selection(window: str, step_marker: str | None, devices: tuple[str, ..
         return Selection("auto" if window == "auto" else "full", step_marker=step_marker, devices=devices)
     if window.startswith("nvtx:") and (name := window.removeprefix("nvtx:")):
         return Selection("nvtx", range_name=name, step_marker=step_marker, devices=devices)
-    if not (found := re.fullmatch(f"{_TIME}:{_TIME}", window)):
+    if not (match := re.fullmatch(f"{_TIME}:{_TIME}", window)):
         raise OptionError(f"cannot read the window {window!r}; use auto, full, START:END (as in 1.5s:3s) or nvtx:NAME")
     start_ns, end_ns = (
-        int(Decimal(found[group]) * UNITS_NS[found[group + 1]]) if found[group] else None for group in (1, 3)
+        int(Decimal(match[group]) * UNITS_NS[match[group + 1]]) if match[group] else None for group in (1, 3)
     )
     if start_ns is not None and end_ns is not None and end_ns <= start_ns:
         raise OptionError(f"the window {window!r} does not end after it starts; write START:END")

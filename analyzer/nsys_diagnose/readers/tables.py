@@ -46,14 +46,14 @@ class Tables(Protocol):
 
 def selected(columns: Columns, present: frozenset[str]) -> dict[str, str]:
     """The SQL for each of our columns whose sources exist."""
-    found = {}
+    expressions = {}
     for name, (source, _) in columns.items():
         if isinstance(source, Packed):
             if all(part in present for part, _ in source.factors):
-                found[name] = " + ".join(f'"{part}" * {factor}' for part, factor in source.factors)
+                expressions[name] = " + ".join(f'"{part}" * {factor}' for part, factor in source.factors)
         elif source in present or (present and source == "rowid"):
-            found[name] = f'"{source}"'
-    return found
+            expressions[name] = f'"{source}"'
+    return expressions
 
 
 def typed(chunk: pl.DataFrame | None, columns: Columns) -> pl.DataFrame:

@@ -43,7 +43,7 @@ def cost(finding: Finding) -> str:
 
 
 def precision(key: str | None) -> str:
-    """As in "BF16 tensor"."""
+    """The label of a precision, such as "BF16 tensor"."""
     return f"{key.removeprefix('tensor_').upper()}{' tensor' if key.startswith('tensor_') else ''}" if key else ""
 
 
@@ -134,7 +134,7 @@ def comparison_lines(comparison: ComparisonFields) -> list[str]:
     lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
     if prediction := comparison.prediction:
         titles = " and ".join(
-            f"\u201c{own.title}\u201d" for own in comparison.findings if own.id in prediction.findings
+            f"\u201c{finding.title}\u201d" for finding in comparison.findings if finding.id in prediction.findings
         )
         removed = units.percent(prediction.removed_share)
         lines.append(
@@ -144,7 +144,7 @@ def comparison_lines(comparison: ComparisonFields) -> list[str]:
 
 
 def asked_for(diagnosis: DiagnosisFields) -> list[str]:
-    """The figures that the user's own numbers were given for."""
+    """The figures that need numbers from the user, such as FLOPs per step or the GPU price."""
     if (ladder := diagnosis.utilisation) is None:
         return []
     wanted = {"mfu": {"flops-per-step", "parameters"}, "hfu": {"recompute"}, "mbu": {"weight-bytes"}}

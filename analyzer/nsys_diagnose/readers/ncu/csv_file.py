@@ -57,12 +57,12 @@ def _header(line: str) -> tuple[str, list[str]] | None:
 
 def _tables(lines: list[str]) -> Iterator[tuple[list[str], list[tuple[int, list[str]]]]]:
     """Each header with its numbered rows. Files get concatenated, so there can be several."""
-    headers = [(number, found) for number, line in enumerate(lines) if (found := _header(line))]
+    headers = [(number, header) for number, line in enumerate(lines) if (header := _header(line))]
     for (number, (delimiter, headings)), end in zip(
         headers, [*(number for number, _ in headers[1:]), len(lines)], strict=False
     ):
-        rows = ((own + 1, _cells(lines[own], delimiter)) for own in range(number + 1, end))
-        yield headings, [(own, cells) for own, cells in rows if any(cells)]
+        rows = ((index + 1, _cells(lines[index], delimiter)) for index in range(number + 1, end))
+        yield headings, [(line_number, cells) for line_number, cells in rows if any(cells)]
 
 
 def _is_launch(row: dict[str, str]) -> bool:
@@ -101,8 +101,8 @@ def _wide_layout(path: Path, headings: list[str], rows: list[tuple[int, list[str
         raise InputError(f"{path} has no row of units under its header, so its numbers cannot be read; {EXPORT_AGAIN}")
     units = (unit_rows[0] if unit_rows else []) + [""] * len(headings)
     metrics = [
-        (found[1].lower(), found[2]) if found else (heading.lower(), unit)
-        for heading, found, unit in zip(headings, in_headings, units, strict=False)
+        (match[1].lower(), match[2]) if match else (heading.lower(), unit)
+        for heading, match, unit in zip(headings, in_headings, units, strict=False)
     ]
     return [
         RawLaunch(
@@ -134,7 +134,7 @@ def _gui_layout(lines: list[str]) -> list[RawLaunch]:
     return [launch for launch in launches if launch.name]
 
 
-def _nothing_found(path: Path, lines: list[str]) -> InputError:
+def _no_launches_error(path: Path, lines: list[str]) -> InputError:
     complaints = [line for line in lines if re.match(r"==(ERROR|WARNING)==", line)]
     if any("ERR_NVGPUCTRPERM" in line for line in complaints):
         return InputError(f"{path} holds no launches: ncu may not read counters; run it with that permission")
@@ -162,4 +162,4 @@ def read_csv(path: Path, shown: Path) -> list[RawLaunch]:
         launches += _long_layout(keys, rows) if "metric name" in keys else _wide_layout(shown, headings, rows)
     if launches := launches or _gui_layout(lines):
         return launches
-    raise _nothing_found(shown, lines)
+    raise _no_launches_error(shown, lines)

@@ -48,15 +48,15 @@ def scalar_flops(values: Values) -> tuple[dict[str, float], dict[str, float]]:
 
 def _ancestors(path: str) -> set[str]:
     """The totals of which this path is a part: without its instruction, its destination type or its sparsity."""
-    found = {path}
+    totals = {path}
     for part in (r"^op_\w+?_(?=src_)", r"_sparsity_(on|off)$", r"_dst_[a-z]+\d+"):
-        found |= {re.sub(part, "", own) for own in found}
-    return found - {path}
+        totals |= {re.sub(part, "", total_path) for total_path in totals}
+    return totals - {path}
 
 
 def tensor_flops(values: Values) -> tuple[dict[str, float], dict[str, float]] | None:
     """As `scalar_flops`, for the types that did any work. None if the report has no tensor op counters."""
-    paths = {found[1] for name in values.raw.cells if (found := _TENSOR_PATH.fullmatch(name))}
+    paths = {match[1] for name in values.raw.cells if (match := _TENSOR_PATH.fullmatch(name))}
     counts = {
         path: count for path in sorted(paths) if (count := values.summed(f"sm__ops_path_tensor_{path}")) is not None
     }

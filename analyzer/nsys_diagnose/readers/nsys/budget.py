@@ -61,7 +61,7 @@ def free_memory_bytes() -> int:
 
 
 def _work_span(tables: Tables, counts: dict[str, int]) -> str:
-    """Exports are nearly in order of time, so the first and last rows tell without a scan."""
+    """Exports are nearly in time order, so the first and last rows give the span without a scan."""
     rows = (tables.lookup(table, {"time_ns": ("start", pl.Int64)}, "rowid", (1, counts[table])) for table in _WORK)
     times_ns = pl.concat(rows)["time_ns"].drop_nulls().sort()
     if len(times_ns) < 2:

@@ -140,10 +140,10 @@ class Export:
         dtype = pl.Enum(sorted({*texts.values(), UNNAMED}))
         codes = {text: code for code, text in enumerate(dtype.categories)}
         mapping = {key: codes[text] for key, text in texts.items()}
-        found = translated(ids.fill_null(NO_ID).to_numpy(), mapping, codes[UNNAMED], np.uint32)
-        if count := int(np.count_nonzero(found == codes[UNNAMED])):
+        name_codes = translated(ids.fill_null(NO_ID).to_numpy(), mapping, codes[UNNAMED], np.uint32)
+        if count := int(np.count_nonzero(name_codes == codes[UNNAMED])):
             self.missing_values[f"the name of {of}"] += count
-        return pl.Series("name", dtype.categories, dtype).gather(found)
+        return pl.Series("name", dtype.categories, dtype).gather(name_codes)
 
     def setting(self, tables: tuple[str, ...], name: str) -> str | None:
         """One value from a name-value table. These tables also hold secrets: ask only for what is harmless."""

@@ -28,31 +28,31 @@ _NO_GPU = -1
 _ORDINAL_BITS = 16
 
 
-def _users(frame: pl.DataFrame) -> Ints:
-    """One number for each process and ordinal."""
-    users = column(frame, "pid").astype(np.int64)
-    users <<= _ORDINAL_BITS
-    users += frame["ordinal"].fill_null(_NO_GPU).to_numpy()
-    return users
+def _device_keys(frame: pl.DataFrame) -> Ints:
+    """For each row, its process id and CUDA device ordinal packed into one number."""
+    keys = column(frame, "pid").astype(np.int64)
+    keys <<= _ORDINAL_BITS
+    keys += frame["ordinal"].fill_null(_NO_GPU).to_numpy()
+    return keys
 
 
 class Gpus(NamedTuple):
     listed: tuple[Gpu, ...]
-    by_user: dict[int, int]
+    index_by_key: dict[int, int]
 
     def with_ranks(self, rank_by_pid: dict[int, int]) -> tuple[Gpu, ...]:
         """A GPU has a rank if all the processes that use it have that one."""
         ranks: defaultdict[int, set[int | None]] = defaultdict(set)
-        for user, index in self.by_user.items():
-            ranks[index].add(rank_by_pid.get(user >> _ORDINAL_BITS))
+        for key, index in self.index_by_key.items():
+            ranks[index].add(rank_by_pid.get(key >> _ORDINAL_BITS))
         return tuple(
             replace(gpu, rank=ranks[index].pop()) if len(ranks[index]) == 1 else gpu
             for index, gpu in enumerate(self.listed)
         )
 
-    def place(self, frame: pl.DataFrame) -> pl.DataFrame:
+    def with_gpu_column(self, frame: pl.DataFrame) -> pl.DataFrame:
         """With `gpu`, an index into `listed`, in place of `ordinal`. It is null where the process ran nothing."""
-        gpu = translated(_users(frame), self.by_user, _NO_GPU, np.int16)
+        gpu = translated(_device_keys(frame), self.index_by_key, _NO_GPU, np.int16)
         return frame.drop("ordinal").with_columns(gpu=pl.Series(gpu).scatter(np.flatnonzero(gpu == _NO_GPU), None))
 
 
@@ -75,9 +75,9 @@ def _properties(export: Export) -> list[dict[str, Any]]:
 def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
     """MPI rank by process id. `thread_names` has the thread and name of NVTX's naming rows."""
     ranks = {
-        thread // THREADS_PER_PID: int(found[1])
+        thread // THREADS_PER_PID: int(match[1])
         for thread, name in thread_names.drop_nulls().iter_rows()
-        if (found := re.fullmatch(r"MPI Rank (\d{1,9})", name))
+        if (match := re.fullmatch(r"MPI Rank (\d{1,9})", name))
     }
     listed = export.file.read("MPI_RANKS", {**THREAD, "rank": ("rank", pl.Int64)}, unpack_ids).drop_nulls()
     return ranks | {thread // THREADS_PER_PID: rank for thread, rank in listed.iter_rows()}
@@ -85,9 +85,9 @@ def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
 
 def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
     """The GPUs that `ops` ran on, going by their pid and ordinal."""
-    changes = run_starts(_users(ops))  # far fewer than the rows
-    users = ops.select("ordinal", "pid").filter(changes).unique()
-    user_of = dict(zip(users.iter_rows(), _users(users).tolist(), strict=True))
+    changes = run_starts(_device_keys(ops))  # far fewer than the rows
+    distinct = ops.select("ordinal", "pid").filter(changes).unique()
+    key_of = dict(zip(distinct.iter_rows(), _device_keys(distinct).tolist(), strict=True))
     properties = _properties(export)
     mapping = export.file.read(
         "TARGET_INFO_CUDA_DEVICE",
@@ -98,13 +98,13 @@ def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
     by_ordinal |= {ordinal: identity for (_, ordinal), identity in sorted(mapped.items())}
 
     groups: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)
-    for ordinal, pid in sorted(user_of):
+    for ordinal, pid in sorted(key_of):
         identity = mapped.get((pid, ordinal), by_ordinal.get(ordinal))
         groups[("unlisted", ordinal) if identity is None else identity].append((ordinal, pid))
 
     ordinal_uses = Counter(group[0][0] for group in groups.values())
     gpus = []
-    by_user: dict[int, int] = {}
+    index_by_key: dict[int, int] = {}
     for index, (identity, group) in enumerate(groups.items()):
         ordinal, first_pid = group[0]
         known = next((row for row in properties if row["id"] == identity), {})
@@ -117,5 +117,5 @@ def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
                 **{name: known.get(name) for name in ("name", *_PROPERTIES)},
             )
         )
-        by_user |= {user_of[own]: index for own in group}
-    return Gpus(tuple(gpus), by_user)
+        index_by_key |= {key_of[ordinal_and_pid]: index for ordinal_and_pid in group}
+    return Gpus(tuple(gpus), index_by_key)

@@ -27,12 +27,12 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
 
     Millions of ranges share few names, so the work on text is done once for each name.
     """
-    own = rows.select(pl.col("text").drop_nulls().unique())
-    own = own.select(
+    inline = rows.select(pl.col("text").drop_nulls().unique())
+    inline = inline.select(
         key=-1 - pl.col("text").to_physical().cast(pl.Int64), name=public_text(pl.col("text").cast(pl.String))
     )
     interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
-    names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), own, interned])
+    names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), inline, interned])
     plain = pl.col("plain")
     names = names.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
     names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
@@ -77,8 +77,8 @@ def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
     del rows, place
     rank = names["name"].rank("dense")  # ties must not depend on how the file numbers its strings
     ranges = in_time_order(ranges.with_columns(rank=rank.gather(ranges["place"])), "thread", "rank")
-    found = names.select("name", "label", "operator")[ranges["place"]]
+    named = names.select("name", "label", "operator")[ranges["place"]]
     ranges = ranges.select(
-        *TIMES, "thread", found["name"], found["label"], library=pl.col("domain") | found["operator"]
+        *TIMES, "thread", named["name"], named["label"], library=pl.col("domain") | named["operator"]
     )
     return ranges, threads.select("thread", name=names["name"].gather(threads["place"]))

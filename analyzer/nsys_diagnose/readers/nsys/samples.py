@@ -19,7 +19,7 @@ _START: Columns = {"start_ns": ("start", pl.Int64)}
 
 
 def _file_name(path: str) -> str:
-    """Folders can name users and projects; a library's own folder says only which library it is."""
+    """Drop the folders, which can name users and projects. Keep a library's package folder, which cannot."""
     library = re.search(r"(?:site|dist)-packages[/\\](.*)", path)
     return library[1] if library else re.split(r"[/\\]", path)[-1]
 

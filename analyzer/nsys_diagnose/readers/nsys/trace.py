@@ -19,7 +19,7 @@ TABLES_AT_ONCE = 2  # reading uses every core and sorting does not, so one table
 
 
 def _matching(pattern: str, value: str | None) -> str | None:
-    """Metadata enters a result only in the shape that we expect of it."""
+    """Metadata is kept only if it matches the expected pattern, since it goes into the result."""
     return value if value and re.fullmatch(pattern, value) else None
 
 
@@ -31,7 +31,7 @@ def _number(export: Export, table: str, column: str) -> int | None:
 def _read_work(export: Export) -> tuple[pl.DataFrame, Gpus]:
     ops = device.read_ops(export)
     gpus = identify_gpus(export, ops)
-    return in_time_order(gpus.place(ops), "gpu", "kind", "name", "stream"), gpus
+    return in_time_order(gpus.with_gpu_column(ops), "gpu", "kind", "name", "stream"), gpus
 
 
 def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
@@ -61,8 +61,8 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
     gpu_by_id = {gpu.export_id: index for index, gpu in enumerate(gpus.listed) if gpu.export_id is not None}
     gpu_events = GpuEvents(
         ops=ops,
-        stream_refs=gpus.place(device.read_stream_refs(export)),
-        faults=in_time_order(gpus.place(device.read_faults(export)).drop("pid")),
+        stream_refs=gpus.with_gpu_column(device.read_stream_refs(export)),
+        faults=in_time_order(gpus.with_gpu_column(device.read_faults(export)).drop("pid")),
         metrics=read_metrics(export, gpu_by_id),
     )
     host_events = HostEvents(

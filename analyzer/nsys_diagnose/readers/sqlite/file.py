@@ -114,7 +114,7 @@ class SqliteFile:
         if not wanted:
             chunks = []
         elif where is None and (leaves := self._leaves(table)):
-            chunks = [partial(decode, own) for own in leaves]
+            chunks = [partial(decode, chunk_leaves) for chunk_leaves in leaves]
         else:
             chunks = [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
         frames = parallel.each(lambda chunk: shape(typed(chunk(), columns)), chunks, MAX_READ_THREADS)
@@ -129,7 +129,7 @@ class SqliteFile:
         )
 
     def _check_pages(self, table: str) -> None:
-        """A query on a damaged tree can miss rows without a word."""
+        """A query on a damaged B-tree can skip rows and raise no error."""
         with self._checking:
             if table not in self._checked:
                 with self._connection() as connection:

@@ -1,7 +1,8 @@
 """Find a table's rows in the pages of an SQLite file, by the format at sqlite.org/fileformat.html.
 
 SQLite hands out one value at a time, which is most of the cost of reading a large trace. This module and
-`sqlite_records` take thousands of rows at once, but only plain ones: anything else raises `NotPlain`.
+`records` take thousands of rows at once, but only plain ones: anything else raises `NotPlain`, and SQLite reads it.
+On 2 million kernels the whole command takes 4.7 s this way, and 8.7 s through ADBC with the same check for damage.
 """
 
 from pathlib import Path
@@ -28,7 +29,7 @@ _UTF8 = 1
 
 
 class NotPlain(Exception):
-    """Not an error: these rows are for SQLite itself to read, or to call damaged."""
+    """The page decoder does not handle these rows. SQLite then reads them, or reports the damage."""
 
 
 def page_bytes(file_header: bytes) -> int:
@@ -119,7 +120,7 @@ class Pages:
         require((start >= np.repeat(pointers_end, counts)) & (start < self._usable_bytes))
         return _Cells(data, page_start, counts, start + np.repeat(page_start, counts))
 
-    def _account_for(self, cells: _Cells, end: Ints) -> None:
+    def _check_cell_layout(self, cells: _Cells, end: Ints) -> None:
         """Cells lie within their page and, where none was deleted, fill it: otherwise some are no longer listed."""
         data, page_start = cells.data, cells.page_start
         require(end <= np.repeat(page_start + self._usable_bytes, cells.counts))
@@ -149,7 +150,7 @@ class Pages:
             children = numbers_at(cells.data, cells.start, "u4")
             pages = np.insert(children, ends, numbers_at(cells.data, cells.page_start + _LAST_CHILD_AT, "u4"))
             keys, cell_end = varints(cells.data, cells.start + _CHILD_BYTES)
-            self._account_for(cells, cell_end)
+            self._check_cell_layout(cells, cell_end)
             last_ids = np.insert(keys, ends, last_ids)
             require(last_ids[1:] > last_ids[:-1])  # which also ends any loop in the tree
         raise NotPlain
@@ -161,5 +162,5 @@ class Pages:
         require(row_id[1:] > row_id[:-1])
         require(leaves.first_id <= row_id[0] and row_id[-1] <= leaves.last_id)
         require(size_bytes <= self._usable_bytes - _OVERFLOW_MARGIN_BYTES)
-        self._account_for(cells, start + size_bytes)
+        self._check_cell_layout(cells, start + size_bytes)
         return Records(cells.data, start, size_bytes, row_id)

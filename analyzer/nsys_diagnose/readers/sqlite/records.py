@@ -115,18 +115,18 @@ def _texts(records: Records, field: _Field) -> pl.Series:
 
 def to_frame(records: Records, names: Sequence[str], columns: Columns) -> pl.DataFrame:
     """`names` are all the table's columns, in order. The sources of `columns` are among them, or `rowid`."""
-    fields, found = _fields(records, names), []
+    fields, series = _fields(records, names), []
     for name, (source, dtype) in columns.items():
         if isinstance(source, str) and source not in fields:
-            found.append(pl.Series(name, records.row_id))
+            series.append(pl.Series(name, records.row_id))
         elif isinstance(source, str) and dtype == pl.String:
-            found.append(_texts(records, fields[source]).alias(name))
+            series.append(_texts(records, fields[source]).alias(name))
         else:
             require(dtype.is_integer())
             values, null = (
                 _packed(records, fields, source) if isinstance(source, Packed) else _integers(records, fields[source])
             )
-            found.append(
+            series.append(
                 pl.Series(name, values).scatter(np.flatnonzero(null), None) if null.any() else pl.Series(name, values)
             )
-    return pl.DataFrame(found)
+    return pl.DataFrame(series)
