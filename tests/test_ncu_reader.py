@@ -6,7 +6,7 @@ import types
 import pytest
 
 from nsys_diagnose import InputError, diagnose
-from nsys_diagnose.model.kernel_names import join_key
+from nsys_diagnose.model.catalogue.kernel_names import join_key
 from nsys_diagnose.readers.ncu.numbers import Numbers, scale
 from sample_traces.simulator.counters import counter_rows
 from sample_traces.simulator.workload import Workload

@@ -42,10 +42,10 @@ from nsys_diagnose.findings.sections.utilisation import utilisation
 from nsys_diagnose.findings.stages import Stages
 from nsys_diagnose.findings.warnings import trace_warnings
 from nsys_diagnose.findings.what_if import replay_check, what_if
+from nsys_diagnose.model.catalogue import UserPatterns
 from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.job import Job
-from nsys_diagnose.model.patterns import UserPatterns
 from nsys_diagnose.model.result import DiagnosisFields, Input
 from nsys_diagnose.model.selection import Selection
 from nsys_diagnose.model.trace import Trace
@@ -98,7 +98,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     with parallel.threads() as pool:
         replaying = pool.submit(Replay, timeline, ledgers, activity, window) if window.total_ns else None
         grouping, totalling = (
-            pool.submit(group_kernels, window, loaded.profiles),
+            pool.submit(group_kernels, window, loaded.profiles, request.user_patterns.collectives),
             pool.submit(range_totals, timeline, window),
         )
         collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)

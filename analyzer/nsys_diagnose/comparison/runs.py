@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from nsys_diagnose._version import __version__
 from nsys_diagnose.comparison.noise import noise_of, ratio_margin
 from nsys_diagnose.core import units
+from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange, Outcome, Prediction, RunSummary
-from nsys_diagnose.model.kernel_names import short_names
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import DiagnosisFields, Speedup
 

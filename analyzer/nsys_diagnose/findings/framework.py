@@ -7,7 +7,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 
 PLAIN_CUDA = "CUDA"
 
@@ -26,6 +26,6 @@ class Framework:
 def detect_framework(timeline: Timeline, names: ProgramNames) -> Framework:
     seen = pl.DataFrame({"name": [*names.short_names, *timeline.host.ranges["label"].unique()]}, {"name": pl.String})
     matching = (
-        name for name, pattern in patterns.FRAMEWORK_NAMES.items() if patterns.named(seen, "name", pattern).height
+        name for name, pattern in catalogue.FRAMEWORK_NAMES.items() if catalogue.named(seen, "name", pattern).height
     )
     return Framework(next(matching, PLAIN_CUDA))

@@ -11,7 +11,7 @@ import polars as pl
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model.catalogue.kernel_names import function_name
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import HotFrame
 from nsys_diagnose.model.trace import Frame, Stack

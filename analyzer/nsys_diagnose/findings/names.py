@@ -7,7 +7,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import SyncSite
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import categories
-from nsys_diagnose.model.kernel_names import short_names
+from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind
 

@@ -8,9 +8,9 @@ from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.findings.names import ProgramNames, sync_site_text
 from nsys_diagnose.findings.ranking import DIGITS, replayed_speedup, step_after_ns
+from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.kernel_names import short_names
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import ReplayCheck, WhatIf
 from nsys_diagnose.model.trace import COMPUTE_KINDS

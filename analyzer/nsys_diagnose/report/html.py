@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
-from nsys_diagnose.model.families import MATRIX_FAMILIES
 from nsys_diagnose.model.result import DiagnosisFields, Roofline
 from nsys_diagnose.report import words
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page

@@ -11,8 +11,8 @@ import polars as pl
 from nsys_diagnose.analysis.compute import occupancy
 from nsys_diagnose.analysis.compute.roofline import completed
 from nsys_diagnose.core import parallel
-from nsys_diagnose.model import families
-from nsys_diagnose.model.kernel_names import join_key
+from nsys_diagnose.model.catalogue.families import Family, family
+from nsys_diagnose.model.catalogue.kernel_names import join_key
 from nsys_diagnose.model.profile import Dims, Profile
 from nsys_diagnose.model.trace import KERNEL_KINDS, Gpu, OpKind, unpack_block, unpack_grid
 
@@ -22,6 +22,7 @@ class KernelGroup:
     """Launches of one kernel with one grid and block, on one model of GPU."""
 
     name: str
+    family: Family
     gpu: Gpu | None = None
     """None for a kernel that only Nsight Compute saw."""
     packed: tuple[int, int] = (0, 0)
@@ -47,10 +48,6 @@ class KernelGroup:
     @property
     def profiled_ns(self) -> float:
         return sum((profile.duration_ns or 0) * profile.launches for profile in self.profiles)
-
-    @property
-    def family(self) -> str:
-        return families.family(self.name)
 
     @property
     def grid(self) -> Dims | None:
@@ -101,20 +98,21 @@ class KernelGroup:
         )
 
 
-def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame) -> list[KernelGroup]:
+def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame, collective_pattern: str | None) -> list[KernelGroup]:
     """`ops` are one GPU's, in order of start, with `row`, and `inside` to mark those in the window."""
-    pointwise = [name for name in ops["name"].unique() if families.family(name) == families.POINTWISE]
+    pointwise = [name for name in ops["name"].unique() if family(name, collective_pattern) == Family.POINTWISE]
     time_ns = (pl.col("end_ns") - pl.col("start_ns")) * pl.col("inside")
-    chained = pl.col("name").is_in(pointwise).shift() & (pl.col("stream") == pl.col("stream").shift())
+    # Work on other streams runs beside a chain, and does not break it. Each process numbers its streams itself.
+    chained = pl.col("chained")
+    ops = ops.with_columns(chained=pl.col("name").is_in(pointwise))
+    ops = ops.with_columns(chained.shift(fill_value=False).over("pid", "stream"))
     keys, sums = ("name", "grid", "block"), pl.col("inside", "time_ns", "chained_ns").sum()
     longest = pl.col("row", "longest_ns").get(pl.col("longest_ns").arg_max())
 
     def sum_up(rows: slice) -> pl.DataFrame:
-        before = min(rows.start, 1)  # a chain can begin in the slice before
         return (
-            ops[rows.start - before : rows.stop]
+            ops[rows]
             .select(*keys, "row", "inside", "kind", time_ns=time_ns, longest_ns=time_ns, chained_ns=time_ns * chained)
-            .slice(before)
             .filter(pl.col("kind").is_in([*KERNEL_KINDS, OpKind.GRAPH]))
             .group_by(keys)
             .agg(sums, longest)
@@ -124,7 +122,9 @@ def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame) -> list[KernelGroup]:
     parts = parallel.in_slices(sum_up, ops.height)
     totals = pl.concat(parts).group_by(keys).agg(sums, longest).drop("longest_ns").sort(keys)
     return [
-        KernelGroup(name, gpu, (grid, block), count, total_ns, chained_ns, (index, row))
+        KernelGroup(
+            name, family(name, collective_pattern), gpu, (grid, block), count, total_ns, chained_ns, (index, row)
+        )
         for name, grid, block, count, total_ns, chained_ns, row in totals.iter_rows()
     ]
 
@@ -172,7 +172,9 @@ def _mismatch(profile: Profile, group: KernelGroup) -> Mismatch | None:
     return None
 
 
-def join(groups: list[KernelGroup], profiles: list[Profile]) -> tuple[list[KernelGroup], dict[str, Mismatch]]:
+def join(
+    groups: list[KernelGroup], profiles: list[Profile], collective_pattern: str | None
+) -> tuple[list[KernelGroup], dict[str, Mismatch]]:
     """Attach each profile to its launches. Returns groups for the profiles left over, and by name why they are."""
     by_name = defaultdict(list)
     by_key: defaultdict[tuple[str, ...], list[KernelGroup]] = defaultdict(list)
@@ -195,5 +197,6 @@ def join(groups: list[KernelGroup], profiles: list[Profile]) -> tuple[list[Kerne
         else:
             reasons[profile.name] = (_mismatch(profile, candidates[0]) if candidates else None) or Mismatch("absent")
         key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)
-        leftovers.setdefault(key, KernelGroup(profile.name)).profiles.append(completed(profile, None))
+        unjoined = KernelGroup(profile.name, family(profile.name, collective_pattern))
+        leftovers.setdefault(key, unjoined).profiles.append(completed(profile, None))
     return list(leftovers.values()), reasons

@@ -6,6 +6,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute.groups import KernelGroup, Mismatch, join, merged, trace_groups
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
+from nsys_diagnose.model.catalogue.families import Family
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.profile import Profile
 
@@ -28,21 +29,21 @@ class Kernels:
         return group.total_ns if self.traced else group.profiled_ns
 
 
-def _gpu_groups(gpu: GpuWindow) -> list[KernelGroup]:
+def _gpu_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelGroup]:
     inside = pl.col("start_ns").is_between(*gpu.span, closed="both" if gpu.span == gpu.timeline.extent else "left")
-    ops = gpu.timeline.ops.select("name", "grid", "block", "stream", "kind", "start_ns", "end_ns", inside=inside)
-    return trace_groups(gpu.index, gpu.device, ops.with_row_index("row"))
+    ops = gpu.timeline.ops.select("name", "grid", "block", "pid", "stream", "kind", "start_ns", "end_ns", inside=inside)
+    return trace_groups(gpu.index, gpu.device, ops.with_row_index("row"), collective_pattern)
 
 
-def group_kernels(window: Window, profiles: list[Profile]) -> Kernels:
-    traced = merged([group for gpu in window.gpus for group in _gpu_groups(gpu)])
-    profiled_only, unjoined = join(traced, profiles)
+def group_kernels(window: Window, profiles: list[Profile], collective_pattern: str | None) -> Kernels:
+    traced = merged([group for gpu in window.gpus for group in _gpu_groups(gpu, collective_pattern)])
+    profiled_only, unjoined = join(traced, profiles, collective_pattern)
     every = traced + profiled_only
     return Kernels(
         groups=every,
         unjoined=unjoined,
         traced=bool(window.gpus),
         judged_ns=window.total_ns if window.gpus else round(sum(group.profiled_ns for group in every)),
-        mostly_opaque_graphs=2 * sum(group.total_ns for group in every if group.family == "graph")
+        mostly_opaque_graphs=2 * sum(group.total_ns for group in every if group.family == Family.GRAPH)
         > window.time_ns(Cause.COMPUTE),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.core.units import SECOND
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.trace import Gpu
 

@@ -13,9 +13,9 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import MS, US
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.catalogue import UserPatterns
 from nsys_diagnose.model.causes import Reason
-from nsys_diagnose.model.patterns import UserPatterns
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind
 
@@ -70,9 +70,9 @@ class HostActivity:
         gaps = Spans.union(self._start_ns[rows], self._end_ns[rows]).complement()
         return gaps[gaps.end_ns - MAX_DISPATCH_NS > gaps.start_ns]
 
-    def _ranges(self, pattern: str, launch_times_ns: dict[int, Ints]) -> pl.DataFrame:
+    def _ranges(self, pattern: catalogue.NamePattern, launch_times_ns: dict[int, Ints]) -> pl.DataFrame:
         """Ranges whose name matches, less those that only wrap the workload (`run_dataloader_benchmark`)."""
-        ranges = patterns.named(self._host.ranges, "label", pattern)
+        ranges = catalogue.named(self._host.ranges, "label", pattern)
         launches: defaultdict[int, int] = defaultdict(int)
         for thread, times_ns in launch_times_ns.items():
             launches[thread // THREADS_PER_PID] += len(times_ns)
@@ -93,7 +93,7 @@ class HostActivity:
             return _by_thread(pl.concat(frame.select("start_ns", "end_ns", "thread") for frame in frames))
 
         def user_ranges(pattern: str | None) -> list[pl.DataFrame]:
-            return [patterns.named(host.ranges, "name", pattern)] if pattern else []
+            return [catalogue.named(host.ranges, "name", pattern)] if pattern else []
 
         def copy_calls(kind: OpKind) -> pl.DataFrame:
             sizeable = (pl.col("kind") == kind) & (pl.col("size_bytes") >= SIZEABLE_COPY_BYTES)
@@ -101,21 +101,21 @@ class HostActivity:
             return issuing.filter(pl.col("kind") != CallKind.LAUNCH)  # a graph's launch also owns its copies
 
         first_launches = calls[ops.filter(pl.col("name").is_first_distinct().over("gpu"), pl.col("call") >= 0)["call"]]
-        is_setup = patterns.matches("name", patterns.SETUP_RANGE)
+        is_setup = catalogue.matches("name", catalogue.SETUP_RANGE)
         return {
             Reason.PROFILER: layer(host.overhead.filter(~pl.col("setup"))),
             Reason.LOADER_NAMED: layer(
-                self._ranges(patterns.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
+                self._ranges(catalogue.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
             ),
             Reason.HOST_COLLECTIVE: layer(
                 host.mpi_calls.filter(~is_setup),
                 *user_ranges(self._user_patterns.collectives),
-                self._ranges(patterns.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup),
+                self._ranges(catalogue.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup),
             ),
             Reason.INITIALIZATION: layer(
                 host.overhead.filter("setup"),
                 host.mpi_calls.filter(is_setup),
-                patterns.named(host.ranges, "label", patterns.SETUP_RANGE),
+                catalogue.named(host.ranges, "label", catalogue.SETUP_RANGE),
                 calls.filter(kind=int(CallKind.INITIALIZE)),
                 first_launches.filter(
                     pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
@@ -133,7 +133,7 @@ class HostActivity:
 
     @cached_property
     def _not_loading(self) -> defaultdict[int, Spans]:
-        return _by_thread(patterns.named(self._host.ranges, "label", patterns.NOT_LOADER_RANGE))
+        return _by_thread(catalogue.named(self._host.ranges, "label", catalogue.NOT_LOADER_RANGE))
 
     def os_time(self, thread: int, kind: OsKind) -> Spans:
         return self._os_layers[kind][thread]

@@ -7,7 +7,7 @@ from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import OsKind
 
 MIN_SAMPLES = 50  # fewer CPU samples of a thread do not give its sampling period
@@ -24,7 +24,7 @@ def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls
     if not host.os_calls.is_empty():
         waiting, reading = activity.os_time(thread, OsKind.WAIT), activity.os_time(thread, OsKind.READ)
         return {WORKERS: stalls & waiting, FETCH: (stalls - waiting) & reading, PREP: stalls - waiting - reading}
-    workers = Spans.cover(patterns.named(host.ranges.filter(thread=thread), "label", patterns.WORKER_WAIT_RANGE))
+    workers = Spans.cover(catalogue.named(host.ranges.filter(thread=thread), "label", catalogue.WORKER_WAIT_RANGE))
     rest = stalls - workers
     times_ns = column(timeline.cpu_samples.filter(pl.col("thread") == thread), "start_ns")
     if len(times_ns) < MIN_SAMPLES:

@@ -11,7 +11,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import GpuTimeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.result import Rank, Straggler
 
@@ -24,7 +24,7 @@ def rank_times(gpu: GpuWindow, collectives: Collectives) -> Rank:
     ops = collectives.ops.filter(gpu=gpu.index)
     running, waiting = Spans.cover(ops).clip(gpu.span), waiting_spans(ops).clip(gpu.span)
     compute = gpu.pieces(Reason.COMPUTE)
-    bubbles = waiting_spans(patterns.named(ops, "name", patterns.POINT_TO_POINT_KERNEL)).clip(gpu.span) - compute
+    bubbles = waiting_spans(catalogue.named(ops, "name", catalogue.POINT_TO_POINT_KERNEL)).clip(gpu.span) - compute
     waited_for = collectives.ops.filter(pl.col("gpu") != gpu.index, last_gpu=gpu.index)
     return Rank(
         device=gpu.device.key,

@@ -13,9 +13,9 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import at_site, sync_sites
 from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
 from nsys_diagnose.core.units import SECOND, US
+from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind, KernelSaving, parse_sync_selector
-from nsys_diagnose.model.kernel_names import short_names
 from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 
 COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte

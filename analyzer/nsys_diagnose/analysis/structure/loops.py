@@ -16,7 +16,7 @@ from nsys_diagnose.analysis.structure.periods import (
 )
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence
 from nsys_diagnose.core.arrays import Ints, column
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 
 MIN_WORK_SHARE = 0.25  # of the kernel time; a loop of tiny set-up kernels beside one long kernel is not the job
 ONE_PASS_SHARE = 0.75  # repeats that lie this much within one forward or backward pass are its layers
@@ -65,7 +65,7 @@ def find_loop(sequence: LaunchSequence, ranges: pl.DataFrame) -> Loop | None:
     if len(sequence) < MIN_REPEATS:
         return None
     ranges = sequence.process_ranges(ranges)
-    passes = patterns.named(ranges, "label", patterns.SINGLE_PASS_RANGE)
+    passes = catalogue.named(ranges, "label", catalogue.SINGLE_PASS_RANGE)
     if (period := nvtx_period(sequence, ranges)) and _is_main_loop(sequence, passes, period):
         return _timed(sequence, "nvtx", period, period.positions)
     if (kernel_loop := kernel_period(sequence)) and _is_main_loop(sequence, passes, kernel_loop[0]):

@@ -1,6 +1,5 @@
 """Candidate periods of a kernel sequence, and which of them is the program's step."""
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import polars as pl
 from nsys_diagnose.analysis.structure.sequence import MIN_SIMILARITY, LaunchSequence, similarity
 from nsys_diagnose.core.arrays import Ints, groups
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 
 MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's
 LENGTH_TOLERANCE = 0.1  # libraries pick kernels by shape, so equal steps differ a little in their launches
@@ -68,7 +67,7 @@ def _choose(sequence: LaunchSequence, periods: list[Period]) -> Period | None:
     fed = [period for period in rivals if host_hands_over(sequence, period)]
     length = min(period.length for period in fed) if fed else max(period.length for period in rivals)
     # With gradient accumulation, the step is the optimizer's period rather than the batch's.
-    updates = [period.length for period in rivals if re.search(patterns.OPTIMIZER, period.marker, re.I)]
+    updates = [period.length for period in rivals if catalogue.OPTIMIZER.search(period.marker)]
     length = max(length, min(updates, default=0))
     level = [period for period in rivals if abs(period.length - length) <= LENGTH_TOLERANCE * length]
     best = max(period.coverage for period in level)
@@ -86,9 +85,9 @@ def nvtx_period(sequence: LaunchSequence, ranges: pl.DataFrame) -> Period | None
     ranges = ranges.drop("name", "thread")
     ranges = ranges.filter(pl.col("end_ns") >= sequence.launch_ns[0], pl.col("start_ns") <= sequence.launch_ns[-1])
     labels = ranges.group_by("label").agg(pl.len(), pl.col("library").all()).filter(pl.col("len") >= MIN_REPEATS)
-    is_step = patterns.matches("label", patterns.STEP_RANGE)
-    labels = labels.filter(~patterns.matches("label", patterns.NOT_STEP_RANGE), ~pl.col("library") | is_step)
-    is_part = patterns.matches("label", patterns.STEP_PART_RANGE)
+    is_step = catalogue.matches("label", catalogue.STEP_RANGE)
+    labels = labels.filter(~catalogue.matches("label", catalogue.NOT_STEP_RANGE), ~pl.col("library") | is_step)
+    is_part = catalogue.matches("label", catalogue.STEP_PART_RANGE)
     named = set(labels.filter(is_step, ~is_part)["label"])
     periods, named_periods = [], []
     for (label,), same_name in ranges.filter(pl.col("label").is_in(labels["label"].implode())).group_by("label"):

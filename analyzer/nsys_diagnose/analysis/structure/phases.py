@@ -10,7 +10,7 @@ from nsys_diagnose.analysis.structure.periods import host_hands_over
 from nsys_diagnose.analysis.structure.sequence import MIN_SIMILARITY, LaunchSequence, similarity
 from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 
 MAX_PHASES = 6  # more kinds of step than this are noise to a reader
 MAX_WORK_RATIO = 3  # a step with this many times the kernel time, in other kernels, is another kind (prefill)
@@ -124,5 +124,5 @@ def find_phases(sequence: LaunchSequence, ranges: pl.DataFrame, loop: Loop | Non
     if not len(sequence):
         return []
     ranges = sequence.process_ranges(ranges)
-    named = range_phases(sequence, patterns.named(ranges, "label", patterns.PHASE_RANGE), loop)
+    named = range_phases(sequence, catalogue.named(ranges, "label", catalogue.PHASE_RANGE), loop)
     return _notable(named) or (_notable(_by_content(sequence, ranges, loop)) if loop else [])

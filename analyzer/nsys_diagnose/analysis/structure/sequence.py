@@ -7,7 +7,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls
 from nsys_diagnose.core.arrays import Flags, Ints, among, column
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 
 # Steps of one kind share this much of their kernels; the rest are variants that libraries pick by shape.
@@ -33,7 +33,7 @@ class LaunchSequence:
 
     def after_tuning(self) -> "LaunchSequence":
         """An autotuner's trials repeat like a loop, and are none."""
-        tuning = patterns.named(self.kernels.select("name").with_row_index(), "name", patterns.AUTOTUNE_KERNEL)
+        tuning = catalogue.named(self.kernels.select("name").with_row_index(), "name", catalogue.AUTOTUNE_KERNEL)
         rest = self.between(tuning["index"][-1] + 1, len(self)) if tuning.height else self
         return rest if len(rest) >= MIN_TUNED_SHARE * len(self) else self
 

@@ -17,7 +17,7 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, column
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import Gpu, HostEvents, OpKind, Trace
 
 
@@ -95,8 +95,8 @@ def with_collectives(trace: Trace, pattern: str | None) -> Trace:
     if not pattern:
         return trace
     ops = trace.device.ops
-    names = patterns.named(ops.select(pl.col("name").unique()), "name", pattern)["name"]
-    collective = (pl.col("kind") == OpKind.KERNEL) & pl.col("name").is_in(names.implode())
+    names = [name for name in ops["name"].unique() if catalogue.is_collective(name, pattern)]
+    collective = (pl.col("kind") == OpKind.KERNEL) & pl.col("name").is_in(names)
     ops = ops.with_columns(kind=pl.when(collective).then(int(OpKind.COLLECTIVE)).otherwise("kind").cast(pl.UInt8))
     return replace(trace, device=replace(trace.device, ops=ops))
 

@@ -5,14 +5,14 @@ from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue.families import Family
 
 
 def _judge(group: KernelGroup) -> Headroom | None:
     if group.gpu is None:
         return None  # only a trace shows the order
     limit = roofline.bound(group.profile) if group.profile else None
-    if group.family != families.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
+    if group.family != Family.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
         return NO_HEADROOM
     share = group.chained_ns / group.total_ns
     return Headroom(

@@ -6,7 +6,7 @@ from nsys_diagnose.analysis.compute.occupancy import limiters
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue import families
 
 ENOUGH_OCCUPANCY = 0.5  # beyond this, more warps rarely hide more latency
 TENSOR_BUSY = 0.2  # matrix kernels trade warps for large tiles on purpose

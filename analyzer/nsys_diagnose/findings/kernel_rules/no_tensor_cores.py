@@ -6,7 +6,7 @@ from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue import families
 
 
 def _judge(group: KernelGroup) -> Headroom | None:

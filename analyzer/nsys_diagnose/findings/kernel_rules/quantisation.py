@@ -9,7 +9,7 @@ from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue import families
 
 MIN_WASTE = 0.15  # blocks never take exactly equal time, which fills in smaller holes
 # PyTorch's emit_nvtx(record_shapes=True) gives the operands: the last two are [..., m, k] and [..., k, n].

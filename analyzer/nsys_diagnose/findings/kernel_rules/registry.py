@@ -25,6 +25,7 @@ from nsys_diagnose.findings.kernel_rules.base import Headroom, KernelRule
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, Detection, Draft, RuleOutcome
 from nsys_diagnose.findings.stages import Stages
+from nsys_diagnose.model.catalogue.families import UNTUNABLE_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind, KernelSaving
 from nsys_diagnose.model.result import Check, Fact, Status
@@ -130,8 +131,6 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
 
 
 def run_kernel_rules(stages: Stages, kernels: Kernels) -> list[RuleOutcome]:
-    judged = [
-        group for group in kernels.groups if kernels.weight_ns(group) and group.family not in ("graph", "collective")
-    ]
+    judged = [group for group in kernels.groups if kernels.weight_ns(group) and group.family not in UNTUNABLE_FAMILIES]
     judged = sorted(judged, key=lambda group: -kernels.weight_ns(group))[:MAX_JUDGED_GROUPS]
     return [_run(rule, stages, kernels, judged) for rule in KERNEL_RULES]

@@ -12,6 +12,7 @@ from nsys_diagnose.findings.facts import amount, breakdown, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, may_hide_mpi
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import OpKind
@@ -94,7 +95,7 @@ def _transfer_draft(
     total_ns, host_ns = sum(times_ns.values()), window.time_ns(Reason.HOST_COLLECTIVE)
     hidden = 1 - min(window.time_ns(Reason.COLLECTIVE) / total_ns, 1) if total_ns else None
     overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
-    reducing = 2 * sum(time_ns for name, time_ns in times_ns.items() if "AllReduce" in name) > total_ns
+    reducing = 2 * catalogue.named(ops, "name", catalogue.ALL_REDUCE_KERNEL).select(DURATION_NS.sum()).item() > total_ns
     hiding = (_GRADIENTS if reducing and framework.name == "PyTorch" else ()) + framework.actions(_OVERLAP)
     return Draft(
         title="Overlap communication with compute" if overlap else "Spend less time communicating",

@@ -12,8 +12,8 @@ from nsys_diagnose.analysis.compute.occupancy import limiters
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model import families
-from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model.catalogue import families
+from nsys_diagnose.model.catalogue.kernel_names import function_name
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
 
@@ -85,7 +85,7 @@ def kernel_table(kernels: Kernels, names: ProgramNames) -> tuple[Kernel, ...]:
                 count=sum(group.count for group in groups),
                 total_ns=sum(group.total_ns for group in groups),
                 share=round(sum(map(kernels.weight_ns, groups)) / all_ns, 6),
-                family=main.family,
+                family=main.family.value,
                 sm_fill=_significant(main.sm_fill),
                 occupancy=_significant(main.occupancy),
                 occupancy_limiters=limiters(main.block_limits, main.occupancy),
@@ -157,13 +157,19 @@ def roofline_of(kernels: Kernels, names: ProgramNames) -> Roofline | None:
     )
 
 
+def _bare_name(group: KernelGroup) -> str:
+    return function_name(group.name).rsplit("::", 1)[-1]
+
+
 def _ncu_command(kernels: Kernels, names: ProgramNames) -> str | None:
     times_ns: Counter[str] = Counter()
     covered_ns = 0
+    # ncu selects by the bare function name, so a kernel that shares one with a collective is left out too.
+    unsafe = {_bare_name(group) for group in kernels.groups if group.family in families.UNTUNABLE_FAMILIES}
     for group in kernels.groups:
-        if group.family not in ("graph", "collective"):  # replaying a collective alone would hang
+        if (function := _bare_name(group)) not in unsafe:
             covered_ns += group.total_ns if group.profiles else 0
-            times_ns[function_name(group.name).rsplit("::", 1)[-1]] += 0 if group.profiles else group.total_ns
+            times_ns[function] += 0 if group.profiles else group.total_ns
     wanted_ns, wanted = WORTH_PROFILING_SHARE * (times_ns.total() + covered_ns) - covered_ns, []
     for name, time_ns in sorted(times_ns.items(), key=lambda item: (-item[1], item[0]))[:MAX_PROFILED_NAMES]:
         if wanted_ns > 0 and time_ns:

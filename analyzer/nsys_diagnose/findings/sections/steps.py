@@ -1,6 +1,5 @@
 """Step times, their ledgers, and the steps that are slower than the rest."""
 
-import re
 from collections import Counter
 
 import numpy as np
@@ -11,7 +10,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.detail import StepLedgers
 from nsys_diagnose.model.result import SlowSteps, StepGroup, Steps
@@ -64,8 +63,8 @@ def _explanation(
     for group in timeline.threads.stream_groups:
         writing_ns += (activity.os_time(group[0], OsKind.WRITE) & steps).total_ns
         labels |= timeline.threads.time_by_label(group[0], steps)
-    for name, pattern in patterns.OCCASIONAL_WORK.items():
-        matching = {label: time_ns for label, time_ns in labels.items() if re.search(pattern, label, re.I)}
+    for name, pattern in catalogue.OCCASIONAL_WORK.items():
+        matching = {label: time_ns for label, time_ns in labels.items() if pattern.search(label)}
         if sum(matching.values()) >= TELLING_SHARE * excess_ns:
             return f"{name}, in \u201c{names.range(max(sorted(matching), key=labels.__getitem__))}\u201d"
     if writing_ns >= TELLING_SHARE * excess_ns:

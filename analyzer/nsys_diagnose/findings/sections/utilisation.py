@@ -11,7 +11,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.kernel_rules import no_tensor_cores
 from nsys_diagnose.findings.ranking import Gains
 from nsys_diagnose.findings.sections.ladder import measured_rungs, rung
-from nsys_diagnose.model import families
+from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.job import PRECISIONS, Job
 from nsys_diagnose.model.result import Cost, DataWarning, Rung, Utilisation

@@ -1,11 +1,9 @@
 """The tables of an export that describe work on the GPU."""
 
-import re
-
 import polars as pl
 
-from nsys_diagnose.model import patterns
-from nsys_diagnose.model.kernel_names import function_name
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
 from nsys_diagnose.readers.nsys.export import PROCESS, Export, kinds_of, unpack_ids
 from nsys_diagnose.readers.tables import Columns, Packed
@@ -31,7 +29,7 @@ MAX_COPY_BYTES = 2**44  # far more than any GPU holds: a larger size is damage
 _PAGEABLE = 0
 _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 _OP_NAMES = {
-    OpKind.GRAPH: "CUDA graph",
+    OpKind.GRAPH: GRAPH_NAME,
     OpKind.H2D: "host-to-device copy",
     OpKind.D2H: "device-to-host copy",
     OpKind.PEER: "peer copy",
@@ -42,7 +40,7 @@ _OP_NAMES = {
 
 
 def _kernel_kind(name: str) -> OpKind:
-    return OpKind.COLLECTIVE if re.search(patterns.COLLECTIVE_KERNEL, function_name(name), re.I) else OpKind.KERNEL
+    return OpKind.COLLECTIVE if catalogue.is_collective(name) else OpKind.KERNEL
 
 
 def _sized(chunk: pl.DataFrame) -> pl.DataFrame:
@@ -73,9 +71,12 @@ def read_ops(export: Export) -> pl.DataFrame:
     name_column = (
         "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
     )
-    graphs = of_kind(read("GRAPH_TRACE", {"graph": ("graphId", pl.UInt16)}), pl.lit(int(OpKind.GRAPH)))
-    graphs = graphs.with_columns(name=pl.coalesce(_FIRST_GRAPH_NAME - pl.col("graph").cast(pl.Int32), "name"))
-    graph_names = {_FIRST_GRAPH_NAME - graph: f"CUDA graph {graph}" for graph in graphs["graph"].drop_nulls().unique()}
+    graphs = of_kind(read("GRAPH_TRACE", {"graph": ("graphId", pl.Int64)}), pl.lit(int(OpKind.GRAPH)))
+    # By rank, because a graph's id can be too large for a string id.
+    name_id = _FIRST_GRAPH_NAME - pl.col("graph").rank("dense").cast(pl.Int32)
+    graphs = graphs.with_columns(name=pl.coalesce(name_id, "name"))
+    distinct_graphs = graphs.select("name", "graph").drop_nulls().unique()
+    graph_names = {key: f"{GRAPH_NAME} {graph}" for key, graph in distinct_graphs.iter_rows()}
     ops = pl.concat(
         [
             read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}, "stream"),

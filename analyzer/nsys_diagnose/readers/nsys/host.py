@@ -1,8 +1,8 @@
-"""The calls that host threads made: CUDA, the OS, MPI and the profiler's own."""
+"""The calls that host threads made: CUDA, the OS, MPI, and the profiler's overhead."""
 
 import polars as pl
 
-from nsys_diagnose.model import patterns
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.nsys.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.nsys.export import THREAD, Export, in_time_order, kinds_of
@@ -16,9 +16,6 @@ _MPI_TABLES = (
     "MPI_OTHER_EVENTS",
     "MPI_RMA_EVENTS",
 )
-# The overhead tables also hold the program's own loading, and launches that waited for room in the queue.
-_SETUP_OVERHEAD = r"module loading|function loading|^dl(open|close)|compil|\bjit\b"
-_NOT_OVERHEAD = r"command buffer full"
 
 
 def read_calls(export: Export) -> pl.DataFrame:
@@ -54,5 +51,5 @@ def read_mpi_calls(export: Export) -> pl.DataFrame:
 
 def read_overhead(export: Export) -> pl.DataFrame:
     records = _named_events(export, "an overhead record", ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
-    records = records.filter(~patterns.matches("name", _NOT_OVERHEAD))
-    return records.with_columns(setup=patterns.matches("name", _SETUP_OVERHEAD))
+    records = records.filter(~catalogue.matches("name", catalogue.NOT_OVERHEAD))
+    return records.with_columns(setup=catalogue.matches("name", catalogue.SETUP_OVERHEAD))

@@ -7,7 +7,7 @@ from functools import cache
 
 _ANONYMOUS = re.compile(r"(\(anonymous namespace\)|(?<!\w)<unnamed>|unnamed>)::")
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*\b(?!::[A-Za-z])")  # but not a namespace
-# Wrappers whose own name says nothing: the operation is in their template arguments.
+# Wrappers whose name says nothing: the operation is in their template arguments.
 _GENERIC = re.compile(
     r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel)$", re.I
 )
@@ -23,9 +23,22 @@ MAX_SHORT_CHARS = 80  # what a table cell shows without wrapping twice
 def function_name(full: str) -> str:
     """The qualified name, without return type, template arguments or parameters."""
     head = re.split(r"[<(\[]", _ANONYMOUS.sub("", full).removeprefix("std::enable_if<"), maxsplit=1)[0].strip()
-    if full.startswith("std::enable_if<") and (found := re.search(r">::type ([\w:]+)", full)):
-        head = found[1]
+    if full.startswith("std::enable_if<") and (returned := re.search(r">::type ([\w:]+)", full)):
+        head = returned[1]
     return head.removeprefix("void ").strip() or full
+
+
+def qualified_name(full: str) -> str:
+    """Like `function_name`, but also reads a name that was left mangled: `_ZN3cub4ScanI...` is `cub::Scan`."""
+    if not (start := re.match(r"_Z(N?)L?(?=\d)", full)):
+        return function_name(full)
+    parts: list[str] = []
+    rest = full[start.end() :]
+    while (start[1] or not parts) and (length := re.match(r"\d{1,4}", rest)):
+        end = length.end() + int(length[0])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+    return "::".join(parts)
 
 
 def _short(full: str) -> str:
@@ -52,7 +65,8 @@ def short_names(full_names: Iterable[str]) -> dict[str, str]:
     return shorts
 
 
-def _without_parameters(name: str) -> str:
+def without_parameters(name: str) -> str:
+    """The name, less the parenthesised list that ends it."""
     depth = 0
     for position in range(len(name) - 1, -1, -1) if name.endswith(")") else ():
         depth += {")": 1, "(": -1}.get(name[position], 0)
@@ -63,8 +77,11 @@ def _without_parameters(name: str) -> str:
 
 @cache
 def join_key(name: str) -> tuple[str, ...]:
-    """What survives of a name in both tools. Nsight Compute drops namespaces and casts, and unbalances brackets."""
-    text = _without_parameters(_ANONYMOUS.sub("", name).strip())
+    """A key that is equal for a kernel's names in Nsight Systems and in Nsight Compute.
+
+    Nsight Compute drops namespaces and casts, and unbalances brackets.
+    """
+    text = without_parameters(_ANONYMOUS.sub("", name).strip())
     text = re.sub(r"\b\w+::", "", re.sub(r"\([\w :]+\)(?=-?\d)", "", text))
     words = (re.sub(r"^(\d+)[ulUL]+$", r"\1", word) for word in re.findall(r"\w+", text))
     return tuple({"true": "1", "false": "0"}.get(word, word) for word in words if word not in ("void", "const"))
