@@ -15,7 +15,7 @@ Changes for --what-if (N is how many times faster):
   kernels[:NAME]=N         all compute kernels, or those whose name holds NAME
   data[=N]                 batches are ready in time, or the loader is faster
   graph                    runs of launches are captured in CUDA graphs
-  sync[:SITE]              blocking calls go, or those whose site holds SITE
+  sync[:SITE]              blocking calls go, or those of one call, NVTX range or site as reported
   pin[:h2d|d2h]            pageable copies use pinned memory
   overlap[:h2d|d2h|comm]   copies or collectives run beside compute
   h2d=N d2h=N d2d=N comm=N copies or communication take less time
