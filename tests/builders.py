@@ -1,5 +1,8 @@
 """Tiny traces in a few lines. Times are microseconds here, so that a reader can check them on paper."""
 
+import sqlite3
+from contextlib import closing
+
 from nsys_diagnose import diagnose
 from sample_traces.simulator import recording
 from sample_traces.simulator.recording import PID, Recording, global_tid
@@ -57,6 +60,18 @@ class Builder:
         return {
             cause: time_ns / 1000 for cause, time_ns in self.diagnose().devices[device].ledger_ns.items() if time_ns
         }
+
+
+def add_table(path, table, columns, rows):
+    """One that the simulator does not write."""
+    names = columns.split()
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute(f"CREATE TABLE {table} ({', '.join(names)})")
+        database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(names))})", rows)
+
+
+def message(diagnosis, code):
+    return next(warning.message for warning in diagnosis.warnings if warning.code == code)
 
 
 def finding(diagnosis, finding_id):

@@ -102,7 +102,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
             pool.submit(range_totals, timeline, window),
         )
         collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)
-        lost = count_lost_records(timeline.host.calls, timeline.lost_calls)
+        lost = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus])
     replay, kernels = replaying.result() if replaying else None, grouping.result()
     names = ProgramNames(request.redact, timeline, kernels)
     framework, ranges = detect_framework(timeline, names), range_table(totalling.result(), names)

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.ranks.untraced import is_lone_rank, untraced_processes
 from nsys_diagnose.analysis.replay.predict import Replay
-from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.analysis.timeline.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
-from nsys_diagnose.analysis.timeline.lost_records import LostRecords
+from nsys_diagnose.analysis.timeline.lost_records import LostRecords, lost_in_trace
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.findings.rules.base import may_hide_mpi
@@ -22,14 +23,50 @@ MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on 
 MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
 
 
-def _clock(gpu: GpuTimeline) -> str | None:
-    offset_ns, misfit_ns = gpu.clock.offset_ns, gpu.clock.misfit_ns
-    if max(abs(offset_ns), misfit_ns) <= NOTABLE_OFFSET_NS:
-        return None
-    text = f"{gpu.device.key} is {units.duration(abs(offset_ns))} {'ahead' if offset_ns > 0 else 'behind'}"
+def _clock(gpu: GpuWindow) -> str | None:
+    clock = gpu.timeline.clock
+    offset_ns, misfit_ns = clock.offset_ns, clock.misfit_in(gpu.span)
+    parts = []
+    if abs(offset_ns) > NOTABLE_OFFSET_NS:
+        parts.append(f"is {units.duration(abs(offset_ns))} {'ahead' if offset_ns > 0 else 'behind'}")
     if misfit_ns > NOTABLE_OFFSET_NS:
-        text += f" (no constant fits within {units.duration(misfit_ns)}, so waits that short are unexplained)"
-    return text
+        parts.append(f"wanders by {units.duration(misfit_ns)} in places (shorter waits there are unexplained)")
+    return f"{gpu.device.key} {' and '.join(parts)}" if parts else None
+
+
+def _lost(timeline: Timeline, capture: CaptureInfo, judged: LostRecords) -> Iterator[tuple[str, str]]:
+    whole = lost_in_trace(timeline)
+    if max(whole.share, judged.share) < MIN_LOST_SHARE:
+        return
+    share = f"{whole.count:,} of {whole.launch_count:,} launches finished but have no GPU record."
+    if whole.events:
+        counts = f"Nsight Systems collected {whole.events.collected:,} of the {whole.events.produced:,} CUDA events"
+        yield "lost_events", f"{counts} produced. What looks like idle time may be work whose records are lost."
+    elif not judged.count:
+        yield "lost_events", f"{share} All of them lie outside the window, and do not affect its figures."
+    else:
+        inside = f" The window holds {judged.count:,} of them." if judged.count < whole.count else ""
+        yield "lost_events", f"{share}{inside} Time around them counts as unexplained, not idle."
+    if version := capture.unsupported_driver:
+        cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
+        yield "unsupported_driver", f"{cause} Capture again with an nsys that is as new as the driver."
+
+
+def _unseen_ranks(timeline: Timeline) -> str | None:
+    if count := untraced_processes(timeline):
+        ranks = "1 process looks like a rank but has" if count == 1 else f"{count:,} processes look like ranks but have"
+        remedy = "Run nsys once for each rank, or call cudaProfilerStart() in every rank."
+        return f"{ranks} no CUDA records. Such a rank is untraced, not idle, and is left out. {remedy}"
+    if is_lone_rank(timeline):
+        unseen = "This is one rank of a job whose other ranks are untraced"
+        return f"{unseen}, so waiting for them cannot be told from transfer. Give their traces too."
+    return None
+
+
+def _joined(shifts_ns: tuple[int, ...]) -> str:
+    listed = ", ".join(units.timestamp(shift_ns) for shift_ns in shifts_ns)
+    joined = f"{len(shifts_ns) + 1} captures of one process are joined end to end, without the time between them."
+    return f"{joined} Times are the first capture's; to find one in a later capture, subtract its shift: {listed}."
 
 
 def _overrun(gpu: GpuTimeline) -> str | None:
@@ -57,14 +94,9 @@ def _problems(
     window: Window, timeline: Timeline, capture: CaptureInfo, lost: LostRecords, replay: Replay | None
 ) -> Iterator[tuple[str, str]]:
     """Code and message."""
-    if lost.share >= MIN_LOST_SHARE:
-        share = f"{lost.count:,} of {lost.launch_count:,} launches"
-        yield (
-            "lost_events",
-            f"{share} finished but have no GPU record. Time around them counts as unexplained, not idle.",
-        )
-    if clocks := [text for gpu in window.gpus if (text := _clock(gpu.timeline))]:
-        corrected = "This report corrects it; Nsight's GUI shows the GPU rows shifted."
+    yield from _lost(timeline, capture, lost)
+    if clocks := [text for gpu in window.gpus if (text := _clock(gpu))]:
+        corrected = "This report corrects a constant offset; Nsight's GUI shows the GPU rows shifted."
         yield "clock_offset", f"Against the host's clock, {', '.join(clocks)}. {corrected}"
     if any(gpu.timeline.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for gpu in window.gpus):
         opaque = "They count as compute, and their kernels and inner gaps are not visible."
@@ -82,6 +114,10 @@ def _problems(
     if silent := _files_without_work(timeline, capture):
         message = f"{silent} of the {capture.file_count} traces hold no GPU work, and are left out."
         yield "rank_without_gpu_work", message
+    if unseen := _unseen_ranks(timeline):
+        yield "untraced_ranks", unseen
+    if capture.repeat_shifts_ns:
+        yield "repeated_captures", _joined(capture.repeat_shifts_ns)
     if capture.partial:
         message = "Only the chosen window and 5 s on each side were read, so the time before and after it is not whole."
         yield "partial_read", message

@@ -104,6 +104,8 @@ class Gpu:
     shift_ns: int = 0
     """What was added to its file's times to align it with the other ranks."""
     export_id: int | None = None
+    uuid: str | None = None
+    """Tells whether two files show one GPU. It identifies a machine, so it stays out of results."""
     major: int | None = None
     minor: int | None = None
     # What one SM holds.
@@ -167,6 +169,13 @@ class GpuEvents:
         schemas.check_frames(self)
 
 
+class EventCounts(NamedTuple):
+    """CUDA events, as the profiler itself counted them."""
+
+    produced: int
+    collected: int
+
+
 @dataclass(frozen=True)
 class CaptureInfo:
     """What is known of the capture as a whole."""
@@ -175,6 +184,7 @@ class CaptureInfo:
     """Whether only the events around a chosen window were read."""
     duration_ns: int | None
     began_utc_ns: int | None
+    """The wall clock at the trace's time zero."""
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""
     missing_values: dict[str, int]
@@ -184,6 +194,12 @@ class CaptureInfo:
     exporter_version: str | None
     cpu_cores: int | None
     file_count: int = 1
+    """Files that hold different ranks."""
+    event_counts: EventCounts | None = None
+    unsupported_driver: str | None = None
+    """The driver's CUDA version, if the profiler said that it does not support it."""
+    repeat_shifts_ns: tuple[int, ...] = ()
+    """For repeated captures that were joined, what was added to the times of each after the first."""
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

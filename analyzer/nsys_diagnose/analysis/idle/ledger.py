@@ -12,7 +12,7 @@ import polars as pl
 from nsys_diagnose.analysis.idle.after_sync import idle_after_sync
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
-from nsys_diagnose.analysis.timeline.clocks import NOTABLE_OFFSET_NS, ClockFit
+from nsys_diagnose.analysis.timeline.clocks import NOTABLE_OFFSET_NS, PROMPT_NS, ClockFit
 from nsys_diagnose.analysis.timeline.launches import (
     NO_CALL,
     NO_THREAD,
@@ -186,9 +186,11 @@ def _explain(
     started_ns = np.minimum(split_ns + START_LATENCY_NS, gaps.end_ns)
     by_reason[Reason.START_LATENCY].append(Spans.of(split_ns, started_ns, gaps.tag))
     queued = take(Reason.PAGE_FAULT, Spans.of(started_ns, gaps.end_ns, gaps.tag), paging)
-    if clock.misfit_ns > NOTABLE_OFFSET_NS:
-        # With a drifting clock, a wait this short may as well have been before the launch.
-        doubtful = Spans.of(queued.start_ns, np.minimum(queued.start_ns + clock.misfit_ns, queued.end_ns))
+    if clock.misfits_ns.max() > NOTABLE_OFFSET_NS:
+        # Where the clock has wandered, a wait this short may as well have been before the launch.
+        misfit_ns = clock.misfits_at(queued.end_ns)
+        doubt_ns = np.where(misfit_ns > NOTABLE_OFFSET_NS, misfit_ns + PROMPT_NS, 0)
+        doubtful = Spans.of(queued.start_ns, np.minimum(queued.start_ns + doubt_ns, queued.end_ns))
         queued = take(Reason.CLOCK, queued, doubtful)
     by_reason[Reason.QUEUED].append(queued)
 
@@ -230,11 +232,7 @@ def _idle(
 
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
-    lost = (
-        lost[np.isin(column(calls, "thread")[lost] // THREADS_PER_PID, gpu.ops["pid"].unique().to_numpy())]
-        if len(lost)
-        else lost
-    )
+    lost = lost[np.isin(column(calls, "thread")[lost] // THREADS_PER_PID, list(gpu.pids))] if len(lost) else lost
     with parallel.threads() as pool:
         busy = pool.submit(_busy, gpu.ops)
         pieces = _idle(gpu.ops, calls, activity, gpu.clock, gpu.faults, column(calls, "start_ns")[lost]) | busy.result()

@@ -10,10 +10,12 @@ from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import OpKind, Trace
 
-MAX_SKEW_NS = 2 * units.SECOND  # between the wall clocks of two nodes; captures further apart did not run together
+MAX_SKEW_NS = 2 * units.SECOND  # between two nodes' wall clocks, unless the collectives prove that it is more
 MAX_SLIP = 64  # collectives by which one rank's capture may have begun before another's
 COMPARED_COLLECTIVES = 500  # plenty to find an offset, and it bounds the search
 CLEARLY_BETTER = 0.5  # in a regular loop every slip fits about as well, and then the wall clock decides
+UNMISTAKABLE = 0.25  # of every other slip's spread; separate runs of one program do not share their jitter like this
+MIN_UNMISTAKABLE = 10  # collectives; fewer can agree by chance
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Shift:
     """Collectives that the shift rests on. With none, it rests on the capture's start alone."""
     spread_ns: int = 0
     """The median distance that remains between matched collectives' ends."""
+    skew_ns: int = 0
+    """How far the collectives moved it from where the wall clocks put it."""
 
 
 def _collectives(trace: Trace) -> tuple[Ints, Ints]:
@@ -31,6 +35,15 @@ def _collectives(trace: Trace) -> tuple[Ints, Ints]:
     ops = trace.device.ops.filter(kind=int(OpKind.COLLECTIVE))
     ops = ops.filter(gpu=ops["gpu"].min()).sort("end_ns") if ops.height else ops
     return column(ops, "end_ns"), ops["name"].cast(str).hash().to_numpy()
+
+
+def _unmistakable(fits: list[Shift]) -> Shift | None:
+    """The one fit that the uneven spacing of the collectives singles out, if there is one."""
+    if len(fits) < 2:
+        return None
+    best, second, *_ = sorted(fits, key=lambda fit: fit.spread_ns)
+    clear = best.spread_ns + units.US <= min(UNMISTAKABLE * second.spread_ns, PARTNER_SLACK_NS)
+    return best if clear and best.matched >= MIN_UNMISTAKABLE else None
 
 
 def _by_collectives(first: Trace, other: Trace, guess_ns: int) -> Shift | None:
@@ -41,28 +54,32 @@ def _by_collectives(first: Trace, other: Trace, guess_ns: int) -> Shift | None:
     near = int(np.searchsorted(ours_ns, theirs_ns[middle] + guess_ns)) - middle
     theirs = np.unique(np.linspace(0, len(theirs_ns) - 1, COMPARED_COLLECTIVES).astype(np.int64))
     fits = []
-    for slip in sorted({0, *range(near - MAX_SLIP, near + MAX_SLIP + 1)}):
+    # Around where the wall clocks point, and around captures that began together or ended together.
+    likely = (near, 0, len(ours_ns) - len(theirs_ns))
+    for slip in sorted({around + by for around in likely for by in range(-MAX_SLIP, MAX_SLIP + 1)}):
         rows = theirs[(theirs + slip >= 0) & (theirs + slip < len(ours_ns))]
         if 2 * len(rows) < min(len(theirs), len(ours_ns) * len(theirs) / len(theirs_ns)) or not len(rows):
             continue
         if (our_names[rows + slip] == their_names[rows]).mean() > CLEARLY_BETTER:
             apart_ns = np.sort(ours_ns[rows + slip] - theirs_ns[rows])
             shift_ns = int(apart_ns[len(rows) // 2])
-            fits.append(Shift(shift_ns, len(rows), int(np.median(np.abs(apart_ns - shift_ns)))))
-    fits = [fit for fit in fits if fit.spread_ns <= PARTNER_SLACK_NS and abs(fit.shift_ns - guess_ns) <= MAX_SKEW_NS]
+            fits.append(Shift(shift_ns, len(rows), int(np.median(np.abs(apart_ns - shift_ns))), shift_ns - guess_ns))
+    if certain := _unmistakable(fits):
+        return certain
+    fits = [fit for fit in fits if fit.spread_ns <= PARTNER_SLACK_NS and abs(fit.skew_ns) <= MAX_SKEW_NS]
     if not fits:
         return None
     best_ns = min(fit.spread_ns for fit in fits)
     good = [fit for fit in fits if CLEARLY_BETTER * fit.spread_ns <= best_ns + units.US]
-    return min(good, key=lambda fit: abs(fit.shift_ns - guess_ns))
+    return min(good, key=lambda fit: abs(fit.skew_ns))
 
 
-def _unrelated(first: Trace, other: Trace, guess_ns: int) -> str | None:
+def _unrelated(first: Trace, other: Trace, shift_ns: int) -> str | None:
     if first.device.ops.is_empty() or other.device.ops.is_empty():
         return None  # a rank that ran nothing is still a rank
     spans = [
         (column(trace.device.ops, "start_ns")[0] + by_ns, column(trace.device.ops, "end_ns").max() + by_ns)
-        for trace, by_ns in ((first, 0), (other, guess_ns))
+        for trace, by_ns in ((first, 0), (other, shift_ns))
     ]
     if (apart_ns := max(spans[0][0], spans[1][0]) - min(spans[0][1], spans[1][1])) > MAX_SKEW_NS:
         return f"they ran {units.duration(apart_ns)} apart"
@@ -82,13 +99,14 @@ def align(traces: list[Trace], names: list[str]) -> list[Shift]:
     for trace, name in zip(traces, names, strict=True):
         guess_ns = (
             trace.capture.began_utc_ns - first.capture.began_utc_ns
-            if trace.capture.began_utc_ns and first.capture.began_utc_ns
+            if trace.capture.began_utc_ns is not None and first.capture.began_utc_ns is not None
             else 0
         )
-        if why := _unrelated(first, trace, guess_ns):
+        shift = _by_collectives(first, trace, guess_ns) or Shift(guess_ns)
+        if why := _unrelated(first, trace, shift.shift_ns):
             raise InputError(
                 f"{first_name} and {name} are not ranks of one job: {why}; "
                 "for unrelated traces use nsys-diagnose batch, and for before and after, nsys-diagnose compare"
             )
-        shifts.append(_by_collectives(first, trace, guess_ns) or Shift(guess_ns))
+        shifts.append(shift)
     return shifts

@@ -7,12 +7,34 @@ import polars as pl
 
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import US
 from nsys_diagnose.model.trace import OpKind
 
 PARTNER_SLACK_NS = 1_000 * US  # the ranks of one collective finish within this of each other
+SKEW_NEIGHBOURS = 51  # collectives; enough to outvote uneven ends, and few enough to follow a drift
+
+
+def _nearest(sorted_ns: Ints, times_ns: Ints) -> Ints:
+    return np.searchsorted(sorted_ns[:-1] + np.diff(sorted_ns) // 2, times_ns)
+
+
+def _skews(ops: pl.DataFrame) -> Ints:
+    """For each collective, how far its GPU's clock is still ahead of the first GPU's.
+
+    Partners end together, so a steady difference between their ends is clock error. A few microseconds of it, summed
+    over thousands of collectives, would pass for waiting.
+    """
+    end_ns, skews_ns = column(ops, "end_ns"), np.zeros(ops.height, dtype=np.int64)
+    by_gpu = [rows for _, rows in groups(column(ops, "gpu"))]
+    first_ns = np.sort(end_ns[by_gpu[0]]) if by_gpu else end_ns
+    for rows in by_gpu[1:]:
+        apart_ns = end_ns[rows] - first_ns[_nearest(first_ns, end_ns[rows])]
+        usual_ns = pl.Series(apart_ns).rolling_median(SKEW_NEIGHBOURS, min_samples=1, center=True).to_numpy()
+        skews_ns[rows] = np.where(np.abs(usual_ns) <= NOTABLE_OFFSET_NS, usual_ns, 0)
+    return skews_ns
 
 
 def last_arrivals(ops: pl.DataFrame) -> tuple[Ints, Ints]:
@@ -27,7 +49,7 @@ def last_arrivals(ops: pl.DataFrame) -> tuple[Ints, Ints]:
         for partner_gpu, on_gpu in groups(gpu[named]):
             theirs = named[on_gpu][np.argsort(end_ns[named[on_gpu]], kind="stable")]
             asking = named[gpu[named] != partner_gpu]
-            nearest = theirs[np.searchsorted(end_ns[theirs][:-1] + np.diff(end_ns[theirs]) // 2, end_ns[asking])]
+            nearest = theirs[_nearest(end_ns[theirs], end_ns[asking])]
             overlaps = (start_ns[nearest] < end_ns[asking]) & (start_ns[asking] < end_ns[nearest])
             overlaps &= np.abs(end_ns[nearest] - end_ns[asking]) <= PARTNER_SLACK_NS
             asking, nearest = asking[overlaps], nearest[overlaps]
@@ -58,8 +80,11 @@ def match_collectives(timeline: Timeline, window: Window) -> Collectives:
         return Collectives(pl.DataFrame())
     wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call")
     ops = pl.concat(gpu.ops.select(wanted).filter(kind=int(OpKind.COLLECTIVE)) for gpu in timeline.gpus).rechunk()
-    rows, last = last_arrivals(ops)
+    skews_ns = pl.Series(_skews(ops))
+    on_one_clock = ops.with_columns(pl.col("start_ns", "end_ns") - skews_ns)
+    rows, last = last_arrivals(on_one_clock)
     partner = pl.repeat(None, ops.height, dtype=pl.Int64, eager=True).scatter(rows, last)
-    ops = ops.with_columns(last_arrival_ns=ops["start_ns"].gather(partner), last_gpu=ops["gpu"].gather(partner))
+    arrival_ns = on_one_clock["start_ns"].gather(partner) + skews_ns
+    ops = ops.with_columns(last_arrival_ns=arrival_ns, last_gpu=ops["gpu"].gather(partner))
     inside = [(pl.col("gpu") == gpu.index) & pl.col("start_ns").is_between(*gpu.span, "left") for gpu in window.gpus]
     return Collectives(ops.filter(pl.any_horizontal(inside)))

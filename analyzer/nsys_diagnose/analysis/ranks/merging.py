@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from nsys_diagnose.analysis.ranks.alignment import Shift, align
+from nsys_diagnose.analysis.ranks.files import MergedStacks, merged_capture, placed_in_time, with_changes
+from nsys_diagnose.analysis.ranks.repeats import are_repeats, join_repeats
 from nsys_diagnose.core.frames import concat_events
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import (
@@ -23,56 +24,21 @@ from nsys_diagnose.model.trace import (
 )
 
 MAX_FILES = 500  # process ids of all files must fit in 31 bits
-_STACKS_PER_FILE = 1 << 40
 
 
 def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) -> pl.DataFrame:
     """Two nodes can use the same process ids, so each file's get a range of their own."""
-    changes = {
-        "start_ns": pl.col("start_ns") + shift.shift_ns,
-        "end_ns": pl.col("end_ns") + shift.shift_ns,
-        "pid": pl.col("pid") % PIDS_PER_FILE + number * PIDS_PER_FILE,
-        "thread": pl.col("thread") % (PIDS_PER_FILE * THREADS_PER_PID) + number * PIDS_PER_FILE * THREADS_PER_PID,
-        "gpu": pl.col("gpu") + first_gpu,
-        "stack": pl.col("stack") + number * _STACKS_PER_FILE,
-    }
-    return frame.with_columns(
-        change.cast(frame.schema[name]) for name, change in changes.items() if name in frame.columns
+    return with_changes(
+        placed_in_time(frame, number, shift.shift_ns),
+        pid=pl.col("pid") % PIDS_PER_FILE + number * PIDS_PER_FILE,
+        thread=pl.col("thread") % (PIDS_PER_FILE * THREADS_PER_PID) + number * PIDS_PER_FILE * THREADS_PER_PID,
+        gpu=pl.col("gpu") + first_gpu,
     )
 
 
-class _MergedStacks:
-    """Implements `trace.Stacks` over several files."""
-
+class _RankStacks(MergedStacks):
     def __init__(self, traces: list[Trace], shifts: list[Shift]) -> None:
-        self._stacks, self._shifts = [trace.host.stacks for trace in traces], shifts
-
-    def _samples(self, frames: list[pl.DataFrame]) -> pl.DataFrame:
-        return concat_events([_placed(frame, number, self._shifts[number]) for number, frame in enumerate(frames)])
-
-    def _fetch(self, ids: Sequence[int], fetchers: list[Callable[[Sequence[int]], list[Stack]]]) -> list[Stack]:
-        ids_by_file = [
-            [stack_id % _STACKS_PER_FILE for stack_id in ids if stack_id // _STACKS_PER_FILE == number]
-            for number in range(len(fetchers))
-        ]
-        return [
-            stack
-            for fetch, file_ids in zip(fetchers, ids_by_file, strict=True)
-            if file_ids
-            for stack in fetch(file_ids)
-        ]
-
-    def cpu_samples(self) -> pl.DataFrame:
-        return self._samples([stacks.cpu_samples() for stacks in self._stacks])
-
-    def python_samples(self) -> pl.DataFrame:
-        return self._samples([stacks.python_samples() for stacks in self._stacks])
-
-    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        return self._fetch(ids, [stacks.cpu_stacks for stacks in self._stacks])
-
-    def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        return self._fetch(ids, [stacks.python_stacks for stacks in self._stacks])
+        super().__init__(traces, lambda frame, number: _placed(frame, number, shifts[number]))
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
         thread, threads_per_file = pl.col("thread"), PIDS_PER_FILE * THREADS_PER_PID
@@ -82,7 +48,7 @@ class _MergedStacks:
         return [
             stack
             for (number,), file_calls in by_file
-            for stack in self._stacks[number].call_stacks(file_calls.drop("file"))
+            for stack in self.stacks[number].call_stacks(file_calls.drop("file"))
         ]
 
 
@@ -102,13 +68,9 @@ def _gpus(traces: list[Trace], names: list[str], shifts: list[Shift]) -> tuple[G
 
 def _capture(captures: list[CaptureInfo]) -> CaptureInfo:
     return replace(
-        captures[0],
+        merged_capture(captures),
         file_count=len(captures),
         duration_ns=max(capture.duration_ns or 0 for capture in captures) or None,
-        dropped_rows=dict(sum((Counter(capture.dropped_rows) for capture in captures), Counter[str]())),
-        missing_values=dict(sum((Counter(capture.missing_values) for capture in captures), Counter[str]())),
-        uses_managed_memory=any(capture.uses_managed_memory for capture in captures),
-        prefetches_managed_memory=any(capture.prefetches_managed_memory for capture in captures),
         cpu_cores=None,  # the files do not say which of them shared a machine
     )
 
@@ -118,6 +80,8 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
         return traces[0], []
     if len(traces) > MAX_FILES:
         raise InputError(f"there are {len(traces):,} traces, and a job can have {MAX_FILES}; give some of the ranks")
+    if are_repeats(traces, names):
+        return join_repeats(traces), []
     shifts = align(traces, names)
     first_gpus = [sum(len(trace.gpus) for trace in traces[:number]) for number in range(len(traces))]
 
@@ -134,5 +98,5 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
         }
 
     device = GpuEvents(**frames([trace.device for trace in traces]))
-    host = HostEvents(**frames([trace.host for trace in traces]), stacks=_MergedStacks(traces, shifts))
+    host = HostEvents(**frames([trace.host for trace in traces]), stacks=_RankStacks(traces, shifts))
     return Trace(_gpus(traces, names, shifts), device, host, _capture([trace.capture for trace in traces])), shifts

@@ -7,18 +7,21 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.timeline.clocks import ClockFit, fit_clock
+from nsys_diagnose.analysis.timeline.clocks import ClockFit, Lags, fit_clock
 from nsys_diagnose.analysis.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, has_operation, with_calls
-from nsys_diagnose.analysis.timeline.lost_records import lost_launches
+from nsys_diagnose.analysis.timeline.lost_launches import lost_launches
 from nsys_diagnose.analysis.timeline.threads import Threads
 from nsys_diagnose.analysis.timeline.waits import blocking_calls, certain_waits, stream_calls
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, column
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.units import US
 from nsys_diagnose.model import catalogue
-from nsys_diagnose.model.trace import Gpu, HostEvents, OpKind, Trace
+from nsys_diagnose.model.trace import CallKind, EventCounts, Gpu, HostEvents, OpKind, Trace
+
+IDLE_GAP_NS = 10 * US  # queued operations follow each other sooner than this
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,15 @@ class GpuTimeline:
     @cached_property
     def op_index(self) -> EventIndex:
         return EventIndex(self.ops)
+
+    @cached_property
+    def pids(self) -> frozenset[int]:
+        return frozenset(self.ops["pid"].unique())
+
+    @cached_property
+    def latest_call(self) -> Ints:
+        """For each operation, the row of the latest launch whose work has started by then."""
+        return np.maximum.accumulate(column(self.ops, "call"))
 
     def ops_in(self, span: Span) -> pl.DataFrame:
         """The operations that start in `span`."""
@@ -65,6 +77,14 @@ class Timeline:
     stream_calls: pl.DataFrame
     lost_calls: Ints
     """Rows of the launches whose GPU record is missing."""
+    event_counts: EventCounts | None
+
+    @cached_property
+    def launch_calls(self) -> Ints:
+        """Rows of the calls that should have left a GPU record."""
+        issued = (column(self.host.calls, "kind") == CallKind.LAUNCH) & ~self.host.calls["failed"].to_numpy()
+        issued[self.lost_calls] = True
+        return np.flatnonzero(issued)
 
     @cached_property
     def indexes(self) -> HostIndexes:
@@ -84,10 +104,12 @@ def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame)
     call = column(ops, "call")
     launched = call != NO_CALL
     waiting, awaited = certain_waits(index, ops, calls, refs)
-    return fit_clock(
-        column(ops, "start_ns")[launched] - column(calls, "start_ns")[call[launched]],
-        column(calls, "end_ns")[waiting] - column(ops, "end_ns")[awaited],
-    )
+    start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
+    after_idle = np.append(True, start_ns[1:] - np.maximum.accumulate(end_ns)[:-1] > IDLE_GAP_NS)
+    began_ns = start_ns[launched]
+    start_lags_ns = began_ns - column(calls, "start_ns")[call[launched]]
+    return_lags_ns = column(calls, "end_ns")[waiting] - end_ns[awaited]
+    return fit_clock(Lags(began_ns, start_lags_ns, after_idle[launched], start_ns[awaited], return_lags_ns))
 
 
 def with_collectives(trace: Trace, pattern: str | None) -> Trace:
@@ -126,4 +148,4 @@ def build_timeline(trace: Trace) -> Timeline:
         refs = stream_calls(trace.device.stream_refs, calls)
         gpus = pool.map(partial(gpu_timeline, refs), range(len(trace.gpus)))
         lost, blocking = lost_launches(calls, has_operation(calls, all_ops)), blocking_calls(all_ops, calls)
-        return Timeline(tuple(gpus), host, threads.result(), blocking, refs, lost)
+        return Timeline(tuple(gpus), host, threads.result(), blocking, refs, lost, trace.capture.event_counts)

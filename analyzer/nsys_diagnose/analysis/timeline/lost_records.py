@@ -1,16 +1,22 @@
-"""Launches that must have run, and yet have no GPU record."""
+"""How many GPU records are missing from a stretch of time, and whether it can still be judged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
-from nsys_diagnose.core.intervals import FOREVER_NS, Spans
-from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind
+from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_CALL
+from nsys_diagnose.core.arrays import Flags, column
+from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.model.trace import THREADS_PER_PID, EventCounts, OpKind
 
-MIN_LOST_COPIES = 3  # one or two may well have had nothing to copy
 MAX_LOST_SHARE = 0.1  # of the launches; with more of their records lost, any ledger is a guess
+WHOLESALE_SHARE = 0.5  # with most of a run missing, what is left need not be its workload
+# The profiler also produces events that it never keeps: up to 10 for each one collected, in 93 sound traces.
+WHOLESALE_EVENT_RATIO = 20
+MIN_UNPAIRED_SHARE = 0.01  # dropped events part launches from their operations; with fewer parted, counts prove nothing
 
 
 @dataclass(frozen=True)
@@ -18,55 +24,71 @@ class LostRecords:
     count: int
     launch_count: int
     """Calls that should have left a GPU record."""
+    events: EventCounts | None = None
+    """The profiler's counts, where they show that most launch calls are missing as well."""
 
     @property
     def share(self) -> float:
+        if self.events:
+            return 1 - self.events.collected / self.events.produced
         return self.count / max(self.launch_count, 1)
 
     @property
     def too_many(self) -> bool:
-        """Whether so many are lost that the trace cannot be judged."""
+        """Whether so many are lost that the time cannot be judged."""
         return self.share > MAX_LOST_SHARE
 
-
-def count_lost_records(calls: pl.DataFrame, lost_calls: Ints) -> LostRecords:
-    issued = (column(calls, "kind") == CallKind.LAUNCH) & ~calls["failed"].to_numpy()
-    issued[lost_calls] = True
-    return LostRecords(len(lost_calls), int(issued.sum()))
+    @property
+    def wholesale(self) -> bool:
+        return self.share > WHOLESALE_SHARE
 
 
-def _captures(calls: pl.DataFrame) -> Spans:
-    """When a process was recording a CUDA graph, so that its launches ran nothing."""
-    marks = calls.filter(pl.col("kind").is_in([CallKind.CAPTURE_BEGIN, CallKind.CAPTURE_END]))
-    marks = marks.with_columns(pl.col("end_ns").shift(-1, fill_value=FOREVER_NS).over("thread"))
-    return Spans.cover(marks.filter(kind=int(CallKind.CAPTURE_BEGIN)))
+def _unpaired(timeline: Timeline) -> int:
+    """Launches without an operation, and operations without a launch."""
+    orphans = (pl.col("call") == NO_CALL) & (pl.col("kind") != OpKind.MIGRATION)
+    return len(timeline.lost_calls) + sum(int(gpu.ops.select(orphans.sum()).item()) for gpu in timeline.gpus)
 
 
-def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
-    """Rows of launches that must have run, yet have no GPU record. `launched` marks calls that have one."""
-    kind, start_ns, end_ns = column(calls, "kind"), column(calls, "start_ns"), column(calls, "end_ns")
-    # A copy of no bytes, or between host buffers, has no record. So copies are lost only if none has one.
-    copies = among(kind, (CallKind.COPY, CallKind.ASYNC_COPY))
-    all_lost = copies.sum() >= MIN_LOST_COPIES and not launched[copies].any()
-    orphan = ((kind == CallKind.LAUNCH) | (copies & all_lost)) & ~launched & ~calls["failed"].to_numpy()
-    if not orphan.any():
-        return np.flatnonzero(orphan)
-    thread = column(calls, "thread")
-    lost = []
-    for _, rows in groups(thread // THREADS_PER_PID):
-        suspects, recorded = rows[orphan[rows]], rows[launched[rows]]
-        # An event can be older than the launch, so waiting for one proves nothing about work still in flight.
-        proof = [CallKind.DEVICE_SYNC, CallKind.STREAM_SYNC, CallKind.COPY]
-        syncs = rows[among(kind[rows], proof if len(recorded) else [*proof, CallKind.EVENT_SYNC])]
-        waits = rows[kind[rows] == CallKind.EVENT_SYNC]
-        proven_until = max(syncs.max(initial=-1), min(waits.max(initial=-1), recorded.max(initial=-1)))
-        suspects = suspects[suspects < proven_until]
-        suspects = suspects[~_captures(calls[rows]).contains(start_ns[suspects])]
-        for suspect_thread, on_thread in groups(thread[suspects]):
-            # A runtime call and the driver call inside it have two ids, and only one gets the operation.
-            partners = recorded[thread[recorded] == suspect_thread]
-            shared_ns = Spans.union(start_ns[partners], end_ns[partners]).covered_between(
-                start_ns[suspects[on_thread]], end_ns[suspects[on_thread]]
-            )
-            lost.append(suspects[on_thread][shared_ns == 0])
-    return np.sort(np.concatenate(lost)) if lost else np.empty(0, dtype=np.int64)
+def lost_in_trace(timeline: Timeline) -> LostRecords:
+    events, launch_count = timeline.event_counts, len(timeline.launch_calls)
+    dropped = (
+        events is not None
+        and events.produced > WHOLESALE_EVENT_RATIO * events.collected
+        and _unpaired(timeline) > MIN_UNPAIRED_SHARE * launch_count
+    )
+    return LostRecords(len(timeline.lost_calls), launch_count, events if dropped else None)
+
+
+def _launch_rows(timeline: Timeline, gpu: GpuTimeline, span: Span) -> tuple[int, int]:
+    """The rows of calls whose work would have run in `span`. The host can be far ahead, so order decides, not time."""
+    start_ns, latest = column(gpu.ops, "start_ns"), gpu.latest_call
+    first = max(int(np.searchsorted(start_ns, span.start_ns, "right")) - 1, 0)
+    after = int(np.searchsorted(start_ns, span.end_ns))
+    by_time = np.searchsorted(column(timeline.host.calls, "start_ns"), span)
+    last_row = latest[after] if after < len(latest) else latest[-1] + 1
+    return int(min(by_time[0], latest[first])), int(min(by_time[1], last_row))
+
+
+def _for_gpu(timeline: Timeline, gpu: GpuTimeline, rows: slice) -> Flags:
+    """Which of `launch_calls[rows]` may be this GPU's: all but those of processes that ran only on others."""
+    others = {pid for other in timeline.gpus for pid in other.pids} - gpu.pids
+    thread = column(timeline.host.calls, "thread")[timeline.launch_calls[rows]]
+    return ~np.isin(thread // THREADS_PER_PID, list(others))
+
+
+def count_lost_records(timeline: Timeline, judged: Sequence[tuple[GpuTimeline, Span]]) -> LostRecords:
+    """In these spans of these GPUs, or in the whole trace if its loss is wholesale or nothing is judged."""
+    whole = lost_in_trace(timeline)
+    if whole.wholesale or not whole.count or not judged:
+        return whole
+    inside = np.zeros(whole.launch_count, dtype=np.bool_)
+    for gpu, span in judged:
+        rows = slice(*np.searchsorted(timeline.launch_calls, _launch_rows(timeline, gpu, span)))
+        inside[rows] |= _for_gpu(timeline, gpu, rows)
+    lost = inside[np.searchsorted(timeline.launch_calls, timeline.lost_calls)]
+    return LostRecords(int(lost.sum()), int(inside.sum()))
+
+
+def too_many_lost(timeline: Timeline, gpu: GpuTimeline, span: Span) -> bool:
+    """Whether this span of one GPU cannot be judged."""
+    return count_lost_records(timeline, [(gpu, span)]).too_many

@@ -3,11 +3,12 @@
 import numpy as np
 
 from nsys_diagnose.analysis.idle.host import HostActivity
-from nsys_diagnose.analysis.ranks.alignment import Shift
+from nsys_diagnose.analysis.ranks.alignment import MAX_SKEW_NS, Shift
 from nsys_diagnose.analysis.ranks.collectives import Collectives
 from nsys_diagnose.analysis.ranks.waiting import find_straggler, rank_times
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.rules.base import MOSTLY
 from nsys_diagnose.model.causes import CAUSES, Cause
@@ -50,6 +51,8 @@ def _alignment(shifts: list[Shift]) -> str:
     count, spread_ns = min(shift.matched for shift in matched), max(shift.spread_ns for shift in matched)
     fit = f"whose ends then agree to within {units.duration(spread_ns)}" if count > 1 else "too few to check the fit"
     rest = f" {len(shifts) - len(matched)} files have only their capture start." if len(matched) < len(shifts) else ""
+    if (skew_ns := max(abs(shift.skew_ns) for shift in matched)) > MAX_SKEW_NS:
+        rest += f" The nodes' clocks disagree by {units.duration(skew_ns)}, so the collectives alone decided."
     return f"The files are aligned by capture start and {units.count(count, 'matching collective')}, {fit}.{rest}"
 
 
@@ -59,11 +62,14 @@ def rank_table(
     if len(window.gpus) < 2:
         return None
     rows = [rank_times(gpu, collectives) for gpu in window.gpus]
-    straggler = find_straggler(window, rows, collectives, timeline.host.calls, activity)
+    unknown = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus]).too_many
+    straggler = None if unknown else find_straggler(window, rows, collectives, timeline.host.calls, activity)
     collective_ns = sum(row.collective_ns for row in rows)
     shares = np.array([row.compute_ns / max(gpu.span.length_ns, 1) for row, gpu in zip(rows, window.gpus, strict=True)])
     return Ranks(
-        summary=_summary(window, rows, straggler),
+        summary="Too many records are lost to tell who waits for whom."
+        if unknown
+        else _summary(window, rows, straggler),
         alignment=_alignment(shifts),
         straggler=straggler,
         imbalance=round(float(shares.max() / shares.mean() - 1), 4) if shares.any() else None,

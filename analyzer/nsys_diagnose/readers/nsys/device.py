@@ -101,11 +101,27 @@ def read_faults(export: Export) -> pl.DataFrame:
     return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", _ORDINAL, required=("ordinal",))
 
 
+def _on_context_device(export: Export, refs: pl.DataFrame) -> pl.DataFrame:
+    """Some versions give every sync the device 0. Its context says which GPU it waited for."""
+    columns: Columns = {
+        "pid": ("processId", pl.Int32),
+        "context": ("contextId", pl.Int64),
+        "device": ("deviceId", pl.Int16),
+    }
+    contexts = export.file.read("TARGET_INFO_CUDA_CONTEXT_INFO", columns).drop_nulls()
+    contexts = contexts.unique(["pid", "context"], keep="none")
+    placed = refs.join(contexts, on=["pid", "context"], how="left", maintain_order="left")
+    return placed.with_columns(ordinal=pl.coalesce("device", "ordinal")).drop("context", "device")
+
+
 def read_stream_refs(export: Export) -> pl.DataFrame:
-    columns: Columns = {**_PLACE, "event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
+    events: Columns = {"event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
+    columns: Columns = {**_PLACE, **events, "context": ("contextId", pl.Int64)}
     tables = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
     refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in tables)
     # 0 and the largest 32-bit value both stand for "none".
-    return refs.drop_nulls("correlation").with_columns(
-        pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use")
+    return (
+        _on_context_device(export, refs)
+        .drop_nulls("correlation")
+        .with_columns(pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use"))
     )

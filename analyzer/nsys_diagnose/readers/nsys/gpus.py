@@ -60,7 +60,7 @@ def _properties(export: Export) -> list[dict[str, Any]]:
     def read(table: str, generation: int, identity: str, ordinal: str) -> pl.DataFrame:
         numbers = {name: (sources[generation], pl.Int64) for name, sources in _PROPERTIES.items()}
         ids = {"id": (identity, pl.Int64), "ordinal": (ordinal, pl.Int64)}
-        frame = export.file.read(table, {**ids, **numbers, "name": ("name", pl.String)})
+        frame = export.file.read(table, {**ids, **numbers, "name": ("name", pl.String), "uuid": ("uuid", pl.String)})
         known = [pl.when(pl.col(name) > 0).then(name) for name in numbers]
         return frame.with_columns(*known, public_text(pl.col("name")))
 
@@ -114,7 +114,7 @@ def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
                 ordinal=ordinal,
                 shift_ns=0,
                 export_id=known.get("id"),
-                **{name: known.get(name) for name in ("name", *_PROPERTIES)},
+                **{name: known.get(name) for name in ("name", "uuid", *_PROPERTIES)},
             )
         )
         index_by_key |= {key_of[ordinal_and_pid]: index for ordinal_and_pid in group}

@@ -8,13 +8,15 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, Trace
 from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
-from nsys_diagnose.readers.nsys.export import Export, in_time_order
+from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
+from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, Export, in_time_order
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
 from nsys_diagnose.readers.nsys.metrics import read_metrics
 from nsys_diagnose.readers.nsys.nvtx import read_nvtx
 from nsys_diagnose.readers.nsys.samples import ExportStacks
 from nsys_diagnose.readers.tables import Tables
 
+_VERSION_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 TABLES_AT_ONCE = 2  # reading uses every core and sorting does not, so one table is sorted while another is read
 
 
@@ -34,21 +36,34 @@ def _read_work(export: Export) -> tuple[pl.DataFrame, Gpus]:
     return in_time_order(gpus.with_gpu_column(ops), "gpu", "kind", "name", "stream"), gpus
 
 
+def _time_zero_utc_ns(export: Export, calls: pl.DataFrame) -> int | None:
+    """`nsys export --ts-normalize` and `--ts-shift` add to every time, and leave the session's start as it was."""
+    if (began_ns := _number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs")) is None:
+        return None
+    if shift_ns := int(_matching(r"-?[0-9]{1,19}", export.setting(_VERSION_TABLES, "EXPORT_CONFIG_TIME_SHIFT")) or 0):
+        return began_ns - shift_ns if abs(shift_ns) <= MAX_TIME_NS else None
+    # Older exports do not record the shift, but no capture lasts as long as the epoch is old.
+    return 0 if calls.height and calls["start_ns"][-1] >= began_ns else began_ns
+
+
 def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     """Call it last, since it holds the counts of the rows that reading has dropped."""
     call_names = calls["name"].unique().to_list()
-    version = export.setting(("META_DATA_EXPORT", "EXPORT_META_DATA"), "EXPORT_PRODUCT_VERSION")
+    version = export.setting(_VERSION_TABLES, "EXPORT_PRODUCT_VERSION")
     cores = _matching(r"[1-9]\d{0,4}", export.setting(("TARGET_INFO_SYSTEM_ENV",), "CpuCores"))
+    event_counts, unsupported_driver = read_diagnostics(export)
     return CaptureInfo(
         partial=export.time_range is not None,
         duration_ns=None if export.time_range else _number(export, "ANALYSIS_DETAILS", "duration"),
-        began_utc_ns=_number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs"),
+        began_utc_ns=_time_zero_utc_ns(export, calls),
         dropped_rows=dict(export.dropped_rows),
         missing_values=dict(export.missing_values),
         uses_managed_memory=any(name.endswith("Managed") for name in call_names),
         prefetches_managed_memory=any("Prefetch" in name for name in call_names),
         exporter_version=_matching(r"\d{4}(\.\d+){1,3}", version),
         cpu_cores=int(cores) if cores else None,
+        event_counts=event_counts,
+        unsupported_driver=unsupported_driver,
     )
 
 

@@ -1,0 +1,76 @@
+"""What it takes to make one trace of several files, be they ranks or repeated captures."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.model.trace import CaptureInfo, EventCounts, Stack, Trace
+
+_STACKS_PER_FILE = 1 << 40
+
+
+def with_changes(frame: pl.DataFrame, **changes: pl.Expr) -> pl.DataFrame:
+    """Applies those whose column the frame has, and keeps its type."""
+    return frame.with_columns(
+        change.cast(frame.schema[name]) for name, change in changes.items() if name in frame.columns
+    )
+
+
+def placed_in_time(frame: pl.DataFrame, number: int, shift_ns: int) -> pl.DataFrame:
+    """A frame of one file on the common time axis, with stack ids that tell its file."""
+    return with_changes(
+        frame,
+        start_ns=pl.col("start_ns") + shift_ns,
+        end_ns=pl.col("end_ns") + shift_ns,
+        stack=pl.col("stack") + number * _STACKS_PER_FILE,
+    )
+
+
+class MergedStacks:
+    """The sampled stacks of several files. `place` moves the samples of one, given its number."""
+
+    def __init__(self, traces: list[Trace], place: Callable[[pl.DataFrame, int], pl.DataFrame]) -> None:
+        self.stacks, self._place = [trace.host.stacks for trace in traces], place
+
+    def _samples(self, frames: list[pl.DataFrame]) -> pl.DataFrame:
+        return concat_events([self._place(frame, number) for number, frame in enumerate(frames)])
+
+    def _fetch(self, ids: Sequence[int], fetchers: list[Callable[[Sequence[int]], list[Stack]]]) -> list[Stack]:
+        ids_by_file = [
+            [stack_id % _STACKS_PER_FILE for stack_id in ids if stack_id // _STACKS_PER_FILE == number]
+            for number in range(len(fetchers))
+        ]
+        return [
+            stack
+            for fetch, file_ids in zip(fetchers, ids_by_file, strict=True)
+            if file_ids
+            for stack in fetch(file_ids)
+        ]
+
+    def cpu_samples(self) -> pl.DataFrame:
+        return self._samples([stacks.cpu_samples() for stacks in self.stacks])
+
+    def python_samples(self) -> pl.DataFrame:
+        return self._samples([stacks.python_samples() for stacks in self.stacks])
+
+    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        return self._fetch(ids, [stacks.cpu_stacks for stacks in self.stacks])
+
+    def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        return self._fetch(ids, [stacks.python_stacks for stacks in self.stacks])
+
+
+def merged_capture(captures: list[CaptureInfo]) -> CaptureInfo:
+    counts = [capture.event_counts for capture in captures if capture.event_counts]
+    return replace(
+        captures[0],
+        dropped_rows=dict(sum((Counter(capture.dropped_rows) for capture in captures), Counter[str]())),
+        missing_values=dict(sum((Counter(capture.missing_values) for capture in captures), Counter[str]())),
+        uses_managed_memory=any(capture.uses_managed_memory for capture in captures),
+        prefetches_managed_memory=any(capture.prefetches_managed_memory for capture in captures),
+        event_counts=EventCounts(*map(sum, zip(*counts, strict=True))) if counts else None,
+        unsupported_driver=next(filter(None, (capture.unsupported_driver for capture in captures)), None),
+    )
