@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import msgspec
@@ -83,7 +84,7 @@ def test_redaction_reaches_every_output(trace):
 def test_names_stay_text_in_markdown_and_comparisons(trace, show):
     title = "*a* @all #12 [b](//c) <i>"
     diagnosis = hostile(trace).diagnose(title=title, ticket="</title>")
-    comparison = compare(diagnosis, diagnosis, title=title)
+    comparison = compare(diagnosis, replace(diagnosis, kernels=()), title=title)  # only changed kernels are shown
     for result in (diagnosis, comparison):
         with show(
             MarkdownIt("commonmark").enable("table").render(result.to_markdown()), java_script_enabled=False

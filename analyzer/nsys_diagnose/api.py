@@ -11,7 +11,7 @@ from typing import Any
 from nsys_diagnose import pipeline
 from nsys_diagnose.comparison.gate import judge
 from nsys_diagnose.comparison.runs import compare_results
-from nsys_diagnose.model.catalogue import UserPatterns, any_of
+from nsys_diagnose.model.catalogue.matching import UserPatterns, any_of
 from nsys_diagnose.model.errors import InputError, OptionError
 from nsys_diagnose.model.fixes import parse_fix
 from nsys_diagnose.model.gate import Gate

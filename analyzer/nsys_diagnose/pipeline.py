@@ -42,7 +42,7 @@ from nsys_diagnose.findings.sections.utilisation import utilisation
 from nsys_diagnose.findings.stages import Stages
 from nsys_diagnose.findings.warnings import trace_warnings
 from nsys_diagnose.findings.what_if import replay_check, what_if
-from nsys_diagnose.model.catalogue import UserPatterns
+from nsys_diagnose.model.catalogue.matching import UserPatterns
 from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.job import Job

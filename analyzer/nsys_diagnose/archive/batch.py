@@ -19,7 +19,7 @@ from nsys_diagnose.archive.discovery import CATALOGUE_NAME, Item, find_items
 from nsys_diagnose.archive.index import write_index
 from nsys_diagnose.archive.supervisor import Outcome
 from nsys_diagnose.core.units import SECOND
-from nsys_diagnose.model.catalogue import any_of
+from nsys_diagnose.model.catalogue.matching import any_of
 from nsys_diagnose.model.errors import InputError, OptionError, OutputError
 from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.selection import parse_selection, texts

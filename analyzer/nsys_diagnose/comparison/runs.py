@@ -1,47 +1,25 @@
 """Compare two diagnoses."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
 
 from nsys_diagnose._version import __version__
-from nsys_diagnose.comparison.noise import noise_of, ratio_margin
+from nsys_diagnose.comparison.changes import cause_changes, kernel_changes
+from nsys_diagnose.comparison.differences import differences
+from nsys_diagnose.comparison.findings import finding_changes, prediction
+from nsys_diagnose.comparison.noise import MIN_CHANGE, margin, noise_of
+from nsys_diagnose.comparison.pairing import has_opaque_graphs, is_redacted, shared_kernels, time_shares
+from nsys_diagnose.comparison.scaled import ScaledRun, step_or_window_ns
+from nsys_diagnose.comparison.work import does_the_whole_loop, have_work_in_common, weigh_work
 from nsys_diagnose.core import units
-from nsys_diagnose.model.catalogue.kernel_names import short_names
-from nsys_diagnose.model.causes import CAUSES, Cause
-from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange, Outcome, Prediction, RunSummary
+from nsys_diagnose.model.causes import CAUSES
+from nsys_diagnose.model.comparison import Change, ComparisonFields, Outcome, RunSummary, Work
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import DiagnosisFields, Speedup
 
-MIN_CHANGE = 0.02  # two runs of one program differ by up to this, which their steps' spread does not show
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
 MIN_SHARED_KERNEL_TIME = 0.2  # runs that share less of their kernel time may be different programs
-ADDRESSED_SHARE = 0.25  # a finding that lost this much of its cost was worked on
-MAX_KERNELS = 200  # those that changed most
-
-
-class _Run(NamedTuple):
-    diagnosis: DiagnosisFields
-    time_ns: float
-    """Of a step, scaled to the earlier run's items; or of the window."""
-
-    def scaled_ns(self, total_ns: float) -> int:
-        """Scale a total over the window and all GPUs to one GPU and `time_ns`."""
-        return round(total_ns * self.time_ns / max(sum(device.window_ns for device in self.diagnosis.devices), 1))
-
-    @property
-    def ledger_ns(self) -> dict[str, int]:
-        devices = self.diagnosis.devices
-        return {
-            cause.value: self.scaled_ns(sum(device.ledger_ns.get(cause, 0) for device in devices)) for cause in Cause
-        }
-
-    @property
-    def kernels_ns(self) -> Counter[str]:
-        return Counter(
-            {kernel.name: self.scaled_ns(kernel.total_ns) for kernel in self.diagnosis.kernels if kernel.count}
-        )
 
 
 def _why_not_comparable(before: DiagnosisFields, after: DiagnosisFields, by_items: bool) -> str | None:
@@ -56,112 +34,89 @@ def _why_not_comparable(before: DiagnosisFields, after: DiagnosisFields, by_item
     if len(before.devices) != len(after.devices):
         return f"one uses {units.count(len(before.devices), 'GPU')} and the other {len(after.devices)}"
     if (before.steps is None) != (after.steps is None):
-        return f"only the {'earlier' if before.steps else 'later'} run has steps; give --step-marker"
-    counts = [sum(device.kernel_count for device in run.devices) for run in (before, after)]
-    if before.steps is None and by_items:
+        looping, single = (before, after) if before.steps else (after, before)
+        if by_items or not does_the_whole_loop(looping, single):
+            return f"only the {'earlier' if before.steps else 'later'} run has steps; give --step-marker"
+    elif before.steps is None and by_items:
         return "items were given for a step, and neither has steps"
-    if before.steps is None and counts[0] != counts[1]:
-        return f"neither has steps, and their work may differ ({counts[0]:,} and {counts[1]:,} kernels)"
+    elif before.steps is None and not have_work_in_common(before, after):
+        counts = [sum(device.kernel_count for device in run.devices) for run in (before, after)]
+        return f"neither has steps, and they share no work ({counts[0]:,} and {counts[1]:,} kernels)"
     return None
 
 
-def _measured_speedup(before: _Run, after: _Run) -> tuple[Speedup, bool]:
+def _times(ratio: float) -> str:
+    return f"{units.figure(ratio)}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"1/{units.figure(1 / ratio)}"
+
+
+def _work_in_words(work: Work, has_steps: bool) -> str:
+    evidence = ", ".join(f"{measure.name} {_times(measure.ratio)}" for measure in work.measures)
+    verb, amount = "may hold" if work.status == "doubtful" else "holds", _times(work.ratio)
+    subject, other = ("a later step", "an earlier one") if has_steps else ("the later run", "the earlier")
+    return f"{subject} {verb} {amount}{'' if work.ratio >= 1 else ' of'} the work of {other} ({evidence})"
+
+
+def _settle(work: Work) -> str:
+    items = " ".join(f"{max(value, 1):.4g}" for value in (1 / work.ratio, work.ratio))
+    return f"Give the items in a step of each run, as in --items-per-step {items}, to compare throughput"
+
+
+def _work_caveats(work: Work | None, has_steps: bool) -> Iterator[str]:
+    if work and work.status == "matched":
+        yield (
+            f"The steps were matched: {_work_in_words(work, has_steps)}, so all times are for the work of an earlier "
+            "step. If that ratio is wrong, --items-per-step sets it."
+        )
+    elif work and work.status == "doubtful":
+        settle = f" {_settle(work)}." if has_steps else ""
+        yield f"The work was taken to be the same, but {_work_in_words(work, has_steps)}.{settle}"
+
+
+def _measured_speedup(before: ScaledRun, after: ScaledRun) -> tuple[Speedup, bool]:
     """The speed-up, and whether both runs have enough steps to give it a confidence interval."""
     ratio = before.time_ns / after.time_ns
     first, second = (noise_of(run.diagnosis.steps) if run.diagnosis.steps else None for run in (before, after))
-    margin = ratio_margin(first, second) if first and second else 1.0
+    factor = math.exp(margin(first, second)) if first and second else 1.0
     speedup = Speedup(
-        expected=round(ratio, 6), low=round(ratio / margin, 6), high=round(ratio * margin, 6), method="measured"
+        expected=round(ratio, 6), low=round(ratio / factor, 6), high=round(ratio * factor, 6), method="measured"
     )
     return speedup, bool(first and second)
 
 
-def _redacted(*runs: DiagnosisFields) -> bool:
-    return any("redact" in run.options for run in runs)
-
-
-def _caveats(before: _Run, after: _Run, has_spread: bool) -> Iterator[str]:
+def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[str]:
     one, other = before.diagnosis, after.diagnosis
     for name, run in (("Before", one), ("After", other)):
-        yield from (f"{name}: {warning.message}" for warning in run.warnings)
+        for warning in run.warnings:
+            if warning not in one.warnings or warning not in other.warnings:
+                yield f"{name}: {warning.message}"
+    yield from (f"Both: {warning.message}" for warning in one.warnings if warning in other.warnings)
     if not has_spread:
         yield "Each run gives a single measurement, so there is no interval. Repeat the runs to see the noise."
+    if len({run.capture.profiler_options for run in (one, other)} - {None}) > 1:
+        yield "The runs were profiled with different options, and each option slows the host."
     if {device.name for device in one.devices} != {device.name for device in other.devices}:
         yield "The runs used different models of GPU, so the change is not the program's alone."
     if one.options.get("window") != other.options.get("window"):
         yield "The two results were made with different windows."
-    if one.steps and other.steps and one.steps.source != other.steps.source:
+    if one.steps and other.steps and one.steps.source != other.steps.source and after.scale == 1:
         yield "Steps come from NVTX in one run and from the kernels in the other: check that they mean the same."
-    first_ns, second_ns = before.kernels_ns, after.kernels_ns
-    shared = max(
-        sum(times_ns[name] for name in first_ns & second_ns) / max(times_ns.total(), 1)
-        for times_ns in (first_ns, second_ns)
-    )
-    if _redacted(one, other):
+    if before.whole:
+        yield "Only one run has steps, and both do the same work, so whole runs are compared, start-up included."
+    if is_redacted(one, other):
         yield "A saved result is redacted, so its kernels cannot be matched."
-    elif shared < MIN_SHARED_KERNEL_TIME:
-        yield "The runs share hardly any kernels: check that a step does the same work in both."
-
-
-def _kernel_changes(before: _Run, after: _Run, names: Names) -> tuple[Change, ...]:
-    if _redacted(before.diagnosis, after.diagnosis):
-        return ()
-    first_ns, second_ns = before.kernels_ns, after.kernels_ns
-    shorts = short_names([*first_ns, *second_ns])
-    ranked = sorted(shorts, key=lambda name: (-abs(first_ns[name] - second_ns[name]), -first_ns[name], name))
-    return tuple(
-        Change(name=names.of("kernel", shorts[name]), before_ns=first_ns[name], after_ns=second_ns[name])
-        for name in ranked[:MAX_KERNELS]
-    )
-
-
-def _finding_changes(before: _Run, after: _Run) -> tuple[FindingChange, ...]:
-    earlier, later = ({finding.id: finding for finding in run.diagnosis.findings} for run in (before, after))
-    unchecked = {
-        check.id for run in (before, after) for check in run.diagnosis.checks if check.status == "not_checkable"
-    }
-
-    def status(key: str) -> Literal["resolved", "remaining", "new", "not_checkable"]:
-        if key in earlier and key in later:
-            return "remaining"
-        return "not_checkable" if key in unchecked else "resolved" if key in earlier else "new"
-
-    return tuple(
-        FindingChange(
-            id=key,
-            title=finding.title,
-            status=status(key),
-            before_ns=before.scaled_ns(earlier[key].cost_ns) if key in earlier else None,
-            after_ns=after.scaled_ns(later[key].cost_ns) if key in later else None,
-        )
-        for key, finding in (earlier | {key: added for key, added in later.items() if key not in earlier}).items()
-    )
-
-
-def _prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...]) -> Prediction | None:
-    gains = {finding.id: finding.speedup for finding in before.findings if finding.speedup and finding.worth_fixing}
-    saved_ns = {
-        change.id: (change.before_ns or 0) - (change.after_ns or 0)
-        for change in changes
-        if change.id in gains and change.status != "not_checkable"
-    }
-    cost_ns = {change.id: change.before_ns or 0 for change in changes}
-    addressed = [key for key in saved_ns if saved_ns[key] >= ADDRESSED_SHARE * cost_ns[key] > 0]
-    if not addressed:
-        return None
-    # Gains never add, so several fixes have a prediction only if they are the first steps of the plan.
-    keys = [max(addressed, key=saved_ns.__getitem__)]
-    speedup = gains[keys[0]]
-    for length, step in enumerate(before.plan, 1):
-        planned = [planned_step.finding for planned_step in before.plan[:length]]
-        if keys[0] in planned and set(planned) <= set(addressed):
-            keys, speedup = planned, step.speedup
-    removed = sum(saved_ns[key] for key in keys) / sum(cost_ns[key] for key in keys)
-    return Prediction(findings=tuple(keys), speedup=speedup, removed_share=round(removed, 4))
+    elif max(time_shares(shared_kernels(one, other), one, other)) < MIN_SHARED_KERNEL_TIME:
+        hidden = has_opaque_graphs(one) or has_opaque_graphs(other)
+        why = "Kernels inside graphs cannot be matched" if hidden else "The runs share hardly any kernels"
+        yield f"{why}: check that {'a step does' if one.steps else 'they do'} the same work in both."
+    elif not all(any(kernel.threads for kernel in run.kernels) for run in (one, other)):
+        yield "A result has no grid sizes, so a larger batch could pass for slower kernels."
 
 
 def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[Outcome, str]:
-    ratio, what = speedup.expected, {"step": "A step", "item": "Throughput", "window": "The run"}[basis]
+    ratio, what = (
+        speedup.expected,
+        {"step": "A step", "item": "Throughput", "window": "The run", "work": "The same work"}[basis],
+    )
     if speedup.low <= 1 <= speedup.high and max(ratio, 1 / ratio) > 1 + MAX_UNCHANGED:
         return (
             "inconclusive",
@@ -179,13 +134,7 @@ def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[
     return "slower", f"{what} is {units.factor(1 / ratio)} {worse}, mostly by more {CAUSES[main.name].label}."
 
 
-def _time_ns(run: DiagnosisFields) -> float:
-    return (
-        run.steps.mean_ns if run.steps else sum(device.window_ns for device in run.devices) / max(len(run.devices), 1)
-    )
-
-
-def _summary(run: _Run, items: float | None, names: Names) -> RunSummary:
+def _summary(run: ScaledRun, items: float | None, names: Names) -> RunSummary:
     diagnosis = run.diagnosis
     return RunSummary(
         inputs=tuple(
@@ -196,7 +145,7 @@ def _summary(run: _Run, items: float | None, names: Names) -> RunSummary:
         gpus=tuple(device.name or "unnamed GPU" for device in diagnosis.devices),
         bottleneck=diagnosis.verdict.bottleneck,
         step_count=diagnosis.steps.count if diagnosis.steps else None,
-        time_ns=round(_time_ns(diagnosis)),
+        time_ns=round(run.time_ns if run.whole else step_or_window_ns(diagnosis)),
         items_per_step=items,
         ledger_ns=run.ledger_ns,
     )
@@ -208,9 +157,14 @@ def compare_results(
     items_per_step: tuple[float, float] | None = None,
     redact: bool = False,
 ) -> ComparisonFields:
-    names, items = Names(redact), items_per_step or (1, 1)
-    before, after = _Run(earlier, _time_ns(earlier)), _Run(later, _time_ns(later) * items[0] / items[1])
+    names, has_steps = Names(redact), bool(earlier.steps and later.steps)
     reason = _why_not_comparable(earlier, later, items_per_step is not None)
+    whole = not reason and (earlier.steps is None) != (later.steps is None)
+    work = None if reason or items_per_step or whole else weigh_work(earlier, later)
+    if work and work.status == "different":
+        reason = _work_in_words(work, has_steps) + (f". {_settle(work)}" if has_steps else "")
+    items = items_per_step or (1, work.ratio if work and work.status == "matched" else 1)
+    before, after = ScaledRun(earlier, whole=whole), ScaledRun(later, items[0] / items[1], whole)
     comparison = ComparisonFields(
         tool_version=__version__,
         title=None,
@@ -218,7 +172,7 @@ def compare_results(
         outcome="not_comparable",
         summary=f"The runs are not comparable: {reason}.",
         speedup=None,
-        basis="item" if items_per_step else "step" if earlier.steps and later.steps else "window",
+        basis="item" if items_per_step else "step" if has_steps else "window",
         before=_summary(before, items_per_step and items[0], names),
         after=_summary(after, items_per_step and items[1], names),
         causes=(),
@@ -226,30 +180,25 @@ def compare_results(
         findings=(),
         prediction=None,
         caveats=(),
+        work=work,
+        differences=tuple(differences(before, after)),
     )
     if reason:
         return comparison
-    first_ns, second_ns = before.ledger_ns, after.ledger_ns
-    changes = [Change(name=cause, before_ns=first_ns[cause], after_ns=second_ns[cause]) for cause in first_ns]
-    causes = tuple(
-        sorted(
-            (change for change in changes if change.before_ns or change.after_ns),
-            key=lambda change: -abs(change.before_ns - change.after_ns),
-        )
-    )
-    (speedup, has_spread), findings = _measured_speedup(before, after), _finding_changes(before, after)
-    outcome, summary = _outcome(speedup, causes, comparison.basis)
+    causes, findings = cause_changes(before, after), () if whole else finding_changes(before, after)
+    speedup, has_spread = _measured_speedup(before, after)
+    is_matched = work is not None and work.status == "matched"
+    outcome, summary = _outcome(speedup, causes, "work" if is_matched else comparison.basis)
+    # Gains were predicted for the same work in a step: a larger batch spreads every cost, and fixes none.
+    is_predicted = outcome in ("faster", "unchanged") and (items[0] == items[1] or (is_matched and items[1] < 1))
     return replace(
         comparison,
         outcome=outcome,
         summary=summary,
         speedup=speedup,
         causes=causes,
-        kernels=_kernel_changes(before, after, names),
+        kernels=() if whole else kernel_changes(before, after, names),
         findings=findings,
-        # Gains were predicted for the same work in a step: a larger batch spreads every cost, and fixes none.
-        prediction=_prediction(earlier, findings)
-        if outcome in ("faster", "unchanged") and items[0] == items[1]
-        else None,
-        caveats=tuple(_caveats(before, after, has_spread)),
+        prediction=prediction(earlier, findings, before.time_ns - after.time_ns) if is_predicted else None,
+        caveats=(*_work_caveats(work, has_steps), *_caveats(before, after, has_spread)),
     )

@@ -11,6 +11,7 @@ from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.rules.base import SUSPECT_HOST_SHARE
+from nsys_diagnose.findings.rules.data_stall import worker_count
 from nsys_diagnose.findings.warnings import MIN_LOST_SHARE
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Capture, Check, Fact
@@ -135,4 +136,6 @@ def capture_verdict(
         notes=tuple(Fact(label=label, value=text) for label, text, _ in notes),
         command=command if notes or flags else None,
         exporter_version=capture.exporter_version,
+        profiler_options=capture.profiler_options,
+        worker_processes=worker_count(window, timeline) if window.gpus and timeline.threads.group_leaders else None,
     )

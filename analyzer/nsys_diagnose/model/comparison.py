@@ -6,6 +6,7 @@ from typing import Literal
 from nsys_diagnose.model.result import SCHEMA_VERSION, Input, Speedup
 
 Outcome = Literal["faster", "slower", "unchanged", "inconclusive", "not_comparable"]
+Trend = Literal["gone", "mostly_gone", "reduced", "unchanged", "grown"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class RunSummary:
     time_ns: int
     items_per_step: float | None
     ledger_ns: dict[str, int]
-    """Given the items in a step, the later run's times are scaled to the earlier run's items."""
+    """Given the items in a step, or with matched work, the later run's are scaled to the earlier run's step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ class Change:
     name: str
     before_ns: int
     after_ns: int
+    is_noise: bool = False
+    """Whether the difference is too small to tell from noise. The views leave such rows out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +36,45 @@ class FindingChange:
     id: str
     title: str
     status: Literal["resolved", "remaining", "new", "not_checkable"]
+    """Resolved: no longer reported, and most of its cost has gone. One that only fell under the threshold remains."""
     before_ns: int | None
     after_ns: int | None
+    """Null in a run that does not report it."""
+    trend: Trend | None = None
+    """What became of its cost. Null if that is not known."""
+    unreported_ns: int | None = None
+    """Its cost in the run that does not report it, if known."""
+    removed_share: float | None = None
+    """Of its earlier cost. Negative if that grew."""
+    later_title: str | None = None
+    """The later run's advice, if it differs: once copies are pinned, what is left is to overlap them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    name: str
+    ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """The amount of work in a later step, over that in an earlier one."""
+
+    status: Literal["same", "doubtful", "matched", "different"]
+    """Same: nothing says otherwise. Doubtful: something does, and steps were compared as they are. Matched: the later
+    run's times were divided by `ratio`. Different: the runs were not compared."""
+    ratio: float
+    measures: tuple[Measure, ...]
+    """The evidence for `ratio`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One way in which the runs were set up differently."""
+
+    name: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,3 +107,6 @@ class ComparisonFields:
     findings: tuple[FindingChange, ...]
     prediction: Prediction | None
     caveats: tuple[str, ...]
+    work: Work | None = None
+    """Null if the items in a step were given, or if the steps could not be set against each other."""
+    differences: tuple[Difference, ...] = ()

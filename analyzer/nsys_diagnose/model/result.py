@@ -223,6 +223,8 @@ class Check:
     status: Status
     reason: str
     capture_flag: str | None
+    cost_ns: int | None = None
+    """What the rule measured, even if that is too little for a finding."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,6 +295,8 @@ class Kernel:
     tensor_cores: bool | None
     """From counters where there are any, else from its name."""
     counters: Counters | None
+    threads: int | None = None
+    """Grid size times block size, summed over its launches in the window."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -401,6 +405,10 @@ class Capture:
     command: str | None
     """A capture that would answer what this one leaves open."""
     exporter_version: str | None
+    profiler_options: tuple[str, ...] | None = None
+    """Those of a fixed list that were on. Null if the export does not say."""
+    worker_processes: int | None = None
+    """Processes that were active in the window and launched nothing, for each that did."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -200,6 +200,7 @@ class CaptureInfo:
     """The driver's CUDA version, if the profiler said that it does not support it."""
     repeat_shifts_ns: tuple[int, ...] = ()
     """For repeated captures that were joined, what was added to the times of each after the first."""
+    profiler_options: tuple[str, ...] | None = None
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

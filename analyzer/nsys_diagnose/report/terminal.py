@@ -49,5 +49,7 @@ def print_comparison(console: Console, comparison: ComparisonFields) -> None:
     console.print(Text(comparison.summary, "bold"))
     for line in words.comparison_lines(comparison):
         console.print(Text(line))
+    for difference in comparison.differences:
+        console.print(Text.assemble((f"{difference.name}: ", "dim"), f"{difference.before} \u2192 {difference.after}"))
     for caveat in comparison.caveats:
         console.print(Text.assemble(("Note: ", "yellow"), caveat))

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
-from nsys_diagnose.model.comparison import Change, ComparisonFields
+from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
 from nsys_diagnose.model.fixes import WORTHWHILE
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance, SlowSteps, Speedup
 
-MIN_SHOWN_SHARE = 0.001  # of a step; smaller causes only lengthen a comparison
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -115,9 +114,35 @@ def difference(change: Change) -> str:
     return ("+" if time_ns > 0 else "\N{MINUS SIGN}") + units.duration(abs(time_ns)) if time_ns else "none"
 
 
-def notable(comparison: ComparisonFields, changes: Iterable[Change]) -> list[Change]:
-    least_ns = MIN_SHOWN_SHARE * min(comparison.before.time_ns, comparison.after.time_ns)
-    return [change for change in changes if max(change.before_ns, change.after_ns) >= least_ns]
+def notable(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if not change.is_noise]
+
+
+def finding_status(change: FindingChange) -> str:
+    if change.trend is None:
+        return change.status.replace("_", " ")
+    if change.status == "new":
+        return "new" if change.trend == "grown" else "newly reported, but no larger"
+    removed = f"{units.percent(change.removed_share or 0)} of its cost has gone"
+    if change.status == "resolved":
+        return "resolved" if change.trend == "gone" else f"resolved: {removed}"
+    text = {"unchanged": "remaining", "grown": "worse", "reduced": f"reduced: {removed}"}.get(
+        change.trend, f"mostly fixed: {removed}"
+    )
+    return text if change.after_ns is not None else f"{text}, and now under the threshold"
+
+
+def finding_title(change: FindingChange) -> str:
+    return f"{change.title} (now: {change.later_title})" if change.later_title else change.title
+
+
+def finding_costs(change: FindingChange) -> list[tuple[int | None, str]]:
+    """Before and after, each with its text."""
+    costs_ns = [change.unreported_ns if cost_ns is None else cost_ns for cost_ns in (change.before_ns, change.after_ns)]
+    return [
+        (cost_ns, "not known" if cost_ns is None else units.duration(cost_ns) if cost_ns else "none")
+        for cost_ns in costs_ns
+    ]
 
 
 def comparison_lines(comparison: ComparisonFields) -> list[str]:
@@ -130,6 +155,8 @@ def comparison_lines(comparison: ComparisonFields) -> list[str]:
         else units.duration(run.time_ns)
         for run in (comparison.before, comparison.after)
     )
+    if (work := comparison.work) and work.status == "matched":
+        after = f"{units.duration(comparison.after.time_ns / work.ratio)} for the same work"
     interval = f" (95% interval {gain_range(speedup)})" if speedup.low < speedup.high else ""
     lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
     if prediction := comparison.prediction:

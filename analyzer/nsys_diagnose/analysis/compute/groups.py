@@ -58,6 +58,11 @@ class KernelGroup:
         return math.prod(self.grid) if self.grid else self.profiles[0].blocks if self.profiles else None
 
     @property
+    def threads(self) -> int:
+        """Of one launch in the trace. Zero where that gives no grid."""
+        return math.prod(unpack_grid(self.packed[0])) * math.prod(unpack_block(self.packed[1])[0])
+
+    @property
     def sm_count(self) -> int | None:
         return (self.gpu.sm_count if self.gpu else None) or (self.profiles[0].sm_count if self.profiles else None)
 

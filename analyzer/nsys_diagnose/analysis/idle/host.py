@@ -14,7 +14,7 @@ from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model import catalogue
-from nsys_diagnose.model.catalogue import UserPatterns
+from nsys_diagnose.model.catalogue.matching import UserPatterns
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind

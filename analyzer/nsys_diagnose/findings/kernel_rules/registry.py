@@ -110,7 +110,8 @@ def _detection(
 
 def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[KernelGroup]) -> RuleOutcome:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
-        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
+        cost_ns = detection.cost_ns if detection else 0
+        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
 
     losses, unjudged_ns = _losses(rule, stages, kernels, judged)
     detection = stages.bind(_detection)(rule, losses) if losses else None

@@ -55,7 +55,7 @@ def _stalls(timeline: Timeline, activity: HostActivity, evidence: Evidence) -> d
     return by_kind
 
 
-def _worker_count(window: Window, timeline: Timeline) -> int | None:
+def worker_count(window: Window, timeline: Timeline) -> int | None:
     """Processes that were active during the window and launched nothing, for each process that did."""
     launchers = {thread // THREADS_PER_PID for thread in timeline.threads.group_leaders}
     for events in (timeline.cpu_samples, timeline.host.os_calls):
@@ -72,7 +72,7 @@ def _workers_needed(window: Window, timeline: Timeline, capture: CaptureInfo, ki
         # The thread that loads also launches, so a worker needs only the loading part of a step.
         needed = math.ceil(speedup * window.share(Cause.DATA_STALL))
         text = f"about {units.count(needed, 'background worker')}, each as fast as the launching thread is now"
-    elif workers := _worker_count(window, timeline):
+    elif workers := worker_count(window, timeline):
         needed = math.ceil(workers * speedup)
         text = (
             f"about {needed}, if they scale evenly ({units.count(workers, 'worker process', 'worker processes')} seen)"

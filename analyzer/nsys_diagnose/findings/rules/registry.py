@@ -51,7 +51,7 @@ def _holds_up_one_rank(cause: Cause, window: Window, collectives: Collectives) -
 
 def run_rule(rule: Rule, stages: Stages, window: Window, collectives: Collectives, evidence: Evidence) -> RuleOutcome:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
-        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag)
+        return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
 
     cost_ns = window.time_ns(rule.cause) + stages.call(rule.inside_kernels_ns)
     share = cost_ns / max(window.total_ns, 1)

@@ -93,6 +93,7 @@ def kernel_table(kernels: Kernels, names: ProgramNames) -> tuple[Kernel, ...]:
                 counters=_counters([profile for group in groups for profile in group.profiles], profiled)
                 if profiled
                 else None,
+                threads=sum(group.count * group.threads for group in groups) or None,
             )
         )
     return tuple(sorted(rows, key=lambda kernel: (-kernel.total_ns, -kernel.share, kernel.name)))

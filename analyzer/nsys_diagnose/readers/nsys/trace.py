@@ -8,6 +8,7 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, Trace
 from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
+from nsys_diagnose.readers.nsys.capture_options import read_capture_options
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
 from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, Export, in_time_order
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
@@ -64,6 +65,7 @@ def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
         cpu_cores=int(cores) if cores else None,
         event_counts=event_counts,
         unsupported_driver=unsupported_driver,
+        profiler_options=read_capture_options(export),
     )
 
 

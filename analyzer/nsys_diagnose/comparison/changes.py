@@ -1,0 +1,48 @@
+"""The change in time by cause and by kernel, and which of it is noise."""
+
+from dataclasses import replace
+
+from nsys_diagnose.comparison.noise import MIN_CHANGE, margin, noise_of
+from nsys_diagnose.comparison.pairing import pair_kernels
+from nsys_diagnose.comparison.scaled import ScaledRun
+from nsys_diagnose.model.catalogue.kernel_names import short_names
+from nsys_diagnose.model.comparison import Change
+from nsys_diagnose.model.redaction import Names
+
+MIN_STEP_SHARE = MIN_CHANGE / 10  # of the longer step; it takes ten such changes to make one that can be measured
+MAX_KERNELS = 200  # those that changed most
+
+
+def _change(name: str, before_ns: int, after_ns: int, step_ns: float, noise_ns: float = 0) -> Change:
+    least_ns = max(MIN_CHANGE * max(before_ns, after_ns), MIN_STEP_SHARE * step_ns, noise_ns)
+    return Change(name=name, before_ns=before_ns, after_ns=after_ns, is_noise=abs(before_ns - after_ns) <= least_ns)
+
+
+def _largest_first(change: Change) -> tuple[int, int, str]:
+    return -abs(change.before_ns - change.after_ns), -change.before_ns, change.name
+
+
+def _noise_ns(before: ScaledRun, after: ScaledRun, cause: str) -> float:
+    first, second = (noise_of(run.diagnosis.steps, cause) if run.diagnosis.steps else None for run in (before, after))
+    return margin(first.scaled(before.time_ns), second.scaled(after.time_ns)) if first and second else 0
+
+
+def cause_changes(before: ScaledRun, after: ScaledRun) -> tuple[Change, ...]:
+    step_ns = max(before.time_ns, after.time_ns)
+    changes = [
+        _change(cause, before_ns, after.ledger_ns[cause], step_ns, _noise_ns(before, after, cause))
+        for cause, before_ns in before.ledger_ns.items()
+        if before_ns or after.ledger_ns[cause]
+    ]
+    return tuple(sorted(changes, key=_largest_first))
+
+
+def kernel_changes(before: ScaledRun, after: ScaledRun, names: Names) -> tuple[Change, ...]:
+    pairs, step_ns = pair_kernels(before.diagnosis, after.diagnosis), max(before.time_ns, after.time_ns)
+    shorts = short_names(pair.name for pair in pairs)
+    changes = [
+        _change(shorts[pair.name], before.scaled_ns(pair.before.time_ns), after.scaled_ns(pair.after.time_ns), step_ns)
+        for pair in pairs
+    ]
+    ranked = sorted(changes, key=_largest_first)[:MAX_KERNELS]
+    return tuple(replace(change, name=names.of("kernel", change.name)) for change in ranked)

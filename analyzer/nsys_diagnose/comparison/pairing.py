@@ -1,0 +1,85 @@
+"""Which kernel of one run is which of the other."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from nsys_diagnose.model.catalogue.families import UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.model.result import DiagnosisFields, Kernel
+
+# Inductor numbers its kernels in the order of compiling, and OpenACC and OpenMP name theirs by source line.
+_NUMBERING = re.compile(r"^(triton_\w*?)_\d+(?:d\w*)?$|^(nvkernel_\w+?)_F\d+L\d+_\d+$|^(\w+?)_\d+(_gpu(?:__red)?)$")
+
+
+class Totals(NamedTuple):
+    """Over the window and all GPUs."""
+
+    launches: int
+    time_ns: int
+    threads: int | None
+
+
+class Pair(NamedTuple):
+    name: str
+    before: Totals
+    after: Totals
+
+
+def is_redacted(*runs: DiagnosisFields) -> bool:
+    return any("redact" in run.options for run in runs)
+
+
+def has_opaque_graphs(run: DiagnosisFields) -> bool:
+    return any(kernel.family == Family.GRAPH and kernel.count for kernel in run.kernels)
+
+
+def _stem(name: str) -> str:
+    numbered = _NUMBERING.match(name)
+    return f"{numbered[1] or numbered[2] or numbered[3]}_*{numbered[4] or ''}" if numbered else name
+
+
+def _totals(kernels: list[Kernel]) -> Totals:
+    threads = [kernel.threads for kernel in kernels if kernel.threads]
+    return Totals(
+        sum(kernel.count for kernel in kernels),
+        sum(kernel.total_ns for kernel in kernels),
+        sum(threads) if len(threads) == len(kernels) else None,
+    )
+
+
+def pair_kernels(before: DiagnosisFields, after: DiagnosisFields) -> list[Pair]:
+    """Every kernel of either run. Renumbered ones are summed by stem, since a number may now be another kernel's."""
+    if is_redacted(before, after):
+        return []
+    by_stem: defaultdict[str, tuple[list[Kernel], list[Kernel]]] = defaultdict(lambda: ([], []))
+    for side, run in enumerate((before, after)):
+        for kernel in run.kernels:
+            if kernel.count:
+                by_stem[_stem(kernel.name)][side].append(kernel)
+    pairs = []
+    for stem, sides in by_stem.items():
+        first, second = ({kernel.name: kernel for kernel in kernels} for kernels in sides)
+        if first and second and first.keys() != second.keys():
+            pairs.append(Pair(stem, *map(_totals, sides)))
+        else:
+            pairs += [
+                Pair(name, *(_totals([side[name]] if name in side else []) for side in (first, second)))
+                for name in first | second
+            ]
+    return pairs
+
+
+def shared_kernels(before: DiagnosisFields, after: DiagnosisFields) -> list[Pair]:
+    """Those that both runs launch, less graphs and collectives, whose names do not say what work they do."""
+    skipped = {kernel.name for kernel in before.kernels if kernel.family in UNTUNABLE_FAMILIES}
+    pairs = pair_kernels(before, after)
+    return [pair for pair in pairs if pair.before.time_ns and pair.after.time_ns and pair.name not in skipped]
+
+
+def time_shares(pairs: list[Pair], before: DiagnosisFields, after: DiagnosisFields) -> tuple[float, float]:
+    """The share of each run's kernel time, collectives aside, that these kernels take."""
+    first_ns, second_ns = (
+        max(sum(kernel.total_ns for kernel in run.kernels if kernel.family != Family.COLLECTIVE), 1)
+        for run in (before, after)
+    )
+    return sum(pair.before.time_ns for pair in pairs) / first_ns, sum(pair.after.time_ns for pair in pairs) / second_ns
