@@ -9,7 +9,7 @@ from builders import finding
 from conftest import sample
 from nsys_diagnose import diagnose
 from nsys_diagnose.analysis.replay.edges import PARTS
-from nsys_diagnose.findings.rules.registry import RULES
+from nsys_diagnose.findings.rules.registry import GENERAL_RULES
 from nsys_diagnose.findings.stages import Stages
 from nsys_diagnose.model.causes import IDLE_REASONS, Cause
 from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
@@ -25,7 +25,7 @@ def test_a_frame_that_departs_from_its_schema_is_refused():
 
 def test_every_cause_has_evidence_and_every_loss_a_rule_and_a_place_in_the_replay():
     assert all(cause.reasons for cause in Cause)
-    assert {rule.cause for rule in RULES} == set(Cause) - {Cause.COMPUTE}
+    assert {rule.cause for rule in GENERAL_RULES} == set(Cause) - {Cause.COMPUTE}
     assert {reason.cause for reason in IDLE_REASONS} <= set(PARTS)
 
 

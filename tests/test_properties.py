@@ -25,10 +25,10 @@ def result(recording, tmp_path, shift_ns=0):
 
     def unshifted(value, key=""):
         if isinstance(value, dict):
-            return {key: unshifted(item, key) for key, item in value.items() if key != "inputs"}
+            return {key: unshifted(item, key) for key, item in value.items() if key not in ("inputs", "window")}
         if isinstance(value, list):
             return [unshifted(item) for item in value]
-        return value - shift_ns if key.endswith("start_ns") else value
+        return value - shift_ns if key.endswith(("start_ns", "end_ns")) else value
 
     return unshifted(diagnose(recording.write(tmp_path / "trace.sqlite")).to_dict())
 

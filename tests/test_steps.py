@@ -101,12 +101,12 @@ def test_periodic_stalls_are_named(simulated, workload, every, words):
 
 
 def test_a_lone_slow_step_is_named_by_its_range(trace):
-    starts = [1000 * number + 20_000 * (number > 6) for number in range(12)]
-    trace.range("gc.collect", 6200, 26_900)
+    starts = [1000 * number + 5000 * (number > 6) for number in range(12)]
+    trace.range("gc.collect", 6200, 11_900)
     for start in starts:
         trace.kernel(start, start + 10, start + 100)
     (slow,) = trace.diagnose().steps.slow
-    assert (slow.first, slow.every, slow.excess_ns) == (6, None, 20_000_000)
+    assert (slow.first, slow.every, slow.excess_ns) == (6, None, 5_000_000)
     assert slow.explanation.startswith("garbage collection")
 
 

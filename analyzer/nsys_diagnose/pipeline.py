@@ -19,6 +19,7 @@ from nsys_diagnose.analysis.ranks.merging import merge
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.choice import choose_window
 from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
+from nsys_diagnose.analysis.structure.window import unnamed_request_waits
 from nsys_diagnose.analysis.timeline.build import build_timeline, with_collectives
 from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core import parallel
@@ -31,11 +32,12 @@ from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.kernel_rules.registry import run_kernel_rules
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
-from nsys_diagnose.findings.rules.registry import RULES, run_rule
+from nsys_diagnose.findings.rules.registry import run_rules
 from nsys_diagnose.findings.sections import kernels as kernel_sections
 from nsys_diagnose.findings.sections.devices import device_table
 from nsys_diagnose.findings.sections.ranges import range_table
 from nsys_diagnose.findings.sections.ranks import rank_table
+from nsys_diagnose.findings.sections.segments import generation_table, phase_table, segment_table
 from nsys_diagnose.findings.sections.steps import step_table
 from nsys_diagnose.findings.sections.transfers import transfer_table
 from nsys_diagnose.findings.sections.utilisation import utilisation
@@ -93,6 +95,10 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
 
     progress("Finding steps")
     window = choose_window(timeline, ledgers, request.selection, capture.partial)
+    if len(between_requests := unnamed_request_waits(window)) and timeline.host.os_calls.height:
+        activity = HostActivity(timeline, request.user_patterns, between_requests)
+        ledgers = build_ledgers(timeline, activity)
+        window = choose_window(timeline, ledgers, request.selection, capture.partial)
 
     progress("Predicting gains")
     with parallel.threads() as pool:
@@ -107,7 +113,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     names = ProgramNames(request.redact, timeline, kernels)
     framework, ranges = detect_framework(timeline, names), range_table(totalling.result(), names)
     ranks = rank_table(window, collectives, timeline, activity, shifts)
-    asked = what_if(window, replay, names, request.fixes)
+    asked = what_if(window, lost, replay, names, request.fixes)
 
     evidence, code = Evidence(window, timeline, capture, names), HotFrames(timeline, names)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
@@ -115,15 +121,15 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
     with parallel.threads(thread_count) as pool:
         whole_runs = pool.submit(overviews, window, timeline, names, ranks)
-        idle_outcomes = [pool.submit(run_rule, rule, stages, window, collectives, evidence) for rule in RULES]
+        idle_outcomes = pool.submit(run_rules, stages, window, collectives, evidence, thread_count)
         kernel_outcomes = pool.submit(run_kernel_rules, stages, kernels)
-    outcomes = [*(outcome.result() for outcome in idle_outcomes), *kernel_outcomes.result()]
+    outcomes = [*idle_outcomes.result(), *kernel_outcomes.result()]
     checks = tuple(outcome.check for outcome in outcomes)
     detections = [outcome.detection for outcome in outcomes if outcome.detection]
 
     with parallel.threads(thread_count) as pool:
         ranking = pool.submit(rank, window, lost, kernels, replay, detections, request.job.gpu_hour_price)
-        devices, phases = pool.submit(device_table, window), pool.submit(verdict.phases, window, lost, names)
+        devices, phases = pool.submit(device_table, window), pool.submit(phase_table, window, lost, names)
         step_times = pool.submit(step_table, steps, window, timeline, activity, names)
         transfers = pool.submit(transfer_table, window)
     gains = ranking.result()
@@ -149,6 +155,8 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         devices=devices.result(),
         steps=step_times.result(),
         phases=phases.result(),
+        segments=segment_table(window, timeline),
+        generation=generation_table(window, lost),
         ranks=ranks,
         findings=gains.findings,
         checks=checks,

@@ -41,7 +41,9 @@ def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
             "step_ns": diagnosis.steps.mean_ns if diagnosis.steps else None,
             "top_fix": top.title if top else None,
             "speedup": speedup,
-            "recoverable_ns": round(window_ns * (1 - 1 / speedup)) if speedup else 0,
+            "recoverable_ns": round(window_ns * (diagnosis.verdict.duty_cycle or 1) * (1 - 1 / speedup))
+            if speedup
+            else 0,
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },
         "causes": {cause: time_ns for cause, time_ns in causes.items() if time_ns},

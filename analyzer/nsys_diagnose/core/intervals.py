@@ -22,6 +22,11 @@ class Span(NamedTuple):
     def length_ns(self) -> int:
         return self.end_ns - self.start_ns
 
+    def __and__(self, other: "Span") -> "Span":
+        """What the two share, which may be empty."""
+        start_ns = max(self.start_ns, other.start_ns)
+        return Span(start_ns, max(min(self.end_ns, other.end_ns), start_ns))
+
 
 def first_after(times_ns: Ints, moments_ns: Ints) -> Ints:
     """For each moment, the first of the sorted `times_ns` that is not before it, or FOREVER_NS."""

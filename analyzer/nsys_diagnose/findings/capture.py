@@ -44,6 +44,10 @@ def _length_notes(window: Window) -> list[_Note]:
     gpu = window.leader
     if window.gpus[0].chosen:
         return []  # the user's window says nothing about the capture's length
+    if window.is_cold:
+        return [
+            _Note("Cold", f"It holds set-up and a first pass, which loads kernels and allocates. {_WARM_ADVICE}", _WARM)
+        ]
     if gpu is None:
         span_ns = max(gpu.timeline.extent.length_ns for gpu in window.gpus)
         if span_ns < MIN_SPAN_NS:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -33,6 +33,9 @@ class Evidence:
     _timeline: Timeline
     _capture: CaptureInfo
     _names: ProgramNames
+
+    def within(self, window: Window) -> "Evidence":
+        return replace(self, _window=window)
 
     def idle_by_thread(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
         """Each thread that kept a GPU idle for these reasons, and when. Once for each GPU and reason."""

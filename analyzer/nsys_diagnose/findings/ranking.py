@@ -7,7 +7,7 @@ from nsys_diagnose.analysis.replay.predict import MIN_TIME_LEFT, Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.rules.base import Detection
+from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind
 from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
@@ -34,7 +34,19 @@ def replayed_speedup(replay: Replay, fixes: tuple[Fix, ...]) -> Speedup:
 
 
 def step_after_ns(window: Window, speedup: Speedup) -> int | None:
-    return round(window.step_ns / speedup.expected) if window.step_ns else None
+    return round(window.step_ns * window.working_ns / window.total_ns / speedup.expected) if window.step_ns else None
+
+
+def _shortened_ns(window: Window, kernels: Kernels) -> int:
+    """The time that a speed-up is of. For a server, that is the time in which it works."""
+    return max(window.working_ns if window.gpus else kernels.judged_ns, 1)
+
+
+def _assumption(window: Window, detection: Detection, speedup: Speedup | None) -> str | None:
+    assumption = detection.draft.assumption
+    if assumption and speedup and window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE:
+        return f"{assumption}; requests then take less time, and arrive no more often"
+    return assumption
 
 
 def _replayable(window: Window, replay: Replay, detection: Detection) -> bool:
@@ -50,19 +62,21 @@ def _replayable(window: Window, replay: Replay, detection: Detection) -> bool:
 def _speedup(
     window: Window, lost: LostRecords, kernels: Kernels, replay: Replay | None, detection: Detection
 ) -> Speedup | None:
-    if lost.too_many:
+    if lost.too_many or (window.is_cold and detection.cause in START_UP_CAUSES):
         return None
     if replay and _replayable(window, replay, detection):
         return replayed_speedup(replay, detection.draft.fixes)
     if detection.draft.assumption is None:
         return None
     removed = max((1 - 1 / fix.factor for fix in detection.draft.fixes), default=detection.draft.removable)
-    ceiling = round(1 / max(1 - removed * detection.cost_ns / kernels.judged_ns, MIN_TIME_LEFT), DIGITS)
+    ceiling = round(1 / max(1 - removed * detection.cost_ns / _shortened_ns(window, kernels), MIN_TIME_LEFT), DIGITS)
     return Speedup(expected=ceiling, low=1.0, high=ceiling, method="ceiling")
 
 
-def _gain_beyond_cost(kernels: Kernels, detection: Detection, speedup: Speedup | None) -> Fact | None:
-    if speedup is None or 1 - 1 / speedup.expected <= SURPRISING_GAIN_RATIO * detection.cost_ns / kernels.judged_ns:
+def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, speedup: Speedup | None) -> Fact | None:
+    if speedup is None or 1 - 1 / speedup.expected <= SURPRISING_GAIN_RATIO * detection.cost_ns / _shortened_ns(
+        window, kernels
+    ):
         return None
     value = "The fix also lets the host run further ahead, which hides idle time that the ledger gives to other causes."
     return Fact(label="Why the gain exceeds the cost", value=value)
@@ -151,13 +165,16 @@ def rank(
             cost_ns=detection.cost_ns,
             share=round(detection.cost_ns / kernels.judged_ns, 2 * DIGITS),
             speedup=speedup,
-            saving_per_hour=round(gpu_hour_price * len(window.gpus) * (1 - 1 / speedup.expected), DIGITS)
+            saving_per_hour=round(
+                gpu_hour_price * len(window.gpus) * window.working_ns / window.total_ns * (1 - 1 / speedup.expected),
+                DIGITS,
+            )
             if gpu_hour_price and speedup and window.gpus
             else None,
-            assumption=detection.draft.assumption,
+            assumption=_assumption(window, detection, speedup),
             worth_fixing=bool(speedup and speedup.expected >= WORTHWHILE)
             or any(step.finding == detection.id for step in plan),
-            facts=tuple(filter(None, (*detection.draft.facts, _gain_beyond_cost(kernels, detection, speedup)))),
+            facts=tuple(filter(None, (*detection.draft.facts, _gain_beyond_cost(window, kernels, detection, speedup)))),
             instances=detection.instances,
             frames=detection.draft.frames,
             actions=detection.draft.actions,

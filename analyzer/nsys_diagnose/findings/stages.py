@@ -14,6 +14,9 @@ class Stages:
     def __init__(self, *results: object) -> None:
         self._by_type = {type(result): result for result in results}
 
+    def replacing(self, *results: object) -> "Stages":
+        return Stages(*self._by_type.values(), *results)
+
     def bind(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """`function` with those parameters filled in. Any others must come first."""
         parameters = inspect.signature(function).parameters.values()

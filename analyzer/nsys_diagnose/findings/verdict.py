@@ -1,4 +1,4 @@
-"""The verdict, for the window and for each phase."""
+"""The verdict on the window."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,16 +7,15 @@ from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.roofline import bound
 from nsys_diagnose.analysis.structure.choice import ranges_called
-from nsys_diagnose.analysis.structure.phases import PhaseSpans
-from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.structure.repeats import MIN_REPEATS
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, recurs
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.profile import BOUND_LABELS
-from nsys_diagnose.model.redaction import Names
-from nsys_diagnose.model.result import Phase, Verdict
+from nsys_diagnose.model.result import Verdict
 from nsys_diagnose.model.selection import Selection
 
 GPU_BOUND, INCONCLUSIVE, NO_GPU_ACTIVITY = "gpu_bound", "inconclusive", "no_gpu_activity"
@@ -58,6 +57,31 @@ def _judgement(window: Window, lost: LostRecords, kernels: Kernels) -> tuple[str
         return INCONCLUSIVE, "This trace cannot tell: the program launched work, but none of it was recorded on a GPU."
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
+    bottleneck, summary = _from_ledger(window)
+    if window.is_cold:
+        cold = "This capture holds only set-up and one cold pass, which says little about a warm run."
+        start_up = bottleneck in START_UP_CAUSES
+        return INCONCLUSIVE if start_up else bottleneck, f"{cold} In that pass, {summary[0].lower()}{summary[1:]}"
+    if bottleneck == Cause.INITIALIZATION and not recurs(window, Cause.INITIALIZATION):
+        share = units.percent(window.share(Cause.INITIALIZATION))
+        return INCONCLUSIVE, f"This window shows start-up more than work: {share} of it goes to loading and set-up."
+    return bottleneck, summary
+
+
+def _working_ledger(window: Window) -> dict[Cause, int]:
+    return {cause: window.time_ns(cause) for cause in Cause} | {Cause.WAITING_FOR_REQUESTS: 0}
+
+
+def _while_working(window: Window) -> str:
+    bottleneck, working_ns = bottleneck_of(_working_ledger(window)), max(window.working_ns, 1)
+    compute = f"computes {units.percent(window.time_ns(Cause.COMPUTE) / working_ns)}"
+    if bottleneck not in CAUSES:
+        return f"it {compute} of the time"
+    cause = CAUSES[bottleneck]
+    return f"it {cause.phrase} {units.percent(window.time_ns(cause) / working_ns)} of the time, and {compute}"
+
+
+def _from_ledger(window: Window) -> tuple[str, str]:
     bottleneck = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
     subject = "The GPU" if len(window.gpus) == 1 else "The average GPU"
     compute = units.percent(window.share(Cause.COMPUTE))
@@ -76,23 +100,36 @@ def _judgement(window: Window, lost: LostRecords, kernels: Kernels) -> tuple[str
         share = units.percent(window.share(cause))
         return bottleneck, f"This trace cannot tell: the largest loss, {share} of the time, is {cause.label}."
     cause = CAUSES[bottleneck]
+    if cause == Cause.WAITING_FOR_REQUESTS:
+        waits = f"{subject} {cause.phrase} {units.percent(window.share(cause))} of the time."
+        return bottleneck, f"{waits} While it has one, {_while_working(window)}."
     return (
         bottleneck,
         f"{subject} {cause.phrase} {units.percent(window.share(cause))} of the time, and computes {compute}.",
     )
 
 
+def _workload_text(window: Window, gpu: GpuWindow) -> str:
+    length, whole_ns = units.duration(gpu.span.length_ns), gpu.timeline.extent.length_ns
+    part = f"{length} of the GPU's {units.duration(whole_ns)}"
+    if 2 * gpu.span.length_ns < whole_ns:
+        part += f", so only {units.percent(gpu.span.length_ns / whole_ns)} of the run"
+    if gpu.loop:
+        steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
+        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
+    if gpu.span == gpu.timeline.extent:
+        return f"first GPU operation to last, {length} (no loop was found)"
+    return f"{'one cold pass' if window.is_cold else 'the workload'}, {part} (no loop was found)"
+
+
 def _window_text(window: Window, timeline: Timeline, selection: Selection) -> str:
     if not window.gpus:
         return "none"
     gpu = window.leader or window.gpus[0]
-    length = units.duration(gpu.span.length_ns)
-    if selection.kind == "auto" and window.leader:
-        whole = units.duration(gpu.timeline.extent.length_ns)
-        steps = units.count(gpu.step_count, "step" if gpu.loop and gpu.loop.source == "nvtx" else "inferred step")
-        return f"{'steady state' if gpu.step_count > 1 else 'after warm-up'}: {steps}, {length} of the GPU's {whole}"
-    if selection.kind in ("auto", "full"):
-        return f"first GPU operation to last, {length}" + (" (no loop was found)" if selection.kind == "auto" else "")
+    if selection.kind == "auto":
+        return _workload_text(window, gpu)
+    if selection.kind == "full":
+        return f"first GPU operation to last, {units.duration(gpu.span.length_ns)}"
     chosen = "as chosen"
     if (
         selection.range_name
@@ -104,39 +141,13 @@ def _window_text(window: Window, timeline: Timeline, selection: Selection) -> st
 
 def verdict(window: Window, timeline: Timeline, lost: LostRecords, kernels: Kernels, selection: Selection) -> Verdict:
     bottleneck, summary = _judgement(window, lost, kernels)
+    serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not lost.too_many
     return Verdict(
         bottleneck=bottleneck,
         summary=summary,
         window=_window_text(window, timeline, selection),
         compute_share=round(window.share(Cause.COMPUTE), 4),
         idle_share=round(window.idle_share, 4),
+        duty_cycle=round(window.working_ns / window.total_ns, 4) if serves else None,
+        working_bottleneck=bottleneck_of(_working_ledger(window)) if serves else None,
     )
-
-
-def _phase_name(phase: PhaseSpans, names: Names) -> str:
-    if phase.label is not None:
-        return names.range(phase.label)
-    if phase.number is None:
-        return "everything else"
-    kind = f"other work {phase.number}" if phase.number else "main loop"
-    return f"{kind} ({units.count(phase.kernels_per_step, 'kernel')} a step)"
-
-
-def phases(window: Window, lost: LostRecords, names: ProgramNames) -> tuple[Phase, ...]:
-    rows = []
-    for gpu in [window.leader] if window.leader else window.gpus[:1]:
-        for phase in gpu.phases:
-            ledger_ns = dict.fromkeys(Cause, 0)
-            for reason, spans in gpu.ledger.pieces.items():
-                ledger_ns[reason.cause] += int(spans.covered_between(phase.spans.start_ns, phase.spans.end_ns).sum())
-            rows.append(
-                Phase(
-                    name=_phase_name(phase, names),
-                    bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(ledger_ns),
-                    start_ns=int(phase.spans.start_ns[0]),
-                    total_ns=phase.spans.total_ns,
-                    step_count=phase.step_count,
-                    ledger_ns={cause.value: time_ns for cause, time_ns in ledger_ns.items()},
-                )
-            )
-    return tuple(rows)

@@ -5,6 +5,8 @@ import polars as pl
 from nsys_diagnose.analysis.compute.transfers import DURATION_NS
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.lost_records import LostRecords
+from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.findings.names import ProgramNames, sync_site_text
 from nsys_diagnose.findings.ranking import DIGITS, replayed_speedup, step_after_ns
@@ -27,11 +29,17 @@ def _refusal(fix: Fix, replay: Replay) -> OptionError:
     return OptionError(f"no kernel matches the what-if {str(fix)!r}; the window has {present}")
 
 
-def what_if(window: Window, replay: Replay | None, names: ProgramNames, fixes: tuple[Fix, ...]) -> WhatIf | None:
+def what_if(
+    window: Window, lost: LostRecords, replay: Replay | None, names: ProgramNames, fixes: tuple[Fix, ...]
+) -> WhatIf | None:
     if not fixes:
         return None
     if replay is None:
         raise OptionError("a what-if needs a trace with GPU work; run without it to see how to capture again")
+    if lost.too_many:
+        raise OptionError(
+            f"a what-if cannot be predicted: {units.percent(lost.share)} of the records are lost; capture again"
+        )
     for fix in fixes:
         if replay.matches_nothing(fix):
             raise _refusal(fix, replay)

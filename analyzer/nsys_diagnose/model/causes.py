@@ -37,6 +37,7 @@ class Cause(StrEnum):
     HOST_CODE = "host_code", "host code", "waits for host code", "#94623c", _WHITE
     ALLOCATION = "allocation", "allocation", "waits for allocations", "#e8d44d", _BLACK
     INITIALIZATION = "initialization", "initialisation", "waits for set-up", "#c2b0e8", _BLACK
+    WAITING_FOR_REQUESTS = "waiting_for_requests", "waiting for requests", "waits for requests", "#dfe3c3", _BLACK
     DEVICE_WAIT = "device_wait", "device wait", "holds queued work without running it", "#a12a6b", _WHITE
     PROFILER = "profiler", "profiler overhead", "waits for the profiler", "#5d6b7a", _WHITE
     UNEXPLAINED = "unexplained", "unexplained", "cannot be accounted for", "#b4b8bd", _BLACK
@@ -72,6 +73,7 @@ class Reason(Enum):
     PAGE_FAULT = Cause.UNIFIED_MEMORY, Queue.STALLED, "the driver was serving page faults"
 
     PROFILER = Cause.PROFILER, Queue.EMPTY, "the profiler recorded its own overhead on the launching thread"
+    REQUEST_WAIT = Cause.WAITING_FOR_REQUESTS, Queue.EMPTY, "the launching thread was waiting for a request to arrive"
     LOADER_NAMED = Cause.DATA_STALL, Queue.EMPTY, "the launching thread was in an NVTX range that names data loading"
     HOST_COLLECTIVE = (
         Cause.COMMUNICATION,

@@ -34,6 +34,10 @@ class Verdict:
     """In words, the stretch of time that the verdict is about."""
     compute_share: float
     idle_share: float
+    duty_cycle: float | None = None
+    """For a server: the share of the window in which it has a request to work on."""
+    working_bottleneck: str | None = None
+    """For a server: the bottleneck of that time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +109,49 @@ class Phase:
     total_ns: int
     step_count: int | None
     ledger_ns: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """One part of a GPU's run. Those of one GPU cover its time from the first operation to the last."""
+
+    device: str
+    kind: str
+    """setup, warmup, loop, pass, pause or teardown."""
+    start_ns: int
+    end_ns: int
+    step_ns: int | None
+    """The mean, for a loop."""
+    step_count: int | None
+    bottleneck: str
+    ledger_ns: dict[str, int]
+    judged: bool
+    """Whether most of it lies in the window, or most of the window in it."""
+    window: str
+    """The value of --window that diagnoses just this segment."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """Token generation in the judged loop. A decode step gives one token to each sequence of its batch."""
+
+    evidence: Literal["nvtx", "kernels", "pattern"]
+    token_ns: int
+    """The mean decode step."""
+    token_p50_ns: int
+    token_p99_ns: int
+    tokens_per_s: float
+    """For one sequence: the trace does not show the batch size."""
+    decode_steps: int
+    decode_bottleneck: str
+    request_count: int | None
+    """Prefills. This and the fields below are null if the capture shows none."""
+    first_token_ns: int | None
+    """The mean time from a prefill's first launch to its end. Queueing and tokenising come on top."""
+    first_token_max_ns: int | None
+    prefill_share: float | None
+    """Of the time in prefill and decode."""
+    prefill_bottleneck: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -456,3 +503,5 @@ class DiagnosisFields:
     capture: Capture
     warnings: tuple[DataWarning, ...]
     gate: GateResult | None = None
+    segments: tuple[Segment, ...] = ()
+    generation: Generation | None = None

@@ -17,6 +17,10 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     if diagnosis.devices:
         step = f"; a step takes {units.duration(diagnosis.steps.mean_ns)}" if diagnosis.steps else ""
         console.print(Text(f"Window: {verdict.window}{step}", "dim"))
+    if whole_run := words.run_in_a_line(diagnosis):
+        console.print(Text(f"Whole run: {whole_run}", "dim"))
+    for line in words.generation_lines(diagnosis.generation):
+        console.print(Text(line))
     if diagnosis.ranks and diagnosis.ranks.straggler:
         console.print(Text(diagnosis.ranks.summary))
     for warning in diagnosis.warnings:

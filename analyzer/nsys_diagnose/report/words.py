@@ -8,8 +8,10 @@ from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
 from nsys_diagnose.model.fixes import WORTHWHILE
 from nsys_diagnose.model.profile import BOUND_LABELS
-from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance, SlowSteps, Speedup
+from nsys_diagnose.model.result import DiagnosisFields, Finding, Generation, Instance, Segment, SlowSteps, Speedup
 
+LISTED_SEGMENTS = 8  # in one line of a terminal
+MARKDOWN_SEGMENTS = 20  # rows that still fit a ticket
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -55,6 +57,70 @@ def parts(ledger_ns: Mapping[str, int]) -> list[Part]:
 
 def total_ledger(diagnosis: DiagnosisFields) -> dict[str, int]:
     return {cause: sum(device.ledger_ns.get(cause, 0) for device in diagnosis.devices) for cause in Cause}
+
+
+_SEGMENT_KINDS = {"setup": "set-up", "warmup": "warm-up", "pass": "single pass"}
+_TOKEN_EVIDENCE = {
+    "nvtx": "NVTX ranges name these steps as decoding",
+    "kernels": "the steps run kernels that only decoding uses",
+    "pattern": "that these steps are tokens is inferred from the pattern of launches and copies",
+}
+
+
+def shown_segments(diagnosis: DiagnosisFields) -> list[Segment]:
+    """Those of the GPU that stands for the job."""
+    key = diagnosis.steps.device if diagnosis.steps else diagnosis.devices[0].key if diagnosis.devices else None
+    return [segment for segment in diagnosis.segments if segment.device == key]
+
+
+def segment_name(segment: Segment) -> str:
+    return _SEGMENT_KINDS.get(segment.kind, segment.kind)
+
+
+def segment_steps(segment: Segment) -> str:
+    return (
+        f"{units.count(segment.step_count or 0, 'step')} of {units.duration(segment.step_ns)}"
+        if segment.step_ns
+        else ""
+    )
+
+
+def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:
+    """None where the run is all one segment."""
+    segments = shown_segments(diagnosis)
+    longest = sorted(segments, key=lambda segment: (not segment.judged, segment.start_ns - segment.end_ns))[
+        :LISTED_SEGMENTS
+    ]
+    listed = [
+        f"{segment_name(segment)} {units.duration(segment.end_ns - segment.start_ns)}"
+        + (" (judged)" if segment.judged else "")
+        for segment in segments
+        if segment in longest
+    ]
+    more = f", and {len(segments) - len(listed)} shorter segments" if len(segments) > len(listed) else ""
+    return ", ".join(listed) + more if len(segments) > 1 else None
+
+
+def generation_lines(generation: Generation | None) -> list[str]:
+    if generation is None:
+        return []
+    mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
+    lines = [
+        f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
+        f"sequence, over {units.count(generation.decode_steps, 'step')}; {label(generation.decode_bottleneck)}."
+    ]
+    if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
+        worst = f" (at worst {units.duration(generation.first_token_max_ns)})" if generation.request_count > 1 else ""
+        lines.append(
+            f"Prefill: {units.duration(generation.first_token_ns)} to the first token{worst}, over "
+            f"{units.count(generation.request_count, 'request')}; {units.percent(generation.prefill_share or 0)} of "
+            f"the generation time; {label(generation.prefill_bottleneck or '')}."
+        )
+    return lines
+
+
+def token_evidence(generation: Generation) -> str:
+    return sentence_case(_TOKEN_EVIDENCE[generation.evidence]) + "."
 
 
 def gain(speedup: Speedup | None) -> str:

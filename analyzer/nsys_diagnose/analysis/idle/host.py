@@ -47,7 +47,9 @@ def _all_ops(timeline: Timeline) -> pl.DataFrame:
 class HostActivity:
     """Gives a reason for any interval of a launching thread's time."""
 
-    def __init__(self, timeline: Timeline, user_patterns: UserPatterns) -> None:
+    def __init__(self, timeline: Timeline, user_patterns: UserPatterns, between_requests: Spans | None = None) -> None:
+        """`between_requests` is known only once the run's structure is. A thread that sleeps then waits for one."""
+        self._between_requests = between_requests or Spans.of()
         self._host, self._blocking, self._user_patterns = timeline.host, timeline.blocking, user_patterns
         calls, ops = timeline.host.calls, _all_ops(timeline)
         self._start_ns, self._end_ns = column(calls, "start_ns"), column(calls, "end_ns")
@@ -104,6 +106,7 @@ class HostActivity:
         is_setup = catalogue.matches("name", catalogue.SETUP_RANGE)
         return {
             Reason.PROFILER: layer(host.overhead.filter(~pl.col("setup"))),
+            Reason.REQUEST_WAIT: layer(self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns)),
             Reason.LOADER_NAMED: layer(
                 self._ranges(catalogue.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
             ),
@@ -134,6 +137,15 @@ class HostActivity:
     @cached_property
     def _not_loading(self) -> defaultdict[int, Spans]:
         return _by_thread(catalogue.named(self._host.ranges, "label", catalogue.NOT_LOADER_RANGE))
+
+    @cached_property
+    def _listening(self) -> defaultdict[int, Spans]:
+        listening = _by_thread(catalogue.named(self._host.os_calls, "name", catalogue.REQUEST_WAIT_CALL))
+        for thread in self._silence if len(self._between_requests) else ():
+            listening[thread] = Spans.merge(
+                [listening[thread], self.os_time(thread, OsKind.WAIT) & self._between_requests]
+            )
+        return listening
 
     def os_time(self, thread: int, kind: OsKind) -> Spans:
         return self._os_layers[kind][thread]
@@ -168,6 +180,9 @@ class HostActivity:
             rest -= spans
 
         quiet = rest & silence
+        if len(listening := self._listening[thread]):
+            by_reason[Reason.REQUEST_WAIT].append(quiet & listening)
+            quiet -= listening
         loading = quiet & self.batches.get(thread // THREADS_PER_PID, Spans.of())
         if len(loading):
             loading = loading - self._not_loading[thread] - self.os_time(thread, OsKind.WRITE)

@@ -54,6 +54,13 @@ class Ledger:
             times_ns[reason.cause] += time_ns
         return times_ns
 
+    def within(self, spans: Spans) -> dict[Cause, int]:
+        """Time by cause in any of `spans`."""
+        times_ns = dict.fromkeys(Cause, 0)
+        for reason, pieces in self.pieces.items():
+            times_ns[reason.cause] += int(pieces.covered_between(spans.start_ns, spans.end_ns).sum())
+        return times_ns
+
     def between(self, edges_ns: Ints) -> dict[Cause, Ints]:
         """Time by cause between each edge and the next."""
         times_ns = {cause: np.zeros(len(edges_ns) - 1, dtype=np.int64) for cause in Cause}

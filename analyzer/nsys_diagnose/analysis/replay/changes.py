@@ -132,7 +132,8 @@ class FixApplier:
         flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self._waits])]] = True
         return flags
 
-    def apply(self, fixes: tuple[Fix, ...], scenario: Scenario) -> Costs:
+    def apply(self, fixes: tuple[Fix, ...], scenario: Scenario, as_recorded: bool = False) -> Costs:
+        """Unless `as_recorded`, requests never keep a server waiting: a gain is in the time that they take."""
         edges = self._graph.edges
         costs = Costs(
             run_ns=self._graph.run_ns.astype(np.float64),
@@ -143,6 +144,7 @@ class FixApplier:
         paced = (edges["sure"].to_numpy() | scenario.pessimistic) & (not scenario.optimistic)
         costs.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
         costs.parts[Cause.DATA_STALL] -= edges["waiting"].to_numpy() * paced
+        costs.parts[Cause.WAITING_FOR_REQUESTS] *= as_recorded
         for fix in fixes:
             if not fix.savings:
                 self._apply(costs, fix, scenario)

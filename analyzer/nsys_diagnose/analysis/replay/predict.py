@@ -66,12 +66,13 @@ class Replay:
         pid = self.sample.ops["pid"][int(self._heaviest.rows[0])]
         self._in_mpi = Spans.cover(timeline.host.mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
         self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
-        costs = self._applier.apply((), EXPECTED)
-        self._unchanged_ns = self._scheduler.run(costs.weights_ns(self._graph))
-        self.error = self._share(costs, self._unchanged_ns) - 1
+        costs = self._applier.apply((), EXPECTED, as_recorded=True)
+        self.error = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph))) - 1
         """The unchanged replay's time over the measured time, less one."""
-        self._shares[(), EXPECTED] = self.error + 1
-        path_ns = self._critical_path(costs, self._unchanged_ns)
+        costs = self._applier.apply((), EXPECTED)
+        unchanged_ns = self._scheduler.run(costs.weights_ns(self._graph))
+        self._shares[(), EXPECTED] = self._share(costs, unchanged_ns)
+        path_ns = self._critical_path(costs, unchanged_ns)
         self.carried_share = path_ns[Cause.DEVICE_WAIT] / max(path_ns.total(), 1)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
 

@@ -1,25 +1,24 @@
 """Choose the part of each GPU's time that the diagnosis is about."""
 
-from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.ledger import Ledger
-from nsys_diagnose.analysis.structure.loops import find_loop, loop_from_marker
+from nsys_diagnose.analysis.structure.generation import token_times
+from nsys_diagnose.analysis.structure.loops import Loop, LoopFinder
 from nsys_diagnose.analysis.structure.phases import find_phases, range_phases
-from nsys_diagnose.analysis.structure.sequence import kernel_sequence
-from nsys_diagnose.analysis.structure.window import GpuWindow, Window, leading_gpu
+from nsys_diagnose.analysis.structure.segments import WORKLOAD, RunSegment, find_segments, main_segment
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, launch_sequence
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.core import parallel, units
-from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span
-from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.selection import Selection
-
-SLOW_WARMUP_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
 
 
 def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
@@ -72,56 +71,114 @@ def _asked_window(timeline: Timeline, gpu: GpuTimeline, selection: Selection) ->
     return _clipped(Span(start_ns, gpu.extent.end_ns if selection.end_ns is None else selection.end_ns), gpu.extent)
 
 
-def _steady_edges(ledger: Ledger, starts_ns: Ints) -> Ints:
-    """Leave out the first step, and any right after it that are slow because they still load or allocate."""
-    edges_ns = starts_ns[1:] if len(starts_ns) > 2 else starts_ns
-    lengths_ns = np.diff(edges_ns)
-    usual_ns = np.median(lengths_ns)
-    if lengths_ns[0] <= SLOW_WARMUP_RATIO * usual_ns:
-        return edges_ns
-    times_ns = ledger.between(edges_ns)
-    setup_ns = times_ns[Cause.INITIALIZATION] + times_ns[Cause.ALLOCATION] + times_ns[Cause.PROFILER]
-    excess_ns = lengths_ns - usual_ns
-    warming = (lengths_ns > SLOW_WARMUP_RATIO * usual_ns) & (setup_ns - np.median(setup_ns) > excess_ns / 4)
-    return edges_ns[int(np.argmin(warming)) :]
+class _Structure(NamedTuple):
+    """What one GPU does in the time that the user asked about."""
+
+    gpu: GpuTimeline
+    ledger: Ledger
+    span: Span
+    sequence: LaunchSequence
+    segments: list[RunSegment]
+
+    @property
+    def loops(self) -> list[RunSegment]:
+        return [segment for segment in self.segments if segment.loop]
 
 
-def _gpu_window(timeline: Timeline, gpu: GpuTimeline, ledger: Ledger, window: Span, selection: Selection) -> GpuWindow:
-    ranges = timeline.host.ranges
-    sequence = kernel_sequence(gpu.ops_in(window), timeline.host.calls, timeline.blocking).after_tuning()
-    if selection.step_marker is None:
-        loop = find_loop(sequence, ranges)
-    else:
-        markers = ranges_called(ranges, selection.step_marker, "step marker")
-        loop = loop_from_marker(sequence, markers, markers["label"][0])
-    phases, chosen = find_phases(sequence, ranges, loop), selection.kind in ("time", "nvtx")
-    if selection.range_name and (asked := ranges_called(ranges, selection.range_name, "window")).height > 1:
-        phases = range_phases(sequence, asked, loop)
-    if loop is None or len(loop.starts_ns) < 2:
-        return GpuWindow(gpu, ledger, window, None, np.empty(0, dtype=np.int64), phases, chosen)
+def _structure(
+    timeline: Timeline, ledgers: list[Ledger], step_marker: str | None, gpu: GpuTimeline, span: Span
+) -> _Structure:
+    ledger, all_ranges = ledgers[gpu.index], timeline.host.ranges
+    sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.blocking)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
-    edges_ns = _steady_edges(ledger, loop.starts_ns) if window.start_ns == gpu.extent.start_ns else loop.starts_ns
-    steady = Span(int(edges_ns[0]), int(edges_ns[-1]))
-    return GpuWindow(gpu, ledger, steady if selection.kind == "auto" else window, loop, edges_ns, phases, chosen)
+    finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
+    if step_marker is None:
+        loops = finder.find()
+    else:
+        loops = finder.marked_by(sequence.process_ranges(ranges_called(all_ranges, step_marker, "step marker")))
+    return _Structure(
+        gpu, ledger, span, sequence, find_segments(sequence, loops, finder.warm_up, span, step_marker is not None)
+    )
+
+
+def _job_loop(structures: list[_Structure], marked: bool) -> RunSegment | None:
+    """The loop that keeps all the GPUs together busy longest, among those of the GPU that works most."""
+    looping = [
+        structure for structure in structures if structure.loops and (marked or main_segment(structure.segments).loop)
+    ]
+    if not looping:
+        return None
+
+    def job_busy_ns(segment: RunSegment) -> float:
+        others = (other for structure in structures for other in structure.loops)
+        return sum(other.busy_ns * (other.span & segment.span).length_ns / other.span.length_ns for other in others)
+
+    busiest = max(looping, key=lambda structure: sum(segment.busy_ns for segment in structure.loops))
+    return max(busiest.loops, key=job_busy_ns)
+
+
+def _judged(structure: _Structure, job_loop: RunSegment | None) -> tuple[Loop | None, Span]:
+    """One GPU's part in the job's loop or, with none, its workload."""
+    if job_loop is None:
+        work = [segment for segment in structure.segments if segment.kind in WORKLOAD] or structure.segments
+        return None, Span(work[0].span.start_ns, work[-1].span.end_ns)
+    beside = max(structure.loops, key=lambda segment: (segment.span & job_loop.span).length_ns, default=None)
+    shared = structure.span & job_loop.span
+    if not shared.length_ns:
+        beside = main_segment(structure.segments)  # it works at another time altogether
+        shared = beside.span
+    elif beside and 2 * (beside.span & job_loop.span).length_ns < min(beside.span.length_ns, job_loop.span.length_ns):
+        beside = None
+    if beside and beside.loop:
+        return beside.loop, Span(*beside.loop.edges_ns[[0, -1]].tolist())
+    return None, shared
+
+
+def _gpu_window(
+    timeline: Timeline, selection: Selection, job_loop: RunSegment | None, asked: _Structure, whole: _Structure
+) -> GpuWindow:
+    (loop, span), sequence = _judged(asked, job_loop), asked.sequence
+    ranges, loops = timeline.host.ranges, [segment.loop for segment in asked.segments if segment.loop]
+    if (
+        selection.range_name
+        and len(sequence)
+        and (chosen := ranges_called(ranges, selection.range_name, "window")).height > 1
+    ):
+        phases = range_phases(sequence, chosen, loops)
+    else:
+        phases = find_phases(sequence, sequence.process_ranges(ranges), loops, loop)
+    return GpuWindow(
+        timeline=asked.gpu,
+        ledger=asked.ledger,
+        span=span if selection.kind == "auto" else asked.span,
+        loop=loop,
+        segments=whole.segments,
+        phases=phases,
+        tokens=token_times(sequence, loop, asked.ledger) if loop else None,
+        chosen=selection.kind in ("time", "nvtx"),
+    )
 
 
 def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selection, partial_read: bool) -> Window:
     chosen = _chosen_gpus(timeline, selection.devices)
     spans = [(gpu, span) for gpu in chosen if (span := _asked_window(timeline, gpu, selection))]
-    gpus = parallel.each(lambda pair: _gpu_window(timeline, pair[0], ledgers[pair[0].index], pair[1], selection), spans)
-    if chosen and not gpus:
+    if chosen and not spans:
         first_ns, last_ns = min(gpu.extent.start_ns for gpu in chosen), max(gpu.extent.end_ns for gpu in chosen)
         raise OptionError(
             f"the window holds no GPU time; {'near it, ' if partial_read else ''}"
             f"the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
         )
-    leader = leading_gpu(gpus)
-    if gpus and leader is None and selection.step_marker is not None:
+    structure_of = partial(_structure, timeline, ledgers, selection.step_marker)
+    structures = parallel.each(lambda pair: structure_of(*pair), spans)
+    job_loop = _job_loop(structures, marked=selection.step_marker is not None)
+    if spans and job_loop is None and selection.step_marker is not None:
         raise OptionError(
             f"fewer than two ranges called {selection.step_marker!r} are followed by a kernel launch in the window, "
             "so they cannot mark steps; choose a range that repeats"
         )
-    if leader is None or selection.kind != "auto":
-        return Window(gpus)
-    # A GPU with no loop of its own is judged over the same time as the others.
-    return Window([gpu if gpu.loop else replace(gpu, span=_clipped(leader.span, gpu.span) or gpu.span) for gpu in gpus])
+
+    def gpu_window(asked: _Structure) -> GpuWindow:
+        whole = asked if asked.span == asked.gpu.extent else structure_of(asked.gpu, asked.gpu.extent)
+        return _gpu_window(timeline, selection, job_loop, asked, whole)
+
+    return Window(parallel.each(gpu_window, structures))

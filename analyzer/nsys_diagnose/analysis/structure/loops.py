@@ -1,73 +1,231 @@
-"""Find the program's loop, from NVTX or from the kernel sequence, and time its steps on the GPU."""
+"""Find every loop of a run, and cut each where it pauses or its work changes."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.structure.periods import (
+from nsys_diagnose.analysis.idle.ledger import Ledger
+from nsys_diagnose.analysis.structure.levels import MOST, are_layers, choose_step, unbroken_run
+from nsys_diagnose.analysis.structure.repeats import (
+    FEW,
+    MAX_TRIES,
     MIN_REPEATS,
-    Period,
-    kernel_period,
-    nvtx_period,
-    openings,
-    usual_length,
+    MIN_SIMILARITY,
+    Repeat,
+    aligned,
+    find_repeats,
+    range_anchor,
+    repeat_at,
 )
-from nsys_diagnose.analysis.structure.sequence import LaunchSequence
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity
+from nsys_diagnose.analysis.structure.tokens import Tokens, find_tokens
 from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.causes import Cause, Reason
 
-MIN_WORK_SHARE = 0.25  # of the kernel time; a loop of tiny set-up kernels beside one long kernel is not the job
-ONE_PASS_SHARE = 0.75  # repeats that lie this much within one forward or backward pass are its layers
-
-Source = Literal["nvtx", "kernels"]
+SAMPLE_LAUNCHES = 200_000  # enough for three of the longest real steps; a loop is recognised on this many
+PAUSE_STEPS = 10  # a gap as long as this many steps is no slow step: the program was doing something else
+MIN_SHARE = 0.02  # of a run or a loop; anything smaller changes no verdict, and only lengthens a table
+COLD_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
 
 
 @dataclass(frozen=True)
 class Loop:
-    source: Source
-    period: Period
-    cuts: Ints
-    """Positions in the sequence at which a step of any kind opens, such as a validation batch."""
+    label: str | None
+    """Of the NVTX range that opens each step."""
+    kernel: str
+    """The name of a step's first kernel."""
+    firsts: Ints
+    ends: Ints
+    """The positions of each step's launches."""
     starts_ns: Ints
-    """When the first kernel launched in each step began to run."""
+    """When the first kernel of each step began to run."""
+    warm_up_count: int
+    """Leading steps that are not steady."""
+    tokens: Tokens | None = None
+
+    @property
+    def edges_ns(self) -> Ints:
+        """The start of each steady step. The last one only ends the step before it."""
+        return np.unique(self.starts_ns[self.warm_up_count :])
+
+    @property
+    def step_ns(self) -> float:
+        return float(np.diff(self.edges_ns).mean())
+
+    @property
+    def first(self) -> int:
+        """Its first position, which for tokens is that of the first prefill."""
+        return (
+            min(int(self.firsts[0]), *self.tokens.prefills.start_ns[:1].tolist(), FOREVER_NS)
+            if self.tokens
+            else int(self.firsts[0])
+        )
+
+    @property
+    def end(self) -> int:
+        return int(self.ends[-1])
 
 
-def _timed(sequence: LaunchSequence, source: Source, period: Period, cuts: Ints) -> Loop:
-    last = min(int(period.positions[-1]) + period.length, len(sequence))
-    starts_ns = np.minimum.reduceat(column(sequence.kernels, "start_ns")[:last], period.positions)
-    return Loop(source, period, cuts, np.unique(starts_ns))
+def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
+    launches = sequence[: repeat.ends[-1]]
+    start_ns = np.where(launches.are(Role.KERNEL), column(launches.launches, "start_ns"), FOREVER_NS)
+    starts_ns = np.sort(np.minimum.reduceat(start_ns, repeat.firsts))  # on several streams, steps can overtake
+    return starts_ns[: np.searchsorted(starts_ns, FOREVER_NS)]
 
 
-def loop_from_marker(sequence: LaunchSequence, ranges: pl.DataFrame, marker: str) -> Loop | None:
-    """The loop whose steps the user says these ranges open, regular or not."""
-    positions = openings(sequence, sequence.process_ranges(ranges))
-    if len(positions) < 2:
-        return None
-    return _timed(sequence, "nvtx", Period(marker, positions, usual_length(positions), 1.0), positions)
+def _pauses(starts_ns: Ints, ledger: Ledger) -> Ints:
+    """The steps that follow a long gap which does not recur. One that does belongs to the loop."""
+    lengths_ns = np.diff(starts_ns)
+    if len(lengths_ns) < FEW:
+        return lengths_ns[:0]  # too few steps to tell that a gap does not recur
+    usual_ns = np.median(lengths_ns)
+    long = np.flatnonzero((lengths_ns >= PAUSE_STEPS * usual_ns) & (lengths_ns >= MIN_SHARE * lengths_ns.sum()))
+    stalls_ns = lengths_ns[lengths_ns >= 2 * usual_ns]
+    long = long[[np.count_nonzero(stalls_ns >= (1 - MOST) * lengths_ns[row]) < MIN_REPEATS for row in long]]
+    # A loader that runs dry is part of the loop, even if the capture is too short to show it twice.
+    loading_ns = ledger.pieces[Reason.LOADER_NAMED].covered_between(starts_ns[long], starts_ns[long + 1])
+    waiting_ns = ledger.pieces[Reason.REQUEST_WAIT].covered_between(starts_ns[long], starts_ns[long + 1])
+    return long[2 * (loading_ns + waiting_ns) < lengths_ns[long]] + 1
 
 
-def _is_main_loop(sequence: LaunchSequence, passes: pl.DataFrame, period: Period) -> bool:
-    if len(period.positions) < MIN_REPEATS:
-        return False
-    time_ns = sequence.time_ns
-    if time_ns[period.positions[0] : period.positions[-1] + period.length].sum() < MIN_WORK_SHARE * time_ns.sum():
-        return False
-    opened_ns = sequence.launch_ns[period.positions]
-    inside = np.searchsorted(opened_ns, column(passes, "end_ns")) - np.searchsorted(
-        opened_ns, column(passes, "start_ns")
+def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
+    """The steps from which the loop launches other shapes for good, as when a benchmark moves to its next size."""
+    _, kinds, counts = np.unique(fingerprints(sequence.shapes, firsts, ends), return_inverse=True, return_counts=True)
+    common = np.flatnonzero(counts[kinds] >= max(MIN_REPEATS, MIN_SHARE * len(kinds)))
+    if len(common) < MOST * len(kinds):
+        return []  # shapes vary from step to step
+    last = np.zeros(len(counts), dtype=np.int64)
+    np.maximum.at(last, kinds[common], common)
+    gone = np.flatnonzero(np.maximum.accumulate(last[kinds[common]])[:-1] == common[:-1])
+    pairs = zip(common[gone], common[gone + 1], strict=True)
+    shapes = sequence.shapes
+    return [
+        old + 1
+        for old, new in pairs
+        if similarity(shapes[firsts[old] : ends[old]], shapes[firsts[new] : ends[new]]) < MIN_SIMILARITY
+    ]
+
+
+def _cold_count(ledger: Ledger, starts_ns: Ints) -> int:
+    """The first step, and any right after it that are slow because they still load or allocate."""
+    if len(starts_ns) < MIN_REPEATS:
+        return 0
+    lengths_ns = np.diff(starts_ns[1:])
+    usual_ns = np.quantile(lengths_ns, 0.5, method="lower")
+    if lengths_ns[0] <= COLD_RATIO * usual_ns:
+        return 1
+    times_ns = ledger.between(starts_ns[1:])
+    setup_ns = times_ns[Cause.INITIALIZATION] + times_ns[Cause.ALLOCATION] + times_ns[Cause.PROFILER]
+    cold = (lengths_ns > COLD_RATIO * usual_ns) & (
+        setup_ns - np.median(setup_ns) > (1 - MOST) * (lengths_ns - usual_ns)
     )
-    return bool(inside.max(initial=0) < ONE_PASS_SHARE * len(opened_ns))
+    return 1 + int(np.argmin(cold))
 
 
-def find_loop(sequence: LaunchSequence, ranges: pl.DataFrame) -> Loop | None:
-    if len(sequence) < MIN_REPEATS:
-        return None
-    ranges = sequence.process_ranges(ranges)
-    passes = catalogue.named(ranges, "label", catalogue.SINGLE_PASS_RANGE)
-    if (period := nvtx_period(sequence, ranges)) and _is_main_loop(sequence, passes, period):
-        return _timed(sequence, "nvtx", period, period.positions)
-    if (kernel_loop := kernel_period(sequence)) and _is_main_loop(sequence, passes, kernel_loop[0]):
-        return _timed(sequence, "kernels", *kernel_loop)
-    return None
+class LoopFinder:
+    """`ranges` are those of the sequence's process. With `cold_start`, the sequence begins where the program does."""
+
+    def __init__(self, sequence: LaunchSequence, ranges: pl.DataFrame, ledger: Ledger, cold_start: bool) -> None:
+        self._sequence, self._ranges, self._ledger, self._cold_start = sequence, ranges, ledger, cold_start
+        self.warm_up = sequence.launched_in(catalogue.named(ranges, "label", catalogue.WARM_UP_RANGE))
+        """The positions that the program itself calls warm-up."""
+
+    def _loop(
+        self, repeat: Repeat, starts_ns: Ints, rows: slice, cold_count: int, tokens: Tokens | None
+    ) -> Loop | None:
+        firsts, ends = repeat.firsts[rows], repeat.ends[rows]
+        marked = int(np.argmin(np.append(self.warm_up.contains((firsts + ends) // 2), False)))
+        # A first step may be followed by work that is done once, as when the optimizer creates its state.
+        apart = int(np.argmax(ends[:-1] == firsts[1:])) if cold_count else 0
+        cold_count = max(count for count in (0, cold_count, marked, apart) if count <= max(len(firsts) - 2, 0))
+        step = self._sequence[repeat.typical]
+        kernel = step.launches["name"][int(np.argmax(step.are(Role.KERNEL)))]
+        loop = Loop(repeat.label, kernel, firsts, ends, starts_ns[rows], cold_count, tokens)
+        return loop if len(loop.edges_ns) > 1 else None
+
+    def _parts(self, repeat: Repeat, earliest: int) -> Iterator[Loop | None]:
+        """The loops that a repeat of like steps makes. `earliest` is the first position that they may claim."""
+        starts_ns = _starts_ns(self._sequence, repeat)
+        if (count := len(starts_ns)) < 2:  # a last step that was cut short may have no kernel
+            return
+        repeat = replace(repeat, firsts=repeat.firsts[:count], ends=repeat.ends[:count])
+        tokens = find_tokens(self._sequence, repeat, self._ranges, earliest)
+        if tokens and len(tokens.prefills) > 1:
+            yield self._loop(repeat, starts_ns, slice(count), 0, tokens)
+            return
+        cold_count = _cold_count(self._ledger, starts_ns) if self._cold_start or earliest else 0
+        cuts = (cold_count + _pauses(starts_ns[cold_count:], self._ledger)).tolist()
+        if not repeat.label and 2 * repeat.covered < repeat.ends[-1] - repeat.firsts[0]:
+            cuts = (np.flatnonzero(repeat.ends[:-1] < repeat.firsts[1:]) + 1).tolist()  # it is more often left than not
+        elif cold_count and (early := [row for row in cuts if row <= MIN_REPEATS]):
+            cold_count, cuts = early[-1], cuts[len(early) :]  # a gap among the first steps ends the warm-up
+        for begin, end in pairwise([0, *cuts, count]):
+            if end - begin >= min(MIN_REPEATS, count):
+                yield self._loop(repeat, starts_ns, slice(begin, end), cold_count, tokens)
+            cold_count, tokens = 0, tokens and replace(tokens, prefills=Spans.of())
+
+    def _split(self, repeat: Repeat, earliest: int) -> list[Loop]:
+        loops: list[Loop | None] = []
+        for begin, end in pairwise([0, *_changes(self._sequence, repeat.firsts, repeat.ends), len(repeat.firsts)]):
+            firsts, ends = repeat.firsts[begin:end], repeat.ends[begin:end]
+            middle = len(firsts) // 2
+            typical = (
+                repeat.typical
+                if firsts[0] <= repeat.typical.start <= firsts[-1]
+                else slice(firsts[middle], ends[middle])
+            )
+            loops += self._parts(replace(repeat, firsts=firsts, ends=ends, typical=typical), earliest)
+            earliest = int(ends[-1])
+        return list(filter(None, loops))
+
+    def _search(self, first: int, end: int) -> tuple[list[Loop], Span]:
+        """The loops of the repeat that explains most of these launches, and the positions that are now settled."""
+        part = self._sequence[first:end]
+        skipped = max(0, (len(part) - SAMPLE_LAUNCHES) // 2)
+        sample = part[skipped : skipped + SAMPLE_LAUNCHES] if len(part) > SAMPLE_LAUNCHES else part
+        step = choose_step(sample, find_repeats(sample, self._ranges))
+        if step and sample is not part:
+            step = repeat_at(part, step.anchor, step.label, step.named_step, step.length)
+        if step is None:
+            return [], Span(first + skipped, first + skipped + len(sample))
+        step = aligned(part, step)
+        if are_layers(part, step, self._ranges):
+            return [], Span(*(first + position for position in unbroken_run(part, step)))
+        settled = Span(first + int(step.firsts[0]), first + int(step.ends[-1]))
+        typical = slice(step.typical.start + first, step.typical.stop + first)
+        step = replace(step, firsts=step.firsts + first, ends=step.ends + first, typical=typical)
+        return self._split(step, first), settled
+
+    def find(self) -> list[Loop]:
+        """In order. The largest part of the run that is still unexplained is searched next."""
+        loops: list[Loop] = []
+        unexplained = [Span(0, len(self._sequence))]
+        for _ in range(MAX_TRIES):
+            if not unexplained:
+                break
+            part = unexplained.pop()
+            new, settled = self._search(*part)
+            loops += new
+            claimed = [Span(loop.first, loop.end) for loop in new] or [settled]
+            rest = Spans.of(*np.array(claimed).T).complement(part)
+            unexplained += [
+                Span(*edges)
+                for edges in zip(rest.start_ns.tolist(), rest.end_ns.tolist(), strict=True)
+                if edges[1] - edges[0] >= MIN_REPEATS
+            ]
+            unexplained.sort(key=lambda span: span.length_ns)
+        return sorted(loops, key=lambda loop: loop.first)
+
+    def marked_by(self, markers: pl.DataFrame) -> list[Loop]:
+        """The loop whose steps the user says these ranges open, regular or not."""
+        repeat = (
+            repeat_at(self._sequence, range_anchor(markers), markers["label"][0], named_step=True)
+            if len(self._sequence) and markers.height
+            else None
+        )
+        return self._split(repeat, 0) if repeat else []

@@ -1,92 +1,195 @@
-"""A GPU's kernels in the order of their launches, and how alike two stretches of them are."""
+"""A GPU's kernels and copies in the order of their launches, and how alike two runs of them are."""
 
 from dataclasses import dataclass
+from enum import IntFlag, auto
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls
-from nsys_diagnose.core.arrays import Flags, Ints, among, column
+from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column, run_starts, sorting_order
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model import catalogue
-from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
+from nsys_diagnose.model.catalogue.families import Family, family
+from nsys_diagnose.model.catalogue.kernel_names import qualified_name
+from nsys_diagnose.model.trace import COMPUTE_KINDS, HOST_COPY_KINDS, THREADS_PER_PID, OpKind
 
-# Steps of one kind share this much of their kernels; the rest are variants that libraries pick by shape.
-MIN_SIMILARITY = 0.7
-MIN_TUNED_SHARE = 0.25  # of the kernels; with fewer after the last trial, tuning goes on throughout the run
+_KINDS = (*COMPUTE_KINDS, OpKind.COLLECTIVE, *HOST_COPY_KINDS)
+_MIX = np.uint64(0x9E3779B97F4A7C15)  # any large odd number spreads bits across a hash
+
+
+class Role(IntFlag):
+    """What a launch says about the work that it belongs to."""
+
+    KERNEL = auto()  # not a copy
+    SUBSTANTIAL = auto()  # more than the filling, casting and broadcasting that set-up consists of
+    MATRIX = auto()
+    CONVOLUTION = auto()
+    GRAPH = auto()
+    OPTIMIZER = auto()
+    AUTOTUNER = auto()
+    DECODING = auto()
+
+
+_FAMILY_ROLES = {
+    Family.POINTWISE: Role(0),
+    Family.DATA_MOVEMENT: Role(0),
+    Family.COLLECTIVE: Role(0),
+    Family.OPTIMIZER: Role.SUBSTANTIAL | Role.OPTIMIZER,
+    Family.GRAPH: Role.SUBSTANTIAL | Role.GRAPH,
+    Family.CONVOLUTION: Role.SUBSTANTIAL | Role.MATRIX | Role.CONVOLUTION,
+    **dict.fromkeys((Family.MATMUL, Family.MATRIX_VECTOR, Family.ATTENTION), Role.SUBSTANTIAL | Role.MATRIX),
+}
+
+
+@cache
+def _role(name: str) -> Role:
+    function = qualified_name(name)
+    if catalogue.AUTOTUNE_KERNEL.search(function):
+        return Role.KERNEL | Role.AUTOTUNER
+    if catalogue.INITIALIZER_KERNEL.search(function):
+        return Role.KERNEL
+    decoding = Role.DECODING if catalogue.DECODING_KERNEL.search(function) else Role(0)
+    return Role.KERNEL | decoding | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
 
 
 @dataclass(frozen=True)
 class LaunchSequence:
-    """The kernels and graphs of the process that uses a GPU most."""
+    """The launches of the process that uses a GPU most. A position is a row of `launches`."""
 
     pid: int
-    kernels: pl.DataFrame
-    """name, start_ns, end_ns, launch_ns; sorted by launch_ns."""
-    handover_ns: Ints
-    """When the host fed the GPU or waited for it: uploads, blocking calls and graph launches."""
+    launches: pl.DataFrame
+    """name, kind, grid, block, size_bytes, start_ns, end_ns, launch_ns, role, and two flags: `after_sync` (the host
+    waited for the GPU since the launch before) and `hands_over` (that, or it is a copy, or it opens a graph)."""
 
     def __len__(self) -> int:
-        return self.kernels.height
+        return self.launches.height
 
-    def between(self, first: int, last: int) -> "LaunchSequence":
-        return LaunchSequence(self.pid, self.kernels[first:last], self.handover_ns)
-
-    def after_tuning(self) -> "LaunchSequence":
-        """An autotuner's trials repeat like a loop, and are none."""
-        tuning = catalogue.named(self.kernels.select("name").with_row_index(), "name", catalogue.AUTOTUNE_KERNEL)
-        rest = self.between(tuning["index"][-1] + 1, len(self)) if tuning.height else self
-        return rest if len(rest) >= MIN_TUNED_SHARE * len(self) else self
+    def __getitem__(self, positions: slice) -> "LaunchSequence":
+        return LaunchSequence(self.pid, self.launches[positions])
 
     def process_ranges(self, ranges: pl.DataFrame) -> pl.DataFrame:
         in_process = column(ranges, "thread") // THREADS_PER_PID == self.pid
         return ranges if in_process.all() else ranges.filter(in_process)
 
-    @property
-    def codes(self) -> Ints:
-        return column(self.kernels, "name")
+    @cached_property
+    def names(self) -> Ints:
+        """A small number for each launch's name."""
+        return column(self.launches, "name")
 
-    @property
+    @cached_property
+    def shapes(self) -> Ints:
+        """A hash of each launch's name with its grid and block, or with its size."""
+        hashes = self.names.astype(np.uint64)
+        for name in ("grid", "block", "size_bytes"):
+            hashes *= _MIX
+            hashes += column(self.launches, name).view(np.uint64)
+            hashes ^= hashes >> np.uint64(29)
+        return hashes.view(np.int64)
+
+    @cached_property
     def launch_ns(self) -> Ints:
-        return column(self.kernels, "launch_ns")
+        return column(self.launches, "launch_ns")
+
+    @cached_property
+    def after_sync(self) -> Flags:
+        return self.launches["after_sync"].to_numpy()
+
+    @cached_property
+    def hands_over(self) -> Flags:
+        return self.launches["hands_over"].to_numpy()
 
     @property
     def time_ns(self) -> Ints:
-        return column(self.kernels, "end_ns") - column(self.kernels, "start_ns")
+        return column(self.launches, "end_ns") - column(self.launches, "start_ns")
 
-    def fingerprints(self, firsts: Ints, lasts: Ints) -> Ints:
-        """Equal for stretches that hold the same kernels in any order."""
-        codes = self.codes
-        weights = np.random.default_rng(0).integers(2**36, size=int(codes.max()) + 1)
-        sums = np.append(0, np.cumsum(weights[codes]))
-        prints: Ints = sums[lasts] - sums[firsts]
-        return prints
+    def are(self, role: Role) -> Flags:
+        """Which launches have any of these roles."""
+        return (column(self.launches, "role") & int(role)).astype(np.bool_)
+
+    def count(self, role: Role) -> int:
+        return int(np.count_nonzero(self.are(role)))
+
+    def launched_in(self, ranges: pl.DataFrame) -> Spans:
+        """The positions of the launches that were made inside any of `ranges`."""
+        host = Spans.cover(ranges)
+        return Spans.of(*(np.searchsorted(self.launch_ns, times_ns) for times_ns in (host.start_ns, host.end_ns)))
+
+
+def sums_between(values: NDArray[Any], firsts: Ints, ends: Ints) -> Ints:
+    """The sum of `values` from each first position to its end."""
+    sums = np.zeros(len(values) + 1, dtype=np.int64)
+    np.cumsum(values, out=sums[1:])
+    totals: Ints = sums[ends] - sums[firsts]
+    return totals
+
+
+def fingerprints(symbols: Ints, firsts: Ints, ends: Ints) -> Ints:
+    """Equal for runs that hold the same symbols, in any order."""
+    hashes = (symbols.astype(np.uint64) + np.uint64(1)) * _MIX
+    hashes ^= hashes >> np.uint64(31)
+    return sums_between(hashes.view(np.int64), firsts, ends)
 
 
 def similarity(ours: Ints, theirs: Ints) -> float:
-    """The share of the longer run of kernel codes that the other run has too, in any order."""
-    size = int(max(ours.max(initial=0), theirs.max(initial=0))) + 1
-    shared = np.minimum(np.bincount(ours, minlength=size), np.bincount(theirs, minlength=size)).sum()
-    return float(shared / max(len(ours), len(theirs), 1))
+    """The share of the longer run of symbols that the other run has too, in any order."""
+    distinct, codes = np.unique(np.concatenate([ours, theirs]), return_inverse=True)
+    counts = (np.bincount(part, minlength=len(distinct)) for part in np.split(codes, [len(ours)]))
+    return float(np.minimum(*counts).sum() / max(len(ours), len(theirs), 1))
 
 
-def kernel_sequence(ops: pl.DataFrame, calls: pl.DataFrame, blocking: Flags) -> LaunchSequence:
-    """`blocking` marks the rows of `calls` that wait for the GPU."""
-    kernels = ops.select("pid", "call", "name", "start_ns", "end_ns").filter(among(column(ops, "kind"), COMPUTE_KINDS))
-    work = kernels.group_by("pid").agg(time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum()).sort("time_ns", "pid")
-    pid = work["pid"][-1] if work.height else 0
-    kernels = kernels.filter(pid=pid) if work.height > 1 else kernels
-    call = column(kernels, "call")
+def _main_process(ops: pl.DataFrame) -> int:
+    pids = column(ops, "pid")
+    if not len(pids) or pids.min() == pids.max():
+        return int(pids.max(initial=0))
+    kernel_ns = (pl.col("end_ns") - pl.col("start_ns")).filter(pl.col("kind").is_in(COMPUTE_KINDS)).sum()
+    return int(ops.group_by("pid").agg(kernel_ns=kernel_ns).sort("kernel_ns", "pid")["pid"][-1])
+
+
+def _launch_times_ns(ops: pl.DataFrame, calls: pl.DataFrame) -> Ints:
+    call = column(ops, "call")
     if (call == NO_CALL).all():
-        launch_ns = column(kernels, "start_ns")
-    else:  # a kernel without a record keeps its place behind the one that ran before it
-        launch_ns = at_calls(calls, "start_ns", call, missing=int(column(calls, "start_ns")[0]) - 1)
-        launch_ns = np.where(call == NO_CALL, np.maximum.accumulate(launch_ns), launch_ns)
-    kernels = kernels.drop("pid", "call").with_columns(launch_ns=pl.Series(launch_ns))
-    if not kernels["launch_ns"].is_sorted():
-        kernels = kernels.sort("launch_ns", maintain_order=True)
+        return column(ops, "start_ns")
+    # An operation without a launch record keeps its place behind the one that ran before it.
+    launch_ns = at_calls(calls, "start_ns", call, missing=int(column(calls, "start_ns")[0]) - 1)
+    return (
+        np.where(call == NO_CALL, np.maximum.accumulate(launch_ns), launch_ns) if call.min() == NO_CALL else launch_ns
+    )
 
-    feeds = ops.select("kind", "call").filter(pl.col("kind").is_in([OpKind.H2D, OpKind.GRAPH]))
-    turns = np.unique(np.concatenate([np.flatnonzero(blocking), column(feeds, "call"), call[1:][np.diff(call) == 0]]))
-    turns = turns[turns != NO_CALL]
-    turns = turns[column(calls, "thread")[turns] // THREADS_PER_PID == pid]
-    return LaunchSequence(pid, kernels.rechunk(), column(calls, "start_ns")[turns])
+
+def _roles(launches: pl.DataFrame) -> pl.Series:
+    codes, kind, names = column(launches, "name"), column(launches, "kind"), categories(launches["name"])
+    by_code = np.zeros(len(names), dtype=np.uint8)
+    for code in np.flatnonzero(np.bincount(codes)):
+        by_code[code] = _role(names[code])
+    roles = by_code[codes]
+    roles[kind == OpKind.COLLECTIVE] = Role.KERNEL
+    roles[among(kind, HOST_COPY_KINDS)] = 0
+    return pl.Series("role", roles)
+
+
+def launch_sequence(ops: pl.DataFrame, calls: pl.DataFrame, blocking: Flags) -> LaunchSequence:
+    """`blocking` marks the rows of `calls` that wait for the GPU."""
+    pid = _main_process(ops)
+    wanted = among(column(ops, "kind"), _KINDS) & (column(ops, "pid") == pid)
+    launches = ops.select("call", "name", "kind", "grid", "block", "size_bytes", "start_ns", "end_ns")
+    launches = launches.with_columns(launch_ns=pl.Series(_launch_times_ns(ops, calls))).filter(wanted).rechunk()
+    if (order := sorting_order(column(launches, "launch_ns"))) is not None:
+        launches = launches[order]
+    syncs = np.flatnonzero(blocking)
+    syncs = syncs[column(calls, "thread")[syncs] // THREADS_PER_PID == pid]
+    after_sync = np.zeros(launches.height + 1, dtype=np.bool_)
+    after_sync[np.searchsorted(column(launches, "launch_ns"), column(calls, "start_ns")[syncs], "right")] = True
+    call = column(launches, "call")
+    hands_over = after_sync[:-1] | among(column(launches, "kind"), (OpKind.GRAPH, *HOST_COPY_KINDS))
+    # The nodes of a graph share one launch.
+    hands_over[:-1] |= run_starts(call)[:-1] & (call[1:] == call[:-1]) & (call[1:] != NO_CALL)
+    flags = {"after_sync": pl.Series(after_sync[:-1]), "hands_over": pl.Series(hands_over)}
+    return LaunchSequence(pid, launches.drop("call").with_columns(_roles(launches), **flags))
+
+
+def uploaded_bytes(launches: LaunchSequence) -> int:
+    return int(launches.launches.filter(kind=int(OpKind.H2D))["size_bytes"].sum())

@@ -2,12 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.ledger import Ledger
-from nsys_diagnose.analysis.structure.loops import Loop
+from nsys_diagnose.analysis.structure.generation import TokenTimes
+from nsys_diagnose.analysis.structure.loops import MIN_SHARE, Loop
 from nsys_diagnose.analysis.structure.phases import PhaseSpans
+from nsys_diagnose.analysis.structure.segments import RunSegment
 from nsys_diagnose.analysis.timeline.build import GpuTimeline
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Span, Spans
@@ -26,9 +30,10 @@ class GpuWindow:
     """Of all the GPU's time."""
     span: Span
     loop: Loop | None
-    edges_ns: Ints
-    """The start of each steady step, and the end of the last. Empty without a loop."""
+    segments: list[RunSegment]
+    """Of all the GPU's time."""
     phases: list[PhaseSpans]
+    tokens: TokenTimes | None
     chosen: bool
     """Whether the user gave the window, by time or by range."""
 
@@ -43,6 +48,11 @@ class GpuWindow:
     @property
     def ops(self) -> pl.DataFrame:
         return self.timeline.ops_in(self.span)
+
+    @cached_property
+    def edges_ns(self) -> Ints:
+        """The start of each steady step, and the end of the last. Empty without a loop."""
+        return self.loop.edges_ns if self.loop else np.empty(0, dtype=np.int64)
 
     @property
     def step_count(self) -> int:
@@ -82,6 +92,21 @@ class Window:
         return max((gpu.by_cause[cause] / max(gpu.span.length_ns, 1) for gpu in self.gpus), default=0)
 
     @property
+    def working_ns(self) -> int:
+        """All but a server's waits for requests, which no change to the program would shorten."""
+        return self.total_ns - self.time_ns(Cause.WAITING_FOR_REQUESTS)
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether the capture holds only set-up and a pass that nothing warmed up."""
+        return any(segment.cold and segment.span == gpu.span for gpu in self.gpus for segment in gpu.segments)
+
+    def time_in_loops_ns(self, cause: Cause) -> int:
+        """The part of a cause's time that lies in steady steps, and so recurs."""
+        spans = ((gpu, segment.span) for gpu in self.gpus for segment in gpu.segments if segment.loop)
+        return sum(gpu.ledger.by_cause(span & gpu.span)[cause] for gpu, span in spans)
+
+    @property
     def idle_share(self) -> float:
         return (self.total_ns - sum(map(self.time_ns, BUSY_REASONS))) / max(self.total_ns, 1)
 
@@ -110,3 +135,11 @@ class Window:
             faults = faults if within is None else faults & within
             total_ns += (faults & gpu.ledger.pieces[Reason.COMPUTE]).total_ns
         return total_ns
+
+
+def unnamed_request_waits(window: Window) -> Spans:
+    """The gaps between requests, if a notable part of the window lies in them and was given another cause."""
+    gaps = [(gpu, gpu.tokens.between_requests) for gpu in window.gpus if gpu.tokens]
+    reasons = (Reason.HOST_WORK, Reason.LOADER_PATTERN, Reason.AFTER_SYNC)
+    other_ns = sum((gpu.ledger.pieces[reason] & spans).total_ns for gpu, spans in gaps for reason in reasons)
+    return Spans.merge(spans for _, spans in gaps) if other_ns > MIN_SHARE * window.total_ns else Spans.of()

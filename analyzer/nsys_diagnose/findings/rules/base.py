@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.findings.claims import Claim
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.result import Check, Confidence, Fact, HotFrame, Instance
@@ -13,6 +14,8 @@ from nsys_diagnose.model.trace import THREADS_PER_PID
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
 MOSTLY = 0.5  # where a cost has two explanations, a finding gives that of the larger part
+# In a cold pass, these are mostly what a first call costs.
+START_UP_CAUSES = (Cause.INITIALIZATION, Cause.ALLOCATION, Cause.HOST_CODE)
 SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
 
 
@@ -78,6 +81,9 @@ class Rule:
     """For a clear result: what looks like this problem in the trace, and is not."""
     inside_kernels_ns: Callable[..., int] = lambda: 0
     """A further cost, which the ledger counts as compute."""
+    claim: Callable[..., Claim | None] | None = None
+    """For a root cause: the time that it explains, or None. Its other functions then get a `Window` and an `Evidence`
+    that hold just that time, and the rules after it get ones without it."""
 
 
 def needs_calls(timeline: Timeline) -> NotCheckable | None:
@@ -94,3 +100,8 @@ def may_hide_mpi(window: Window, timeline: Timeline) -> bool:
         and suspect
         and not window.time_ns(Cause.COMMUNICATION)
     )
+
+
+def recurs(window: Window, cause: Cause) -> bool:
+    """Whether most of a cause's time lies in steady steps. Start-up is paid once, however long the program runs."""
+    return window.time_in_loops_ns(cause) >= MOSTLY * window.time_ns(cause)

@@ -7,7 +7,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
-from nsys_diagnose.findings.rules.base import Draft, Rule, needs_calls
+from nsys_diagnose.findings.rules.base import Draft, Rule, needs_calls, recurs
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import CallKind
@@ -23,8 +23,9 @@ _ACTIONS = {
 
 def _draft(window: Window, timeline: Timeline, evidence: Evidence, framework: Framework) -> Draft:
     host, reason = timeline.host, Reason.INITIALIZATION
+    in_loop = recurs(window, Cause.INITIALIZATION)
     return Draft(
-        title="Set up once, before the work that matters",
+        title="Set up once, before the work that matters" if in_loop else "Capture again, once the program is warm",
         seen=f"The GPU waited for loading, compilation or set-up for {amount(window, window.time_ns(reason))}.",
         why="The launching thread was loading a module, compiling, creating a context or stream, or building a graph.",
         facts=(
@@ -37,8 +38,8 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, framework: Fr
             *framework.actions(_ACTIONS),
         ),
         confirm="Capture a later part of the run (`--capture-range=cudaProfilerApi`): one-off set-up will be gone.",
-        fixes=(Fix(FixKind.INIT),),
-        assumption="the set-up is done before the window",
+        fixes=(Fix(FixKind.INIT),) if in_loop else (),
+        assumption="the set-up is done before the loop" if in_loop else None,
     )
 
 

@@ -2,7 +2,8 @@
 
 from nsys_diagnose.analysis.ranks.collectives import Collectives
 from nsys_diagnose.analysis.structure.window import Window
-from nsys_diagnose.core import units
+from nsys_diagnose.core import parallel, units
+from nsys_diagnose.findings.claims import claimed_part, unclaimed_part
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.rules import (
     allocation,
@@ -18,6 +19,7 @@ from nsys_diagnose.findings.rules import (
     transfers,
     unexplained_time,
     unified_memory,
+    waiting_for_requests,
 )
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, Detection, NotCheckable, Rule, RuleOutcome
 from nsys_diagnose.findings.stages import Stages
@@ -26,7 +28,10 @@ from nsys_diagnose.model.result import Check, Status
 
 MIN_ONE_RANK_SHARE = 0.05  # of one GPU's window; less is within the jitter between ranks
 
-RULES = (
+# In order: where two explain the same time, the first takes it.
+ROOT_CAUSE_RULES: tuple[Rule, ...] = ()
+# One for each cause. They get what the root causes leave.
+GENERAL_RULES = (
     data_stall.RULE,
     launch_overhead.RULE,
     blocking_sync.RULE,
@@ -39,9 +44,11 @@ RULES = (
     unified_memory.RULE,
     device_memory.RULE,
     device_wait.RULE,
+    waiting_for_requests.RULE,
     profiler_overhead.RULE,
     unexplained_time.RULE,
 )
+RULES = (*ROOT_CAUSE_RULES, *GENERAL_RULES)
 
 
 def _holds_up_one_rank(cause: Cause, window: Window, collectives: Collectives) -> bool:
@@ -49,14 +56,18 @@ def _holds_up_one_rank(cause: Cause, window: Window, collectives: Collectives) -
     return window.worst_share(cause) >= MIN_ONE_RANK_SHARE and collectives.any_matched
 
 
-def run_rule(rule: Rule, stages: Stages, window: Window, collectives: Collectives, evidence: Evidence) -> RuleOutcome:
+def _run(
+    rule: Rule, causes: tuple[Cause, ...], stages: Stages, window: Window, collectives: Collectives, evidence: Evidence
+) -> RuleOutcome:
     def ended(status: Status, reason: str, flag: str | None = None) -> Check:
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
 
-    cost_ns = window.time_ns(rule.cause) + stages.call(rule.inside_kernels_ns)
+    cost_ns = sum(map(window.time_ns, causes)) + stages.call(rule.inside_kernels_ns)
     share = cost_ns / max(window.total_ns, 1)
-    if share >= MIN_FINDING_SHARE or _holds_up_one_rank(rule.cause, window, collectives):
-        instances = evidence.worst_instances(rule.cause.reasons)
+    if cost_ns >= MIN_FINDING_SHARE * max(window.working_ns, 1) or any(
+        _holds_up_one_rank(cause, window, collectives) for cause in causes
+    ):
+        instances = evidence.worst_instances(reason for cause in causes for reason in cause.reasons)
         detection = Detection(rule.id, rule.cause, cost_ns, stages.call(rule.draft), instances)
         return RuleOutcome(ended("found", f"{units.percent(share)} of the window."), detection)
     no_work = NotCheckable("It needs a trace with GPU work.", "--trace=cuda")
@@ -64,3 +75,19 @@ def run_rule(rule: Rule, stages: Stages, window: Window, collectives: Collective
         return RuleOutcome(ended("not_checkable", obstacle.reason, obstacle.flag))
     cost = f"{units.percent(share)} of the window." if share else "None in the window."
     return RuleOutcome(ended("clear", " ".join(filter(None, [cost, stages.call(rule.remark)]))))
+
+
+def run_rules(
+    stages: Stages, window: Window, collectives: Collectives, evidence: Evidence, max_threads: int
+) -> list[RuleOutcome]:
+    def run(rule: Rule, causes: tuple[Cause, ...], part: Window) -> RuleOutcome:
+        in_part = evidence.within(part)
+        return _run(rule, causes, stages.replacing(part, in_part), part, collectives, in_part)
+
+    outcomes, rest = [], window
+    for rule in ROOT_CAUSE_RULES:
+        claim = stages.replacing(rest).call(rule.claim) if rule.claim and window.gpus else None
+        outcomes.append(run(rule, claim.causes, claimed_part(rest, claim)) if claim else run(rule, (), window))
+        if claim and outcomes[-1].detection:
+            rest = unclaimed_part(rest, claim)
+    return parallel.each(lambda rule: run(rule, (rule.cause,), rest), GENERAL_RULES, max_threads) + outcomes

@@ -24,6 +24,7 @@ _LOOKS_LIKE = {
     Cause.COMMUNICATION: "a late rank, or a slow exchange",
     Cause.ALLOCATION: "the allocator's cache missed",
     Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
+    Cause.WAITING_FOR_REQUESTS: "no request had arrived",
     Cause.PROFILER: "the profiler flushed its buffers",
 }
 
@@ -58,6 +59,8 @@ def _explanation(
 ) -> str:
     if cause == Cause.DATA_STALL and every:
         return f"loader workers: {every} of them would deliver their batches together, and then all be busy"
+    if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
+        return "the prefill of the next request"
     labels: Counter[str] = Counter()
     writing_ns = 0
     for group in timeline.threads.stream_groups:
@@ -77,7 +80,7 @@ def _explanation(
         idle = gpu.ledger.within_cause(cause, steps)
         for group in timeline.threads.stream_groups:
             for label, time_ns in sorted(timeline.threads.time_by_label(group[0], idle).items()):
-                if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.period.marker:
+                if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
                     return f"host code in \u201c{names.range(label)}\u201d"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
     return _LOOKS_LIKE.get(cause, "a one-off" if every is None else "periodic work")
@@ -89,7 +92,7 @@ def step_table(
     gpu = window.leader
     if steps is None or gpu is None or gpu.loop is None:
         return None
-    marker = names.range(gpu.loop.period.marker) if gpu.loop.source == "nvtx" else names.kernel(gpu.loop.period.marker)
+    marker = names.range(gpu.loop.label) if gpu.loop.label else names.kernel(gpu.loop.kernel)
     slow = []
     for rows, cause, every, excess_ns in find_slow_steps(steps):
         spans = Spans.of(gpu.edges_ns[rows], gpu.edges_ns[rows + 1])
@@ -110,7 +113,7 @@ def step_table(
         median_ns=round(float(np.median(steps.duration_ns))),
         min_ns=int(steps.duration_ns.min()),
         max_ns=int(steps.duration_ns.max()),
-        source=gpu.loop.source,
+        source="nvtx" if gpu.loop.label else "kernels",
         marker=marker,
         device=gpu.device.key,
         series=_series(steps),

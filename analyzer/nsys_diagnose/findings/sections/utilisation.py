@@ -123,7 +123,7 @@ def utilisation(
     if replay is None:
         return None, ()
     rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, job)]
-    if gains.plan:
+    if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
         speedup, kernel_time = gains.plan[-1].speedup.expected, replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
         if any(step.finding == no_tensor_cores.RULE.id for step in gains.plan):

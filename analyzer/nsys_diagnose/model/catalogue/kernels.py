@@ -20,6 +20,13 @@ _COLLECTIVE_NAMESPACE = re.compile(r"(^|::)(deep_ep(?!::layout)|mscclpp|[nr]ccl|
 
 POINT_TO_POINT_KERNEL = NamePattern(r"send recv|send|recv")
 AUTOTUNE_KERNEL = NamePattern(r"repeat buffer kernel|redzone (checker|allocator)|delay kernel|xla \w+ \d* comparison")
+# Hand-written kernels that fill memory before the work. A framework's are pointwise kernels.
+INITIALIZER_KERNEL = NamePattern(r"init(iali[sz](e|er|ation))?|fill|memset|set up|setup|generate seed|curand")
+# Kernels that exist only to produce one token at a time.
+DECODING_KERNEL = NamePattern(
+    r"paged attention|decode (with|attention|attn)|flash (decoding|fwd split kv)|masked multihead attention|xqa"
+    r"|mul mat vec|top [kp] sampling|sampling from prob|selective (scan|state) update"
+)
 OPTIMIZER = NamePattern(r"multi tensor apply|(fused)?(adamw?|sgd|lamb)|adagrad|adadelta|rms prop|^optim(i[sz]er?)?")
 
 

@@ -17,6 +17,12 @@ LOADER_RANGE = NamePattern(
     ignoring=r"meta data|(data|batch|inputs?|sample) (size|shape|type|ptr|parallel|norm|rate|embed(ding)?s?|to run)",
     verbatim=_DALI,
 )
+REQUEST_WAIT_RANGE = NamePattern(
+    r"(fetch|wait(ing)?|get|recv|receive|poll|await|dequeue) (for |the |a )?(new |next |incoming )?(requests?|reqs?)"
+    r"|requests? (wait|queue wait)"
+)
+# Servers block in these. Data loaders wait with poll, select or a semaphore.
+REQUEST_WAIT_CALL = NamePattern(r"^(epoll p?wait|accept)")
 WORKER_WAIT_RANGE = NamePattern(r"multi processing data loader iter|iterator get next")
 COLLECTIVE_RANGE = NamePattern(
     r"^(nccl|gloo|c 10 d|nvshmem[xi]?)|i?(all reduce|all gatherv?|reduce scatter|all to all[vw]?)"
@@ -39,6 +45,10 @@ NOT_STEP_RANGE = NamePattern(
     r"|^(nccl|cu (blas(lt)?|dnn|fft)|xla)",
     verbatim=rf"::|^p?mpi[_:]|{_DALI}",
 )
+WARM_UP_RANGE = NamePattern(r"warm(ing)? up", ignoring=r"(after|post|no|without) warm up")
+LAYER_RANGE = NamePattern(r"(sub)?layers?|(res)?blocks?", ignoring=r"layer norm")
+PREFILL_RANGE = NamePattern(r"pre fill|prompt (eval|process(ing)?)|context phase", ignoring=r"from prefill")
+DECODE_RANGE = NamePattern(r"decod(e|ing)|(next|generate|new) token|^tokens?|generation (step|phase)")
 SINGLE_PASS_RANGE = NamePattern(
     r"forward|backward|fwd|bwd|prefill",
     ignoring=r"\w+ backward [01]|(forward|backward) function",  # one node of autograd, such as AddmmBackward0

@@ -1,0 +1,32 @@
+"""A server has nothing to do. That is no fault of the program, so there is no speed-up."""
+
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.evidence import Evidence
+from nsys_diagnose.findings.facts import amount, fact
+from nsys_diagnose.findings.rules.base import Draft, Rule, needs_calls
+from nsys_diagnose.model.causes import Cause, Reason
+
+
+def _draft(window: Window, timeline: Timeline, evidence: Evidence) -> Draft:
+    cause, duty_cycle = Cause.WAITING_FOR_REQUESTS, window.working_ns / window.total_ns
+    return Draft(
+        title="Send this GPU more requests, or share it",
+        seen=f"The server had no request to work on for {amount(window, window.time_ns(cause))}.",
+        why="With nothing queued, the launching thread was in a range or a system call that waits for a request.",
+        confidence="likely",
+        facts=(
+            fact("Duty cycle", f"it works {units.percent(duty_cycle)} of the time", duty_cycle=duty_cycle),
+            evidence.by_range("NVTX ranges", Reason.REQUEST_WAIT),
+            evidence.by_event("OS calls", timeline.host.os_calls, Reason.REQUEST_WAIT),
+        ),
+        actions=(
+            "To learn what limits throughput, capture again with enough concurrent clients to keep requests queued.",
+            "If this is the real load, run fewer replicas, or share the GPU with other work.",
+        ),
+        confirm="Raise the request rate: the wait should shrink, with no change in the time that a request takes.",
+    )
+
+
+RULE = Rule("waiting-for-requests", "Waiting for requests", Cause.WAITING_FOR_REQUESTS, _draft, needs_calls)
