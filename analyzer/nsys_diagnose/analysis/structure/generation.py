@@ -8,7 +8,7 @@ from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.structure.loops import Loop
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence
 from nsys_diagnose.analysis.structure.tokens import TokenEvidence
-from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Reason
 
@@ -39,7 +39,7 @@ def token_times(sequence: LaunchSequence, loop: Loop, ledger: Ledger) -> TokenTi
         return None
     from_ns, to_ns = starts_ns[:-1][timed], starts_ns[1:][timed]
     waited_ns = ledger.pieces[Reason.REQUEST_WAIT].covered_between(from_ns, to_ns)
-    done_ns = np.maximum.accumulate(column(sequence[: loop.end].launches, "end_ns"))
+    done_ns = np.maximum.accumulate(sequence[: loop.end].end_ns)
     launch_ns, prefilled_ns = sequence.launch_ns[prefills.start_ns], done_ns[np.minimum(prefills.end_ns, loop.end) - 1]
     later = prefills.start_ns[1:]
     return TokenTimes(
@@ -47,7 +47,7 @@ def token_times(sequence: LaunchSequence, loop: Loop, ledger: Ledger) -> TokenTi
         token_ns=to_ns - from_ns - waited_ns,
         decode_count=int(decodes.sum()),
         first_token_ns=prefilled_ns - launch_ns,
-        prefill=Spans.union(column(sequence.launches, "start_ns")[prefills.start_ns], prefilled_ns),
+        prefill=Spans.union(sequence.start_ns[prefills.start_ns], prefilled_ns),
         decode=Spans.of(from_ns, to_ns) - ledger.pieces[Reason.REQUEST_WAIT],
         between_requests=Spans.of(done_ns[later - 1], sequence.launch_ns[later]),
     )

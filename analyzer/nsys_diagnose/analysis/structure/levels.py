@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.structure.repeats import FEW, MAX_TRIES, MIN_REPEATS, MIN_SIMILARITY, NEARLY_ALL, Repeat
-from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, sums_between, uploaded_bytes
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, sums_between
 from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.model import catalogue
@@ -43,21 +43,21 @@ def has_layers(iteration: LaunchSequence) -> bool:
 def _is_step_of(sequence: LaunchSequence, inner: Repeat, outer: Repeat) -> bool:
     """Whether `inner` is the step, and `outer` only a group of steps: an epoch, a request, a timing run."""
     step, group = sequence[inner.typical], sequence[outer.typical]
-    if trains(step) or trains(group):
-        return trains(step)  # with gradient accumulation, the step is the optimizer's
     count = int(np.diff(np.searchsorted(inner.firsts, [outer.typical.start, outer.typical.stop]))[0])
     share = inner.overlap(outer) / outer.covered
 
     def besides(role: Role) -> int:
         return group.count(role) - count * step.count(role)
 
+    if trains(group):  # with gradient accumulation, the step is the optimizer's
+        return trains(step) and besides(Role.OPTIMIZER) >= 0
     if not _hands_over(sequence, inner):
         if besides(Role.SUBSTANTIAL) or not 0 <= besides(Role.KERNEL) <= FEW or share < MOST:
             return False
         # The group is nothing but this repeat. A benchmark syncs once in many steps, and has few such groups.
         many_steps = len(set(step.shapes.tolist())) > 1 and count > max(len(outer.firsts), FEW)
         return not _hands_over(sequence, outer) or has_layers(step) or many_steps
-    fed_from_outside = uploaded_bytes(group) > 0 and uploaded_bytes(step) == 0
+    fed_from_outside = group.uploaded_bytes > 0 and step.uploaded_bytes == 0
     if step.count(Role.MATRIX | Role.GRAPH) and (besides(Role.SUBSTANTIAL) > 0 or fed_from_outside):
         # A prefill is about as long as the model; a model's head is far shorter than its layers.
         return has_layers(step) and besides(Role.KERNEL) not in range(

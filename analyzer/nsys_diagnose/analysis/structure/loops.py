@@ -22,7 +22,7 @@ from nsys_diagnose.analysis.structure.repeats import (
 )
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity
 from nsys_diagnose.analysis.structure.tokens import Tokens, find_tokens
-from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
@@ -73,7 +73,7 @@ class Loop:
 
 def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
     launches = sequence[: repeat.ends[-1]]
-    start_ns = np.where(launches.are(Role.KERNEL), column(launches.launches, "start_ns"), FOREVER_NS)
+    start_ns = np.where(launches.are(Role.KERNEL), launches.start_ns, FOREVER_NS)
     starts_ns = np.sort(np.minimum.reduceat(start_ns, repeat.firsts))  # on several streams, steps can overtake
     return starts_ns[: np.searchsorted(starts_ns, FOREVER_NS)]
 
@@ -144,7 +144,7 @@ class LoopFinder:
         apart = int(np.argmax(ends[:-1] == firsts[1:])) if cold_count else 0
         cold_count = max(count for count in (0, cold_count, marked, apart) if count <= max(len(firsts) - 2, 0))
         step = self._sequence[repeat.typical]
-        kernel = step.launches["name"][int(np.argmax(step.are(Role.KERNEL)))]
+        kernel = step.texts[step.names[np.argmax(step.are(Role.KERNEL))]]
         loop = Loop(repeat.label, kernel, firsts, ends, starts_ns[rows], cold_count, tokens)
         return loop if len(loop.edges_ns) > 1 else None
 

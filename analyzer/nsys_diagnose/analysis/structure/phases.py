@@ -9,7 +9,7 @@ import polars as pl
 from nsys_diagnose.analysis.structure.loops import MIN_SHARE, Loop
 from nsys_diagnose.analysis.structure.repeats import MIN_SIMILARITY
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, similarity
-from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model import catalogue
 
@@ -28,15 +28,15 @@ class PhaseSpans:
 
 def _edges_ns(sequence: LaunchSequence) -> Ints:
     """For each position, when the launches before it had ended."""
-    reach_ns = np.maximum.accumulate(column(sequence.launches, "end_ns"))
-    return np.append(column(sequence.launches, "start_ns").min(), reach_ns)
+    reach_ns = np.maximum.accumulate(sequence.end_ns)
+    return np.append(sequence.start_ns.min(), reach_ns)
 
 
 def _on_gpu(sequence: LaunchSequence, firsts: Ints, lasts: Ints) -> Spans:
     """Runs of launches as GPU time. Each but the first owns the idle time before it, spent waiting for it."""
     edges_ns = _edges_ns(sequence)
     spans = Spans.union(edges_ns[firsts], edges_ns[lasts])
-    return spans.clip(Span(sequence.launches["start_ns"][int(firsts[0])], FOREVER_NS))
+    return spans.clip(Span(int(sequence.start_ns[firsts[0]]), FOREVER_NS))
 
 
 def range_phases(sequence: LaunchSequence, ranges: pl.DataFrame, loops: list[Loop]) -> list[PhaseSpans]:

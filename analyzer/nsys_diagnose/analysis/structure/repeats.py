@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity
-from nsys_diagnose.core.arrays import Flags, Ints, column, run_starts
+from nsys_diagnose.core.arrays import Flags, Ints, run_starts
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import OpKind
@@ -127,7 +127,13 @@ def repeat_at(
     typical = slice(int(firsts[row]), int(ends[row]))
     kept = _like_typical(sequence.names, firsts, ends, prints, typical)
     nexts = np.append(firsts[1:], ends[-1])
-    kept = (kept | named_step) & ~_in_another_loop(kept & (ends == nexts), fingerprints(sequence.names, firsts, nexts))
+    whole = kept & (ends == nexts)
+    closes_run = kept & np.append(False, whole[:-1])
+    kept = closes_run | ((kept | named_step) & ~_in_another_loop(whole, fingerprints(sequence.names, firsts, nexts)))
+    if not named_step and whole.any():
+        # A lone iteration before or after the rest begins some longer one, unless it is the very first.
+        first, last = np.flatnonzero(whole)[[0, -1]]
+        kept[: first if first > 1 else 0] = kept[last + 2 :] = False
     # What follows the last of a run of iterations is no part of it.
     ends = np.where(np.append(kept[1:], False), ends, np.minimum(ends, firsts + typical.stop - typical.start))[kept]
     firsts = firsts[kept]
@@ -260,7 +266,7 @@ def _offset(sequence: LaunchSequence, repeat: Repeat) -> int:
 
     # Backwards from the last anchor. A step begins after a sync, or with the uploads that lead up to one.
     iteration = sequence[before + 1 : last + 1]
-    kinds, after_sync = column(iteration.launches, "kind")[::-1], iteration.after_sync[::-1]
+    kinds, after_sync = iteration.kinds[::-1], iteration.after_sync[::-1]
     after_upload = np.append(kinds[1:], kinds[0]) == OpKind.H2D
     opens = np.flatnonzero(~after_upload & (after_sync | (kinds == OpKind.H2D))).tolist()
     return next((offset for offset in offsets if offset in opens), opens[0] if len(opens) == 1 else offsets[0])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntFlag, auto
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Role(IntFlag):
     OPTIMIZER = auto()
     AUTOTUNER = auto()
     DECODING = auto()
+    BACKWARD = auto()
 
 
 _FAMILY_ROLES = {
@@ -53,65 +54,56 @@ def _role(name: str) -> Role:
     if catalogue.INITIALIZER_KERNEL.search(function):
         return Role.KERNEL
     decoding = Role.DECODING if catalogue.DECODING_KERNEL.search(function) else Role(0)
-    return Role.KERNEL | decoding | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
+    backward = Role.BACKWARD if catalogue.BACKWARD_KERNEL.search(name) else Role(0)
+    return Role.KERNEL | decoding | backward | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
 
 
 @dataclass(frozen=True)
 class LaunchSequence:
-    """The launches of the process that uses a GPU most. A position is a row of `launches`."""
+    """The launches of the process that uses a GPU most. Each array has one value for each position."""
 
     pid: int
-    launches: pl.DataFrame
-    """name, kind, grid, block, size_bytes, start_ns, end_ns, launch_ns, role, and two flags: `after_sync` (the host
-    waited for the GPU since the launch before) and `hands_over` (that, or it is a copy, or it opens a graph)."""
+    texts: list[str]
+    """By the codes in `names`."""
+    names: Ints
+    shapes: Ints
+    """A hash of the name with the grid and block, or with a copy's size."""
+    kinds: Ints
+    roles: NDArray[np.uint16]
+    size_bytes: Ints
+    launch_ns: Ints
+    start_ns: Ints
+    end_ns: Ints
+    after_sync: Flags
+    """Whether the host has waited for the GPU since the launch before."""
+    hands_over: Flags
+    """Whether it has, or this is a copy, or this opens a graph."""
 
     def __len__(self) -> int:
-        return self.launches.height
+        return len(self.names)
 
     def __getitem__(self, positions: slice) -> "LaunchSequence":
-        return LaunchSequence(self.pid, self.launches[positions])
+        pid, texts, *arrays = vars(self).values()
+        return LaunchSequence(pid, texts, *(values[positions] for values in arrays))
 
     def process_ranges(self, ranges: pl.DataFrame) -> pl.DataFrame:
         in_process = column(ranges, "thread") // THREADS_PER_PID == self.pid
         return ranges if in_process.all() else ranges.filter(in_process)
 
-    @cached_property
-    def names(self) -> Ints:
-        """A small number for each launch's name."""
-        return column(self.launches, "name")
-
-    @cached_property
-    def shapes(self) -> Ints:
-        """A hash of each launch's name with its grid and block, or with its size."""
-        hashes = self.names.astype(np.uint64)
-        for name in ("grid", "block", "size_bytes"):
-            hashes *= _MIX
-            hashes += column(self.launches, name).view(np.uint64)
-            hashes ^= hashes >> np.uint64(29)
-        return hashes.view(np.int64)
-
-    @cached_property
-    def launch_ns(self) -> Ints:
-        return column(self.launches, "launch_ns")
-
-    @cached_property
-    def after_sync(self) -> Flags:
-        return self.launches["after_sync"].to_numpy()
-
-    @cached_property
-    def hands_over(self) -> Flags:
-        return self.launches["hands_over"].to_numpy()
-
     @property
     def time_ns(self) -> Ints:
-        return column(self.launches, "end_ns") - column(self.launches, "start_ns")
+        return self.end_ns - self.start_ns
+
+    @property
+    def uploaded_bytes(self) -> int:
+        return int(self.size_bytes[self.kinds == OpKind.H2D].sum())
 
     def are(self, role: Role) -> Flags:
         """Which launches have any of these roles."""
-        return (column(self.launches, "role") & int(role)).astype(np.bool_)
+        return (self.roles & int(role)).astype(np.bool_)
 
     def count(self, role: Role) -> int:
-        return int(np.count_nonzero(self.are(role)))
+        return int(np.count_nonzero(self.roles & int(role)))
 
     def launched_in(self, ranges: pl.DataFrame) -> Spans:
         """The positions of the launches that were made inside any of `ranges`."""
@@ -129,7 +121,9 @@ def sums_between(values: NDArray[Any], firsts: Ints, ends: Ints) -> Ints:
 
 def fingerprints(symbols: Ints, firsts: Ints, ends: Ints) -> Ints:
     """Equal for runs that hold the same symbols, in any order."""
-    hashes = (symbols.astype(np.uint64) + np.uint64(1)) * _MIX
+    hashes = symbols.astype(np.uint64)
+    hashes += np.uint64(1)
+    hashes *= _MIX
     hashes ^= hashes >> np.uint64(31)
     return sums_between(hashes.view(np.int64), firsts, ends)
 
@@ -160,36 +154,52 @@ def _launch_times_ns(ops: pl.DataFrame, calls: pl.DataFrame) -> Ints:
     )
 
 
-def _roles(launches: pl.DataFrame) -> pl.Series:
-    codes, kind, names = column(launches, "name"), column(launches, "kind"), categories(launches["name"])
-    by_code = np.zeros(len(names), dtype=np.uint8)
-    for code in np.flatnonzero(np.bincount(codes)):
-        by_code[code] = _role(names[code])
-    roles = by_code[codes]
-    roles[kind == OpKind.COLLECTIVE] = Role.KERNEL
-    roles[among(kind, HOST_COPY_KINDS)] = 0
-    return pl.Series("role", roles)
+def _roles(names: Ints, kinds: Ints, texts: list[str]) -> NDArray[np.uint16]:
+    by_code = np.zeros(len(texts), dtype=np.uint16)
+    for code in pl.Series(names).unique():
+        by_code[code] = _role(texts[code])
+    roles = by_code[names]
+    roles[kinds == OpKind.COLLECTIVE] = Role.KERNEL
+    roles[among(kinds, HOST_COPY_KINDS)] = 0
+    return roles
+
+
+def _shapes(ops: pl.DataFrame) -> Ints:
+    hashes = column(ops, "name").astype(np.uint64)
+    for name in ("grid", "block", "size_bytes"):
+        hashes *= _MIX
+        hashes += column(ops, name).view(np.uint64)
+    return hashes.view(np.int64)
 
 
 def launch_sequence(ops: pl.DataFrame, calls: pl.DataFrame, blocking: Flags) -> LaunchSequence:
     """`blocking` marks the rows of `calls` that wait for the GPU."""
-    pid = _main_process(ops)
-    wanted = among(column(ops, "kind"), _KINDS) & (column(ops, "pid") == pid)
-    launches = ops.select("call", "name", "kind", "grid", "block", "size_bytes", "start_ns", "end_ns")
-    launches = launches.with_columns(launch_ns=pl.Series(_launch_times_ns(ops, calls))).filter(wanted).rechunk()
-    if (order := sorting_order(column(launches, "launch_ns"))) is not None:
-        launches = launches[order]
+    pid, launch_ns = _main_process(ops), _launch_times_ns(ops, calls)
+    rows = np.flatnonzero(among(column(ops, "kind"), _KINDS) & (column(ops, "pid") == pid))
+    if (order := sorting_order(launch_ns[rows])) is not None:
+        rows = rows[order]
+    launch_ns, texts = launch_ns[rows], categories(ops["name"])
+    names, kinds, call, size_bytes, start_ns, end_ns = (
+        column(ops, name)[rows] for name in ("name", "kind", "call", "size_bytes", "start_ns", "end_ns")
+    )
     syncs = np.flatnonzero(blocking)
     syncs = syncs[column(calls, "thread")[syncs] // THREADS_PER_PID == pid]
-    after_sync = np.zeros(launches.height + 1, dtype=np.bool_)
-    after_sync[np.searchsorted(column(launches, "launch_ns"), column(calls, "start_ns")[syncs], "right")] = True
-    call = column(launches, "call")
-    hands_over = after_sync[:-1] | among(column(launches, "kind"), (OpKind.GRAPH, *HOST_COPY_KINDS))
+    after_sync = np.zeros(len(rows) + 1, dtype=np.bool_)
+    after_sync[np.searchsorted(launch_ns, column(calls, "start_ns")[syncs], "right")] = True
+    hands_over = after_sync[:-1] | among(kinds, (OpKind.GRAPH, *HOST_COPY_KINDS))
     # The nodes of a graph share one launch.
     hands_over[:-1] |= run_starts(call)[:-1] & (call[1:] == call[:-1]) & (call[1:] != NO_CALL)
-    flags = {"after_sync": pl.Series(after_sync[:-1]), "hands_over": pl.Series(hands_over)}
-    return LaunchSequence(pid, launches.drop("call").with_columns(_roles(launches), **flags))
-
-
-def uploaded_bytes(launches: LaunchSequence) -> int:
-    return int(launches.launches.filter(kind=int(OpKind.H2D))["size_bytes"].sum())
+    return LaunchSequence(
+        pid=pid,
+        texts=texts,
+        names=names,
+        shapes=_shapes(ops)[rows],
+        kinds=kinds,
+        roles=_roles(names, kinds, texts),
+        size_bytes=size_bytes,
+        launch_ns=launch_ns,
+        start_ns=start_ns,
+        end_ns=end_ns,
+        after_sync=after_sync[:-1],
+        hands_over=hands_over,
+    )

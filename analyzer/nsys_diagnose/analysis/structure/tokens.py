@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.structure.repeats import FEW, MIN_REPEATS, MIN_SIMILARITY, Repeat
-from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, similarity, sums_between, uploaded_bytes
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, similarity, sums_between
 from nsys_diagnose.analysis.timeline.sync_sites import SCALAR_BYTES
-from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import OpKind
@@ -40,7 +39,7 @@ def _with_prompt(sequence: LaunchSequence, first: int, earliest: int) -> int:
     """The position of the prompt's upload right before a prefill, or of the prefill itself."""
     return (
         first - 1
-        if first > earliest and 0 < uploaded_bytes(sequence[first - 1 : first]) <= MAX_TOKEN_UPLOAD_BYTES
+        if first > earliest and 0 < sequence[first - 1 : first].uploaded_bytes <= MAX_TOKEN_UPLOAD_BYTES
         else first
     )
 
@@ -63,31 +62,35 @@ def _prefills(sequence: LaunchSequence, repeat: Repeat, earliest: int) -> Spans:
     return Spans.of(*np.array(spans, dtype=np.int64).reshape(-1, 2).T)
 
 
+def _marked_prefills(sequence: LaunchSequence, repeat: Repeat, ranges: pl.DataFrame, earliest: int) -> Spans:
+    """The ranges called prefill that this repeat's steps follow."""
+    marked = sequence.launched_in(catalogue.named(ranges, "label", catalogue.PREFILL_RANGE))
+    return marked[marked.touches(Spans.union(repeat.firsts - FEW, repeat.ends))].clip(Span(earliest, len(sequence)))
+
+
 def find_tokens(sequence: LaunchSequence, repeat: Repeat, ranges: pl.DataFrame, earliest: int) -> Tokens | None:
     """None unless the trace shows that the steps are tokens: any inference loop looks much the same.
 
     `earliest` is the first position at which a prefill may lie.
     """
     step = sequence[repeat.typical]
-    if not step.count(Role.MATRIX | Role.GRAPH | Role.DECODING) or step.count(Role.CONVOLUTION | Role.OPTIMIZER):
+    if step.count(Role.CONVOLUTION | Role.OPTIMIZER | Role.BACKWARD) and not step.count(Role.DECODING):
         return None
-    marked = sequence.launched_in(catalogue.named(ranges, "label", catalogue.PREFILL_RANGE))
-    marked = marked[marked.touches(Spans.union(repeat.firsts - FEW, repeat.ends))].clip(Span(earliest, len(sequence)))
+    if not step.count(Role.MATRIX | Role.GRAPH | Role.DECODING):
+        return None
+    marked = _marked_prefills(sequence, repeat, ranges, earliest)
     decoding = sequence.launched_in(catalogue.named(ranges, "label", catalogue.DECODE_RANGE))
-    if 2 * (decoding & repeat.spans).total_ns >= repeat.covered:
+    if len(marked) or 2 * (decoding & repeat.spans).total_ns >= repeat.covered:
         return Tokens("nvtx", marked if len(marked) else _prefills(sequence, repeat, earliest))
-    if uploaded_bytes(step) > MAX_TOKEN_UPLOAD_BYTES:
+    reads_back = bool((step.kinds == OpKind.D2H).any())
+    if step.uploaded_bytes > MAX_TOKEN_UPLOAD_BYTES or not (reads_back or step.count(Role.GRAPH | Role.DECODING)):
         return None
-    prefills = marked if len(marked) else _prefills(sequence, repeat, earliest)
+    prefills = _prefills(sequence, repeat, earliest)
     if len(prefills) * MIN_REPEATS > len(repeat.firsts):
         return None  # inputs of many sizes, not requests
-    if len(marked) or step.count(Role.DECODING):
-        return Tokens("nvtx" if len(marked) else "kernels", prefills)
-    reads_back = (column(step.launches, "kind") == OpKind.D2H).any()
-    large_model = uploaded_bytes(sequence[: repeat.firsts[0]]) >= MIN_WEIGHT_BYTES
-    scalar_input = step.launches.filter(pl.col("size_bytes") <= SCALAR_BYTES, kind=int(OpKind.H2D)).height > 0
-    if (len(prefills) > 1 and (reads_back or step.count(Role.GRAPH))) or (
-        reads_back and large_model and (scalar_input or len(prefills))
-    ):
-        return Tokens("pattern", prefills)
-    return None
+    if step.count(Role.DECODING):
+        return Tokens("kernels", prefills)
+    large_model = sequence[: repeat.firsts[0]].uploaded_bytes >= MIN_WEIGHT_BYTES
+    scalar_input = bool(((step.kinds == OpKind.H2D) & (step.size_bytes <= SCALAR_BYTES)).any())
+    one_request = reads_back and large_model and (scalar_input or len(prefills) == 1)
+    return Tokens("pattern", prefills) if len(prefills) > 1 or one_request else None

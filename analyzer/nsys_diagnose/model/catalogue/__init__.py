@@ -4,6 +4,7 @@ from nsys_diagnose.model.catalogue.frameworks import FRAMEWORK_NAMES
 from nsys_diagnose.model.catalogue.kernels import (
     ALL_REDUCE_KERNEL,
     AUTOTUNE_KERNEL,
+    BACKWARD_KERNEL,
     DECODING_KERNEL,
     INITIALIZER_KERNEL,
     OPTIMIZER,
@@ -36,6 +37,7 @@ from nsys_diagnose.model.catalogue.ranges import (
 __all__ = [
     "ALL_REDUCE_KERNEL",
     "AUTOTUNE_KERNEL",
+    "BACKWARD_KERNEL",
     "COLLECTIVE_RANGE",
     "DECODE_RANGE",
     "DECODING_KERNEL",

@@ -27,6 +27,7 @@ DECODING_KERNEL = NamePattern(
     r"paged attention|decode (with|attention|attn)|flash (decoding|fwd split kv)|masked multihead attention|xqa"
     r"|mul mat vec|top [kp] sampling|sampling from prob|selective (scan|state) update"
 )
+BACKWARD_KERNEL = NamePattern(r"backward|bwd|[dw]?grad")
 OPTIMIZER = NamePattern(r"multi tensor apply|(fused)?(adamw?|sgd|lamb)|adagrad|adadelta|rms prop|^optim(i[sz]er?)?")
 
 

@@ -1,0 +1,174 @@
+"""Say what each part of a sequence of launches is: set-up, warm-up, a loop, a single pass, a pause or teardown."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from nsys_diagnose.analysis.structure.loops import MIN_SHARE, PAUSE_STEPS, Loop
+from nsys_diagnose.analysis.structure.repeats import FEW, MIN_REPEATS, MIN_SIMILARITY
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, sums_between
+from nsys_diagnose.core.arrays import Ints, run_starts
+from nsys_diagnose.core.intervals import Span, Spans
+
+
+class Kind(StrEnum):
+    SETUP = "setup"
+    WARMUP = "warmup"
+    LOOP = "loop"
+    PASS = "pass"
+    PAUSE = "pause"
+    TEARDOWN = "teardown"
+
+
+class Piece(NamedTuple):
+    """A segment, by its positions in the sequence."""
+
+    kind: Kind
+    first: int
+    end: int
+    loop: Loop | None = None
+
+
+def _tuning_end(part: LaunchSequence) -> int:
+    """Where an autotuner's trials end, or 0. It runs many different kernels, each a few times and then a sync."""
+    named_end = int(np.flatnonzero(part.are(Role.AUTOTUNER)).max(initial=-1)) + 1
+    work = np.flatnonzero(part.are(Role.SUBSTANTIAL))
+    firsts = np.flatnonzero(run_starts(part.shapes[work]))
+    counts = np.diff(firsts, append=len(work))
+    lasts, nexts = work[firsts + counts - 1], np.append(work[firsts[1:]], len(part) - 1)[: len(firsts)]
+    trials = lasts[(counts > 1) & (counts <= FEW) & (sums_between(part.after_sync, lasts + 1, nexts + 1) > 0)]
+    # A loop's kernels come back; a trial's are timed once and for all.
+    _, kinds, uses = np.unique(part.shapes[trials], return_inverse=True, return_counts=True)
+    trials = trials[uses[kinds] == 1]
+    return max(int(trials[-1]) + 1, named_end) if len(trials) >= FEW else named_end
+
+
+def _is_model(launches: LaunchSequence) -> bool:
+    return launches.count(Role.MATRIX) >= MIN_REPEATS
+
+
+class Labeller:
+    """`warm_up` has the positions that the program calls warm-up. With `marked`, the user has chosen the loops."""
+
+    def __init__(self, sequence: LaunchSequence, loops: list[Loop], warm_up: Spans, marked: bool) -> None:
+        self._sequence, self._warm_up = sequence, warm_up
+        self._busy_before_ns = np.append(0, np.cumsum(sequence.time_ns))
+        self._work = np.flatnonzero(sequence.are(Role.SUBSTANTIAL))
+        self._loops = loops if marked else self._workload_loops(loops)
+
+    def busy_ns(self, first: int, end: int) -> int:
+        return int(self._busy_before_ns[end] - self._busy_before_ns[first])
+
+    def _work_in(self, first: int, end: int) -> Ints:
+        return self._work[np.searchsorted(self._work, first) : np.searchsorted(self._work, end)]
+
+    def _workload_loops(self, loops: list[Loop]) -> list[Loop]:
+        """Set-up has loops of its own: it fills one tensor after another, and tries one kernel after another."""
+        long = [loop for loop in loops if len(loop.firsts) > FEW and len(self._work_in(loop.first, loop.end))]
+        long = [loop for loop in long if not self._sequence[loop.firsts[-2] : loop.ends[-2]].count(Role.AUTOTUNER)]
+        main = max(long, key=lambda loop: self.busy_ns(loop.first, loop.end), default=None)
+        tuned = _tuning_end(self._sequence[: main.first + 1] if main else self._sequence)
+        if len(self._work_in(tuned, len(self._sequence))):
+            loops = [loop for loop in loops if loop.firsts[-1] >= tuned]
+        if len(self._work):
+            begins = min(
+                (loop.first for loop in loops if len(self._work_in(loop.first, loop.end))), default=self._work[-1]
+            )
+            loops = [loop for loop in loops if loop.first >= begins or loop.label]
+        busy_ns = [self.busy_ns(loop.first, loop.end) for loop in loops]
+        most_ns = max(busy_ns, default=0)
+
+        def notable(loop: Loop, loop_ns: int) -> bool:
+            """Beside the main loop, a few iterations can be chance, and a trifling loop may be a detail of a pass."""
+            stands_alone = loop.first == 0 or self._sequence.after_sync[loop.first]
+            least = MIN_REPEATS + 1 if len(self._work_in(loop.first, loop.end)) else FEW
+            return len(loop.firsts) > least and (stands_alone or loop_ns >= MIN_SHARE * most_ns)
+
+        return [
+            loop for loop, loop_ns in zip(loops, busy_ns, strict=True) if loop_ns == most_ns or notable(loop, loop_ns)
+        ]
+
+    def _set_up_end(self, first: int, end: int) -> int:
+        """Where the work among these launches begins: at the last handover before its first real kernel."""
+        start = first + _tuning_end(self._sequence[first : end + 1])
+        if not len(work := self._work_in(start, end)):
+            return end
+        lead_in = self._sequence[start : work[0] + 1]
+        return start + int(
+            np.flatnonzero(lead_in.after_sync | np.append(False, ~lead_in.are(Role.KERNEL)[:-1])).max(initial=0)
+        )
+
+    def _teardown_start(self, first: int, end: int) -> int:
+        """After a model's pass, the first launch that follows a sync."""
+        part = self._sequence[first:end]
+        done = int(np.flatnonzero(part.are(Role.MATRIX)).max(initial=0)) + 1
+        return first + done + int(np.argmax(np.append(part.after_sync[done:], True))) if _is_model(part) else end
+
+    def _sets_up(self, first: int, end: int) -> bool:
+        """Whether the launches before a pass are more than its inputs. A lone kernel's uploads are its workload."""
+        return end - first > FEW or (end - first >= MIN_REPEATS and _is_model(self._sequence[end:]))
+
+    def _pass(self, first: int, start: int, end: int, last: bool) -> Iterator[Piece]:
+        done = self._teardown_start(start, end) if last else end
+        yield from (Piece(Kind.SETUP, first, start), Piece(Kind.PASS, start, done), Piece(Kind.TEARDOWN, done, end))
+
+    def _is_cold_step(self, work: Ints, loop: Loop, symbols: Ints) -> bool:
+        """Whether the launches at `work` include the loop's kernels, among others that libraries try out."""
+        step = slice(loop.firsts[-2], loop.ends[-2])
+        wanted = np.unique(symbols[step][self._sequence[step].are(Role.SUBSTANTIAL)])
+        return bool(np.isin(wanted, symbols[work]).sum() >= MIN_SIMILARITY * max(len(wanted), 1))
+
+    def _between(self, first: int, end: int, before: Loop | None, after: Loop | None) -> Iterator[Piece]:
+        """The launches that lie between two loops, or before the first, or after the last."""
+        sequence, neighbour, warm = self._sequence, after or before, self._warm_up.clip(Span(first, end)).hull
+        if len(self._work_in(*warm)) and (after or len(self._work_in(warm.end_ns, end))):
+            yield from (Piece(Kind.SETUP, first, warm.start_ns), Piece(Kind.WARMUP, *warm))
+            first = warm.end_ns
+        start = self._set_up_end(first, end)
+        if neighbour is None:
+            start = start if start < end and self._sets_up(first, start) else first
+            yield from self._pass(first, start, end, last=True)
+            return
+        start = first if before and start < end and start - first <= FEW else start
+        work = self._work_in(start, end)
+        # After another loop, names alone are no evidence: it may be the same model at another size.
+        if after and self._is_cold_step(work, after, sequence.shapes if before else sequence.names):
+            yield from (Piece(Kind.SETUP, first, start), Piece(Kind.WARMUP, start, end))
+        elif _is_model(sequence[start:end]) or self._time_of_ns(work) >= self.busy_ns(neighbour.first, neighbour.end):
+            yield from self._pass(first, start, end, last=after is None)
+        elif after is None:
+            yield Piece(Kind.TEARDOWN, first, end)
+        else:
+            yield Piece(Kind.PAUSE if before and self._mostly_idle(first, end, before) else Kind.SETUP, first, end)
+
+    def _time_of_ns(self, positions: Ints) -> int:
+        return int((self._sequence.end_ns[positions] - self._sequence.start_ns[positions]).sum())
+
+    def _mostly_idle(self, first: int, end: int, before: Loop) -> bool:
+        idle_ns = self._sequence.start_ns[end] - self._sequence.end_ns[first - 1]
+        return bool(idle_ns >= PAUSE_STEPS * max(self.busy_ns(first, end), before.step_ns))
+
+    def _of_loop(self, loop: Loop) -> Iterator[Piece]:
+        if loop is not self._loops[-1] and self._warm_up.contains(loop.firsts[-2:]).all():
+            yield Piece(Kind.WARMUP, loop.first, loop.end)
+            return
+        steady = int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first
+        yield from (Piece(Kind.WARMUP, loop.first, steady), Piece(Kind.LOOP, steady, loop.end, loop))
+
+    def pieces(self) -> list[Piece]:
+        """In order. Together they hold every launch."""
+        pieces: list[Piece] = []
+        for before, after in pairwise([None, *self._loops, None]):
+            pieces += self._between(
+                before.end if before else 0, after.first if after else len(self._sequence), before, after
+            )
+            pieces += self._of_loop(after) if after else ()
+        merged: list[Piece] = []
+        for piece in (piece for piece in pieces if piece.end > piece.first):
+            if merged and merged[-1].kind == piece.kind != Kind.LOOP:
+                piece = piece._replace(first=merged.pop().first)
+            merged.append(piece)
+        return merged
