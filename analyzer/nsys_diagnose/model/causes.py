@@ -73,6 +73,9 @@ class Reason(Enum):
     PAGE_FAULT = Cause.UNIFIED_MEMORY, Queue.STALLED, "the driver was serving page faults"
 
     PROFILER = Cause.PROFILER, Queue.EMPTY, "the profiler recorded its own overhead on the launching thread"
+    COLLECTING = Cause.HOST_CODE, Queue.EMPTY, "Python was collecting garbage"
+    GIL_WAIT = Cause.HOST_CODE, Queue.EMPTY, "the launching thread waited for the GIL, which another thread held"
+    PREEMPTED = Cause.HOST_CODE, Queue.EMPTY, "the launching thread was ready to run, and had no CPU"
     REQUEST_WAIT = Cause.WAITING_FOR_REQUESTS, Queue.EMPTY, "the launching thread was waiting for a request to arrive"
     LOADER_NAMED = Cause.DATA_STALL, Queue.EMPTY, "the launching thread was in an NVTX range that names data loading"
     HOST_COLLECTIVE = (
@@ -86,6 +89,8 @@ class Reason(Enum):
     D2H_STAGING = Cause.D2H_TRANSFER, Queue.EMPTY, "the host was inside the download call"
     SYNC_RETURN = Cause.SYNC, Queue.EMPTY, "the GPU had finished and the blocking call had not yet returned"
     AFTER_SYNC = Cause.SYNC, Queue.EMPTY, "a blocking call had drained the queue that would have hidden this host time"
+    COMPILING = Cause.INITIALIZATION, Queue.EMPTY, "a long silence ended in the load of newly compiled code"
+    LOADER_THREAD = Cause.DATA_STALL, Queue.EMPTY, "the launching thread went on only when a loader's thread was done"
     LOADER_PATTERN = Cause.DATA_STALL, Queue.EMPTY, "host time ended in the upload of a batch"
     HOST_WORK = Cause.HOST_CODE, Queue.EMPTY, "the launching thread issued no GPU work for a long stretch"
     HOST_PAGING = Cause.HOST_CODE, Queue.EMPTY, "nothing more was launched, and the host was reading managed memory"

@@ -47,6 +47,25 @@ class KernelSaving(NamedTuple):
     share: float
 
 
+class HostTime(StrEnum):
+    """The targets of the `host` fixes that findings advise."""
+
+    WORK = "work"
+    OVERLAPPED_WORK = "overlapped_work"
+    COLLECTING = "collecting"
+    GIL_WAIT = "gil_wait"
+    PREEMPTED = "preempted"
+    BLOCKING_LAUNCHES = "blocking_launches"
+
+
+class Floor(NamedTuple):
+    """The least time that a fix can leave, as a share of the time now, in each of the replay's scenarios."""
+
+    cautious: float
+    expected: float
+    hopeful: float
+
+
 @dataclass(frozen=True)
 class Fix:
     kind: FixKind
@@ -56,6 +75,8 @@ class Fix:
     """How many times faster. Infinite where the time goes away altogether."""
     savings: tuple[KernelSaving, ...] = ()
     """For a kernel finding, in place of `target` and `factor`."""
+    floor: Floor | None = None
+    """For `data`, where something that the trace shows limits the loader."""
 
     def __str__(self) -> str:
         target = f":{self.target}" if self.target else ""

@@ -47,6 +47,9 @@ SCHEMAS: dict[str, Schema] = {
     "mpi_calls": _HOST_EVENT,
     # The profiler's records of overhead. With `setup`, it is the program's own loading or JIT compilation.
     "overhead": {**_HOST_EVENT, "setup": pl.Boolean},
+    # A thread's turns on a CPU. `runnable` says whether it could have gone on at the end, and is null if not known.
+    "turns": {**_TIMES, "thread": pl.Int64, "cpu": pl.Int32, "runnable": pl.Boolean},
+    "interpreter": {**_TIMES, "thread": pl.Int64, "state": pl.UInt8},  # an InterpreterState
 }
 
 

@@ -90,6 +90,14 @@ class OsKind(IntEnum):
     WRITE = 3
 
 
+class InterpreterState(IntEnum):
+    """Of a Python thread."""
+
+    WAITS_FOR_GIL = 0
+    HOLDS_GIL = 1
+    COLLECTS = 2
+
+
 @dataclass(frozen=True)
 class Gpu:
     """One physical GPU. Any property can be missing from an export."""
@@ -150,6 +158,8 @@ class HostEvents:
     os_calls: pl.DataFrame
     mpi_calls: pl.DataFrame
     overhead: pl.DataFrame
+    turns: pl.DataFrame
+    interpreter: pl.DataFrame
     stacks: Stacks
 
     def __post_init__(self) -> None:

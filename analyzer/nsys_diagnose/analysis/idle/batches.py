@@ -1,11 +1,14 @@
 """Recognise the upload of an input batch from the shape of the work around it, with no annotation."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, in_launch_order
-from nsys_diagnose.core.arrays import among, column
+from nsys_diagnose.core.arrays import among, categories, column
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 
 MIN_BATCHES = 3  # any program may compute and upload twice
@@ -16,6 +19,20 @@ MAX_SIZE_SPREAD = 4  # padded sequences vary in size from batch to batch, but by
 MIN_UPLOAD_SHARE = 0.5  # batches carry most of what is uploaded while they recur; offloaded weights have rivals
 MAX_DOWNLOAD_RATIO = 0.5  # a model consumes its batch; data that comes back is the host's working set
 MIN_REGULAR_SHARE = 0.5  # at least this share of batches is followed by the same amount of work
+
+_TRAINING_KERNEL = catalogue.OPTIMIZER | catalogue.NamePattern(r"backward|bwd|[dw]grad")
+
+
+class Batches(NamedTuple):
+    """One process's recurring uploads."""
+
+    waits: Spans
+    """From the last kernel launch before each to its last upload call."""
+    size_bytes: float
+    """The median."""
+    feeds_back: bool
+    """Whether a download lies between most of them."""
+    trains: bool
 
 
 def _bursts(ops: pl.DataFrame) -> pl.DataFrame:
@@ -61,8 +78,8 @@ def _batches(bursts: pl.DataFrame) -> pl.DataFrame:
     return alike.filter(recurs.over("opening"))
 
 
-def batch_waits(ops: pl.DataFrame, calls: pl.DataFrame) -> dict[int, Spans]:
-    """By process, the time from the last kernel launch before each batch to the batch's last upload call."""
+def find_batches(ops: pl.DataFrame, calls: pl.DataFrame) -> dict[int, Batches]:
+    """By process."""
     uploads = ops.filter(pl.col("kind") == OpKind.H2D, pl.col("size_bytes") >= MIN_BATCH_BYTES)
     waits = {}
     for pid, upload_count in uploads["pid"].value_counts().iter_rows():
@@ -72,7 +89,14 @@ def batch_waits(ops: pl.DataFrame, calls: pl.DataFrame) -> dict[int, Spans]:
         if process_ops.is_empty():
             continue
         batches = _batches(_bursts(process_ops)).filter(pl.col("after_call") != NO_CALL)
+        if batches.is_empty():
+            continue
         start_ns = column(calls, "end_ns")[column(batches, "after_call")]
         end_ns = column(calls, "start_ns")[column(batches, "call")]
-        waits[pid] = Spans.union(start_ns, np.maximum(start_ns, end_ns))
+        waits[pid] = Batches(
+            Spans.union(start_ns, np.maximum(start_ns, end_ns)),
+            float(np.median(column(batches, "size_bytes"))),
+            bool(np.median(column(batches, "downloaded"))),
+            any(map(_TRAINING_KERNEL.search, categories(ops["name"]))),
+        )
     return waits

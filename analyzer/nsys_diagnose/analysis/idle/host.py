@@ -6,20 +6,29 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.batches import batch_waits
+from nsys_diagnose.analysis.idle.batches import find_batches
+from nsys_diagnose.analysis.idle.interpreter import collection_pauses, collections, gil_waits
+from nsys_diagnose.analysis.idle.loader_evidence import is_loader
+from nsys_diagnose.analysis.idle.scheduling import Scheduling
+from nsys_diagnose.analysis.idle.silences import (
+    DOUBTFUL_GAP_NS,
+    compilations,
+    dispatch_line_ns,
+    longer_than,
+    waits_for_loader_threads,
+)
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, has_operation
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.core.units import MS, US
+from nsys_diagnose.core.units import MS
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.matching import UserPatterns
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind
 
-MAX_DISPATCH_NS = 500 * US  # eager PyTorch needs up to about this between two launches; longer is other work
 MAX_HANDOVER_NS = 2 * MS  # PyTorch takes about 1 ms to wake its backward thread, and as long to come back
 SIZEABLE_COPY_BYTES = 64 * 1024  # below this, a copy call's time is fixed cost rather than moving bytes
 SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
@@ -56,21 +65,68 @@ class HostActivity:
         kind, launched = column(calls, "kind"), has_operation(calls, ops)
         self._silence: dict[int, Spans] = {}
         self._not_launching: dict[int, Spans] = {}
-        launch_times_ns = {}
+        self.line_ns: dict[int, int] = {}
+        """By thread, the gap between two calls beyond which it is no longer dispatching."""
+        self.doubtful: dict[int, Spans] = {}
+        """By thread, the gaps that are so near that line that they could be dispatch or other work."""
+        launchers, launch_times_ns = list(timeline.threads.group_leaders), {}
         pacing = launched | among(kind, _PACING_KINDS)
         with parallel.threads() as pool:
-            batches = pool.submit(batch_waits, ops, calls)
+            batches = pool.submit(find_batches, ops, calls)
             for thread, rows in groups(column(calls, "thread")):
-                self._silence[thread] = self._long_gaps(rows[pacing[rows]])
-                self._not_launching[thread] = self._long_gaps(rows[launched[rows]])
+                gaps = self._gaps(rows[pacing[rows]])
+                line_ns = self.line_ns[thread] = dispatch_line_ns(gaps)
+                gaps = longer_than(gaps, DOUBTFUL_GAP_NS[0])
+                self._silence[thread] = longer_than(gaps, line_ns)
+                self.doubtful[thread] = gaps[gaps.end_ns - DOUBTFUL_GAP_NS[1] <= gaps.start_ns]
+                self._not_launching[thread] = longer_than(self._gaps(rows[launched[rows]]), line_ns)
                 launch_times_ns[thread] = self._start_ns[rows[kind[rows] == CallKind.LAUNCH]]
-            self._layers = self._build_layers(ops, launch_times_ns)
-        self.batches = batches.result()
+            self.scheduling = Scheduling(self._host, launchers)
+            layers = self._build_layers(ops, launch_times_ns)
+            self._layers = {Reason.PROFILER: layers[Reason.PROFILER], **self._held_up(timeline), **layers}
+            self._endings = self._by_ending(launchers, calls[np.flatnonzero(kind == CallKind.INITIALIZE)])
+        self.batches = {
+            pid: uploads.waits
+            for pid, uploads in batches.result().items()
+            if is_loader(uploads, pid, launchers, self._host.os_calls, self._request_waits(pid, launchers))
+        }
         """By process, the host time that leads up to each batch's upload."""
 
-    def _long_gaps(self, rows: Ints) -> Spans:
-        gaps = Spans.union(self._start_ns[rows], self._end_ns[rows]).complement()
-        return gaps[gaps.end_ns - MAX_DISPATCH_NS > gaps.start_ns]
+    def _gaps(self, rows: Ints) -> Spans:
+        return Spans.union(self._start_ns[rows], self._end_ns[rows]).complement()
+
+    def _request_waits(self, pid: int, launchers: list[int]) -> Spans:
+        layers = (self._layers[Reason.REQUEST_WAIT], self._listening)
+        return Spans.merge(
+            layer[thread] for layer in layers for thread in launchers if thread // THREADS_PER_PID == pid
+        )
+
+    def _held_up(self, timeline: Timeline) -> dict[Reason, defaultdict[int, Spans]]:
+        """Where a thread could not get on, whatever it was in the middle of."""
+        collected, host = collections(self._host), self._host
+        pauses, waits = defaultdict[int, Spans](Spans.of), defaultdict[int, Spans](Spans.of)
+        for thread in timeline.threads.group_leaders if collected.height or host.interpreter.height else ():
+            pauses[thread] = collection_pauses(collected, thread, self._silence[thread])
+            waits[thread] = gil_waits(host, thread, timeline.threads.group_of(thread))
+        preempted = defaultdict(Spans.of, self.scheduling.preempted)
+        return {Reason.COLLECTING: pauses, Reason.GIL_WAIT: waits, Reason.PREEMPTED: preempted}
+
+    def _by_ending(self, launchers: list[int], setup_calls: pl.DataFrame) -> dict[Reason, defaultdict[int, Spans]]:
+        """The silences that are explained by what ends them."""
+        loads, loading = catalogue.named(setup_calls, "name", catalogue.LOAD_CALL), self._layers[Reason.LOADER_NAMED]
+        compiling, waiting = defaultdict[int, Spans](Spans.of), defaultdict[int, Spans](Spans.of)
+        for thread in launchers:
+            silence, pid = self._silence[thread], thread // THREADS_PER_PID
+            if loads.height:
+                os_calls = self._host.os_calls.filter(thread=thread)
+                compiling[thread] = compilations(silence, loads.filter(thread=thread), os_calls)
+            others = [spans for other, spans in loading.items() if other != thread and other // THREADS_PER_PID == pid]
+            waiting[thread] = waits_for_loader_threads(silence, others)
+        return {Reason.COMPILING: compiling, Reason.LOADER_THREAD: waiting}
+
+    def waits_for_loader(self, thread: int) -> Spans:
+        """Where `thread` waits for a loader that runs on other threads of its process."""
+        return self._endings[Reason.LOADER_THREAD][thread]
 
     def _ranges(self, pattern: catalogue.NamePattern, launch_times_ns: dict[int, Ints]) -> pl.DataFrame:
         """Ranges whose name matches, less those that only wrap the workload (`run_dataloader_benchmark`)."""
@@ -153,7 +209,7 @@ class HostActivity:
     def loading_time(self, thread: int) -> Spans:
         """Where `thread` is known or inferred to be getting a batch."""
         inferred = self._silence[thread] & self.batches.get(thread // THREADS_PER_PID, Spans.of())
-        return Spans.merge([self._layers[Reason.LOADER_NAMED][thread], inferred])
+        return Spans.merge([self._layers[Reason.LOADER_NAMED][thread], self.waits_for_loader(thread), inferred])
 
     def explain(self, intervals: Spans, thread: int, previous: int, same_stream: bool) -> dict[Reason, Spans]:
         """Divide `intervals` of `thread`'s time among reasons. Pieces keep their interval's tag.
@@ -169,7 +225,7 @@ class HostActivity:
         silence = self._silence[thread]
         if previous != NO_THREAD:
             silence = silence & self._not_launching[previous]
-            silence = silence[silence.end_ns - (MAX_HANDOVER_NS if same_stream else MAX_DISPATCH_NS) > silence.start_ns]
+            silence = longer_than(silence, MAX_HANDOVER_NS if same_stream else self.line_ns[thread])
 
         # Nearly all gaps of a large trace are plain dispatch: set them aside before dividing the rest.
         notable = intervals.touches(Spans.merge([silence, *(spans for _, spans in layers)]))
@@ -183,6 +239,9 @@ class HostActivity:
         if len(listening := self._listening[thread]):
             by_reason[Reason.REQUEST_WAIT].append(quiet & listening)
             quiet -= listening
+        for reason, by_thread in self._endings.items():
+            by_reason[reason].append(quiet & by_thread[thread])
+            quiet -= by_thread[thread]
         loading = quiet & self.batches.get(thread // THREADS_PER_PID, Spans.of())
         if len(loading):
             loading = loading - self._not_loading[thread] - self.os_time(thread, OsKind.WRITE)

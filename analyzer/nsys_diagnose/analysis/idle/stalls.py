@@ -21,6 +21,9 @@ def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls
     host = timeline.host
     if not len(stalls):
         return {}
+    if len(behind := stalls & activity.waits_for_loader(thread)):
+        kinds = split_stalls(timeline, activity, thread, stalls - behind)
+        return kinds | {WORKERS: Spans.merge([behind, kinds.get(WORKERS, Spans.of())])}
     if not host.os_calls.is_empty():
         waiting, reading = activity.os_time(thread, OsKind.WAIT), activity.os_time(thread, OsKind.READ)
         return {WORKERS: stalls & waiting, FETCH: (stalls - waiting) & reading, PREP: stalls - waiting - reading}
@@ -28,6 +31,8 @@ def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls
     rest = stalls - workers
     times_ns = column(timeline.cpu_samples.filter(pl.col("thread") == thread), "start_ns")
     if len(times_ns) < MIN_SAMPLES:
+        if len(running := activity.scheduling.running(thread)):
+            return {WORKERS: stalls & workers, PREP: rest & running, OFF_CPU: rest - running}
         return {WORKERS: stalls & workers, UNKNOWN: rest}
     samples = np.searchsorted(times_ns, rest.end_ns) - np.searchsorted(times_ns, rest.start_ns)
     on_cpu = samples * np.median(np.diff(times_ns)) >= ON_CPU_SHARE * rest.length_ns

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.compute.transfers import pinned_rate
+from nsys_diagnose.analysis.replay import host_changes
 from nsys_diagnose.analysis.replay.edges import PARTS, START_DELAY, EdgeKind
 from nsys_diagnose.analysis.replay.graph import Graph
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -15,7 +16,7 @@ from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind, KernelSaving, parse_sync_selector
+from nsys_diagnose.model.fixes import Fix, FixKind, HostTime, KernelSaving, parse_sync_selector
 from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 
 COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte
@@ -99,6 +100,12 @@ class Costs:
     parts: dict[str, Floats]
     enabled: Flags
     hidden_host_ns: float = 0.0
+    hidden_host_cause: Cause = Cause.COMMUNICATION
+
+    def needs(self, time_ns: float, cause: Cause) -> None:
+        """Host work that no longer holds up a launch still takes this long, somewhere."""
+        if time_ns > self.hidden_host_ns:
+            self.hidden_host_ns, self.hidden_host_cause = time_ns, cause
 
     def weights_ns(self, graph: Graph) -> Floats:
         work_ns = np.append(self.run_ns * self.exposed, 0.0)[column(graph.edges, "op")]  # NO_OP takes the 0
@@ -118,6 +125,7 @@ class FixApplier:
         call = column(graph.edges, "call")[self._waits]
         self.sites = sync_sites(timeline, call).with_columns(
             frees=column(timeline.host.calls, "kind")[call] == CallKind.FREE,
+            launches=column(timeline.host.calls, "kind")[call] == CallKind.LAUNCH,
             feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self._waits]],
         )
         """One row for each WAIT edge."""
@@ -176,7 +184,7 @@ class FixApplier:
     def syncs(self, text: str) -> pl.Expr:
         """The waits at the site that `text` selects or, with none, all but those whose data the host plainly needs."""
         if not text:
-            return ~pl.col("frees") & ~pl.col("feeds_peers") & ~pl.col("bulk_download")
+            return ~pl.col("frees") & ~pl.col("feeds_peers") & ~pl.col("bulk_download") & ~pl.col("launches")
         return ~pl.col("frees") & at_site(parse_sync_selector(text))
 
     def _of(self, target: str) -> Flags:
@@ -194,8 +202,14 @@ class FixApplier:
                 costs.run_ns[self._of(fix.kind)] *= left
                 if fix.kind in _HOST_TIME:
                     costs.parts[_HOST_TIME[fix.kind]] *= left
+            case FixKind.HOST if fix.target:
+                self._change_host_time(costs, HostTime(fix.target), left, scenario)
             case FixKind.DATA | FixKind.HOST | FixKind.INIT:
                 costs.parts[_HOST_TIME[fix.kind]] *= left
+                if fix.floor:
+                    share = fix.floor[1 - scenario.pessimistic + scenario.optimistic]
+                    sample_ns = min(span.length_ns for span in self._graph.sample.spans.values())
+                    costs.needs(share * sample_ns, _HOST_TIME[fix.kind])
                 if fix.kind == FixKind.HOST and math.isfinite(fix.factor):  # a faster CPU dispatches faster too
                     costs.parts[Cause.LAUNCH_OVERHEAD] *= left
             case FixKind.ALLOC:
@@ -211,6 +225,15 @@ class FixApplier:
             case FixKind.OVERLAP:
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
+
+    def _change_host_time(self, costs: Costs, kind: HostTime, left: float, scenario: Scenario) -> None:
+        edges = self._graph.edges
+        if kind == HostTime.BLOCKING_LAUNCHES:
+            self._unblock(costs, pl.col("launches"))
+        elif kind == HostTime.OVERLAPPED_WORK:
+            costs.needs(host_changes.overlap(costs.parts, edges, left, scenario.pessimistic), Cause.HOST_CODE)
+        else:
+            host_changes.shorten(costs.parts, edges, kind, left)
 
     def _capture(self, costs: Costs, scenario: Scenario) -> None:
         edges = self._graph.edges
@@ -240,7 +263,7 @@ class FixApplier:
         costs.exposed[self._of(target)] = exposed
         if target == "comm":
             host_ns = costs.parts[Cause.COMMUNICATION].sum() / len(self._graph.sample.spans)
-            costs.hidden_host_ns = max(costs.hidden_host_ns, float(host_ns))
+            costs.needs(float(host_ns), Cause.COMMUNICATION)
             costs.parts[Cause.COMMUNICATION] *= exposed
             return
         # Only pinned memory can be copied beside compute.

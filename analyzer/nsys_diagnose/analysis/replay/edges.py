@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.timeline.waits import NO_OP
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import HostTime
 from nsys_diagnose.model.trace import OpKind
 
 ORIGIN = 0
@@ -36,6 +37,12 @@ RECORDED = "recorded"  # a time since the origin, or a delay that no fix changes
 # A weight is the duration of `op`, if there is one, plus these parts, which fixes scale one by one.
 # DEVICE_WAIT is the delay that no dependency explains, which is carried over from the trace.
 PARTS: tuple[str, ...] = (START_DELAY, RECORDED, *(cause.value for cause in Cause if cause != Cause.COMPUTE))
+# The host code in which a thread was held up. Each has a column, which says how much of that part it is.
+HELD_UP = {
+    HostTime.COLLECTING: Reason.COLLECTING,
+    HostTime.GIL_WAIT: Reason.GIL_WAIT,
+    HostTime.PREEMPTED: Reason.PREEMPTED,
+}
 
 _DEFAULTS: dict[str, Any] = {
     "op": NO_OP,
@@ -43,6 +50,8 @@ _DEFAULTS: dict[str, Any] = {
     "capturable": False,  # between two kernel launches, so that a CUDA graph could absorb it
     "waiting": 0.0,  # the part of the data stall spent waiting for a batch that has an ARRIVAL edge
     "sure": True,  # false where the trace only suggests that the loader sets the pace
+    "chain": -1,  # along a stream group's events, its first thread
+    **dict.fromkeys(map(str, HELD_UP), 0.0),
     **dict.fromkeys(PARTS, 0.0),
 }
 

@@ -155,7 +155,7 @@ class Replay:
         path_ns = self._critical_path(costs, times_ns)
         if self._applier.floor_ns(costs, part.gpu) >= self._elapsed_ns(part, costs, times_ns):
             hidden = self._causes_of_ops(np.where(costs.exposed < 1, costs.run_ns, 0))
-            return max(hidden, key=lambda cause: hidden[cause]) if any(hidden.values()) else Cause.COMMUNICATION
+            return max(hidden, key=lambda cause: hidden[cause]) if any(hidden.values()) else costs.hidden_host_cause
         return max(Cause, key=lambda cause: path_ns[cause])
 
     def _causes_of_ops(self, time_ns: Floats) -> Counter[Cause]:

@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.host import MAX_DISPATCH_NS, HostActivity
+from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import Ledger
+from nsys_diagnose.analysis.idle.silences import MAX_DISPATCH_NS
 from nsys_diagnose.analysis.idle.stalls import FETCH, PREP, UNKNOWN, split_stalls
-from nsys_diagnose.analysis.replay.edges import ORIGIN, PARTS, RECORDED, EdgeKind, edges, op_node
+from nsys_diagnose.analysis.replay.edges import HELD_UP, ORIGIN, PARTS, RECORDED, EdgeKind, edges, op_node
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD
 from nsys_diagnose.core.arrays import Flags, Floats, Ints, column, groups
@@ -70,13 +71,16 @@ class ProgramOrder:
         queued = Spans.merge(ledger.pieces[Reason.QUEUED].clip(gaps.hull) for ledger in self._ledgers)
         explained = self._activity.explain_all(gaps, thread[1:][gaps.tag], previous[gaps.tag], handed_over[gaps.tag])
         for reason, spans in explained.items():
-            if reason.cause == Cause.HOST_CODE:
+            if reason == Reason.HOST_WORK:
                 # A thread that is silent while its work is stuck in the queue is most likely polling for that work.
                 polling = spans & queued
                 parts[Cause.DEVICE_WAIT] += np.bincount(polling.tag, polling.length_ns, count)
                 spans -= queued
             parts[reason.cause] += np.bincount(spans.tag, spans.length_ns, count)
             stalls += [spans] if reason.cause == Cause.DATA_STALL else []
+        for kind, reason in HELD_UP.items():
+            spans = explained.get(reason, Spans.of())
+            parts[kind] = np.bincount(spans.tag, spans.length_ns, count).astype(np.float64)
         return parts, Spans.merge(stalls)
 
     def _waits_for_workers(self, stalls: Spans, thread: Ints) -> tuple[Floats, int]:
@@ -109,6 +113,7 @@ class ProgramOrder:
                 parts,
                 capturable=launch[:-1] & launch[1:],
                 waiting=waiting_ns,
+                chain=chain["leader"][0],
                 sure=sure,
             ),
             edges(EdgeKind.ARRIVAL, ORIGIN, node[1:][arrivals], {Cause.DATA_STALL: arrival_ns}, sure=sure),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.timeline.blocking_launches import blocking_launches
 from nsys_diagnose.analysis.timeline.clocks import ClockFit, Lags, fit_clock
 from nsys_diagnose.analysis.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, has_operation, with_calls
@@ -148,4 +149,6 @@ def build_timeline(trace: Trace) -> Timeline:
         refs = stream_calls(trace.device.stream_refs, calls)
         gpus = pool.map(partial(gpu_timeline, refs), range(len(trace.gpus)))
         lost, blocking = lost_launches(calls, has_operation(calls, all_ops)), blocking_calls(all_ops, calls)
-        return Timeline(tuple(gpus), host, threads.result(), blocking, refs, lost, trace.capture.event_counts)
+        timelines = tuple(gpus)
+        blocking[blocking_launches((gpu.ops for gpu in timelines), calls)] = True
+        return Timeline(timelines, host, threads.result(), blocking, refs, lost, trace.capture.event_counts)

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.host import MAX_DISPATCH_NS
+from nsys_diagnose.analysis.idle.silences import MAX_DISPATCH_NS
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL

@@ -23,6 +23,18 @@ REQUEST_WAIT_RANGE = NamePattern(
 )
 # Servers block in these. Data loaders wait with poll, select or a semaphore.
 REQUEST_WAIT_CALL = NamePattern(r"^(epoll p?wait|accept)")
+DALI_RANGE = NamePattern(r"^dali", verbatim=_DALI)
+VIDEO_DECODER_RANGE = NamePattern(
+    r"av codec|av read frame|nv dec|cuvid|ffmpeg|decord|torch codec|video (decod(e|er|ing)|reader)"
+    r"|decod(e|ing) (one |next )?(video|frames?|packets?)"
+)
+GARBAGE_COLLECTION_RANGE = NamePattern(
+    r"^(py(thon)? )?(gc( (collect(ion)?|gen(eration)?|pause))?|garbage collect(ion|or)?)" + _COUNTER
+)
+# How code that was compiled a moment ago gets to the GPU, and how a compiler is run.
+LOAD_CALL = NamePattern(r"(module|library) load|^cu link")
+COMPILED_LOAD_CALL = NamePattern(r"module load data|^cu link")
+CHILD_PROCESS_CALL = NamePattern(r"^(v?fork|wait(pid|id)?|posix spawnp?|system|popen)" + _COUNTER)
 WORKER_WAIT_RANGE = NamePattern(r"multi processing data loader iter|iterator get next")
 COLLECTIVE_RANGE = NamePattern(
     r"^(nccl|gloo|c 10 d|nvshmem[xi]?)|i?(all reduce|all gatherv?|reduce scatter|all to all[vw]?)"

@@ -39,9 +39,10 @@ class TimeRange(NamedTuple):
     start_ns: int | None
     end_ns: int | None
 
-    def condition(self, whole_events: bool = False) -> str:
+    def condition(self, whole_events: bool = False, instants: bool = False) -> str:
         """With `whole_events`, only those that lie wholly inside: a launch is kept only with its operation."""
         first, last = ('"start"', '"end"') if whole_events else ('"end"', '"start"')
+        first = last if instants else first  # they have no end
         low = [] if self.start_ns is None else [f"{first} >= {max(self.start_ns - MARGIN_NS, -(2**62))}"]
         high = [] if self.end_ns is None else [f"{last} <= {min(self.end_ns + MARGIN_NS, 2**62)}"]
         return " AND ".join([*low, *high]) or "1 = 1"

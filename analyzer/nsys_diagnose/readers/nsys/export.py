@@ -132,6 +132,9 @@ class Export:
         """For strings that are parsed, never shown."""
         return dict(self._used(ids).iter_rows())
 
+    def ids_matching(self, pattern: str) -> list[int]:
+        return self._strings.filter(pl.col("text").str.contains(pattern))["id"].to_list()
+
     def names(
         self, ids: pl.Series, of: str, rename: Callable[[str], str] = str, extra: Mapping[int, str] | None = None
     ) -> pl.Series:

@@ -12,9 +12,11 @@ from nsys_diagnose.readers.nsys.capture_options import read_capture_options
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
 from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, Export, in_time_order
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
+from nsys_diagnose.readers.nsys.interpreter import read_interpreter
 from nsys_diagnose.readers.nsys.metrics import read_metrics
 from nsys_diagnose.readers.nsys.nvtx import read_nvtx
 from nsys_diagnose.readers.nsys.samples import ExportStacks
+from nsys_diagnose.readers.nsys.scheduling import read_turns
 from nsys_diagnose.readers.tables import Tables
 
 _VERSION_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
@@ -82,12 +84,15 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
         faults=in_time_order(gpus.with_gpu_column(device.read_faults(export)).drop("pid")),
         metrics=read_metrics(export, gpu_by_id),
     )
+    interpreter, ranges = read_interpreter(export, ranges, ExportStacks(export))
     host_events = HostEvents(
         calls=calls,
         ranges=ranges,
         os_calls=system.result(),
         mpi_calls=host.read_mpi_calls(export),
         overhead=host.read_overhead(export),
+        turns=read_turns(export),
+        interpreter=interpreter,
         stacks=ExportStacks(export),
     )
     ranked = gpus.with_ranks(read_ranks(export, thread_names))
