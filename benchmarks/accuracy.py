@@ -13,10 +13,14 @@ from pathlib import Path
 import click
 
 from nsys_diagnose import diagnose
+from sample_traces.simulator.held_up import simulate_loop
 from sample_traces.simulator.program import simulate
+from sample_traces.simulator.root_causes import RECIPES, planted_pair
 from sample_traces.simulator.scenarios import FIXES, PLANTERS, fix_for, planted
 
 UNPLANTED_FIXES = ("kernels=2", "kernels:gemm=3", "h2d=2")
+TOP_FIXES = 3
+WORKLOADS_PER_RECIPE = 12  # so many workloads of the first kind are run for each one of a recipe
 MAX_REPLAY_ERROR = 0.02
 
 
@@ -48,9 +52,25 @@ def trial(seed: int, folder: Path) -> Trial:
     return Trial(tuple(fixes), len(causes) > 1, predicted_ns / after_ns - 1, in_range)
 
 
+def recipe_trial(recipe: str, seed: int, folder: Path) -> Trial:
+    """Plant a root cause, and make the change that its finding advises. A finding that is not advised is a miss."""
+    pair = planted_pair(recipe, seed)
+    before = simulate_loop(pair.before)
+    advised = [
+        finding
+        for finding in diagnose(before.recording.write(folder / "trial.sqlite")).findings
+        if finding.worth_fixing
+    ]
+    speedup = next((finding.speedup for finding in advised[:TOP_FIXES] if finding.id == pair.finding), None)
+    truth = before.step_ns / simulate_loop(pair.after).step_ns
+    if speedup is None:
+        return Trial((recipe,), False, truth - 1, in_range=False)
+    return Trial((recipe,), False, truth / speedup.expected - 1, speedup.low <= truth <= speedup.high)
+
+
 def _row(name: str, trials: list[Trial]) -> str:
-    errors = sorted(abs(own.error) for own in trials)
-    held = statistics.mean(own.in_range for own in trials)
+    errors = sorted(abs(outcome.error) for outcome in trials)
+    held = statistics.mean(outcome.in_range for outcome in trials)
     median, ninetieth = statistics.median(errors), errors[len(errors) * 9 // 10]
     return f"| {name} | {len(trials)} | {median:.1%} | {ninetieth:.1%} | {held:.0%} |"
 
@@ -58,17 +78,21 @@ def _row(name: str, trials: list[Trial]) -> str:
 def _simulated(first_seed: int, count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trials = [trial(seed, Path(folder)) for seed in range(first_seed, first_seed + count)]
+        seeds = range(first_seed, first_seed + max(count // WORKLOADS_PER_RECIPE, 1))
+        recipes = {recipe: [recipe_trial(recipe, seed, Path(folder)) for seed in seeds] for recipe in RECIPES}
     groups = defaultdict(list)
-    for own in trials:
-        groups[f"`{own.fixes[0]}`" if len(own.fixes) == 1 else "several fixes at once"].append(own)
+    for outcome in trials:
+        groups[f"`{outcome.fixes[0]}`" if len(outcome.fixes) == 1 else "several fixes at once"].append(outcome)
     click.echo(
         "| Simulated workloads | Count | Median error | 90th percentile | Range holds the truth |\n"
         "|---|--:|--:|--:|--:|"
     )
     click.echo(_row("all", trials))
-    click.echo(_row("with mixed causes", [own for own in trials if own.mixed] or trials))
+    click.echo(_row("with mixed causes", [outcome for outcome in trials if outcome.mixed] or trials))
     for name in sorted(groups):
         click.echo(_row(name, groups[name]))
+    for recipe, outcomes in recipes.items():
+        click.echo(_row(f"advised: {recipe}", outcomes))
 
 
 def _real(traces: tuple[Path, ...]) -> None:

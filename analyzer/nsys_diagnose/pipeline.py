@@ -11,11 +11,14 @@ from pathlib import Path
 from nsys_diagnose._version import __version__
 from nsys_diagnose.analysis.compute.kernels import group_kernels
 from nsys_diagnose.analysis.compute.range_totals import range_totals
+from nsys_diagnose.analysis.compute.round_trips import find_round_trips
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import build_ledgers
 from nsys_diagnose.analysis.ranks.alignment import Shift
 from nsys_diagnose.analysis.ranks.collectives import match_collectives
 from nsys_diagnose.analysis.ranks.merging import merge
+from nsys_diagnose.analysis.replay.critical_path import CriticalPath
+from nsys_diagnose.analysis.replay.loader_limits import loader_limits
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.choice import choose_window
 from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
@@ -30,15 +33,18 @@ from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
 from nsys_diagnose.findings.framework import detect_framework
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.kernel_rules.registry import run_kernel_rules
+from nsys_diagnose.findings.loader_advice import loader_advice
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
 from nsys_diagnose.findings.rules.registry import run_rules
 from nsys_diagnose.findings.sections import kernels as kernel_sections
+from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
 from nsys_diagnose.findings.sections.ranges import range_table
 from nsys_diagnose.findings.sections.ranks import rank_table
 from nsys_diagnose.findings.sections.segments import generation_table, phase_table, segment_table
 from nsys_diagnose.findings.sections.steps import step_table
+from nsys_diagnose.findings.sections.threads import thread_table
 from nsys_diagnose.findings.sections.transfers import transfer_table
 from nsys_diagnose.findings.sections.utilisation import utilisation
 from nsys_diagnose.findings.stages import Stages
@@ -116,7 +122,10 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     asked = what_if(window, lost, replay, names, request.fixes)
 
     evidence, code = Evidence(window, timeline, capture, names), HotFrames(timeline, names)
+    path = replay.critical_path() if replay and not lost.too_many else CriticalPath()
+    loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
+    stages = stages.replacing(path, find_round_trips(window), *loader)
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
     with parallel.threads(thread_count) as pool:
@@ -157,6 +166,8 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         phases=phases.result(),
         segments=segment_table(window, timeline),
         generation=generation_table(window, lost),
+        critical_path=path_table(window, path, names),
+        threads=thread_table(window, timeline, activity, capture),
         ranks=ranks,
         findings=gains.findings,
         checks=checks,

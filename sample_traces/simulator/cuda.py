@@ -1,6 +1,7 @@
 """One process's view of its GPU: streams that run queued work, and the calls that queue it or wait for it."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from sample_traces.simulator.workload import US, Machine
 Work = Generator[simpy.Event, Any, None]
 MAIN_STREAM, COPY_STREAM, COMM_STREAM = 7, 14, 21
 COPY_SETUP_NS = 1.5 * US
+LINK_PIECES = 16  # of a copy; each runs at the rate that the link gives as it starts
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Cuda:
         self._last: dict[int, simpy.Event] = {}
         self._queue: list[simpy.Event] = []
         self._graphs: dict[tuple[Kernel, ...], int] = {}
+        self._copying: Counter[int] = Counter()
         self._collectives = self._events = 0
 
     def _random(self, source: str) -> random.Random:
@@ -103,6 +106,16 @@ class Cuda:
     def launch(self, kernel: Kernel, after: simpy.Event | None = None) -> Work:
         yield from self._issue("cudaLaunchKernel", MAIN_STREAM, lambda place: self._run_kernel(kernel, place), after)
 
+    def launch_and_wait(self, kernel: Kernel) -> Work:
+        """As under CUDA_LAUNCH_BLOCKING=1."""
+
+        def body(correlation: int) -> Work:
+            yield self.pause(self.machine.launch_call_ns)
+            yield self._enqueue(MAIN_STREAM, lambda: self._run_kernel(kernel, self._place(correlation, MAIN_STREAM)))
+            yield self.pause(self.machine.wake_ns)
+
+        yield from self._call("cudaLaunchKernel", body)
+
     def launch_graph(self, kernels: list[Kernel], nodes: bool, after: simpy.Event | None = None) -> Work:
         graph = self._graphs.setdefault(tuple(kernels), len(self._graphs) + 1)
 
@@ -130,6 +143,15 @@ class Cuda:
 
         yield from self._issue("cudaLaunchKernelExC", stream, run, after)
 
+    def _on_link(self, kind: int, alone_ns: float) -> Work:
+        """Both directions share the link."""
+        pieces = 1 if self.machine.duplex_speed == 1 else LINK_PIECES
+        self._copying[kind] += 1
+        for _ in range(pieces):
+            shared = self._copying.total() > self._copying[kind]
+            yield self.env.timeout(alone_ns / pieces / (self.machine.duplex_speed if shared else 1))
+        self._copying[kind] -= 1
+
     def copy(
         self, kind: int, size_bytes: int, pinned: bool, stream: int = MAIN_STREAM, after: simpy.Event | None = None
     ) -> Work:
@@ -139,7 +161,7 @@ class Cuda:
 
         def run(place: Row) -> Work:
             start_ns = self.env.now
-            yield self.env.timeout(COPY_SETUP_NS + size_bytes / rate)
+            yield from self._on_link(kind, COPY_SETUP_NS + size_bytes / rate)
             self.out.copy(kind, size_bytes, host, self._on_gpu(start_ns), self._on_gpu(self.env.now), place)
 
         def blocking(correlation: int) -> Work:

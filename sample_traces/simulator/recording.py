@@ -33,6 +33,8 @@ _COLUMNS = {
     "OSRT_API": "start end eventClass globalTid nameId returnValue nestingLevel",
     "PROFILER_OVERHEAD": "start end globalTid nameId",
     "MPI_COLLECTIVES_EVENTS": "start end globalTid textId",
+    "SCHED_EVENTS": "start cpu isSchedIn globalTid threadState",
+    "TARGET_INFO_CUDA_STREAM": "streamId processId flag",
     "MPI_RANKS": "globalTid rank",
     "COMPOSITE_EVENTS": "id start globalTid cpuCycles",
     "SAMPLING_CALLCHAINS": "id symbol module stackDepth",

@@ -17,6 +17,8 @@ class Machine:
     queue_depth: int = 1024
     pinned_bytes_per_ns: float = 24.0
     pageable_bytes_per_ns: float = 8.0
+    duplex_speed: float = 1.0
+    """A copy's rate while another runs in the opposite direction, over its rate alone."""
     clock_offset_ns: float = 0.0
     jitter: float = 0.05
     cores: int = 32

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import polars as pl
 
 from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.replay.loader_limits import worker_count
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.rules.base import SUSPECT_HOST_SHARE
-from nsys_diagnose.findings.rules.data_stall import worker_count
 from nsys_diagnose.findings.warnings import MIN_LOST_SHARE
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Capture, Check, Fact
@@ -105,7 +105,7 @@ def _notes(
     if window.share(Cause.HOST_CODE) + window.share(Cause.DATA_STALL) >= SUSPECT_HOST_SHARE:
         if timeline.host.os_calls.is_empty():
             notes.append(_Note("No OS trace", "It would show whether the host was reading, waiting or computing."))
-        if framework.name != PLAIN_CUDA and timeline.python_samples.is_empty():
+        if framework.is_python and timeline.python_samples.is_empty():
             message = "They would name the lines that ran in the gaps. Export with --include-json=true to keep them."
             notes.append(_Note("No Python samples", message, ("--python-sampling=true",)))
         elif timeline.cpu_samples.is_empty() and timeline.python_samples.is_empty():
@@ -132,6 +132,7 @@ def capture_verdict(
     ]
     traced = ["cuda", "nvtx", "osrt"]
     traced += ["mpi"] if timeline.host.mpi_calls.height or any("mpi" in flag for flag in flags) else []
+    traced += ["python-gil"] if any("python-gil" in flag for flag in flags) else []
     others = dict.fromkeys(flag for flag in flags if not flag.startswith("--trace="))
     command = " ".join(["nsys profile", f"--trace={','.join(traced)}", *others, "-o report", "APP ARGS"])
     labels = ", ".join(label[0].lower() + label[1:] for label, _, _ in notes)

@@ -22,6 +22,12 @@ class Claim:
         return self.spans.get(gpu.index, Spans.of()) if reason.cause in self.causes else Spans.of()
 
 
+def claim_reasons(window: Window, *reasons: Reason) -> Claim | None:
+    """All the time that has one of these reasons."""
+    spans = {gpu.index: Spans.merge(gpu.pieces(reason) for reason in reasons) for gpu in window.gpus}
+    return Claim(spans, tuple(dict.fromkeys(reason.cause for reason in reasons))) if any(spans.values()) else None
+
+
 def _with_pieces(window: Window, pieces_of: Callable[[GpuWindow, Reason], Spans]) -> Window:
     gpus = []
     for gpu in window.gpus:

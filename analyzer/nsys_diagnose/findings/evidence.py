@@ -1,13 +1,14 @@
 """Where in the trace, and where in the program, a cause's time was lost."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, at_calls
@@ -66,6 +67,18 @@ class Evidence:
             for name, time_ns in on_thread.select("name", time_ns=overlap_ns).group_by("name").sum().iter_rows():
                 times_ns[self._names.call(name)] += time_ns
         return breakdown(label, +times_ns, sum(map(self._window.time_ns, reasons)))
+
+    def _share_of(self, spans_of: Callable[[int], Spans], reason: Reason) -> float:
+        inside_ns = sum((spans & spans_of(thread)).total_ns for thread, spans in self.idle_by_thread([reason]))
+        return inside_ns / max(self._window.time_ns(reason), 1)
+
+    def share_in(self, events: pl.DataFrame, reason: Reason) -> float:
+        """How much of the idle time for `reason` its threads spent in their own `events`."""
+        return self._share_of(lambda thread: Spans.cover(events.filter(thread=thread)), reason) if events.height else 0
+
+    def doubtful_share(self, activity: HostActivity, reason: Reason) -> float:
+        """How much of it lies in gaps that are near the line between dispatch and host code."""
+        return self._share_of(activity.doubtful.__getitem__, reason)
 
     def _host_call(self, thread: int, span: Span) -> str | None:
         """The call that fills most of `span` on `thread`."""

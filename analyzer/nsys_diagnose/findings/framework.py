@@ -19,6 +19,10 @@ Advice = Mapping[str, tuple[str, ...]]
 class Framework:
     name: str
 
+    @property
+    def is_python(self) -> bool:
+        return self.name in ("PyTorch", "TensorFlow", "JAX")
+
     def actions(self, advice: Advice) -> tuple[str, ...]:
         return advice.get(self.name, advice[PLAIN_CUDA])
 

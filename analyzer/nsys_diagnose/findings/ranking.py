@@ -1,12 +1,14 @@
-"""Rank findings by the time that fixing them saves, and work out the joint plan."""
+"""Give each finding its gain, and rank them by the time that fixing them saves."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.replay.predict import MIN_TIME_LEFT, Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
+from nsys_diagnose.findings.plan import DIGITS, make_plan, replayed_speedup
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind
@@ -14,9 +16,9 @@ from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
 
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
 SURPRISING_GAIN_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
-PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
+MAX_RANGE_RATIO = 2  # a wider range holds the truth by saying nothing
+_SHORTEN_KERNELS = (Cause.COMPUTE, Cause.UNIFIED_MEMORY)
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
-DIGITS = 4  # decimals kept; finer than any prediction is good to
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,6 @@ class Gains:
     plan: tuple[PlanStep, ...]
     plan_fixes: tuple[Fix, ...]
     not_worth_doing: tuple[Fact, ...]
-
-
-def replayed_speedup(replay: Replay, fixes: tuple[Fix, ...]) -> Speedup:
-    prediction = replay.predict(fixes)
-    expected, low, high = (round(value, DIGITS) for value in (prediction.expected, prediction.low, prediction.high))
-    return Speedup(expected=expected, low=low, high=high, method="replay")
-
-
-def step_after_ns(window: Window, speedup: Speedup) -> int | None:
-    return round(window.step_ns * window.working_ns / window.total_ns / speedup.expected) if window.step_ns else None
 
 
 def _shortened_ns(window: Window, kernels: Kernels) -> int:
@@ -69,8 +61,22 @@ def _speedup(
     if detection.draft.assumption is None:
         return None
     removed = max((1 - 1 / fix.factor for fix in detection.draft.fixes), default=detection.draft.removable)
-    ceiling = round(1 / max(1 - removed * detection.cost_ns / _shortened_ns(window, kernels), MIN_TIME_LEFT), DIGITS)
-    return Speedup(expected=ceiling, low=1.0, high=ceiling, method="ceiling")
+    floors = [fix.floor.hopeful for fix in detection.draft.fixes if fix.floor]
+    if detection.cause not in _SHORTEN_KERNELS and not detection.draft.moves_work:
+        floors.append(window.busiest_share)
+    left = 1 - removed * detection.cost_ns / _shortened_ns(window, kernels)
+    return _ceiling(1 / max(left, MIN_TIME_LEFT, *floors))
+
+
+def _ceiling(speedup: float) -> Speedup:
+    return Speedup(expected=round(speedup, DIGITS), low=1.0, high=round(speedup, DIGITS), method="ceiling")
+
+
+def _stated(detection: Detection, speedup: Speedup | None) -> Speedup | None:
+    """Where the trace supports no useful range for removing idle time, only its ceiling is claimed."""
+    if speedup and speedup.method == "replay" and detection.cause != Cause.COMPUTE:
+        return _ceiling(speedup.expected) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
+    return speedup
 
 
 def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, speedup: Speedup | None) -> Fact | None:
@@ -78,33 +84,8 @@ def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, sp
         window, kernels
     ):
         return None
-    value = "The fix also lets the host run further ahead, which hides idle time that the ledger gives to other causes."
+    value = "The same change also removes or hides time that is listed under other causes."
     return Fact(label="Why the gain exceeds the cost", value=value)
-
-
-def _plan(
-    window: Window, replay: Replay, ranked: list[tuple[Detection, Speedup | None]]
-) -> tuple[tuple[PlanStep, ...], tuple[Fix, ...]]:
-    """Fixes are replayed together, since one can mask another or make it pointless."""
-    steps: list[PlanStep] = []
-    fixes: tuple[Fix, ...] = ()
-    for detection, alone in ranked:
-        if alone is None or alone.method != "replay" or len(steps) == PLAN_LENGTH:
-            continue
-        joint = (*fixes, *detection.draft.fixes)
-        if (added := replay.time_left(fixes) / replay.time_left(joint)) >= WORTHWHILE:
-            fixes, speedup = joint, replayed_speedup(replay, joint)
-            after = replay.bottleneck_after(fixes).value
-            steps.append(
-                PlanStep(
-                    finding=detection.id,
-                    speedup=speedup,
-                    added=round(added, DIGITS),
-                    step_ns=step_after_ns(window, speedup),
-                    next_bottleneck=after,
-                )
-            )
-    return tuple(steps), fixes
 
 
 def _not_worth_doing(
@@ -113,7 +94,10 @@ def _not_worth_doing(
     facts = []
     if window.time_ns(Cause.COMPUTE) and not lost.too_many and replay and replay.trusted:
         doubled = (Fix(FixKind.KERNELS, factor=2),)
-        if (speedup := max(1 / replay.time_left(doubled), 1)) < FASTER_GPU_WORTHWHILE:
+        # Nothing is dismissed that would gain more than something that is advised.
+        advised = [finding.speedup.expected for finding in findings if finding.speedup and finding.worth_fixing]
+        least = min([FASTER_GPU_WORTHWHILE, *(max(gain, WORTHWHILE) for gain in advised)])
+        if (speedup := max(1 / replay.time_left(doubled), 1)) < least:
             limit = replay.bottleneck_after(doubled).label
             value = f"Kernels twice as fast would give {units.factor(speedup)}, with {limit} as the limit."
             facts.append(
@@ -132,6 +116,31 @@ def _not_worth_doing(
     )
 
 
+def _in_order(
+    window: Window, lost: LostRecords, gains: list[tuple[Detection, Speedup | None]], plan: list[PlanStep]
+) -> list[tuple[Detection, Speedup | None]]:
+    """The plan's steps keep their order, and go by what each adds. The rest go among them by what they save alone."""
+    planned, most = {}, 1.0
+    for step, following in zip_longest(plan, plan[1:]):
+        # The first of two fixes that pay only together is worth what both are.
+        added = step.added * (following.added if following and step.added < following.added else 1)
+        planned[step.finding] = most = min(most, 1 - 1 / added)
+    positions = {step.finding: position for position, step in enumerate(plan)}
+
+    def order(item: tuple[Detection, Speedup | None]) -> tuple[float, int, int]:
+        detection, speedup = item
+        if detection.id in planned:
+            saved = planned[detection.id]
+        elif speedup:
+            saved = min(1 - 1 / speedup.expected, max(planned.values(), default=1) if speedup.method == "replay" else 1)
+        else:
+            # Such time has no gain, but the more there is, the less the rest can be trusted.
+            saved = 1 if lost.too_many and detection.cause == Cause.UNEXPLAINED else window.share(detection.cause) / 2
+        return -round(saved, 3), positions.get(detection.id, len(plan)), -detection.cost_ns
+
+    return sorted(gains, key=order)
+
+
 def rank(
     window: Window,
     lost: LostRecords,
@@ -144,16 +153,9 @@ def rank(
         return Gains((), (), (), ())
     ranked = [(detection, _speedup(window, lost, kernels, replay, detection)) for detection in detections]
 
-    def order(item: tuple[Detection, Speedup | None]) -> tuple[float, int]:
-        detection, speedup = item
-        # Time that the trace cannot explain has no gain, but the more there is, the less the rest can be trusted.
-        saved = 1 - 1 / speedup.expected if speedup else window.share(detection.cause) / 2
-        if lost.too_many and detection.cause == Cause.UNEXPLAINED:
-            saved = 1
-        return -round(saved, 3), -detection.cost_ns
-
-    ranked.sort(key=order)
-    plan, plan_fixes = _plan(window, replay, ranked) if replay else ((), ())
+    replayed = [detection for detection, speedup in ranked if speedup and speedup.method == "replay"]
+    plan, plan_fixes = make_plan(window, replay, replayed) if replay else ([], ())
+    ranked = [(detection, _stated(detection, speedup)) for detection, speedup in _in_order(window, lost, ranked, plan)]
     findings = tuple(
         Finding(
             id=detection.id,
@@ -182,4 +184,4 @@ def rank(
         )
         for detection, speedup in ranked
     )
-    return Gains(findings, plan, plan_fixes, _not_worth_doing(window, lost, replay, findings))
+    return Gains(findings, tuple(plan), plan_fixes, _not_worth_doing(window, lost, replay, findings))

@@ -3,9 +3,15 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from types import UnionType
+from typing import TypeVar, get_args
 
 Result = TypeVar("Result")
+
+
+def _types(annotation: type) -> tuple[type, ...]:
+    """Of `Replay | None`, the None first, so that a result that there is replaces it."""
+    return get_args(annotation)[::-1] if isinstance(annotation, UnionType) else (annotation,)
 
 
 class Stages:
@@ -20,10 +26,13 @@ class Stages:
     def bind(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """`function` with those parameters filled in. Any others must come first."""
         parameters = inspect.signature(function).parameters.values()
-        wanted = {parameter.name: parameter.annotation for parameter in parameters}
-        return partial(
-            function, **{name: self._by_type[kind] for name, kind in wanted.items() if kind in self._by_type}
-        )
+        given = {
+            parameter.name: self._by_type[kind]
+            for parameter in parameters
+            for kind in _types(parameter.annotation)
+            if kind in self._by_type
+        }
+        return partial(function, **given)
 
     def call(self, function: Callable[..., Result]) -> Result:
         return self.bind(function)()

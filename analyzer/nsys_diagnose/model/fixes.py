@@ -75,6 +75,8 @@ class Fix:
     """How many times faster. Infinite where the time goes away altogether."""
     savings: tuple[KernelSaving, ...] = ()
     """For a kernel finding, in place of `target` and `factor`."""
+    sizes_bytes: tuple[int, ...] = ()
+    """For `h2d` and `d2h`: the copies of these sizes go, in place of `factor`."""
     floor: Floor | None = None
     """For `data`, where something that the trace shows limits the loader."""
 

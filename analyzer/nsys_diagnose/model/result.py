@@ -10,6 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nsys_diagnose.model.host_results import HostThread, StepPath
+
 SCHEMA_VERSION = 1
 
 Confidence = Literal["measured", "likely", "inferred"]
@@ -428,6 +430,8 @@ class Transfer:
     exposed_ns: int
     """The part during which no compute ran."""
     bytes_per_s: int | None
+    bytes_per_s_by_device: dict[str, int] = field(default_factory=dict, hash=False)
+    """Where several GPUs have such copies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -505,3 +509,6 @@ class DiagnosisFields:
     gate: GateResult | None = None
     segments: tuple[Segment, ...] = ()
     generation: Generation | None = None
+    critical_path: StepPath | None = None
+    threads: tuple[HostThread, ...] = ()
+    """The launching threads and the busiest others, where the trace has scheduling events."""

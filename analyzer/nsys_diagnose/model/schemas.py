@@ -26,6 +26,8 @@ SCHEMAS: dict[str, Schema] = {
     },
     # What a sync, an event record or a stream wait acted on.
     "stream_refs": {**_ON_STREAM, "event": pl.Int64, "event_use": pl.Int64},
+    # The streams that synchronise implicitly: a context's legacy default stream, and those created as blocking.
+    "blocking_streams": {"pid": pl.Int32, "stream": pl.Int32, "legacy": pl.Boolean},
     # Page faults on managed memory.
     "faults": {**_TIMES, "gpu": pl.Int16},
     "metrics": {

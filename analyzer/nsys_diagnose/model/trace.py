@@ -172,6 +172,7 @@ class GpuEvents:
 
     ops: pl.DataFrame
     stream_refs: pl.DataFrame
+    blocking_streams: pl.DataFrame
     faults: pl.DataFrame
     metrics: pl.DataFrame
 

@@ -1,17 +1,30 @@
 """Wording and colours that every view shares."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
 from nsys_diagnose.model.fixes import WORTHWHILE
+from nsys_diagnose.model.host_results import StepPath
 from nsys_diagnose.model.profile import BOUND_LABELS
-from nsys_diagnose.model.result import DiagnosisFields, Finding, Generation, Instance, Segment, SlowSteps, Speedup
+from nsys_diagnose.model.result import (
+    DiagnosisFields,
+    Finding,
+    Generation,
+    Instance,
+    Segment,
+    SlowSteps,
+    Speedup,
+    Transfer,
+)
 
 LISTED_SEGMENTS = 8  # in one line of a terminal
 MARKDOWN_SEGMENTS = 20  # rows that still fit a ticket
+LISTED_RATES = 8  # the GPUs of one machine
+MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -143,6 +156,11 @@ def gain_in_full(speedup: Speedup | None) -> str:
 
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
     """A gain and its qualifier. A fix that pays only after others is shown by what it then adds."""
+    for first, second in pairwise(diagnosis.plan):
+        if first.finding == finding.id and first.added < WORTHWHILE:
+            return units.factor(
+                first.added * second.added
+            ), f"together with the next fix; {gain(finding.speedup)} alone"
     step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
     alone = finding.speedup.expected if finding.speedup else 1
     if step and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
@@ -250,3 +268,15 @@ def asked_for(diagnosis: DiagnosisFields) -> list[str]:
     ]
     cost = ladder.cost and ladder.cost.per_useful_hour
     return [*lines, *([f"A useful GPU hour costs {units.money(cost)}."] if cost else [])]
+
+
+def rates_by_device(transfer: Transfer) -> str:
+    """The slowest first."""
+    rates = sorted(transfer.bytes_per_s_by_device.items(), key=lambda item: item[1])
+    more = f", and {len(rates) - LISTED_RATES} faster" if len(rates) > LISTED_RATES else ""
+    return ", ".join(f"{device} {units.rate(rate)}" for device, rate in rates[:LISTED_RATES]) + more
+
+
+def path_causes(path: StepPath) -> str:
+    shares = ((cause, time_ns / path.length_ns) for cause, time_ns in path.cause_ns.items())
+    return ", ".join(f"{label(cause)} {units.percent(share)}" for cause, share in shares if share >= MIN_LISTED_SHARE)

@@ -21,11 +21,14 @@ def large_copy_rate(copies: pl.DataFrame) -> float | None:
     return large.select(pl.col("size_bytes").sum() / DURATION_NS.sum() * SECOND).item() if large.height else None
 
 
+def best_copy_rate(gpu: GpuTimeline) -> float:
+    """Bytes a second in the fastest kind of large copy between this GPU and the host, or 0."""
+    copies = gpu.ops.filter(pl.col("kind").is_in(HOST_COPY_KINDS))
+    return max((large_copy_rate(alike) or 0 for alike in copies.partition_by("kind", "pageable")), default=0)
+
+
 def pinned_rate(gpu: GpuTimeline) -> tuple[float, bool]:
     """Bytes a second that pinned copies would reach, and whether the trace itself shows that rate."""
-    copies = gpu.ops.filter(pl.col("kind").is_in(HOST_COPY_KINDS))
-    seen = max((large_copy_rate(alike) or 0 for alike in copies.partition_by("kind", "pageable")), default=0)
-    usual = (host_link(gpu.device.name) or SLOWEST_LINK).bytes_per_s
-    if seen >= usual * AT_LINK_RATE or large_copy_rate(copies.filter(~pl.col("pageable"))):
-        return seen, True
-    return usual, False
+    seen, usual = best_copy_rate(gpu), (host_link(gpu.device.name) or SLOWEST_LINK).bytes_per_s
+    pinned = gpu.ops.filter(pl.col("kind").is_in(HOST_COPY_KINDS), ~pl.col("pageable"))
+    return (seen, True) if seen >= usual * AT_LINK_RATE or large_copy_rate(pinned) else (usual, False)

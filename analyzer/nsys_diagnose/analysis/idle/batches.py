@@ -20,7 +20,7 @@ MIN_UPLOAD_SHARE = 0.5  # batches carry most of what is uploaded while they recu
 MAX_DOWNLOAD_RATIO = 0.5  # a model consumes its batch; data that comes back is the host's working set
 MIN_REGULAR_SHARE = 0.5  # at least this share of batches is followed by the same amount of work
 
-_TRAINING_KERNEL = catalogue.OPTIMIZER | catalogue.NamePattern(r"backward|bwd|[dw]grad")
+_TRAINING_KERNEL = catalogue.OPTIMIZER | catalogue.BACKWARD_KERNEL
 
 
 class Batches(NamedTuple):

@@ -10,7 +10,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, OsKind
 
 SMALL_UPLOAD_BYTES = 256 * 1024  # ids, positions, masks and coefficients fit in this; a batch of samples rarely does
 MIN_READ_SHARE = 0.05  # of the waits; a loader that decodes what it reads spends little of its time reading
-MOSTLY = 0.5
+USUALLY = 0.5
 ENOUGH = 2  # one strong sign, with nothing against it
 
 
@@ -43,9 +43,9 @@ def is_loader(batches: Batches, pid: int, launchers: list[int], os_calls: pl.Dat
         large=batches.size_bytes > SMALL_UPLOAD_BYTES,
         trains=batches.trains,
         reads=share(OsKind.READ) >= MIN_READ_SHARE,
-        sleeps=share(OsKind.WAIT) >= MOSTLY,
+        sleeps=share(OsKind.WAIT) >= USUALLY,
         has_workers=os_calls.select((~process.is_in([t // THREADS_PER_PID for t in launchers])).any()).item(),
         feeds_back=batches.feeds_back,
-        serves=waits[waits.touches(requests)].total_ns > MOSTLY * waits.total_ns,
+        serves=waits[waits.touches(requests)].total_ns > USUALLY * waits.total_ns,
     )
     return signs.weight >= ENOUGH

@@ -78,7 +78,9 @@ class Scheduling:
 
     def times(self, thread: int, span: Span) -> ThreadTimes:
         running_ns = self.running(thread).clip(span).total_ns
-        preempted_ns = self.preempted.get(thread, Spans.of()).clip(span).total_ns
+        preempted_ns = (
+            (self.preempted[thread] if thread in self.preempted else self._preempted(thread)).clip(span).total_ns
+        )
         return ThreadTimes(running_ns, preempted_ns, span.length_ns - running_ns - preempted_ns)
 
     def use(self, thread: int, span: Span) -> CpuUse | None:

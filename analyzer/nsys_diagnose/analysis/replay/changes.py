@@ -1,4 +1,4 @@
-"""What each fix does to the graph, in a pessimistic, an expected and an optimistic scenario."""
+"""What each fix does to the graph."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.compute.transfers import pinned_rate
+from nsys_diagnose.analysis.compute.transfers import best_copy_rate, pinned_rate
 from nsys_diagnose.analysis.replay import host_changes
 from nsys_diagnose.analysis.replay.edges import PARTS, START_DELAY, EdgeKind
 from nsys_diagnose.analysis.replay.graph import Graph
+from nsys_diagnose.analysis.replay.scenarios import Scenario
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import at_site, sync_sites
 from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
@@ -20,7 +21,6 @@ from nsys_diagnose.model.fixes import Fix, FixKind, HostTime, KernelSaving, pars
 from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 
 COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte
-GRAPH_LAUNCH_NS = 10 * US  # from cudaGraphLaunch to the graph's first kernel, beyond a plain launch
 
 _KINDS = {
     "h2d": (OpKind.H2D,),
@@ -41,55 +41,6 @@ _HOST_TIME = {
 }
 
 
-@dataclass(frozen=True)
-class Scenario:
-    """How well fixes are assumed to work."""
-
-    left_over: float
-    """The share of some host time that remains after a fix that is meant to remove it."""
-    uncaptured: float
-    """The share of dispatch that remains outside a CUDA graph."""
-    graph_gap_ns: float
-    """Between two kernels of a graph, at most. Real node-level traces show 0.2 to 1 us."""
-    exposed: float
-    """The share of a transfer that still holds up compute after it is overlapped."""
-    exposed_collective: float
-    """Likewise for collectives, of which the last in a step has nothing left to hide behind."""
-    assumed_rate: float
-    """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
-    headroom_won: float
-    """The share of a kernel's headroom that tuning wins. On NVIDIA's own samples it ranges from none to most."""
-    pessimistic: bool = False
-    """Whether event waits without a record wait for every other stream, and any loader sets the pace."""
-    optimistic: bool = False
-    """Whether loader workers are taken to keep pace with a faster consumer."""
-
-
-PESSIMISTIC = Scenario(
-    left_over=0.1,
-    uncaptured=0.2,
-    graph_gap_ns=math.inf,
-    exposed=0.3,
-    exposed_collective=0.5,
-    assumed_rate=0.5,
-    headroom_won=0,
-    pessimistic=True,
-)
-EXPECTED = Scenario(
-    left_over=0, uncaptured=0, graph_gap_ns=600, exposed=0, exposed_collective=0.2, assumed_rate=1, headroom_won=0.5
-)
-OPTIMISTIC = Scenario(
-    left_over=0,
-    uncaptured=0,
-    graph_gap_ns=200,
-    exposed=0,
-    exposed_collective=0,
-    assumed_rate=1.1,
-    headroom_won=1,
-    optimistic=True,
-)
-
-
 @dataclass
 class Costs:
     """The graph's durations and delays, as the fixes so far have changed them."""
@@ -99,6 +50,7 @@ class Costs:
     """The share of each operation's time that holds up what depends on it."""
     parts: dict[str, Floats]
     enabled: Flags
+    duplex_loss: float
     hidden_host_ns: float = 0.0
     hidden_host_cause: Cause = Cause.COMMUNICATION
 
@@ -125,6 +77,7 @@ class FixApplier:
         call = column(graph.edges, "call")[self._waits]
         self.sites = sync_sites(timeline, call).with_columns(
             frees=column(timeline.host.calls, "kind")[call] == CallKind.FREE,
+            stop=np.searchsorted(np.unique(column(self._ops, "call")), call, "right"),
             launches=column(timeline.host.calls, "kind")[call] == CallKind.LAUNCH,
             feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self._waits]],
         )
@@ -148,6 +101,7 @@ class FixApplier:
             exposed=np.ones(self._ops.height),
             parts={name: edges[name].to_numpy().copy() for name in PARTS},
             enabled=(self._kind != EdgeKind.GUESS) | scenario.pessimistic,
+            duplex_loss=scenario.duplex_loss,
         )
         paced = (edges["sure"].to_numpy() | scenario.pessimistic) & (not scenario.optimistic)
         costs.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
@@ -198,6 +152,8 @@ class FixApplier:
         match fix.kind:
             case FixKind.KERNELS:
                 costs.run_ns[self.kernels(fix.target)] *= left
+            case FixKind.H2D | FixKind.D2H if fix.sizes_bytes:
+                self._keep_on_device(costs, fix, scenario)
             case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
                 costs.run_ns[self._of(fix.kind)] *= left
                 if fix.kind in _HOST_TIME:
@@ -216,7 +172,7 @@ class FixApplier:
                 costs.parts[Cause.ALLOCATION] *= left
                 self._unblock(costs, pl.col("frees"))
             case FixKind.SYNC:
-                self._unblock(costs, self.syncs(fix.target))
+                self._unblock(costs, self.syncs(fix.target) & ~self._needed_after_all(scenario))
             case FixKind.GRAPH:
                 self._capture(costs, scenario)
             case FixKind.PIN:
@@ -225,6 +181,18 @@ class FixApplier:
             case FixKind.OVERLAP:
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
+
+    def _needed_after_all(self, scenario: Scenario) -> pl.Expr:
+        """Stops spread evenly over the sample. A copy and the sync that completes it are one."""
+        stop = pl.col("stop").rank("dense")
+        return (stop * scenario.kept_syncs).floor() > ((stop - 1) * scenario.kept_syncs).floor()
+
+    def _keep_on_device(self, costs: Costs, fix: Fix, scenario: Scenario) -> None:
+        size_bytes, copies = column(self._ops, "size_bytes"), self._of(fix.kind)
+        gone = copies & np.isin(size_bytes, fix.sizes_bytes)
+        costs.run_ns[gone] *= scenario.kept_copies
+        share = size_bytes[gone].sum() / max(size_bytes[copies].sum(), 1)
+        costs.parts[_HOST_TIME[fix.kind]] *= 1 - share * (1 - scenario.kept_copies)
 
     def _change_host_time(self, costs: Costs, kind: HostTime, left: float, scenario: Scenario) -> None:
         edges = self._graph.edges
@@ -243,14 +211,15 @@ class FixApplier:
         costs.parts[START_DELAY][inside] = np.minimum(costs.parts[START_DELAY][inside], scenario.graph_gap_ns)
         # Each run of launches becomes one graph launch.
         opens = np.isin(column(edges, "target"), column(edges, "source")[inside & on_host]) & on_host & ~inside
-        costs.parts[Cause.LAUNCH_OVERHEAD][opens] += 0 if scenario.optimistic else GRAPH_LAUNCH_NS
+        costs.parts[Cause.LAUNCH_OVERHEAD][opens] += scenario.graph_launch_ns
 
     def _pin(self, costs: Costs, target: str, scenario: Scenario) -> None:
         pageable = self._of(target) & self._ops["pageable"].to_numpy()
         for gpu in self._timeline.gpus:
             if (on_gpu := pageable & (column(self._ops, "gpu") == gpu.index)).any():
                 rate, measured = pinned_rate(gpu)
-                rate *= 1 if measured else scenario.assumed_rate
+                if not measured:
+                    rate = max(rate * scenario.assumed_rate, best_copy_rate(gpu))
                 pinned_ns = COPY_SETUP_NS + column(self._ops, "size_bytes")[on_gpu] / rate * SECOND
                 costs.run_ns[on_gpu] = np.minimum(costs.run_ns[on_gpu], pinned_ns)
         if pageable.any():
@@ -273,7 +242,9 @@ class FixApplier:
 
     def floor_ns(self, costs: Costs, gpu: int) -> float:
         """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
-        hidden = (costs.exposed < 1) & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
-        if not hidden.any():
+        counted = (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+        if not (hidden := (costs.exposed < 1) & counted).any():
             return costs.hidden_host_ns
-        return max(costs.hidden_host_ns, *(float(costs.run_ns[hidden & self._of(target)].sum()) for target in _KINDS))
+        engines_ns = {target: float(costs.run_ns[hidden & self._of(target)].sum()) for target in _KINDS}
+        less_ns, more_ns = sorted([engines_ns["h2d"], engines_ns["d2h"]])
+        return max(costs.hidden_host_ns, more_ns + costs.duplex_loss * less_ns, *engines_ns.values())

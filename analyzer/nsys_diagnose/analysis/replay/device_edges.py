@@ -1,4 +1,4 @@
-"""The edges into GPU operations: launches, stream order, event waits and collectives."""
+"""The edges into GPU operations: launches, stream order, event waits and the legacy default stream."""
 
 import numpy as np
 import polars as pl
@@ -6,6 +6,7 @@ import polars as pl
 from nsys_diagnose.analysis.replay.edges import CAPTURABLE_KINDS, ORIGIN, START_DELAY, EdgeKind, edges, op_node
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, stream_keys, streams_of
+from nsys_diagnose.analysis.timeline.legacy_stream import implicit_waits
 from nsys_diagnose.analysis.timeline.waits import NO_OP, last_on_stream, recorded_events
 from nsys_diagnose.core.arrays import Ints, among, column, groups
 from nsys_diagnose.core.intervals import FOREVER_NS
@@ -14,6 +15,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import CallKind, OpKind
 
 MAX_LATENCY_NS = 20 * US  # an operation starts within this of its last dependency; later, we have missed one
+QUEUED_GAP_NS = 1_400  # between two queued kernels on recent GPUs; for a trace in which none is ever queued
 MAX_GUESSED_STREAMS = 8  # the busiest streams of a process, which a wait without a record may have meant
 
 
@@ -77,6 +79,7 @@ def _dependencies(
         )
     ]
     frames += [after(EdgeKind.STREAM, rows[:-1], rows[1:]) for rows in streams_of(ops)]
+    frames.append(after(EdgeKind.EVENT, *implicit_waits(ops, timeline.blocking_streams)))
     source, target, guessed_source, guessed_target = _event_waits(timeline, ops)
     known = pl.concat([*frames, after(EdgeKind.EVENT, source, target)])
 
@@ -99,7 +102,8 @@ def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_n
     known = known.hstack(targets).with_columns(binding=binding, source_kind=ops["kind"].gather(known["op"].clip(0)))
     known = known.with_columns(pl.when(pl.col("op") != NO_OP).then("source_kind"))
     usual = delay_ns.filter(pl.col("binding") & delay_ns.is_between(0, MAX_LATENCY_NS)).mean()
-    latency = pl.coalesce(usual.over("gpu", "kind", "op_kind", "source_kind"), usual.over("gpu", "kind"), 0.0)
+    unseen = pl.when(pl.col("kind") == EdgeKind.LAUNCH).then(0.0).otherwise(delay_ns.clip(upper_bound=QUEUED_GAP_NS))
+    latency = pl.coalesce(usual.over("gpu", "kind", "op_kind", "source_kind"), usual.over("gpu", "kind"), unseen)
     known = known.with_columns(latency=pl.when(delay_ns < 0).then(delay_ns).otherwise(latency))
     extra = pl.when(pl.col("binding") & (delay_ns > MAX_LATENCY_NS)).then(delay_ns - pl.col("latency")).otherwise(0.0)
     extra_ns = known.select(extra).to_series().to_numpy()

@@ -15,7 +15,7 @@ from nsys_diagnose.analysis.replay.host_edges import host_graph
 from nsys_diagnose.analysis.replay.program_order import ProgramOrder
 from nsys_diagnose.analysis.replay.sample import Sample
 from nsys_diagnose.analysis.timeline.build import Timeline
-from nsys_diagnose.analysis.timeline.launches import streams_of
+from nsys_diagnose.analysis.timeline.launches import NO_THREAD, streams_of
 from nsys_diagnose.analysis.timeline.waits import NO_OP
 from nsys_diagnose.core.arrays import Floats, Ints, column
 
@@ -27,6 +27,8 @@ class Graph:
     """Sorted so that every edge into a node comes before every edge out of it."""
     node_ns: Ints
     """When each node happened in the trace."""
+    node_thread: Ints
+    """The thread of each host event, or NO_THREAD."""
     run_node: Ints
     """For each operation, the node from which its own work runs: its start, or its partners' arrival."""
     run_ns: Ints
@@ -88,6 +90,7 @@ def build_graph(timeline: Timeline, ledgers: list[Ledger], activity: HostActivit
         sample,
         all_edges,
         node_ns,
+        np.concatenate([np.full(ops.height + 1, NO_THREAD), host.events["thread"], np.full(len(last_rows), NO_THREAD)]),
         run_node,
         column(ops, "end_ns") - last_arrival_ns,
         host.issue_node,

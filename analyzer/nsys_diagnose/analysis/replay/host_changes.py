@@ -9,12 +9,14 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import HostTime
 
 
+def own_work_ns(edges: pl.DataFrame) -> Floats:
+    """The host code of each edge, less the time in which its thread was held up."""
+    return edges.select(pl.col(Cause.HOST_CODE) - pl.sum_horizontal(*HELD_UP)).to_series().to_numpy()
+
+
 def shorten(parts: dict[str, Floats], edges: pl.DataFrame, kind: HostTime, left: float) -> None:
-    """Each kind is a part of the host code. The program's own work is what the others leave."""
-    if kind in HELD_UP:
-        time_ns = edges[kind.value].to_numpy()
-    else:
-        time_ns = edges[Cause.HOST_CODE.value].to_numpy() - sum(edges[held.value].to_numpy() for held in HELD_UP)
+    """Each kind is a part of the host code."""
+    time_ns = edges[kind.value].to_numpy() if kind in HELD_UP else own_work_ns(edges)
     parts[Cause.HOST_CODE] -= np.minimum(time_ns * (1 - left), parts[Cause.HOST_CODE])
     if kind == HostTime.PREEMPTED:  # a thread that has lost its CPU is also late to see that a wait is over
         parts[Cause.DEVICE_WAIT][column(edges, "kind") == EdgeKind.WAIT] *= left

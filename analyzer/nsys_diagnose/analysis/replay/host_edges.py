@@ -28,6 +28,7 @@ CALL_NS = 5 * US  # what a launch, or a blocking call with nothing to wait for, 
 MAX_RETURN_NS = 50 * US  # a blocking call returns within this of its work's end, unless it has more to do
 BLOCKED_LAUNCH_NS = 50 * US  # a launch this slow, behind a deep queue, was waiting for room
 DEEP_QUEUE_OPS = 64  # graphs and large parameters fill the queue with far fewer launches than its usual limit
+_ANY_GPU = -1
 QUEUE_CHECK_EVERY = 16  # launches; the queue's limit need not be exact to the launch
 
 
@@ -87,6 +88,17 @@ def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
     return events.with_columns(node=pl.int_range(pl.len()) + op_node(ops.height))
 
 
+def _current_gpus(timeline: Timeline, ops: pl.DataFrame, rows: Ints) -> Ints:
+    """A device sync waits for the calling thread's current GPU alone: the one on record, or that of its last launch."""
+    thread = column(timeline.host.calls, "thread")
+    launched = ops.filter(pl.col("call") != NO_CALL).sort("call").select(pl.col("call").cast(pl.Int64), latest="gpu")
+    launched = launched.with_columns(thread=thread[column(launched, "call")])
+    asking = pl.DataFrame({"call": rows, "thread": thread[rows]})
+    asking = asking.join_asof(launched, on="call", by="thread", check_sortedness=False)
+    asking = asking.join(timeline.stream_calls.select("call", "gpu"), on="call", how="left", maintain_order="left")
+    return asking.select(pl.coalesce("gpu", "latest", _ANY_GPU)).to_series().to_numpy()
+
+
 def _awaited(timeline: Timeline, ops: pl.DataFrame, returns: pl.DataFrame) -> pl.DataFrame:
     """call, and the `op` that it waits for. A call can have several, or none."""
     calls = timeline.host.calls
@@ -102,8 +114,10 @@ def _awaited(timeline: Timeline, ops: pl.DataFrame, returns: pl.DataFrame) -> pl
 
     whole = column(returns.filter(pl.col("kind").is_in([CallKind.DEVICE_SYNC, CallKind.FREE])), "call")
     whole = np.sort(whole)
+    current_gpu = _current_gpus(timeline, ops, whole)
     for key, rows in groups(stream):
-        asking = whole[column(calls, "thread")[whole] // THREADS_PER_PID == key >> 32]
+        in_process = column(calls, "thread")[whole] // THREADS_PER_PID == key >> 32
+        asking = whole[in_process & np.isin(current_gpu, [_ANY_GPU, *column(ops, "gpu")[rows[:1]]])]
         last = np.append(NO_OP, rows)[np.searchsorted(np.maximum.accumulate(op_call[rows]), asking)]
         fresh = np.diff(last, prepend=NO_OP) != 0
         awaited.append((asking[fresh], last[fresh]))

@@ -1,37 +1,34 @@
 """Run the graph with and without a change, and turn the difference into a speed-up with a range."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import Ledger
-from nsys_diagnose.analysis.replay.changes import EXPECTED, OPTIMISTIC, PESSIMISTIC, Costs, FixApplier, Scenario
-from nsys_diagnose.analysis.replay.edges import ORIGIN, PARTS, START_DELAY, op_node
+from nsys_diagnose.analysis.replay.changes import Costs, FixApplier
+from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk, causes_of_ops
+from nsys_diagnose.analysis.replay.edges import ORIGIN, op_node
 from nsys_diagnose.analysis.replay.graph import Scheduler, build_graph
 from nsys_diagnose.analysis.replay.sample import take_sample
+from nsys_diagnose.analysis.replay.scenarios import EXPECTED, OPTIMISTIC, PESSIMISTIC, Scenario
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import SyncSite
 from nsys_diagnose.core.arrays import Floats, Ints, column, groups
-from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model.causes import BUSY_REASONS, CAUSES, Cause
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
+from nsys_diagnose.model.trace import COMPUTE_KINDS
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
 RUN_NOISE = 0.004  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
-
-
-# What each part of an edge counts as on the critical path. No fix shortens the profiler's time or a sync's return.
-_PART_CAUSES = {START_DELAY: Cause.LAUNCH_OVERHEAD} | {
-    part: CAUSES[part] for part in PARTS if part in CAUSES and part not in (Cause.SYNC, Cause.PROFILER)
-}
+# Whoever makes a fix goes on with it until what is left of the problem is small beside the rest of the step.
+MAX_LEFT_OVER_RATIO = 1.6
+_THOROUGH = replace(PESSIMISTIC, left_over=0, uncaptured=0)
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,7 @@ class Replay:
         self._applier, self._scheduler = FixApplier(timeline, self._graph), Scheduler(self._graph)
         self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
         self._heaviest = max(self._parts, key=lambda part: part.weight)
-        pid = self.sample.ops["pid"][int(self._heaviest.rows[0])]
-        self._in_mpi = Spans.cover(timeline.host.mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
+        self._timeline, self._busiest_share = timeline, window.busiest_share
         self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         costs = self._applier.apply((), EXPECTED, as_recorded=True)
         self.error = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph))) - 1
@@ -72,7 +68,8 @@ class Replay:
         costs = self._applier.apply((), EXPECTED)
         unchanged_ns = self._scheduler.run(costs.weights_ns(self._graph))
         self._shares[(), EXPECTED] = self._share(costs, unchanged_ns)
-        path_ns = self._critical_path(costs, unchanged_ns)
+        self._unchanged = self._walk(costs, unchanged_ns)
+        path_ns = self._unchanged.by_cause_ns()
         self.carried_share = path_ns[Cause.DEVICE_WAIT] / max(path_ns.total(), 1)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
 
@@ -119,11 +116,14 @@ class Replay:
         """The time after the fixes, as a share of the unchanged replay's, so that the model's bias cancels."""
         if (fixes, scenario) not in self._shares:
             costs = self._applier.apply(fixes, scenario)
-            self._shares[fixes, scenario] = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph)))
+            share = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph)))
+            self._shares[fixes, scenario] = max(share, self._least_left(costs) * self._shares[(), EXPECTED])
         return self._shares[fixes, scenario] / self._shares[(), EXPECTED]
 
     def predict(self, fixes: tuple[Fix, ...]) -> Prediction:
         views = [self.time_left(fixes, scenario) for scenario in (EXPECTED, PESSIMISTIC, OPTIMISTIC)]
+        if views[1] > MAX_LEFT_OVER_RATIO * views[0]:
+            views[1] = min(views[1], max(self.time_left(fixes, _THOROUGH), MAX_LEFT_OVER_RATIO * views[0]))
         if all(fix.factor >= 1 for fix in fixes):  # taking work away cannot slow a run down
             views = [min(view, 1) for view in views]
         expected = views[0]
@@ -133,7 +133,17 @@ class Replay:
         if expected < 1 - MODEL_MARGIN / 2:
             longest = min(longest, 1)  # at worst, a fix with a clear gain gains nothing
         shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
+        least = self._least_left(self._applier.apply(fixes, OPTIMISTIC)) * (1 - RUN_NOISE)
+        shortest = max(shortest, min(least, expected))
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
+
+    def _least_left(self, costs: Costs) -> float:
+        """The busiest GPU's kernels still have to run, however much less busy than the window the sample is."""
+        kernels, gpu = self._applier.kernels(""), column(self.sample.ops, "gpu")
+        before_ns, after_ns = (
+            np.bincount(gpu[kernels], run_ns[kernels]) for run_ns in (self._graph.run_ns, costs.run_ns)
+        )
+        return self._busiest_share * float((after_ns[before_ns > 0] / before_ns[before_ns > 0]).min(initial=1))
 
     def affects(self, fix: Fix) -> bool:
         before, after = (self._applier.apply(fixes, EXPECTED) for fixes in ((), (fix,)))
@@ -152,46 +162,22 @@ class Replay:
         costs = self._applier.apply(fixes, EXPECTED)
         times_ns = self._scheduler.run(costs.weights_ns(self._graph))
         part = self._heaviest
-        path_ns = self._critical_path(costs, times_ns)
+        path_ns = self._walk(costs, times_ns).by_cause_ns()
         if self._applier.floor_ns(costs, part.gpu) >= self._elapsed_ns(part, costs, times_ns):
-            hidden = self._causes_of_ops(np.where(costs.exposed < 1, costs.run_ns, 0))
+            hidden = causes_of_ops(self.sample.ops, np.where(costs.exposed < 1, costs.run_ns, 0))
             return max(hidden, key=lambda cause: hidden[cause]) if any(hidden.values()) else costs.hidden_host_cause
-        return max(Cause, key=lambda cause: path_ns[cause])
+        # No fix shortens the profiler's time or a sync's return.
+        return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=path_ns.__getitem__)
 
-    def _causes_of_ops(self, time_ns: Floats) -> Counter[Cause]:
-        by_kind = np.bincount(column(self.sample.ops, "kind"), time_ns, minlength=16)
-        return Counter(
-            {
-                reason.cause: int(sum(by_kind[kind] for kind in OpKind if kind.reason == reason))
-                for reason in BUSY_REASONS
-            }
-        )
+    def _walk(self, costs: Costs, times_ns: Floats) -> Walk:
+        rows, last = self._heaviest.rows, self._heaviest.closing
+        if whole := last is None:
+            last = int(rows[np.argmax(self._finish_ns(costs, times_ns, rows))])
+        return Walk(self._timeline, self._graph, costs, times_ns, last, whole)
 
-    def _critical_path(self, costs: Costs, times_ns: Floats) -> Counter[Cause]:
-        edges, sample = self._graph.edges, self._heaviest
-        source, target = column(edges, "source"), column(edges, "target")
-        binding = np.flatnonzero(times_ns[source] + costs.weights_ns(self._graph) >= times_ns[target])
-        edge_into = np.full(len(times_ns), -1)
-        edge_into[target[binding]] = binding
-        work_ns = np.zeros(self.sample.ops.height + 1)
-        last = sample.closing
-        if last is None:
-            last = int(sample.rows[np.argmax(self._finish_ns(costs, times_ns, sample.rows))])
-            work_ns[last] = 1
-        into, sources, walked = edge_into.tolist(), source.tolist(), []
-        edge = into[op_node(last)]
-        while edge >= 0:
-            walked.append(edge)
-            edge = into[sources[edge]]
-        path = np.array(walked, dtype=np.int64)
-        work_ns[column(edges, "op")[path]] = 1
-        path_ns = self._causes_of_ops(work_ns[:-1] * costs.run_ns * costs.exposed)
-        # As in the ledger, the small copies and syncs that MPI makes of its own are part of communicating.
-        inside = self._in_mpi.contains(self._graph.node_ns[target[path]])
-        for part, cause in _PART_CAUSES.items():
-            path_ns[cause] += int(costs.parts[part][path[~inside]].sum())
-            path_ns[Cause.COMMUNICATION] += int(costs.parts[part][path[inside]].sum())
-        return path_ns
+    def critical_path(self) -> CriticalPath:
+        """Of the run as it is."""
+        return self._unchanged.summary() if self.trusted else CriticalPath()
 
     def matches_nothing(self, fix: Fix) -> bool:
         """Whether a fix names a kernel or a sync that the replayed steps do not have."""

@@ -97,6 +97,13 @@ class Window:
         return self.total_ns - self.time_ns(Cause.WAITING_FOR_REQUESTS)
 
     @property
+    def busiest_share(self) -> float:
+        """The share of the working time in which the busiest GPU computes. Only faster kernels can go below it."""
+        compute_ns = max((gpu.by_cause[Cause.COMPUTE] for gpu in self.gpus), default=0)
+        working_ns = (gpu.span.length_ns - gpu.by_cause[Cause.WAITING_FOR_REQUESTS] for gpu in self.gpus)
+        return compute_ns / max([1, *working_ns])
+
+    @property
     def is_cold(self) -> bool:
         """Whether the capture holds only set-up and a pass that nothing warmed up."""
         return any(segment.cold and segment.span == gpu.span for gpu in self.gpus for segment in gpu.segments)

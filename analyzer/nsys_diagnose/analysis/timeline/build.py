@@ -76,6 +76,7 @@ class Timeline:
     blocking: Flags
     """For each call, whether it waits for the GPU."""
     stream_calls: pl.DataFrame
+    blocking_streams: pl.DataFrame
     lost_calls: Ints
     """Rows of the launches whose GPU record is missing."""
     event_counts: EventCounts | None
@@ -151,4 +152,13 @@ def build_timeline(trace: Trace) -> Timeline:
         lost, blocking = lost_launches(calls, has_operation(calls, all_ops)), blocking_calls(all_ops, calls)
         timelines = tuple(gpus)
         blocking[blocking_launches((gpu.ops for gpu in timelines), calls)] = True
-        return Timeline(timelines, host, threads.result(), blocking, refs, lost, trace.capture.event_counts)
+        return Timeline(
+            timelines,
+            host,
+            threads.result(),
+            blocking,
+            refs,
+            trace.device.blocking_streams,
+            lost,
+            trace.capture.event_counts,
+        )

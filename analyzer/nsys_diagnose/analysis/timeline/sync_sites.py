@@ -7,24 +7,25 @@ import polars as pl
 
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
-from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.core.arrays import Ints, among, column, groups
 from nsys_diagnose.model.fixes import SyncSelector
-from nsys_diagnose.model.trace import HOST_COPY_KINDS, CallKind, OpKind
+from nsys_diagnose.model.trace import HOST_COPY_KINDS, SYNC_KINDS, CallKind, OpKind
 
 RESULT_BYTES = 1024  # a download this large is data that the host works on, not a figure for a log
 SCALAR_BYTES = 64  # a readback this small is a loss, a flag or a token, and its size names it well
 
 
 def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
-    """For each call, the kind and size of its own copy, or of the copy just before it that a stream sync completes."""
+    """For each call, the kind and size of its own copy, or of the copy just before it that a sync completes."""
     calls = timeline.host.calls
     kind, thread = column(calls, "kind"), column(calls, "thread")
     owner = rows.copy()
     for blocked_thread, on_thread in groups(thread[rows]):
-        sequence = np.flatnonzero((thread == blocked_thread) & (kind != CallKind.OTHER) & (kind != CallKind.QUERY))
+        passive = among(kind, (CallKind.OTHER, CallKind.QUERY, CallKind.EVENT_RECORD, CallKind.STREAM_WAIT))
+        sequence = np.flatnonzero((thread == blocked_thread) & ~passive)
         before = sequence[np.maximum(np.searchsorted(sequence, rows[on_thread]) - 1, 0)]
-        completes = (kind[rows[on_thread]] == CallKind.STREAM_SYNC) & (kind[before] == CallKind.ASYNC_COPY)
-        owner[on_thread] = np.where(completes, before, rows[on_thread])
+        completes = kind[before] == CallKind.ASYNC_COPY
+        owner[on_thread] = np.where(completes & among(kind[rows[on_thread]], SYNC_KINDS), before, rows[on_thread])
     copies = pl.concat(
         gpu.ops.select("call", "kind", "size_bytes").filter(
             pl.col("kind").is_in(HOST_COPY_KINDS), pl.col("call") != NO_CALL

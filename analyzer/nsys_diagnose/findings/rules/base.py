@@ -1,7 +1,7 @@
 """What a rule is, and what it hands back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nsys_diagnose.analysis.structure.window import Window
@@ -36,8 +36,16 @@ class Draft:
     fixes: tuple[Fix, ...] = ()
     removable: float = 1.0
     """With no `fixes`, the share of the cost that the change could take away."""
+    moves_work: bool = False
+    """Whether the change takes work off the busiest GPU, which otherwise bounds any gain."""
     assumption: str | None = None
     """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
+
+
+def in_doubt(draft: Draft) -> Draft:
+    """For gaps whose length could be a slow framework's dispatch as well as the program's own work."""
+    doubt = "Gaps of this length can be slow dispatch or the program's own work; CPU samples would tell which."
+    return replace(draft, confidence="inferred", why=f"{draft.why} {doubt}")
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,8 @@ class Rule:
     """For a clear result: what looks like this problem in the trace, and is not."""
     inside_kernels_ns: Callable[..., int] = lambda: 0
     """A further cost, which the ledger counts as compute."""
+    sets_the_pace: Callable[..., bool] = lambda: False
+    """Whether it is found however little the ledger gives it, because it lies on the critical path."""
     claim: Callable[..., Claim | None] | None = None
     """For a root cause: the time that it explains, or None. Its other functions then get a `Window` and an `Evidence`
     that hold just that time, and the rules after it get ones without it."""

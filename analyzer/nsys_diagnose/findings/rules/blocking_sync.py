@@ -40,6 +40,8 @@ _UPLOAD = {
 }
 _EXPLICIT = {
     "PyTorch": ("Take `torch.cuda.synchronize()` out of the loop; time with `torch.cuda.Event` instead.",),
+    "OpenACC": ("Put `async` on the loops and updates, and `wait` only where the host needs their results.",),
+    "OpenMP": ("Put `nowait` and `depend` on the `target` regions, and `taskwait` only where the host needs results.",),
     "JAX": ("Take `block_until_ready()` out of the loop.",),
     PLAIN_CUDA: (
         "Take the sync out of the loop; order streams with `cudaStreamWaitEvent`, which does not block the host.",
@@ -79,7 +81,7 @@ def _site_fact(window: Window, site: dict[str, Any]) -> Fact | None:
     )
     often = f"{each:,.3g} a step" if each is not None else units.count(site["stops"], "call")
     waited, idle = units.duration(waited_ns), units.duration(idle_ns)
-    value = f"{often}; each gives up a lead of {waited}, and the GPU then idles for {idle}"
+    value = f"{often}; each waits {waited} for the GPU, which then idles for {idle}"
     return fact(
         site["site"], value, call_count=site["stops"], calls_per_step=each, mean_wait_ns=waited_ns, mean_idle_ns=idle_ns
     )
@@ -108,8 +110,7 @@ def _draft(window: Window, timeline: Timeline, code: HotFrames, names: ProgramNa
         seen=f"Blocking calls left the GPU idle for {amount(window, cost_ns)}.",
         why=(
             "The wait itself costs nothing, because the GPU is busy. But it empties the queue, so the host work that "
-            "follows, which queued kernels would have hidden, now leaves the GPU idle. This rule is validated in "
-            "simulation only."
+            "follows, which queued kernels would have hidden, now leaves the GPU idle."
         ),
         confidence="likely",
         facts=tuple(_site_fact(window, site) for site in sites.iter_rows(named=True)),

@@ -1,30 +1,25 @@
 """The GPU waits for its next batch."""
 
-import math
 from collections import Counter, defaultdict
-
-import polars as pl
+from dataclasses import replace
 
 from nsys_diagnose.analysis.compute.transfers import total_bytes
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.stalls import FETCH, OFF_CPU, PREP, UNKNOWN, WORKERS, split_stalls
-from nsys_diagnose.analysis.replay.predict import Replay
+from nsys_diagnose.analysis.replay.loader_limits import LoaderLimits
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, breakdown, fact
-from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.hot_frames import HotFrames
-from nsys_diagnose.findings.rules.base import SUSPECT_HOST_SHARE, Draft, NotCheckable, Rule, needs_calls
+from nsys_diagnose.findings.loader_advice import LoaderAdvice, workers_needed
+from nsys_diagnose.findings.rules.base import MOSTLY, SUSPECT_HOST_SHARE, Draft, NotCheckable, Rule, needs_calls
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Confidence, Fact
-from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo, OpKind
-
-FIXES = (Fix(FixKind.DATA),)
-MIN_WORKER_ACTIVITY = 0.2  # of the busiest helper process's records; quieter ones are monitors, not workers
+from nsys_diagnose.model.trace import OpKind
 
 _KINDS = {
     WORKERS: "waiting for workers",
@@ -33,17 +28,8 @@ _KINDS = {
     OFF_CPU: "off the CPU (waiting for workers or for storage)",
     UNKNOWN: "not shown by this trace",
 }
-_PARALLEL = {
-    "PyTorch": (
-        "Raise `num_workers` on the `DataLoader`, with `persistent_workers=True` and `pin_memory=True` so that "
-        "neither restarts nor pinning fall on the training thread.",
-    ),
-    "JAX": ("Load in background workers (Grain's `mp_prefetch`, or `tf.data`), and `jax.device_put` one batch ahead.",),
-    "TensorFlow": ("Use `num_parallel_calls=tf.data.AUTOTUNE` in `map` and `interleave`, and end with `prefetch`.",),
-    PLAIN_CUDA: ("Load in producer threads that fill a ring of pinned buffers, a few batches ahead of the GPU.",),
-}
-_CHEAPER = "Make a sample cheaper: decode and resize once offline, cache the result, or augment on the GPU."
 _SLOW_WORKERS = "If the workers themselves wait on I/O, stage the data on a local disk, in large shards."
+_THINNER = "Make batches smaller on the host: keep samples in 8 or 16 bits, and convert and normalise on the GPU."
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
 
 
@@ -55,71 +41,36 @@ def _stalls(timeline: Timeline, activity: HostActivity, evidence: Evidence) -> d
     return by_kind
 
 
-def worker_count(window: Window, timeline: Timeline) -> int | None:
-    """Processes that were active during the window and launched nothing, for each process that did."""
-    launchers = {thread // THREADS_PER_PID for thread in timeline.threads.group_leaders}
-    for events in (timeline.cpu_samples, timeline.host.os_calls):
-        during = events.filter(pl.col("start_ns").is_between(*window.gpus[0].span))
-        counts = during.group_by(pid=pl.col("thread") // THREADS_PER_PID).len().filter(~pl.col("pid").is_in(launchers))
-        if count := counts.filter(pl.col("len") >= MIN_WORKER_ACTIVITY * pl.col("len").max()).height:
-            return max(count // len(launchers), 1)
-    return None
-
-
-def _workers_needed(window: Window, timeline: Timeline, capture: CaptureInfo, kind: str, speedup: float) -> Fact | None:
-    workers = each = None
-    if kind in (PREP, FETCH):
-        # The thread that loads also launches, so a worker needs only the loading part of a step.
-        needed = math.ceil(speedup * window.share(Cause.DATA_STALL))
-        text = f"about {units.count(needed, 'background worker')}, each as fast as the launching thread is now"
-    elif workers := worker_count(window, timeline):
-        needed = math.ceil(workers * speedup)
-        text = (
-            f"about {needed}, if they scale evenly ({units.count(workers, 'worker process', 'worker processes')} seen)"
-        )
-    else:
-        needed = math.ceil(speedup)
-        text = f"{units.factor(speedup)} as many as now, if they scale evenly (the trace does not show how many run)"
-    if cores := capture.cpu_cores:
-        each = max(cores // len(timeline.gpus), 1)
-        text += f"; the machine has {units.count(cores, 'logical core')}" + (
-            f", {each} for each GPU" if each < cores else ""
-        )
-        text += ", too few, so samples must also get cheaper" if needed >= each else ""
-    return fact(
-        "Workers to close the gap",
-        text,
-        workers_seen=workers,
-        workers_needed=needed if workers or kind in (PREP, FETCH) else None,
-        worker_ratio=speedup if kind not in (PREP, FETCH) else None,
-        logical_cores=cores,
-        cores_per_gpu=each,
-    )
-
-
-def _rates(
-    window: Window, timeline: Timeline, capture: CaptureInfo, replay: Replay, kind: str
-) -> tuple[Fact | None, ...]:
-    if not window.step_ns or not replay.trusted:
+def _rates(window: Window, limits: LoaderLimits) -> tuple[Fact | None, ...]:
+    if not window.step_ns:
         return ()
-    speedup, rate = 1 / replay.time_left(FIXES), units.SECOND / window.step_ns
-    batch_bytes = window.per_step(total_bytes(window.ops(OpKind.H2D))) or 0
+    rate, batch_bytes = units.SECOND / window.step_ns, window.per_step(total_bytes(window.ops(OpKind.H2D))) or 0
 
     def pace(label: str, steps_per_s: float) -> Fact | None:
         shown = float(f"{steps_per_s:.3g}")
         value = f"{shown:,.4g} steps/s" + (f" ({units.rate(shown * batch_bytes)})" if batch_bytes else "")
         return fact(label, value, steps_per_s=steps_per_s, bytes_per_s=steps_per_s * batch_bytes or None)
 
-    return (
-        pace("The loader gives", rate),
-        pace("The GPU could take", rate * speedup),
-        _workers_needed(window, timeline, capture, kind, speedup),
-    )
+    return pace("The loader gives", rate), pace("The GPU could take", rate / limits.fed_share)
+
+
+def _next_limit(limits: LoaderLimits) -> Fact | None:
+    """What keeps more workers from closing the whole gap."""
+    if limits.short_of_cores and limits.cpus and limits.load:
+        value = f"the job's {units.count(limits.cpus, 'logical CPU')}, of which {limits.load:.1f} are busy already"
+        return fact("The next limit", value, cpu_count=limits.cpus, busy_cpus=limits.load)
+    if limits.floor().expected > limits.fed_share and limits.serial_share:
+        value = f"one helper thread, such as the one that pins batches, runs {units.percent(limits.serial_share)} "
+        value += "of the time already, and its work grows with the rate of batches"
+        return fact("The next limit", value, busy_share=limits.serial_share)
+    return None
 
 
 def _confidence(window: Window, kind: str) -> tuple[Confidence, str]:
-    if window.time_ns(Reason.LOADER_NAMED) >= window.time_ns(Reason.LOADER_PATTERN):
+    if window.time_ns(Reason.LOADER_NAMED) >= MOSTLY * window.time_ns(Cause.DATA_STALL):
         return "measured", "With nothing queued, the launching thread was inside an NVTX range that names data loading."
+    if window.time_ns(Reason.LOADER_THREAD) >= window.time_ns(Reason.LOADER_PATTERN):
+        return "likely", "The launching thread issued nothing until a loader's own thread had finished a batch."
     pattern = (
         "Each gap ends in an upload of recurring size that opens a repeating kernel sequence, as a batch does, "
         "and the launching thread issued nothing meanwhile. "
@@ -136,19 +87,18 @@ def _draft(
     window: Window,
     timeline: Timeline,
     activity: HostActivity,
-    capture: CaptureInfo,
-    replay: Replay,
+    limits: LoaderLimits,
     evidence: Evidence,
     code: HotFrames,
-    framework: Framework,
+    advice: LoaderAdvice,
 ) -> Draft:
     stalls, cost_ns = _stalls(timeline, activity, evidence), window.time_ns(Cause.DATA_STALL)
     times_ns = Counter({kind: sum(spans.total_ns for _, spans in parts) for kind, parts in stalls.items()})
     kind = max(_KINDS, key=lambda kind: times_ns[kind])
     confidence, why = _confidence(window, kind)
     reasons = Cause.DATA_STALL.reasons
-    extra = {FETCH: (_STORAGE,), PREP: (_CHEAPER,)}.get(kind, (_CHEAPER, _SLOW_WORKERS))
-    return Draft(
+    extra = {FETCH: (_STORAGE,), PREP: (advice.cheaper,)}.get(kind, (advice.cheaper, _SLOW_WORKERS))
+    draft = Draft(
         title="Feed the GPU in time",
         seen=f"The GPU waited for input for {amount(window, cost_ns)}.",
         why=why,
@@ -157,14 +107,34 @@ def _draft(
             breakdown("Kind of stall", {_KINDS[kind]: time_ns for kind, time_ns in times_ns.items()}, cost_ns),
             evidence.by_range("NVTX ranges", *reasons),
             evidence.by_event("OS calls", timeline.host.os_calls, *reasons),
-            *_rates(window, timeline, capture, replay, kind),
+            *_rates(window, limits),
+            workers_needed(limits, limits.speedup(), kind in (PREP, FETCH)) if limits.speedup() > 1 else None,
+            _next_limit(limits),
         ),
         frames=code.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
-        actions=framework.actions(_PARALLEL) + extra,
+        actions=(advice.more_workers, *extra),
         confirm="Feed one cached batch over and over: the step should fall to about the predicted time.",
-        fixes=FIXES,
-        assumption="every batch is ready when it is asked for",
+        fixes=limits.fixes(),
+        assumption="the loader gets enough workers to keep up",
     )
+    if limits.short_of_cores:
+        return replace(
+            draft,
+            title="Load with all the CPUs that the job has",
+            seen=f"Of the GPU's wait for input, {amount(window, cost_ns)} could go without more CPUs.",
+            confirm="Run once with as many workers as the job has logical CPUs, and compare step times.",
+            assumption="more workers share the same CPUs",
+        )
+    if limits.floor().expected >= 1:
+        # More workers would only queue up behind the same thread.
+        return replace(
+            draft,
+            title="Pass less data through the loader's busiest thread",
+            actions=(_THINNER,),
+            fixes=(Fix(FixKind.DATA, factor=2),),
+            assumption="that thread has half as much to do",
+        )
+    return draft
 
 
 def _not_checkable(window: Window, timeline: Timeline) -> NotCheckable | None:

@@ -1,43 +1,113 @@
 """The host does long work of its own while the GPU has nothing queued."""
 
+from dataclasses import replace
+
+from nsys_diagnose.analysis.idle.host import HostActivity
+from nsys_diagnose.analysis.replay.critical_path import CriticalPath
+from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
 from nsys_diagnose.findings.evidence import Evidence
-from nsys_diagnose.findings.facts import amount
+from nsys_diagnose.findings.facts import LISTED, amount, fact
 from nsys_diagnose.findings.hot_frames import HotFrames
-from nsys_diagnose.findings.rules.base import Draft, Rule, needs_calls
-from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.findings.loader_advice import VIDEO
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule, in_doubt, needs_calls
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
+from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime
+from nsys_diagnose.model.result import Fact
+from nsys_diagnose.model.trace import OsKind
+
+MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
+ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
+_HALVED = Fix(FixKind.HOST, HostTime.WORK, factor=2)
+_OVERLAP = (
+    "Launch the next GPU work first and do this work while it runs, or move it to another thread or process.",
+    "Do it less often if it is logging, checkpointing or checking; move it to the GPU if it is arithmetic.",
+)
+_SHORTEN = (
+    "Make this code faster, run it on several threads, or move it to the GPU if it is arithmetic.",
+    "Do it less often if it is logging, checkpointing or checking.",
+)
+_WRITES = "Hand the data to a writer thread, write less often, or write to a faster disk."
+_NAME_IT = "The trace does not say what this code is: wrap the suspects in NVTX ranges, or capture with CPU sampling."
 
 
-def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFrames) -> Draft:
+def _sets_the_pace(window: Window, path: CriticalPath, replay: Replay | None) -> bool:
+    """Whether it is on the critical path, and would be in the way if the copies beside it were gone."""
+    if replay is None or window.leader is None or path.own_work_share < MIN_PATH_SHARE:
+        return False
+    no_copies = (Fix(FixKind.H2D), Fix(FixKind.D2H))
+    return replay.time_left(no_copies) >= WORTHWHILE * replay.time_left((*no_copies, _HALVED))
+
+
+def _on_the_path(path: CriticalPath, names: ProgramNames) -> Fact | None:
+    share = path.own_work_share
+    ranges = [(-part, label) for (label, cause), part in path.by_range.items() if label and cause == Cause.HOST_CODE]
+    listed = ", ".join(f"\u201c{names.range(label)}\u201d" for _, label in sorted(ranges)[:LISTED])
+    return fact(
+        "On the critical path", f"{units.percent(share)} of it{f', in {listed}' if listed else ''}", share=share
+    )
+
+
+def _remedy(window: Window, work_ns: float, decodes_video: bool) -> tuple[str, tuple[str, ...], Fix, str]:
+    """Title, actions, fix and assumption."""
+    if decodes_video:
+        return "Decode video in parallel", (VIDEO.more_workers, VIDEO.cheaper), _HALVED, "frames come twice as fast"
+    if sum(map(window.time_ns, BUSY_REASONS)) < ENOUGH_GPU_WORK * work_ns:
+        return "Shorten the host's work between launches", _SHORTEN, _HALVED, "this work takes half the time"
+    overlapped = Fix(FixKind.HOST, HostTime.OVERLAPPED_WORK)
+    return "Overlap the host's work with the GPU's", _OVERLAP, overlapped, "this work runs while the GPU does"
+
+
+def _draft(
+    window: Window,
+    timeline: Timeline,
+    activity: HostActivity,
+    path: CriticalPath,
+    evidence: Evidence,
+    code: HotFrames,
+    names: ProgramNames,
+) -> Draft:
+    cost_ns, host = window.time_ns(Cause.HOST_CODE), timeline.host
     ranges = evidence.by_range("NVTX ranges", Reason.HOST_WORK)
-    os_calls = evidence.by_event("OS calls", timeline.host.os_calls, Reason.HOST_WORK)
+    os_calls = evidence.by_event("OS calls", host.os_calls, Reason.HOST_WORK)
     frames = code.during(evidence.idle_by_thread([Reason.HOST_WORK]))
-    name_it = (
-        "The trace does not say what this code is: wrap the suspects in NVTX ranges, or capture with CPU sampling."
-    )
-    paging = window.time_ns(Reason.HOST_PAGING) > window.time_ns(Reason.HOST_WORK)
-    return Draft(
-        title="Take host work off the GPU's critical path",
-        seen=f"The GPU waited for host code for {amount(window, window.time_ns(Cause.HOST_CODE))}.",
+    work_ns = max(cost_ns, path.own_work_share * window.working_ns)  # with what the ledger charges to a sync before it
+    decoding = catalogue.named(host.ranges, "label", catalogue.VIDEO_DECODER_RANGE)
+    title, actions, fix, assumption = _remedy(window, work_ns, evidence.share_in(decoding, Reason.HOST_WORK) >= MOSTLY)
+    writes = evidence.share_in(host.os_calls.filter(kind=int(OsKind.WRITE)), Reason.HOST_WORK) >= MOSTLY
+    draft = Draft(
+        title=title,
+        seen=f"The GPU waited for host code for {amount(window, cost_ns)}.",
         why=(
-            "After its last launch the program went on reading managed memory, which the GPU only served."
-            if paging
-            else "The launching thread had issued nothing for over 0.5 ms, longer than a framework needs to "
-            "dispatch an operation, and nothing marks this time as loading, communication or set-up."
+            "The launching thread had issued nothing for longer than it needs to dispatch an operation, and nothing "
+            "marks this time as loading, communication or set-up."
         ),
-        facts=(ranges, os_calls),
+        facts=(ranges, os_calls, _on_the_path(path, names) if work_ns > cost_ns / MOSTLY else None),
         frames=frames,
-        actions=(
-            *(() if ranges or os_calls or frames else (name_it,)),
-            "Launch the next GPU work first and do this work while it runs, or move it to another thread or process.",
-            "Do it less often if it is logging, checkpointing or checking; move it to the GPU if it is arithmetic.",
-        ),
+        actions=(*[_NAME_IT] * (not (ranges or os_calls or frames)), *[_WRITES] * writes, *actions),
         confirm="Skip or stub this code for one run, and compare the times.",
-        fixes=() if paging else (Fix(FixKind.HOST),),
-        assumption="this host work no longer delays a launch",
+        fixes=(fix,),
+        assumption=assumption,
     )
+    if window.time_ns(Reason.HOST_PAGING) > window.time_ns(Reason.HOST_WORK):
+        why = "After its last launch the program went on reading managed memory, which the GPU only served."
+        return replace(draft, why=why, fixes=(), assumption=None)
+    if window.share(Cause.HOST_CODE) + window.share(Reason.AFTER_SYNC) < MOSTLY * path.own_work_share:
+        return replace(
+            draft,
+            title="Shorten the host work that sets the step's length",
+            seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
+            why="The GPU is busy meanwhile, so it hardly idles. But the work that follows waits for this code.",
+            facts=(_on_the_path(path, names),),
+            actions=_SHORTEN,
+            fixes=(_HALVED,),
+            assumption="this work takes half the time",
+        )
+    return in_doubt(draft) if evidence.doubtful_share(activity, Reason.HOST_WORK) >= MOSTLY and not frames else draft
 
 
-RULE = Rule("host-code", "Host code", Cause.HOST_CODE, _draft, needs_calls)
+RULE = Rule("host-code", "Host code", Cause.HOST_CODE, _draft, needs_calls, sets_the_pace=_sets_the_pace)

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.silences import MAX_DISPATCH_NS
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -13,7 +14,7 @@ from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.hot_frames import HotFrames
-from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, needs_calls
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, in_doubt, needs_calls
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
@@ -29,6 +30,8 @@ _CAPTURE = {
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
+    "OpenACC": ("Merge neighbouring loops into one `parallel` region, and launch the rest with `async`.",),
+    "OpenMP": ("Merge neighbouring loops into one `target` region, and launch the rest with `nowait`.",),
     PLAIN_CUDA: (
         "Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",
         "Fuse neighbouring small kernels, or give each launch more work.",
@@ -87,7 +90,14 @@ def _larger_batch(window: Window) -> Fact | None:
     )
 
 
-def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFrames, framework: Framework) -> Draft:
+def _draft(
+    window: Window,
+    timeline: Timeline,
+    activity: HostActivity,
+    evidence: Evidence,
+    code: HotFrames,
+    framework: Framework,
+) -> Draft:
     cost_ns = window.time_ns(Cause.LAUNCH_OVERHEAD)
     durations_ns, spacings_ns, launches = _launches(window, timeline)
     in_graphs = sum(map(len, launches)) < MOSTLY * len(durations_ns) or not len(durations_ns)
@@ -100,7 +110,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFram
         value = f"one launch every {units.duration(spacing_ns)}; "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Host's pace", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
-    return Draft(
+    draft = Draft(
         title="Launch fewer, larger pieces of work" if in_graphs else "Capture the launches in a CUDA graph",
         seen=f"The GPU sat between short operations for {amount(window, cost_ns)}.",
         why=(
@@ -130,6 +140,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFram
         if in_graphs
         else "each run of launches becomes one graph launch",
     )
+    return in_doubt(draft) if host_late and evidence.doubtful_share(activity, Reason.DISPATCH) >= MOSTLY else draft
 
 
 def _not_checkable(window: Window, timeline: Timeline) -> NotCheckable | None:

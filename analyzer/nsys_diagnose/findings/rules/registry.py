@@ -1,5 +1,7 @@
 """Every rule, and how each one ends: found, clear, or not checkable."""
 
+from dataclasses import replace
+
 from nsys_diagnose.analysis.ranks.collectives import Collectives
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import parallel, units
@@ -9,13 +11,18 @@ from nsys_diagnose.findings.rules import (
     allocation,
     blocking_sync,
     communication,
+    cpu_contention,
     data_stall,
     device_memory,
     device_wait,
+    garbage_collection,
+    gil_contention,
     host_code,
     initialization,
+    launch_blocking,
     launch_overhead,
     profiler_overhead,
+    round_trip_transfer,
     transfers,
     unexplained_time,
     unified_memory,
@@ -29,7 +36,13 @@ from nsys_diagnose.model.result import Check, Status
 MIN_ONE_RANK_SHARE = 0.05  # of one GPU's window; less is within the jitter between ranks
 
 # In order: where two explain the same time, the first takes it.
-ROOT_CAUSE_RULES: tuple[Rule, ...] = ()
+ROOT_CAUSE_RULES: tuple[Rule, ...] = (
+    launch_blocking.RULE,
+    garbage_collection.RULE,
+    gil_contention.RULE,
+    cpu_contention.RULE,
+    round_trip_transfer.RULE,
+)
 # One for each cause. They get what the root causes leave.
 GENERAL_RULES = (
     data_stall.RULE,
@@ -64,11 +77,14 @@ def _run(
 
     cost_ns = sum(map(window.time_ns, causes)) + stages.call(rule.inside_kernels_ns)
     share = cost_ns / max(window.total_ns, 1)
-    if cost_ns >= MIN_FINDING_SHARE * max(window.working_ns, 1) or any(
-        _holds_up_one_rank(cause, window, collectives) for cause in causes
+    if (
+        cost_ns >= MIN_FINDING_SHARE * max(window.working_ns, 1)
+        or any(_holds_up_one_rank(cause, window, collectives) for cause in causes)
+        or stages.call(rule.sets_the_pace)
     ):
         instances = evidence.worst_instances(reason for cause in causes for reason in cause.reasons)
-        detection = Detection(rule.id, rule.cause, cost_ns, stages.call(rule.draft), instances)
+        cause = max(causes, key=window.time_ns) if rule.cause in causes else rule.cause
+        detection = Detection(rule.id, cause, cost_ns, stages.call(rule.draft), instances)
         return RuleOutcome(ended("found", f"{units.percent(share)} of the window."), detection)
     no_work = NotCheckable("It needs a trace with GPU work.", "--trace=cuda")
     if obstacle := stages.call(rule.not_checkable) if window.gpus else no_work:
@@ -84,10 +100,20 @@ def run_rules(
         in_part = evidence.within(part)
         return _run(rule, causes, stages.replacing(part, in_part), part, collectives, in_part)
 
+    def run_general(rule: Rule) -> RuleOutcome:
+        outcome = run(rule, (rule.cause,), rest)
+        if outcome.check.status != "clear" or not (takers := taken_by[rule.cause]):
+            return outcome
+        reason = f"{outcome.check.reason} The rest of this time is under {' and '.join(takers)}."
+        return RuleOutcome(replace(outcome.check, reason=reason))
+
     outcomes, rest = [], window
+    taken_by: dict[Cause, list[str]] = {cause: [] for cause in Cause}
     for rule in ROOT_CAUSE_RULES:
         claim = stages.replacing(rest).call(rule.claim) if rule.claim and window.gpus else None
         outcomes.append(run(rule, claim.causes, claimed_part(rest, claim)) if claim else run(rule, (), window))
         if claim and outcomes[-1].detection:
-            rest = unclaimed_part(rest, claim)
-    return parallel.each(lambda rule: run(rule, (rule.cause,), rest), GENERAL_RULES, max_threads) + outcomes
+            before, rest = rest, unclaimed_part(rest, claim)
+            for cause in claim.causes:
+                taken_by[cause] += [f"\u201c{rule.name}\u201d"] * (rest.time_ns(cause) < before.time_ns(cause))
+    return parallel.each(run_general, GENERAL_RULES, max_threads) + outcomes

@@ -1,26 +1,28 @@
 """Copies between host and GPU that no compute hides. One rule for each direction."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import polars as pl
 
-from nsys_diagnose.analysis.compute.links import host_link
-from nsys_diagnose.analysis.compute.transfers import DURATION_NS, large_copy_rate, pinned_rate, total_bytes
+from nsys_diagnose.analysis.compute.transfers import DURATION_NS, total_bytes
 from nsys_diagnose.analysis.idle.host import SIZEABLE_COPY_BYTES
+from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.legacy_stream import on_streams
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
-from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
+from nsys_diagnose.findings.link_facts import link_facts
+from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, MOSTLY, Draft, NotCheckable, Rule
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import CallKind, OpKind
+from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 
-SLOW_LINK_SHARE = 0.6  # pinned copies below this share of the usual rate suggest half the lanes or an older slot
-PIN_WORTH = 0.25  # of the cost; pinning that saves less is only the first step towards overlapping
+RECIPE_WORTH = 0.2  # of the cost; where pinning and overlap save less, only moving fewer bytes is left
 MIN_MERGED, MAX_MERGED = 4, 10  # copies of one step that can be packed together; more needs restructuring
 MIN_TINY_COPIES = 50  # fewer small copies than this are not a pattern
 
@@ -37,14 +39,23 @@ class Direction(NamedTuple):
 UP = Direction(Cause.H2D_TRANSFER, OpKind.H2D, Reason.H2D_COPY, Reason.H2D_STAGING, FixKind.H2D, "upload")
 DOWN = Direction(Cause.D2H_TRANSFER, OpKind.D2H, Reason.D2H_COPY, Reason.D2H_STAGING, FixKind.D2H, "download")
 
+_PINNED_BY_COMPILER = dict.fromkeys(
+    ("OpenACC", "OpenMP"),
+    ("Allocate host arrays in pinned memory; with NVIDIA's compilers, `-gpu=mem:separate:pinnedalloc`.",),
+)
 _PIN = {
     UP: {
-        "PyTorch": ("Set `pin_memory=True` on the `DataLoader`, and upload with `.to(device, non_blocking=True)`.",),
+        "PyTorch": (
+            "Upload from pinned tensors (`pin_memory=True` where they are made or loaded), with "
+            "`.to(device, non_blocking=True)`.",
+        ),
+        **_PINNED_BY_COMPILER,
         "JAX": ("Stage batches in `pinned_host` memory, and call `jax.device_put` one batch ahead.",),
         PLAIN_CUDA: ("Allocate the host buffers once with `cudaMallocHost`, and copy with `cudaMemcpyAsync`.",),
     },
     DOWN: {
         "PyTorch": ("Copy into one reused buffer from `torch.empty(..., pin_memory=True)`, not with `.cpu()`.",),
+        **_PINNED_BY_COMPILER,
         PLAIN_CUDA: ("Allocate the host buffers once with `cudaMallocHost`, or pin them with `cudaHostRegister`.",),
     },
 }
@@ -55,92 +66,121 @@ _OVERLAP = {
     ),
     "JAX": ("Start the next transfer (`jax.device_put`, `copy_to_host_async`) before the current step is awaited.",),
     "TensorFlow": ("End the input pipeline with `tf.data.experimental.prefetch_to_device`.",),
+    "OpenACC": ("Split the work into chunks, and give each chunk's `update` and loops an `async` queue of its own.",),
+    "OpenMP": (
+        "Split the work into chunks, and chain each chunk's `target update` and loops with `nowait` and `depend`.",
+    ),
     PLAIN_CUDA: (
-        "Split the work into chunks, and copy one on a second stream, from pinned memory, while another computes.",
+        "Split the work into chunks, and copy one with `cudaMemcpyAsync` on a second stream while another computes.",
+        "Create that stream with `cudaStreamNonBlocking`. Any other takes turns with the legacy default stream.",
     ),
 }
 _SHRINK = (
     "Move fewer bytes: send 8- or 16-bit values and convert them on the GPU.",
     "Keep data that is used again (weights, caches, intermediate results) on the GPU.",
 )
+_PIN_ONCE = "Pinning takes time of its own, so it pays only for buffers that are used again."
 _BATCH = ("Pack the small copies into one pinned buffer and copy that once, or keep the values on the GPU.",)
 
 
-def _link_facts(window: Window, copies: pl.DataFrame) -> tuple[Fact | None, ...]:
-    link = host_link(window.gpus[0].device.name)
-    usual = f"; this model's {link.name} link usually gives about {units.rate(link.bytes_per_s)}" if link else ""
-    pageable, pinned = (large_copy_rate(copies.filter(pageable=flag)) for flag in (True, False))
-    slow = link and pinned and pinned < SLOW_LINK_SHARE * link.bytes_per_s
+class _Remedy(NamedTuple):
+    title: str
+    actions: tuple[str, ...]
+    fixes: tuple[Fix, ...]
+    assumption: str
 
-    def rate_fact(label: str, rate: float | None) -> Fact | None:
-        value = f"{units.rate(rate)}{usual}" if rate else None
-        return fact(label, value, bytes_per_s=rate, link_bytes_per_s=link.bytes_per_s if link else None)
 
-    return (
-        rate_fact("Large pageable copies", pageable),
-        rate_fact("Large pinned copies", pinned),
-        fact(
-            "The link",
-            "looks slow, narrow or shared: check its generation and width with nvidia-smi -q, and that the process "
-            "runs on the GPU's NUMA node"
-            if slow
-            else None,
-        ),
+def _pageable(window: Window, direction: Direction) -> bool:
+    copies = window.ops(direction.kind)
+    return 2 * total_bytes(copies.filter("pageable")) > total_bytes(copies)
+
+
+def _pin_and_overlap(window: Window, framework: Framework, directions: tuple[Direction, ...]) -> _Remedy:
+    nouns = " and ".join(f"{direction.noun}s" for direction in directions)
+    unpinned = [direction for direction in directions if _pageable(window, direction)]
+    pinning = dict.fromkeys(action for direction in unpinned for action in framework.actions(_PIN[direction]))
+    return _Remedy(
+        f"Pin and overlap the {nouns}" if unpinned else f"Overlap the {nouns} with compute",
+        (*(list(pinning)[:1] if framework.name == PLAIN_CUDA else pinning), *framework.actions(_OVERLAP)),
+        tuple(Fix(FixKind.OVERLAP, direction.shrink.value) for direction in directions),
+        f"the {nouns} run from pinned memory, beside compute" + (" and each other" if len(directions) > 1 else ""),
     )
 
 
-def _pinning_saves_ns(window: Window, direction: Direction) -> float:
-    saved_ns = float(window.time_ns(direction.staging))
-    for gpu in window.gpus:
-        pinned_ns = pl.col("size_bytes") / pinned_rate(gpu.timeline)[0] * units.SECOND
-        pageable = gpu.ops.filter("pageable", pl.col("size_bytes") >= SIZEABLE_COPY_BYTES, kind=int(direction.kind))
-        saved_ns += pageable.select((DURATION_NS - pinned_ns).clip(lower_bound=0).sum()).item()
-    return saved_ns
+def _pin(framework: Framework, direction: Direction) -> _Remedy:
+    return _Remedy(
+        f"Use pinned memory for {direction.noun}s",
+        (*framework.actions(_PIN[direction]), _PIN_ONCE),
+        (Fix(FixKind.PIN, direction.shrink.value),),
+        f"the {direction.noun}s run at the link's pinned rate",
+    )
 
 
-def _remedy(
-    window: Window, framework: Framework, direction: Direction, tiny: bool
-) -> tuple[str, tuple[str, ...], Fix, str]:
-    """Title, actions, fix and assumption: the cheapest change that takes away a good part of the cost."""
-    cost_ns, nouns, target = window.time_ns(direction.cause), f"{direction.noun}s", direction.shrink.value
+def _saves_enough(window: Window, replay: Replay, remedy: _Remedy, directions: tuple[Direction, ...]) -> bool:
+    """Whether it wins a good part of the copies' time, once nothing else is in the way."""
+    share = sum(window.share(direction.cause) for direction in directions)
+    if not replay.trusted:
+        return _pageable(window, directions[0]) or window.share(Cause.COMPUTE) >= MOSTLY * share
+    return any(
+        replay.time_left(made) - replay.time_left((*made, *remedy.fixes)) >= RECIPE_WORTH * share
+        for made in ((), (Fix(FixKind.DATA),))
+    )
+
+
+def _joint_remedy(window: Window, replay: Replay, framework: Framework) -> _Remedy | None:
+    """In a loop that copies both ways, one change serves both."""
+    if window.leader is None or min(window.share(UP.cause), window.share(DOWN.cause)) < MIN_FINDING_SHARE:
+        return None
+    if _tiny(window, UP) or _tiny(window, DOWN):
+        return None
+    remedy = _pin_and_overlap(window, framework, (UP, DOWN))
+    return remedy if _saves_enough(window, replay, remedy, (UP, DOWN)) else None
+
+
+def _tiny(window: Window, direction: Direction) -> bool:
+    """Whether the time goes to many small copies."""
+    copies = window.ops(direction.kind)
+    small = copies.filter(pl.col("size_bytes") < SIZEABLE_COPY_BYTES)
+    total_ns = max(copies.select(DURATION_NS.sum()).item(), window.time_ns(direction.cause))
+    return small.height >= MIN_TINY_COPIES and small.select(DURATION_NS.sum()).item() >= MOSTLY * total_ns
+
+
+def _remedy(window: Window, replay: Replay, framework: Framework, direction: Direction) -> _Remedy:
+    """The cheapest change that takes away a good part of the cost."""
+    nouns = f"{direction.noun}s"
     merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
-    if tiny and merged >= MIN_MERGED:
-        return (
-            f"Merge the many small {nouns}",
-            _BATCH,
-            Fix(direction.shrink, factor=merged),
-            f"every {merged} {nouns} become one",
-        )
-    if _pinning_saves_ns(window, direction) >= PIN_WORTH * cost_ns:
-        actions = framework.actions(_PIN[direction]) + framework.actions(_OVERLAP)
-        return (
-            f"Use pinned memory for {nouns}",
-            actions,
-            Fix(FixKind.PIN, target),
-            f"the {nouns} run at the link's pinned rate",
-        )
-    if window.time_ns(Cause.COMPUTE) >= MOSTLY * cost_ns:
-        actions = framework.actions(_OVERLAP) + _SHRINK[:1]
-        return (
-            f"Overlap {nouns} with compute",
-            actions,
-            Fix(FixKind.OVERLAP, target),
-            f"the {nouns} run beside other work",
-        )
-    return (
-        f"{direction.noun.capitalize()} fewer bytes",
-        _SHRINK,
-        Fix(direction.shrink, factor=2),
-        "half the bytes are moved",
-    )
+    if merged >= MIN_MERGED and _tiny(window, direction):
+        fixes = (Fix(direction.shrink, factor=merged),)
+        return _Remedy(f"Merge the many small {nouns}", _BATCH, fixes, f"every {merged} {nouns} become one")
+    # With no loop, there is no next step to overlap with.
+    recipe = _pin_and_overlap(window, framework, (direction,)) if window.leader else _pin(framework, direction)
+    if _saves_enough(window, replay, recipe, (direction,)):
+        return recipe
+    fixes = (Fix(direction.shrink, factor=2),)
+    return _Remedy(f"{direction.noun.capitalize()} fewer bytes", _SHRINK, fixes, "half the bytes are moved")
 
 
-def _draft(direction: Direction, window: Window, framework: Framework) -> Draft:
+def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame) -> Fact | None:
+    """A second stream that looks as if it should overlap, and cannot."""
+    kernels, streams = window.ops(*COMPUTE_KINDS), timeline.blocking_streams
+    if streams.is_empty() or kernels.is_empty() or copies.is_empty():
+        return None
+    for legacy, other in ((kernels, copies), (copies, kernels)):
+        if min(on_streams(legacy, streams, True).mean(), on_streams(other, streams, False).mean()) >= MOSTLY:
+            return fact(
+                "Streams",
+                "the copies and the kernels are on different streams, but one is the legacy default stream and the "
+                "other was not created non-blocking, so they take turns",
+            )
+    return None
+
+
+def _draft(direction: Direction, window: Window, timeline: Timeline, replay: Replay, framework: Framework) -> Draft:
     cost_ns, copies = window.time_ns(direction.cause), window.ops(direction.kind)
     total_ns = max(copies.select(DURATION_NS.sum()).item(), 1)
     small = copies.filter(pl.col("size_bytes") < SIZEABLE_COPY_BYTES)
-    tiny = small.height >= MIN_TINY_COPIES and small.select(DURATION_NS.sum()).item() >= MOSTLY * max(total_ns, cost_ns)
-    title, actions, fix, assumption = _remedy(window, framework, direction, tiny)
+    joint = _joint_remedy(window, replay, framework)
+    remedy = joint or _remedy(window, replay, framework, direction)
     size_bytes, exposed = total_bytes(copies), min(window.time_ns(direction.copying) / total_ns, 1)
     each = window.per_step(1)
     counted = units.count(max(copies.height * (each or 1), 1), "copy", "copies")
@@ -148,8 +188,8 @@ def _draft(direction: Direction, window: Window, framework: Framework) -> Draft:
     pageable_share = total_bytes(copies.filter("pageable")) / max(size_bytes, 1)
     hides = min(window.time_ns(Cause.COMPUTE) / cost_ns, 1)
     staging_ns = window.time_ns(direction.staging)
-    return Draft(
-        title=title,
+    draft = Draft(
+        title=remedy.title,
         seen=f"{direction.noun.capitalize()}s held up the GPU for {amount(window, cost_ns)}.",
         why="No kernel ran during these copies, or while the host was inside the calls that stage them.",
         facts=(
@@ -171,24 +211,35 @@ def _draft(direction: Direction, window: Window, framework: Framework) -> Draft:
                 f"{units.percent(pageable_share)} of the bytes pageable, {units.percent(1 - pageable_share)} pinned",
                 pageable_share=pageable_share,
             ),
-            *_link_facts(window, copies),
+            *link_facts(window, copies),
+            _legacy_stream_fact(window, timeline, copies),
             time_fact("Staging on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
             fact(
                 "Small copies",
-                f"{small.height:,} of {copies.height:,} are under 64 KiB" if tiny else None,
+                f"{small.height:,} of {copies.height:,} are under 64 KiB" if _tiny(window, direction) else None,
                 small_count=small.height,
                 copy_count=copies.height,
             ),
             fact(
-                "Overlap",
-                f"could hide only {units.percent(hides)}: there is little compute" if hides < MOSTLY else None,
+                "Compute to hide behind",
+                f"only {units.percent(hides)} of the copies' time" if hides < MOSTLY else None,
                 hideable_share=hides,
             ),
         ),
-        actions=actions,
+        actions=remedy.actions,
         confirm="Skip the copies for one run by reusing data already in place: the step should shrink by their cost.",
-        fixes=(fix,),
-        assumption=assumption,
+        fixes=remedy.fixes,
+        assumption=remedy.assumption,
+    )
+    if joint is None:
+        return draft
+    other = DOWN if direction == UP else UP
+    if max((UP, DOWN), key=lambda either: window.time_ns(either.cause)) == direction:
+        both = f"{draft.seen} {other.noun.capitalize()}s did for {amount(window, window.time_ns(other.cause))}."
+        return replace(draft, seen=both)
+    shared = fact("Speed-up", f"none of its own: the same change serves the {other.noun}s, and its gain is given there")
+    return replace(
+        draft, title=f"Overlap the {direction.noun}s too", facts=(shared, *draft.facts), fixes=(), assumption=None
     )
 
 

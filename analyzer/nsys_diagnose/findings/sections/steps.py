@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from nsys_diagnose.analysis.idle.host import HostActivity
+from nsys_diagnose.analysis.replay.loader_limits import worker_count
 from nsys_diagnose.analysis.structure.slow_steps import find_slow_steps
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -58,7 +59,9 @@ def _explanation(
     every: int | None,
 ) -> str:
     if cause == Cause.DATA_STALL and every:
-        return f"loader workers: {every} of them would deliver their batches together, and then all be busy"
+        if worker_count(window, timeline) == every:
+            return f"loader workers: the {every} of them deliver their batches together, and are then all busy"
+        return f"the loader, as when {every} workers deliver together, or {every} batches make up a file or an epoch"
     if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
         return "the prefill of the next request"
     labels: Counter[str] = Counter()

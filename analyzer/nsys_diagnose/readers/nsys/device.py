@@ -27,6 +27,7 @@ _COPY_KINDS = {
 }
 MAX_COPY_BYTES = 2**44  # far more than any GPU holds: a larger size is damage
 _PAGEABLE = 0
+_BLOCKING_STREAM, _LEGACY_STREAM = 1, 3
 _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 _OP_NAMES = {
     OpKind.GRAPH: GRAPH_NAME,
@@ -99,6 +100,13 @@ def read_ops(export: Export) -> pl.DataFrame:
 
 def read_faults(export: Export) -> pl.DataFrame:
     return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", _ORDINAL, required=("ordinal",))
+
+
+def read_blocking_streams(export: Export) -> pl.DataFrame:
+    columns: Columns = {"pid": ("processId", pl.Int32), "stream": ("streamId", pl.Int32), "flag": ("flag", pl.Int64)}
+    streams = export.file.read("TARGET_INFO_CUDA_STREAM", columns).drop_nulls()
+    streams = streams.filter(pl.col("flag").is_in([_BLOCKING_STREAM, _LEGACY_STREAM]))
+    return streams.select("pid", "stream", legacy=pl.col("flag") == _LEGACY_STREAM)
 
 
 def _on_context_device(export: Export, refs: pl.DataFrame) -> pl.DataFrame:

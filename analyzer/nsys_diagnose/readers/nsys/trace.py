@@ -81,6 +81,7 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
     gpu_events = GpuEvents(
         ops=ops,
         stream_refs=gpus.with_gpu_column(device.read_stream_refs(export)),
+        blocking_streams=device.read_blocking_streams(export),
         faults=in_time_order(gpus.with_gpu_column(device.read_faults(export)).drop("pid")),
         metrics=read_metrics(export, gpu_by_id),
     )

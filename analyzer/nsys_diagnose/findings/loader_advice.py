@@ -1,0 +1,70 @@
+"""What to change in a loader, in the terms of the one that the trace shows."""
+
+import math
+from dataclasses import dataclass
+
+from nsys_diagnose.analysis.replay.loader_limits import LoaderLimits
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.result import Fact
+from nsys_diagnose.model.trace import THREADS_PER_PID
+
+_WORKERS = {
+    "PyTorch": "Raise `num_workers` on the `DataLoader`, with `persistent_workers=True` and `pin_memory=True` so that "
+    "neither restarts nor pinning fall on the training thread.",
+    "JAX": "Load in background workers (Grain's `mp_prefetch`, or `tf.data`), and `jax.device_put` one batch ahead.",
+    "TensorFlow": "Use `num_parallel_calls=tf.data.AUTOTUNE` in `map` and `interleave`, and end with `prefetch`.",
+    PLAIN_CUDA: "Load in producer threads that fill a ring of pinned buffers, a few batches ahead of the GPU.",
+}
+
+
+@dataclass(frozen=True)
+class LoaderAdvice:
+    more_workers: str
+    cheaper: str = "Make a sample cheaper: decode and resize once offline, cache the result, or augment on the GPU."
+
+
+DALI = LoaderAdvice(
+    "Raise `num_threads` and `prefetch_queue_depth` on the DALI pipeline.",
+    'Move its CPU operators to the GPU (`device="gpu"`, or `"mixed"` for decoding), or do their work once offline.',
+)
+VIDEO = LoaderAdvice(
+    "Decode several videos, or several parts of one, at once, each with its own decoder and thread.",
+    "Decode fewer or smaller frames: read in order rather than seeking, or transcode once to the size that is used.",
+)
+
+
+def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
+    for pattern, advice in ((catalogue.DALI_RANGE, DALI), (catalogue.VIDEO_DECODER_RANGE, VIDEO)):
+        # Inside a framework's workers, a decoder is just one more step of a sample.
+        launchers = [thread // THREADS_PER_PID for thread in timeline.threads.group_leaders]
+        ranges = catalogue.named(timeline.host.ranges, "label", pattern)
+        if (ranges["thread"] // THREADS_PER_PID).is_in(launchers).any():
+            return advice
+    return LoaderAdvice(_WORKERS.get(framework.name, _WORKERS[PLAIN_CUDA]))
+
+
+def workers_needed(limits: LoaderLimits, speedup: float, inline: bool = False) -> Fact | None:
+    """For this speed-up. With `inline`, the launching thread does the loading now."""
+    needed = None
+    if inline:
+        # The thread that loads also launches, so a worker needs only the loading part of a step.
+        needed = math.ceil(speedup * limits.stall_share)
+        text = f"about {units.count(needed, 'background worker')}, each as fast as the launching thread is now"
+    elif limits.workers:
+        needed = math.ceil(limits.workers * speedup)
+        seen = units.count(limits.workers, "worker process", "worker processes")
+        text = f"about {needed}, if they scale evenly ({seen} seen)"
+    else:
+        text = f"{units.factor(speedup)} as many as now, if they scale evenly (the trace does not show how many run)"
+    return fact(
+        "Workers to close the gap",
+        text,
+        workers_seen=None if inline else limits.workers,
+        workers_needed=needed,
+        worker_ratio=None if inline else speedup,
+        logical_cores=limits.cpus,
+    )
