@@ -52,15 +52,14 @@ def test_a_data_stall_counts_the_workers_that_would_close_it():
 
 def test_too_few_cores_are_pointed_out(simulated):
     found = simulated(Workload(workers=2, load_ns=90 * MS, machine=Machine(cores=4))).findings[0]
-    assert "too few" in facts(found)["Workers to close the gap"]
+    assert (found.id, found.actions[0]) == ("cpu-contention", "Run on a machine with more CPU cores for each GPU.")
 
 
-def test_a_sync_is_named_by_its_site_with_the_lead_it_loses():
+def test_a_sync_is_named_by_its_site():
     found = diagnose(sample("sync-every-step")).findings[0]
     (site,) = found.facts
     assert site.label == "readback of 4 B (cudaMemcpyAsync) in “metrics”"
-    assert site.value.startswith("1 a step; each gives up a lead of 11.")
-    assert "simulation" in found.why
+    assert site.value.startswith("1 a step; each waits 11.")
 
 
 def test_a_harmless_sync_is_cleared_with_the_reason(simulated):
@@ -81,8 +80,8 @@ def test_launch_advice_has_numbers():
 @pytest.mark.parametrize(
     ("changes", "title"),
     [
-        ({"pinned": False}, "Use pinned memory for uploads"),
-        ({}, "Overlap uploads with compute"),
+        ({"pinned": False}, "Pin and overlap the uploads"),
+        ({}, "Overlap the uploads with compute"),
         ({"batch_bytes": 2_000_000_000}, "Upload fewer bytes"),
     ],
 )

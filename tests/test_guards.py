@@ -47,7 +47,8 @@ def test_an_upload_is_a_batch_only_if_it_carries_most_of_the_uploaded_bytes(trac
 
 
 @pytest.mark.parametrize(
-    ("sizes_kb", "bottleneck"), [((1, 10, 100, 1000, 10_000), "host_code"), ((60, 80, 100, 150, 200), "data_stall")]
+    ("sizes_kb", "bottleneck"),
+    [((10, 100, 1000, 10_000, 100_000), "host_code"), ((600, 800, 1000, 1500, 2000), "data_stall")],
 )
 def test_uploads_are_batches_only_if_their_sizes_are_alike(trace, sizes_kb, bottleneck):
     for number, size_kb in enumerate(sizes_kb):

@@ -15,7 +15,8 @@ DOUBTFUL_GAP_NS = (200 * US, 1250 * US)  # around wherever the line may fall, le
 MIN_FITTED_GAPS = 50  # fewer do not show the host's pace
 JUDGED_GAPS = 10_000  # enough for a median
 MIN_COMPILE_NS = 20 * MS  # no compiler is done sooner; a shorter gap before a load is the program's own work
-MAX_WAKE_NS = 2 * MS  # from the end of a loader thread's work to the next call of the thread that waited for it
+MIN_LOADER_WAITS = 3  # fewer can end with another thread's work by chance
+MAX_WAKE_NS = 2 * MS  # from the end of another thread's work to the next call of the thread that waited for it
 
 
 def dispatch_line_ns(gaps: Spans) -> int:
@@ -57,4 +58,5 @@ def waits_for_loader_threads(silence: Spans, loading: list[Spans]) -> Spans:
     woken = last_ns > np.maximum(silence.start_ns, silence.end_ns - MAX_WAKE_NS)
     # A loader that keeps up also finishes now and then just before a launch. One that is waited for does so as a rule.
     waits = silence[woken] & Spans.merge(loading)
-    return waits if 2 * waits.total_ns >= (silence & Spans.merge(loading)).total_ns else Spans.of()
+    habit = woken.sum() >= MIN_LOADER_WAITS
+    return waits if habit and 2 * waits.total_ns >= (silence & Spans.merge(loading)).total_ns else Spans.of()

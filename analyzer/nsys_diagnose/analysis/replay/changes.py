@@ -14,6 +14,7 @@ from nsys_diagnose.analysis.replay.scenarios import Scenario
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import at_site, sync_sites
 from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.causes import Cause
@@ -240,11 +241,18 @@ class FixApplier:
         if target == "h2d":
             self._unblock(costs, pl.col("copy") == OpKind.H2D)
 
-    def floor_ns(self, costs: Costs, gpu: int) -> float:
-        """Hidden work still takes its time on its own engine, so the run cannot be shorter than that."""
+    def floor(self, costs: Costs, gpu: int) -> tuple[float, Cause]:
+        """Work that holds nothing up still takes its time on its own engine. The longest such time, and its cause."""
         counted = (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
-        if not (hidden := (costs.exposed < 1) & counted).any():
-            return costs.hidden_host_ns
-        engines_ns = {target: float(costs.run_ns[hidden & self._of(target)].sum()) for target in _KINDS}
-        less_ns, more_ns = sorted([engines_ns["h2d"], engines_ns["d2h"]])
-        return max(costs.hidden_host_ns, more_ns + costs.duplex_loss * less_ns, *engines_ns.values())
+        hidden = (costs.exposed < 1) & counted
+        times_ns = {target: float(costs.run_ns[hidden & self._of(target)].sum()) for target in _KINDS}
+        less, more = sorted(("h2d", "d2h"), key=times_ns.__getitem__)
+        times_ns[more] += costs.duplex_loss * times_ns[less]
+        for target in (less, more):
+            if before_ns := self._graph.run_ns[copies := counted & self._of(target)].sum():
+                # Copies on several streams can overlap in the record, so it is their union that is scaled.
+                busy = Spans.union(column(self._ops, "start_ns")[copies], column(self._ops, "end_ns")[copies])
+                busy_ns = busy.clip(self._graph.sample.spans[gpu]).total_ns
+                times_ns[target] = max(times_ns[target], busy_ns * costs.run_ns[copies].sum() / before_ns)
+        floors = [(time_ns, _KINDS[target][0].reason.cause) for target, time_ns in times_ns.items()]
+        return max((costs.hidden_host_ns, costs.hidden_host_cause), *floors)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.idle.silences import MAX_WAKE_NS
 from nsys_diagnose.analysis.replay.changes import Costs
 from nsys_diagnose.analysis.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.analysis.replay.graph import Graph
@@ -14,13 +15,12 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls
 from nsys_diagnose.core.arrays import Floats, Ints, column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.core.units import MS, US
+from nsys_diagnose.core.units import US
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 
 PROBE_NS = 100 * US  # a longer gap between two calls can span several ranges, so it is looked up at this spacing
 MAX_PROBES = 32  # for one gap
-MAX_WAKE_NS = 2 * MS  # from the end of another thread's range to the next call of a thread that waited for it
 
 # Beside a delay, RECORDED is a helper thread's time from being woken to its launch.
 _PART_CAUSES = {START_DELAY: Cause.LAUNCH_OVERHEAD, RECORDED: Cause.HOST_CODE} | {
@@ -39,7 +39,7 @@ class CriticalPath:
     """The host code in which a launching thread was not held up by the scheduler or by Python."""
 
 
-def causes_of_ops(ops: pl.DataFrame, time_ns: Floats) -> Counter[Cause]:
+def _causes_of_ops(ops: pl.DataFrame, time_ns: Floats) -> Counter[Cause]:
     by_kind = np.bincount(column(ops, "kind"), time_ns, minlength=len(OpKind))
     times_ns: Counter[Cause] = Counter()
     for kind in OpKind:
@@ -83,7 +83,7 @@ class Walk:
         return delays_ns
 
     def by_cause_ns(self) -> Counter[Cause]:
-        times_ns = causes_of_ops(self._graph.sample.ops, self._work_ns)
+        times_ns = _causes_of_ops(self._graph.sample.ops, self._work_ns)
         times_ns.update({cause: int(delay_ns.sum()) for cause, delay_ns in self._delays_ns().items()})
         return times_ns
 

@@ -84,14 +84,17 @@ def _serial_share(use: CpuUse, thread: int, launchers: list[int]) -> float:
     return first if first >= LONE_RATIO * second else 0
 
 
-def _load_from_os_calls(window: Window, timeline: Timeline) -> float | None:
-    """With no scheduling events, the main thread of a worker or a launcher runs whenever it is in no call."""
+def _load_from_os_calls(window: Window, timeline: Timeline, activity: HostActivity) -> float | None:
+    """With no scheduling events: a worker runs whenever it is in no OS call, and so does a launcher that loads."""
     os_calls, span = timeline.host.os_calls, window.gpus[0].span
     if os_calls.is_empty():
         return None
-    mains = {pid * THREADS_PER_PID + pid for pid in _worker_pids(window, timeline)}
-    mains |= set(timeline.threads.group_leaders.values())
-    return sum(1 - Spans.cover(os_calls.filter(thread=thread)).clip(span).total_ns / span.length_ns for thread in mains)
+    loading = {
+        pid * THREADS_PER_PID + pid: Spans.of([span.start_ns], [span.end_ns]) for pid in _worker_pids(window, timeline)
+    }
+    loading |= {thread: activity.loading_time(thread).clip(span) for thread in timeline.threads.group_leaders}
+    running = (spans - Spans.cover(os_calls.filter(thread=thread)) for thread, spans in loading.items())
+    return sum(spans.total_ns for spans in running) / max(span.length_ns, 1)
 
 
 def loader_limits(
@@ -104,12 +107,14 @@ def loader_limits(
     gpu = max(window.gpus, key=lambda gpu: gpu.by_cause[Cause.DATA_STALL])
     thread = next((thread for thread in launchers if thread // THREADS_PER_PID in gpu.timeline.pids), launchers[0])
     use = activity.scheduling.use(thread, gpu.span)
+    cpus = use.cpus if use and use.confined else machine_cpus
+    load = use.load if use else _load_from_os_calls(window, timeline, activity)
     return LoaderLimits(
         stall_share=stall_share,
         fed_share=fed_share,
         workers=worker_count(window, timeline),
-        cpus=use.cpus if use and use.confined else machine_cpus,
+        cpus=cpus,
         confined=bool(use and use.confined and use.cpus != machine_cpus),
-        load=use.load if use else _load_from_os_calls(window, timeline),
+        load=min(load, cpus) if load and cpus else None,
         serial_share=_serial_share(use, thread, launchers) if use else 0,
     )

@@ -8,7 +8,7 @@ import polars as pl
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.replay.changes import Costs, FixApplier
-from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk, causes_of_ops
+from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk
 from nsys_diagnose.analysis.replay.edges import ORIGIN, op_node
 from nsys_diagnose.analysis.replay.graph import Scheduler, build_graph
 from nsys_diagnose.analysis.replay.sample import take_sample
@@ -91,14 +91,14 @@ class Replay:
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
         if part.closing is None:
             elapsed_ns = float(self._finish_ns(costs, times_ns, part.rows).max()) - part.start_ns
-            return max(elapsed_ns, self._applier.floor_ns(costs, part.gpu))
+            return max(elapsed_ns, self._applier.floor(costs, part.gpu)[0])
         elapsed_ns = float(times_ns[op_node(part.closing)]) - part.start_ns
         first, last = self._graph.issue_node[[part.rows[0], part.closing]]
         if ORIGIN not in (first, last):
             # The host's head start at the sample's beginning is spent once; a long run is paced by its rate.
             head_start_ns = max(self._graph.node_ns[last] - self._graph.node_ns[first] - part.measured_ns, 0)
             elapsed_ns = max(elapsed_ns, float(times_ns[last] - times_ns[first] - head_start_ns))
-        return max(elapsed_ns, self._applier.floor_ns(costs, part.gpu))
+        return max(elapsed_ns, self._applier.floor(costs, part.gpu)[0])
 
     def _share(self, costs: Costs, times_ns: Floats) -> float:
         parts = self._parts
@@ -163,9 +163,9 @@ class Replay:
         times_ns = self._scheduler.run(costs.weights_ns(self._graph))
         part = self._heaviest
         path_ns = self._walk(costs, times_ns).by_cause_ns()
-        if self._applier.floor_ns(costs, part.gpu) >= self._elapsed_ns(part, costs, times_ns):
-            hidden = causes_of_ops(self.sample.ops, np.where(costs.exposed < 1, costs.run_ns, 0))
-            return max(hidden, key=lambda cause: hidden[cause]) if any(hidden.values()) else costs.hidden_host_cause
+        floor_ns, cause = self._applier.floor(costs, part.gpu)
+        if floor_ns >= self._elapsed_ns(part, costs, times_ns):
+            return cause
         # No fix shortens the profiler's time or a sync's return.
         return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=path_ns.__getitem__)
 

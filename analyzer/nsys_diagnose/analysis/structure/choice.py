@@ -89,7 +89,7 @@ def _structure(
     timeline: Timeline, ledgers: list[Ledger], step_marker: str | None, gpu: GpuTimeline, span: Span
 ) -> _Structure:
     ledger, all_ranges = ledgers[gpu.index], timeline.host.ranges
-    sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.blocking)
+    sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.syncs)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
     finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
     if step_marker is None:

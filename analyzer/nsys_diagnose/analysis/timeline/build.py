@@ -89,6 +89,12 @@ class Timeline:
         return np.flatnonzero(issued)
 
     @cached_property
+    def syncs(self) -> Flags:
+        """The blocking calls that the program makes of its own accord: not launches that were made to block."""
+        flags: Flags = self.blocking & (column(self.host.calls, "kind") != CallKind.LAUNCH)
+        return flags
+
+    @cached_property
     def indexes(self) -> HostIndexes:
         calls = self.host.calls.with_columns(blocking=pl.Series(self.blocking))
         return HostIndexes(*map(EventIndex, (self.host.mpi_calls, self.host.overhead, calls, self.host.os_calls)))

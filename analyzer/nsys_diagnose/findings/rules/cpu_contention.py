@@ -7,6 +7,7 @@ import numpy as np
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.replay.loader_limits import BUSY_SPEED, LoaderLimits
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
+from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.findings.claims import Claim, claim_reasons
@@ -129,9 +130,12 @@ def _draft(
     return _for_launcher(window, capture, activity, evidence)
 
 
-def _not_checkable(window: Window, activity: HostActivity) -> NotCheckable | None:
+def _not_checkable(window: Window, timeline: Timeline, activity: HostActivity) -> NotCheckable | None:
     if not activity.scheduling.recorded and sum(map(window.share, _CAUSES)) >= SUSPECT_HOST_SHARE:
-        return NotCheckable("Only scheduling events show which CPUs the job had.", "--cpuctxsw=process-tree")
+        flag = (
+            "--cpuctxsw=process-tree" if timeline.cpu_samples.height else "--sample=process-tree"
+        )  # which brings them
+        return NotCheckable("Only scheduling events show which CPUs the job had.", flag)
     return None
 
 

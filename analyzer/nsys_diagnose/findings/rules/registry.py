@@ -61,7 +61,7 @@ GENERAL_RULES = (
     profiler_overhead.RULE,
     unexplained_time.RULE,
 )
-RULES = (*ROOT_CAUSE_RULES, *GENERAL_RULES)
+RULES = (*GENERAL_RULES, *ROOT_CAUSE_RULES)
 
 
 def _holds_up_one_rank(cause: Cause, window: Window, collectives: Collectives) -> bool:
