@@ -71,7 +71,7 @@ def test_a_device_sync_waits_for_its_own_gpu_alone(trace):
         for device, length in ((0, 5000), (1, 9980)):
             trace.kernel(start, start + 10, start + 10 + length, tid=PID + device, device=device, stream=7 + device)
             trace.call("cudaDeviceSynchronize", start + 6, start + 14 + length, tid=PID + device)
-    assert trace.diagnose(window="auto", what_if="sync").what_if.speedup.high < 1.01
+    assert trace.diagnose(window="auto", what_if="sync").what_if.speedup.high < 1.02
 
 
 def test_a_sync_that_completes_a_bulk_download_stays_even_behind_an_event_record(trace):
@@ -101,5 +101,5 @@ def test_the_cards_the_plan_and_what_is_dismissed_tell_one_story(simulated, seed
     assert all(gain <= max(found.speedup.expected, 1.02) for gain in dismissed for found in advised)
     for found in advised:
         if found.cause != "compute":
-            assert found.speedup.high <= 1.01 * device.window_ns / device.ledger_ns["compute"]
+            assert found.speedup.high <= 1.02 * device.window_ns / device.ledger_ns["compute"]
             assert found.speedup.method == "ceiling" or found.speedup.high <= 2 * found.speedup.low

@@ -173,7 +173,7 @@ class FixApplier:
                 costs.parts[Cause.ALLOCATION] *= left
                 self._unblock(costs, pl.col("frees"))
             case FixKind.SYNC:
-                self._unblock(costs, self.syncs(fix.target) & ~self._needed_after_all(scenario))
+                self._remove_syncs(costs, self.syncs(fix.target) & ~self._needed_after_all(scenario))
             case FixKind.GRAPH:
                 self._capture(costs, scenario)
             case FixKind.PIN:
@@ -182,6 +182,11 @@ class FixApplier:
             case FixKind.OVERLAP:
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
+
+    def _remove_syncs(self, costs: Costs, which: pl.Expr) -> None:
+        """The calls' own time goes with them."""
+        self._unblock(costs, which)
+        costs.parts[Cause.SYNC] *= 1 - (self.sites.select(which.fill_null(False).mean()).item() or 0)
 
     def _needed_after_all(self, scenario: Scenario) -> pl.Expr:
         """Stops spread evenly over the sample. A copy and the sync that completes it are one."""

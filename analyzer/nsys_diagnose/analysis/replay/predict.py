@@ -9,8 +9,9 @@ from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.replay.changes import Costs, FixApplier
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk
-from nsys_diagnose.analysis.replay.edges import ORIGIN, op_node
+from nsys_diagnose.analysis.replay.edges import ORIGIN, EdgeKind, op_node
 from nsys_diagnose.analysis.replay.graph import Scheduler, build_graph
+from nsys_diagnose.analysis.replay.host_edges import MAX_RETURN_NS
 from nsys_diagnose.analysis.replay.sample import take_sample
 from nsys_diagnose.analysis.replay.scenarios import EXPECTED, OPTIMISTIC, PESSIMISTIC, Scenario
 from nsys_diagnose.analysis.structure.window import Window
@@ -19,10 +20,10 @@ from nsys_diagnose.analysis.timeline.sync_sites import SyncSite
 from nsys_diagnose.core.arrays import Floats, Ints, column, groups
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.trace import COMPUTE_KINDS
+from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
-RUN_NOISE = 0.004  # two runs of one program differ by about this much, so no range is narrower
+RUN_NOISE = 0.01  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
@@ -61,6 +62,7 @@ class Replay:
         self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
         self._heaviest = max(self._parts, key=lambda part: part.weight)
         self._timeline, self._busiest_share = timeline, window.busiest_share
+        self._waits = np.flatnonzero(column(self._graph.edges, "kind") == EdgeKind.WAIT)
         self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         costs = self._applier.apply((), EXPECTED, as_recorded=True)
         self.error = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph))) - 1
@@ -88,13 +90,21 @@ class Replay:
     def _finish_ns(self, costs: Costs, times_ns: Floats, rows: Ints) -> Floats:
         return times_ns[self._graph.run_node[rows]] + costs.run_ns[rows] * costs.exposed[rows]
 
+    def _host_waits(self, costs: Costs, times_ns: Floats, first: int, last: int) -> bool:
+        """Whether a blocking call holds the host up between two of its nodes, which ends any head start."""
+        source, target = (column(self._graph.edges, name)[self._waits] for name in ("source", "target"))
+        done_ns = times_ns[source] + (costs.run_ns * costs.exposed)[column(self._graph.edges, "op")[self._waits]]
+        process = self._graph.node_thread // THREADS_PER_PID
+        between = (target > first) & (target < last) & (process[target] == process[first])
+        return bool((between & costs.enabled[self._waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
+
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
         if part.closing is None:
             elapsed_ns = float(self._finish_ns(costs, times_ns, part.rows).max()) - part.start_ns
             return max(elapsed_ns, self._applier.floor(costs, part.gpu)[0])
         elapsed_ns = float(times_ns[op_node(part.closing)]) - part.start_ns
         first, last = self._graph.issue_node[[part.rows[0], part.closing]]
-        if ORIGIN not in (first, last):
+        if ORIGIN not in (first, last) and not self._host_waits(costs, times_ns, first, last):
             # The host's head start at the sample's beginning is spent once; a long run is paced by its rate.
             head_start_ns = max(self._graph.node_ns[last] - self._graph.node_ns[first] - part.measured_ns, 0)
             elapsed_ns = max(elapsed_ns, float(times_ns[last] - times_ns[first] - head_start_ns))

@@ -14,7 +14,7 @@ JUDGED_OPS = 4_000  # the setting holds for a whole process, so a sample tells
 MIN_ENCLOSED_SHARE = 0.95  # not all, since the two clocks are known only to some microseconds
 LONG_KERNEL_NS = 20 * US  # a shorter kernel can end before an ordinary launch call has returned
 MIN_LONG_KERNELS = 10  # fewer can be first launches, which are slow because they load the kernel
-MAX_RETURN_NS = 100 * US  # a call that waits for its kernel returns this soon after it
+MAX_TAIL_NS = 100 * US  # a call that waits for its kernel returns this soon after it
 
 
 def _blocks(kernels: pl.DataFrame, calls: pl.DataFrame) -> bool:
@@ -25,7 +25,7 @@ def _blocks(kernels: pl.DataFrame, calls: pl.DataFrame) -> bool:
     return bool(
         long.sum() >= MIN_LONG_KERNELS
         and min(enclosed.mean(), enclosed[long].mean()) >= MIN_ENCLOSED_SHARE
-        and np.median((returned_ns - end_ns)[long]) <= MAX_RETURN_NS
+        and np.median((returned_ns - end_ns)[long]) <= MAX_TAIL_NS
     )
 
 

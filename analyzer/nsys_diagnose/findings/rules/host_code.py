@@ -35,9 +35,14 @@ _WRITES = "Hand the data to a writer thread, write less often, or write to a fas
 _NAME_IT = "The trace does not say what this code is: wrap the suspects in NVTX ranges, or capture with CPU sampling."
 
 
+def _hidden(window: Window, path: CriticalPath) -> bool:
+    """Whether most of the host work on the critical path leaves no idle time."""
+    return window.share(Cause.HOST_CODE) + window.share(Reason.AFTER_SYNC) < MOSTLY * path.own_work_share
+
+
 def _sets_the_pace(window: Window, path: CriticalPath, replay: Replay | None) -> bool:
     """Whether it is on the critical path, and would be in the way if the copies beside it were gone."""
-    if replay is None or window.leader is None or path.own_work_share < MIN_PATH_SHARE:
+    if replay is None or window.leader is None or path.own_work_share < MIN_PATH_SHARE or not _hidden(window, path):
         return False
     no_copies = (Fix(FixKind.H2D), Fix(FixKind.D2H))
     return replay.time_left(no_copies) >= WORTHWHILE * replay.time_left((*no_copies, _HALVED))
@@ -96,7 +101,7 @@ def _draft(
     if window.time_ns(Reason.HOST_PAGING) > window.time_ns(Reason.HOST_WORK):
         why = "After its last launch the program went on reading managed memory, which the GPU only served."
         return replace(draft, why=why, fixes=(), assumption=None)
-    if window.share(Cause.HOST_CODE) + window.share(Reason.AFTER_SYNC) < MOSTLY * path.own_work_share:
+    if _hidden(window, path):
         return replace(
             draft,
             title="Shorten the host work that sets the step's length",

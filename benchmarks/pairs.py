@@ -1,0 +1,135 @@
+"""Real runs before and after a fix: was the author's fix advised, and did its range hold what they measured?
+
+python -m benchmarks.pairs CORPUS
+"""
+
+import json
+import lzma
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from nsys_diagnose import Diagnosis, compare, diagnose
+from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
+from nsys_diagnose.model.result import Speedup
+from nsys_diagnose.report import words
+
+RUN_TO_RUN = 1.03  # two real runs of one program differ by about this much
+_TRANSFERS = ("h2d-transfer", "d2h-transfer")
+
+
+class Pair(NamedTuple):
+    before: str
+    after: str
+    change: str
+    findings: tuple[str, ...]
+    """Those that advise the author's change. They are model-labelled."""
+
+
+# Every pair of the corpus in which a known change was made to speed up the same work.
+PAIRS = (
+    Pair(
+        "torch-mnist-dataloader-a100", "torch-mnist-dataloader-2workers-a100", "MNIST: a second worker", ("data-stall",)
+    ),
+    Pair(
+        "torch-mnist-dataloader-2workers-a100",
+        "torch-mnist-pinned-gpumetrics-a100",
+        "MNIST: pinned batches",
+        _TRANSFERS,
+    ),
+    Pair("torch-unet3d-dataloader-a100", "torch-unet3d-16workers-a100", "3D U-Net: 16 workers", ("data-stall",)),
+    Pair("torch-mlp-item-sync-5090", "torch-mlp-no-item-5090", "MLP: no `.item()`", ("blocking-sync",)),
+    Pair("openacc-weather-sync-gp100", "openacc-weather-async-gp100", "miniWeather: `async` loops", ("blocking-sync",)),
+    Pair("gemm-pageable-a6000", "gemm-pinned-a6000", "GEMM: pinned buffers", _TRANSFERS),
+    Pair(
+        "cuda-vecadd-serial-pageable-a100",
+        "cuda-vecadd-streams-pinned-a100",
+        "Vector add: pinned, four streams",
+        _TRANSFERS,
+    ),
+    Pair(
+        "openmp-heat-map-each-step-t4",
+        "openmp-heat-data-region-t4",
+        "Heat equation: a data region",
+        ("round-trip-transfer",),
+    ),
+    Pair("cuda-uvm-faults-a100", "cuda-uvm-prefetch-a100", "Vector add: prefetch", ("unified-memory",)),
+    Pair("torch-vit-fp32-a100", "torch-vit-bf16-a100", "ViT: BF16", ("mixed-precision", "no-tensor-cores")),
+    Pair(
+        "torch-lm-2p7b-eager-a100",
+        "torch-lm-2p7b-compile-graphs-a100",
+        "Language model: `torch.compile`",
+        ("fusable-chain", "launch-overhead"),
+    ),
+    Pair(
+        "cnn-sentiment-wmma-before-4xtitanrtx",
+        "cnn-sentiment-wmma-after-4xtitanrtx",
+        "Text CNN: a tuned matrix kernel",
+        tuple(rule.id for rule in KERNEL_RULES),
+    ),
+)
+
+
+class Outcome(NamedTuple):
+    change: str
+    predicted: Speedup | None
+    """None unless the change is among the first three fixes."""
+    measured: float | None
+
+    @property
+    def gained(self) -> bool:
+        return self.measured is not None and self.measured > RUN_TO_RUN
+
+    @property
+    def in_range(self) -> bool:
+        """A ceiling is no range."""
+        gain, measured = self.predicted, self.measured or 0
+        return bool(gain and gain.method == "replay" and gain.low / RUN_TO_RUN <= measured <= gain.high * RUN_TO_RUN)
+
+
+def _diagnosed(case: dict[str, Any], corpus: Path, folder: Path) -> Diagnosis:
+    path = folder / "trace.sqlite"
+    path.write_bytes(lzma.decompress((corpus / case["inputs"][0]).read_bytes()))
+    return diagnose(path)
+
+
+def outcomes(corpus: Path) -> Iterator[Outcome]:
+    cases = {case["name"]: case for case in json.loads((corpus / "cases.json").read_text())}
+    with tempfile.TemporaryDirectory() as folder:
+        for pair in PAIRS:
+            before, after = (_diagnosed(cases[name], corpus, Path(folder)) for name in (pair.before, pair.after))
+            advised = (finding.speedup for finding in words.top_fixes(before) if finding.id in pair.findings)
+            # The corpus's own figure wins: it allows for what else differed between the two runs.
+            stated, compared = cases[pair.before]["expect"].get("fix"), compare(before, after).speedup
+            yield Outcome(
+                pair.change, next(advised, None), stated["measured"] if stated else compared and compared.expected
+            )
+
+
+def _remark(outcome: Outcome) -> str:
+    if outcome.measured is None:
+        return "The runs cannot be compared"
+    if outcome.predicted is None:
+        return "Miss: not advised" if outcome.gained else "Rightly not advised"
+    return "In range" if outcome.in_range else "Miss: out of range"
+
+
+@click.command(help=__doc__)
+@click.argument("corpus", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def main(corpus: Path) -> None:
+    results = list(outcomes(corpus))
+    click.echo("| The author's change | Predicted | Measured | |\n|---|---|--:|---|")
+    for outcome in results:
+        predicted = words.gain_in_full(outcome.predicted) if outcome.predicted else "not advised"
+        measured = f"{outcome.measured:.2f}\N{MULTIPLICATION SIGN}" if outcome.measured else ""
+        click.echo(f"| {outcome.change} | {predicted} | {measured} | {_remark(outcome)} |")
+    gained = [outcome for outcome in results if outcome.gained]
+    advised, held = sum(bool(outcome.predicted) for outcome in gained), sum(outcome.in_range for outcome in gained)
+    click.echo(f"\nOf {len(gained)} changes that gained, {advised} were advised, and {held} came out in range.")
+
+
+if __name__ == "__main__":
+    main()
