@@ -65,6 +65,14 @@ class Labeller:
     def _work_in(self, first: int, end: int) -> Ints:
         return self._work[np.searchsorted(self._work, first) : np.searchsorted(self._work, end)]
 
+    def _from_first_work(self, loops: list[Loop]) -> list[Loop]:
+        """Without the unnamed loops that only fill and cast, before any loop does more."""
+        if not len(self._work):
+            return loops
+        working = (loop.first for loop in loops if len(self._work_in(loop.first, loop.end)))
+        begins = min(working, default=self._work[-1])
+        return [loop for loop in loops if loop.first >= begins or loop.label]
+
     def _workload_loops(self, loops: list[Loop]) -> list[Loop]:
         """Set-up has loops of its own: it fills one tensor after another, and tries one kernel after another."""
         long = [loop for loop in loops if len(loop.firsts) > FEW and len(self._work_in(loop.first, loop.end))]
@@ -73,23 +81,19 @@ class Labeller:
         tuned = _tuning_end(self._sequence[: main.first + 1] if main else self._sequence)
         if len(self._work_in(tuned, len(self._sequence))):
             loops = [loop for loop in loops if loop.firsts[-1] >= tuned]
-        if len(self._work):
-            begins = min(
-                (loop.first for loop in loops if len(self._work_in(loop.first, loop.end))), default=self._work[-1]
-            )
-            loops = [loop for loop in loops if loop.first >= begins or loop.label]
+        loops = self._from_first_work(loops)
         busy_ns = [self.busy_ns(loop.first, loop.end) for loop in loops]
         most_ns = max(busy_ns, default=0)
 
         def notable(loop: Loop, loop_ns: int) -> bool:
             """Beside the main loop, a few iterations can be chance, and a trifling loop may be a detail of a pass."""
-            stands_alone = loop.first == 0 or self._sequence.after_sync[loop.first]
-            least = MIN_REPEATS + 1 if len(self._work_in(loop.first, loop.end)) else FEW
+            works = len(self._work_in(loop.first, loop.end)) > 0
+            stands_alone = (works or not len(self._work)) and (loop.first == 0 or self._sequence.after_sync[loop.first])
+            least = MIN_REPEATS + 1 if works else FEW
             return len(loop.firsts) > least and (stands_alone or loop_ns >= MIN_SHARE * most_ns)
 
-        return [
-            loop for loop, loop_ns in zip(loops, busy_ns, strict=True) if loop_ns == most_ns or notable(loop, loop_ns)
-        ]
+        kept = zip(loops, busy_ns, strict=True)
+        return self._from_first_work([loop for loop, loop_ns in kept if loop_ns == most_ns or notable(loop, loop_ns)])
 
     def _set_up_end(self, first: int, end: int) -> int:
         """Where the work among these launches begins: at the last handover before its first real kernel."""
@@ -151,21 +155,31 @@ class Labeller:
         idle_ns = self._sequence.start_ns[end] - self._sequence.end_ns[first - 1]
         return bool(idle_ns >= PAUSE_STEPS * max(self.busy_ns(first, end), before.step_ns))
 
-    def _of_loop(self, loop: Loop) -> Iterator[Piece]:
+    def _end_of(self, loop: Loop, limit: int) -> int:
+        """Its end, with any odd launches of its own kernels that lie between its last step and a pause."""
+        step = self._sequence[loop.firsts[-2] : loop.ends[-2]]
+        tail = self._sequence[loop.end - 1 : min(loop.end + len(step) + FEW, limit) + 1]
+        idle_ns = tail.start_ns[1:] - np.maximum.accumulate(tail.end_ns)[:-1]
+        pauses = np.flatnonzero(idle_ns >= PAUSE_STEPS * loop.step_ns)
+        count = int(pauses[0]) if len(pauses) else 0
+        return loop.end + count if np.isin(tail.shapes[1 : count + 1], step.shapes).all() else loop.end
+
+    def _of_loop(self, loop: Loop, end: int) -> Iterator[Piece]:
         if loop is not self._loops[-1] and self._warm_up.contains(loop.firsts[-2:]).all():
-            yield Piece(Kind.WARMUP, loop.first, loop.end)
+            yield Piece(Kind.WARMUP, loop.first, end)
             return
         steady = int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first
-        yield from (Piece(Kind.WARMUP, loop.first, steady), Piece(Kind.LOOP, steady, loop.end, loop))
+        yield from (Piece(Kind.WARMUP, loop.first, steady), Piece(Kind.LOOP, steady, end, loop))
 
     def pieces(self) -> list[Piece]:
         """In order. Together they hold every launch."""
         pieces: list[Piece] = []
-        for before, after in pairwise([None, *self._loops, None]):
-            pieces += self._between(
-                before.end if before else 0, after.first if after else len(self._sequence), before, after
-            )
-            pieces += self._of_loop(after) if after else ()
+        first, limits = 0, [*(loop.first for loop in self._loops), len(self._sequence)]
+        for number, (before, after) in enumerate(pairwise([None, *self._loops, None])):
+            pieces += self._between(first, limits[number], before, after)
+            if after:
+                first = self._end_of(after, limits[number + 1])
+                pieces += self._of_loop(after, first)
         merged: list[Piece] = []
         for piece in (piece for piece in pieces if piece.end > piece.first):
             if merged and merged[-1].kind == piece.kind != Kind.LOOP:

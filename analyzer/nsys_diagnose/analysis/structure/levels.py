@@ -1,6 +1,5 @@
 """Which of a sequence's nested repeats is the step: the level at which the host hands over. Layers are not steps."""
 
-import math
 from collections import Counter
 
 import numpy as np
@@ -24,6 +23,24 @@ def trains(iteration: LaunchSequence) -> bool:
     return iteration.count(Role.OPTIMIZER) > 0 and iteration.count(Role.MATRIX | Role.GRAPH) > 0
 
 
+def _updates_outside(step: LaunchSequence, group: LaunchSequence) -> bool:
+    """Whether only the group has an optimizer, and one with no kernel of its own: a long run of launches."""
+    if not step.count(Role.MATRIX) or not step.count(Role.BACKWARD):
+        return False
+
+    def longest_run(launches: LaunchSequence) -> int:
+        matrix = np.flatnonzero(launches.are(Role.MATRIX))
+        return int(np.diff(matrix, append=matrix[:1] + len(launches)).max(initial=0))
+
+    # Each weight takes at least one launch to update, and three products: forward, and two gradients.
+    return longest_run(step) <= max(step.count(Role.MATRIX) / 3, FEW) < longest_run(group)
+
+
+def _is_convolutional_network(iteration: LaunchSequence) -> bool:
+    """Such a network changes size from stage to stage, so its layers need not repeat."""
+    return len(np.unique(iteration.shapes[iteration.are(Role.CONVOLUTION)])) >= MIN_REPEATS
+
+
 def has_layers(iteration: LaunchSequence) -> bool:
     """Whether it is a whole model: a graph, or several launches around a matrix kernel that repeat back to back."""
     if iteration.count(Role.GRAPH):
@@ -40,17 +57,30 @@ def has_layers(iteration: LaunchSequence) -> bool:
     return False
 
 
+def _times_held(step: LaunchSequence, group: LaunchSequence) -> int:
+    """How many times over the group has all of the step's launches."""
+    shapes, wanted = np.unique(step.shapes, return_counts=True)
+    held = np.sort(group.shapes)
+    return int(((np.searchsorted(held, shapes, "right") - np.searchsorted(held, shapes)) // wanted).min())
+
+
 def _is_step_of(sequence: LaunchSequence, inner: Repeat, outer: Repeat) -> bool:
     """Whether `inner` is the step, and `outer` only a group of steps: an epoch, a request, a timing run."""
     step, group = sequence[inner.typical], sequence[outer.typical]
-    count = int(np.diff(np.searchsorted(inner.firsts, [outer.typical.start, outer.typical.stop]))[0])
+    anchored = int(np.diff(np.searchsorted(inner.firsts, [outer.typical.start, outer.typical.stop]))[0])
+    count = max(anchored, _times_held(step, group))  # an anchor can miss the first iteration of each group
     share = inner.overlap(outer) / outer.covered
 
     def besides(role: Role) -> int:
         return group.count(role) - count * step.count(role)
 
     if trains(group):  # with gradient accumulation, the step is the optimizer's
-        return trains(step) and besides(Role.OPTIMIZER) >= 0
+        # A generator and its critic, say, each with an optimizer.
+        takes_turns = count == 2 and besides(Role.KERNEL) != 0 and outer.covered >= NEARLY_ALL * inner.covered
+        each_updates = group.count(Role.OPTIMIZER) >= MOST * count * step.count(Role.OPTIMIZER)
+        return trains(step) and each_updates and not takes_turns
+    if _updates_outside(step, group):
+        return False
     if not _hands_over(sequence, inner):
         if besides(Role.SUBSTANTIAL) or not 0 <= besides(Role.KERNEL) <= FEW or share < MOST:
             return False
@@ -59,10 +89,13 @@ def _is_step_of(sequence: LaunchSequence, inner: Repeat, outer: Repeat) -> bool:
         return not _hands_over(sequence, outer) or has_layers(step) or many_steps
     fed_from_outside = group.uploaded_bytes > 0 and step.uploaded_bytes == 0
     if step.count(Role.MATRIX | Role.GRAPH) and (besides(Role.SUBSTANTIAL) > 0 or fed_from_outside):
+        if count <= FEW and step.are(Role.KERNEL).all() and not step.after_sync.any():
+            return False  # a few graphs in a row with nothing between, such as a draft model's
+        if count > FEW and _is_convolutional_network(step):
+            return True
         # A prefill is about as long as the model; a model's head is far shorter than its layers.
-        return has_layers(step) and besides(Role.KERNEL) not in range(
-            1, math.ceil(MIN_SIMILARITY * step.count(Role.KERNEL))
-        )
+        has_head = besides(Role.MATRIX) != 0 and 0 < besides(Role.KERNEL) < MIN_SIMILARITY * step.count(Role.KERNEL)
+        return has_layers(step) and not has_head
     return share >= MOST or has_layers(step)
 
 
@@ -76,6 +109,16 @@ def _nested(inner: Repeat, outer: Repeat) -> bool:
     return 2 * inner.overlap(outer) >= min(inner.covered, outer.covered)
 
 
+def _trains_around(sequence: LaunchSequence, ours: Repeat, theirs: Repeat) -> bool:
+    inside = (theirs.firsts > ours.firsts[0]) & (theirs.firsts < ours.firsts[-1])
+    return bool(inside.any()) and trains(sequence[ours.typical]) and not trains(sequence[theirs.typical])
+
+
+def _readings(step: Repeat, repeats: list[Repeat]) -> list[Repeat]:
+    """The repeats that are the same loop, cut at other anchors."""
+    return [other for other in repeats if _same_level(other, step) and other.overlap(step) >= NEARLY_ALL * step.covered]
+
+
 def choose_step(sequence: LaunchSequence, repeats: list[Repeat]) -> Repeat | None:
     """The step of the loop that explains most launches: a repeat that holds no step, and is no mere part of one."""
     most = max((repeat.covered for repeat in repeats), default=0)
@@ -84,7 +127,9 @@ def choose_step(sequence: LaunchSequence, repeats: list[Repeat]) -> Repeat | Non
     ranked = sorted(named or repeats, key=lambda repeat: (repeat.length - repeat.covered, repeat.firsts[0]))
     if not ranked:
         return None
-    step = ranked[0]
+    # The epochs of a training run can have fewer launches than the validation between them.
+    between = (other for other in ranked if other.overlap(ranked[0]) < MOST * other.covered)
+    step = next((other for other in between if _trains_around(sequence, other, ranked[0])), ranked[0])
     while outer := next(
         (other for other in ranked if _nested(step, other) and not _is_step_of(sequence, step, other)), None
     ):
@@ -93,12 +138,10 @@ def choose_step(sequence: LaunchSequence, repeats: list[Repeat]) -> Repeat | Non
         (other for other in ranked if _nested(other, step) and _is_step_of(sequence, other, step)), None
     ):
         step = inner
+    # An anchor that another thread's launches disturb misses steps, and the best ranked one misses fewest.
+    step = _readings(step, ranked)[0]
     # The program's own range says more to a reader than a kernel's name.
-    marked = [
-        other
-        for other in ranked
-        if other.label and _same_level(other, step) and other.overlap(step) >= NEARLY_ALL * step.covered
-    ]
+    marked = [other for other in _readings(step, ranked) if other.label]
     return min(marked, key=lambda repeat: (repeat.firsts[0], repeat.label), default=step)
 
 

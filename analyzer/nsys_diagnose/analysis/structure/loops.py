@@ -19,8 +19,10 @@ from nsys_diagnose.analysis.structure.repeats import (
     find_repeats,
     range_anchor,
     repeat_at,
+    with_uneven_steps,
+    without_borrowed_start,
 )
-from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity
+from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity, sums_between
 from nsys_diagnose.analysis.structure.tokens import Tokens, find_tokens
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
@@ -74,8 +76,7 @@ class Loop:
 def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
     launches = sequence[: repeat.ends[-1]]
     start_ns = np.where(launches.are(Role.KERNEL), launches.start_ns, FOREVER_NS)
-    starts_ns = np.sort(np.minimum.reduceat(start_ns, repeat.firsts))  # on several streams, steps can overtake
-    return starts_ns[: np.searchsorted(starts_ns, FOREVER_NS)]
+    return np.sort(np.minimum.reduceat(start_ns, repeat.firsts))  # on several streams, steps can overtake
 
 
 def _pauses(starts_ns: Ints, ledger: Ledger) -> Ints:
@@ -150,10 +151,12 @@ class LoopFinder:
 
     def _parts(self, repeat: Repeat, earliest: int) -> Iterator[Loop | None]:
         """The loops that a repeat of like steps makes. `earliest` is the first position that they may claim."""
-        starts_ns = _starts_ns(self._sequence, repeat)
-        if (count := len(starts_ns)) < 2:  # a last step that was cut short may have no kernel
+        # Copies alone make no step: the last weights can resemble a step's inputs, and a capture can end after those.
+        computes = sums_between(self._sequence.are(Role.KERNEL), repeat.firsts, repeat.ends) > 0
+        if (count := int(computes.sum())) < 2:
             return
-        repeat = replace(repeat, firsts=repeat.firsts[:count], ends=repeat.ends[:count])
+        repeat = replace(repeat, firsts=repeat.firsts[computes], ends=repeat.ends[computes])
+        starts_ns = _starts_ns(self._sequence, repeat)
         tokens = find_tokens(self._sequence, repeat, self._ranges, earliest)
         if tokens and len(tokens.prefills) > 1:
             yield self._loop(repeat, starts_ns, slice(count), 0, tokens)
@@ -193,7 +196,7 @@ class LoopFinder:
             step = repeat_at(part, step.anchor, step.label, step.named_step, step.length)
         if step is None:
             return [], Span(first + skipped, first + skipped + len(sample))
-        step = aligned(part, step)
+        step = with_uneven_steps(part, without_borrowed_start(part, aligned(part, step)))
         if are_layers(part, step, self._ranges):
             return [], Span(*(first + position for position in unbroken_run(part, step)))
         settled = Span(first + int(step.firsts[0]), first + int(step.ends[-1]))

@@ -53,7 +53,7 @@ def _prefills(sequence: LaunchSequence, repeat: Repeat, earliest: int) -> Spans:
         by_row[row] = _prefill_before(sequence, int(previous_ends[row]), int(firsts[row]), step_ns)
     for row in np.flatnonzero(work_ns[:-1] * MIN_SIMILARITY > np.maximum(work_ns[1:], step_ns)):
         wide, following = (sequence[firsts[at] : ends[at]] for at in (row, row + 1))
-        products = [part.shapes[part.are(Role.MATRIX)] for part in (wide, following)]
+        products = [np.unique(part.shapes[part.are(Role.MATRIX)]) for part in (wide, following)]
         if len(products[0]) and similarity(*products) < MIN_SIMILARITY:
             by_row[row] = int(firsts[row]), int(ends[row])
     spans = [
