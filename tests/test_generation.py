@@ -34,6 +34,7 @@ def test_tokens_are_timed_apart_from_their_prefills(trace, nvtx, attention, evid
     assert tokens.token_ns == tokens.token_p50_ns == tokens.token_p99_ns == 1000 * TOKEN_US
     assert tokens.tokens_per_s == pytest.approx(1e6 / TOKEN_US, abs=0.01)
     assert tokens.first_token_ns == tokens.first_token_max_ns == 1000 * FIRST_TOKEN_US
+    assert ("inferred from the pattern" in p.diagnose().to_markdown()) == (evidence == "pattern")
     assert tokens.prefill_share == pytest.approx(3 * 15.2 / (3 * 15.2 + 63 * 1.916), abs=0.002)
 
 
@@ -77,12 +78,16 @@ def test_an_idle_server_gets_its_duty_cycle_and_no_loader_advice(trace, os_call)
         p.wait(200_000 * bool(number), os_call if number else None)
         request(p, 20)
     diagnosis = p.diagnose()
-    verdict, working_us = diagnosis.verdict, 5 * (FIRST_TOKEN_US + 20 * TOKEN_US)
+    # The window runs from the start of the first decode step to the start of the last.
+    verdict, working_us = diagnosis.verdict, 4 * FIRST_TOKEN_US + 99 * TOKEN_US
 
     assert (kinds(diagnosis), verdict.bottleneck) == ("loop", "waiting_for_requests")
-    assert verdict.duty_cycle == pytest.approx(working_us / (working_us + 800_000), abs=0.01)
+    assert verdict.duty_cycle == pytest.approx(working_us / (working_us + 800_000), abs=0.001)
     assert verdict.working_bottleneck == "gpu_bound"
     assert diagnosis.generation.token_ns == 1000 * TOKEN_US
     speedups = {found.id: found.speedup for found in diagnosis.findings}
     assert speedups["waiting-for-requests"] is None
     assert "data-stall" not in speedups
+    for text in (diagnosis.to_markdown(), diagnosis.to_html()):
+        assert "the server has a request 24% of the time" in text
+        assert "counting prefills and waits for requests" in text

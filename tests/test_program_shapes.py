@@ -351,7 +351,8 @@ def inference_of_a_bare_graph(p):
 
 
 @shape
-def decoding_with_offloaded_layers(p):
+def layers_that_upload_their_weights(p):
+    """These steps are tokens too, but uploads this large could be batches, so that is not claimed."""
     for _ in p.steps(6):
         p.upload(8)
         p.run("embedding_kernel")

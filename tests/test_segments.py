@@ -80,6 +80,20 @@ def test_one_pause_is_a_segment_and_does_not_move_the_step(p):
     assert (diagnosis.steps.mean_ns, diagnosis.verdict.bottleneck) == (214_000, "gpu_bound")
 
 
+def test_the_example_in_the_method_is_true(p):
+    p.load_weights(10)
+    for number in range(80):
+        p.wait(100_000 * (number == 50))
+        p.forward()
+        p.read_back()
+    diagnosis = p.diagnose()
+    lengths_ms = [(segment.end_ns - segment.start_ns) / 1e6 for segment in diagnosis.segments]
+
+    assert (kinds(diagnosis), loops(diagnosis)) == ("setup warmup loop pause loop", [(48, 1916), (29, 1916)])
+    assert lengths_ms == pytest.approx([25.2, 1.92, 93.9, 100, 57.5], rel=0.003)
+    assert (diagnosis.verdict.bottleneck, diagnosis.segments[2].judged) == ("gpu_bound", True)
+
+
 def test_stalls_that_recur_stay_in_the_loop(p):
     for _ in range(5):
         calls(p, 20)
@@ -183,6 +197,19 @@ def test_a_cold_capture_says_so_first_and_sells_no_gain_for_start_up(p):
 def test_one_step_is_not_steady_state(p, count, words):
     calls(p, count)
     assert p.diagnose().verdict.window.startswith(words)
+
+
+def test_a_short_loop_s_untimed_last_step_does_not_make_it_the_smaller_part(p):
+    p.load_weights(1)
+    calls(p, 4, time=2500)
+    assert "so only" not in p.diagnose().verdict.window
+
+
+def test_with_several_gpus_the_whole_run_names_its_own(trace):
+    for start in range(0, 6000, 1000):
+        trace.kernel(start, start + 10, start + 110)
+        trace.kernel(start + 10, start + 20, start + 320, device=1, stream=8)
+    assert "| The whole run on gpu1 |" in trace.diagnose(window="auto").to_markdown()
 
 
 def test_a_what_if_is_refused_where_records_are_lost(p):

@@ -112,7 +112,9 @@ def _from_ledger(window: Window) -> tuple[str, str]:
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.span.length_ns), gpu.timeline.extent.length_ns
     part = f"{length} of the GPU's {units.duration(whole_ns)}"
-    if 2 * gpu.span.length_ns < whole_ns:
+    # A loop's last step has no end to be timed by, and is workload all the same.
+    work_ns = sum(segment.span.length_ns for segment in gpu.segments if (segment.span & gpu.span).length_ns > 0)
+    if 2 * work_ns < whole_ns:
         part += f", so only {units.percent(gpu.span.length_ns / whole_ns)} of the run"
     if gpu.loop:
         steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")

@@ -15,12 +15,16 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     verdict = diagnosis.verdict
     console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
     if diagnosis.devices:
-        step = f"; a step takes {units.duration(diagnosis.steps.mean_ns)}" if diagnosis.steps else ""
+        step = f"; a step takes {words.mean_step(diagnosis)}" if diagnosis.steps else ""
         console.print(Text(f"Window: {verdict.window}{step}", "dim"))
     if whole_run := words.run_in_a_line(diagnosis):
-        console.print(Text(f"Whole run: {whole_run}", "dim"))
+        console.print(Text(f"{words.whole_run_title(diagnosis)}: {whole_run}", "dim"))
     for line in words.generation_lines(diagnosis.generation):
         console.print(Text(line))
+    if diagnosis.generation:
+        console.print(Text(words.token_evidence(diagnosis.generation), "dim"))
+    if duty_cycle := words.duty_cycle(diagnosis):
+        console.print(Text(duty_cycle))
     if diagnosis.ranks and diagnosis.ranks.straggler:
         console.print(Text(diagnosis.ranks.summary))
     for warning in diagnosis.warnings:

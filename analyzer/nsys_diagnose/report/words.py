@@ -86,6 +86,28 @@ def shown_segments(diagnosis: DiagnosisFields) -> list[Segment]:
     return [segment for segment in diagnosis.segments if segment.device == key]
 
 
+def whole_run_title(diagnosis: DiagnosisFields) -> str:
+    """With several GPUs, a segment's verdict is that of one, and can differ from the job's."""
+    several = len(diagnosis.devices) > 1
+    return "The whole run" + "".join(f" on {segment.device}" for segment in shown_segments(diagnosis)[:1] if several)
+
+
+def mean_step(diagnosis: DiagnosisFields) -> str:
+    """With what it holds besides a step's own work. Empty without steps."""
+    if diagnosis.steps is None:
+        return ""
+    besides = ["prefills"] if diagnosis.generation and (diagnosis.generation.request_count or 0) > 1 else []
+    besides += ["waits for requests"] if diagnosis.verdict.duty_cycle is not None else []
+    return units.duration(diagnosis.steps.mean_ns) + (f", counting {' and '.join(besides)}" if besides else "")
+
+
+def duty_cycle(diagnosis: DiagnosisFields) -> str | None:
+    if diagnosis.verdict.duty_cycle is None:
+        return None
+    fixes = " Speed-ups are of that time alone." if top_fixes(diagnosis) else ""
+    return f"Duty cycle: the server has a request {units.percent(diagnosis.verdict.duty_cycle)} of the time.{fixes}"
+
+
 def segment_name(segment: Segment) -> str:
     return _SEGMENT_KINDS.get(segment.kind, segment.kind)
 

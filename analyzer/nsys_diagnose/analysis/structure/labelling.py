@@ -83,10 +83,17 @@ class Labeller:
             loops = [loop for loop in loops if loop.firsts[-1] >= tuned]
         loops = self._from_first_work(loops)
         busy_ns = [self.busy_ns(loop.first, loop.end) for loop in loops]
-        most_ns = max(busy_ns, default=0)
+        if not loops:
+            return []
+        most_ns, main = max(busy_ns), loops[int(np.argmax(busy_ns))]
+        longest = int(np.argmax(main.ends - main.firsts))
+        main_step = self._sequence.shapes[main.firsts[longest] : main.ends[longest]]
 
         def notable(loop: Loop, loop_ns: int) -> bool:
             """Beside the main loop, a few iterations can be chance, and a trifling loop may be a detail of a pass."""
+            shapes = self._sequence.shapes[loop.first : loop.end]
+            if len(shapes) < len(main_step) and np.isin(shapes, main_step).all():
+                return False  # an inner loop of a step that was not found whole
             works = len(self._work_in(loop.first, loop.end)) > 0
             stands_alone = (works or not len(self._work)) and (loop.first == 0 or self._sequence.after_sync[loop.first])
             least = MIN_REPEATS + 1 if works else FEW

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.ledger import Ledger
+from nsys_diagnose.analysis.structure.boundaries import whole_steps
 from nsys_diagnose.analysis.structure.levels import MOST, are_layers, choose_step, unbroken_run
 from nsys_diagnose.analysis.structure.repeats import (
     FEW,
@@ -15,12 +16,9 @@ from nsys_diagnose.analysis.structure.repeats import (
     MIN_REPEATS,
     MIN_SIMILARITY,
     Repeat,
-    aligned,
     find_repeats,
     range_anchor,
     repeat_at,
-    with_uneven_steps,
-    without_borrowed_start,
 )
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fingerprints, similarity, sums_between
 from nsys_diagnose.analysis.structure.tokens import Tokens, find_tokens
@@ -196,7 +194,7 @@ class LoopFinder:
             step = repeat_at(part, step.anchor, step.label, step.named_step, step.length)
         if step is None:
             return [], Span(first + skipped, first + skipped + len(sample))
-        step = with_uneven_steps(part, without_borrowed_start(part, aligned(part, step)))
+        step = whole_steps(part, step)
         if are_layers(part, step, self._ranges):
             return [], Span(*(first + position for position in unbroken_run(part, step)))
         settled = Span(first + int(step.firsts[0]), first + int(step.ends[-1]))

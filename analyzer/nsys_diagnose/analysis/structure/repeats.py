@@ -7,7 +7,7 @@ typical one make up a repeat.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -18,7 +18,6 @@ from nsys_diagnose.analysis.structure.sequence import LaunchSequence, Role, fing
 from nsys_diagnose.core.arrays import Flags, Ints, run_starts
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model import catalogue
-from nsys_diagnose.model.trace import OpKind
 
 MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's
 MIN_SIMILARITY = 0.7  # of their launches; libraries pick kernels by shape, so equal steps differ in the rest
@@ -100,7 +99,7 @@ def _like_typical(names: Ints, firsts: Ints, ends: Ints, prints: Ints, typical: 
     return like
 
 
-def _in_another_loop(like: Flags, prints: Ints, least: int = MIN_REPEATS) -> Flags:
+def in_another_loop(like: Flags, prints: Ints, least: int = MIN_REPEATS) -> Flags:
     """Runs of iterations that are unlike the typical one and like each other: training, say, before inference."""
     runs = np.cumsum(run_starts(like)) - 1
     sizes, equal = np.bincount(runs), np.bincount(runs, ~run_starts(prints))
@@ -129,7 +128,7 @@ def repeat_at(
     nexts = np.append(firsts[1:], ends[-1])
     whole = kept & (ends == nexts)
     closes_run = kept & np.append(False, whole[:-1])
-    kept = closes_run | ((kept | named_step) & ~_in_another_loop(whole, fingerprints(sequence.names, firsts, nexts)))
+    kept = closes_run | ((kept | named_step) & ~in_another_loop(whole, fingerprints(sequence.names, firsts, nexts)))
     if not named_step and whole.any():
         # A lone iteration before or after the rest begins some longer one, unless it is a cold one just before.
         first, last = np.flatnonzero(whole)[[0, -1]]
@@ -250,87 +249,3 @@ def find_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> list[Repeat]
         return []
     repeats = [*(_range_repeats(sequence, ranges) if ranges.height else ())]
     return repeats + [repeat for anchor in _kernel_anchors(sequence) if (repeat := repeat_at(sequence, anchor))]
-
-
-def _offset(sequence: LaunchSequence, repeat: Repeat) -> int:
-    """How many launches before its anchor an iteration begins.
-
-    The start of the first iteration tells, and so does the end of the last. If they disagree, a handover decides.
-    """
-    adjacent = np.flatnonzero(repeat.ends[:-1] == repeat.firsts[1:])
-    first, second, before, last = repeat.firsts[[adjacent[0], adjacent[0] + 1, adjacent[-1], adjacent[-1] + 1]].tolist()
-    steady = np.array_equal(sequence.shapes[first:second], sequence.shapes[before:last])
-    symbols, back = sequence.shapes if steady else sequence.names, min(first, second - first)
-    reach_back = _matching(symbols[first - back : first][::-1], symbols[second - back : second][::-1])
-    reach_on = _matching(symbols[last : last + 2 * (last - before)], symbols[before:])
-    offsets = [reach_back % (second - first), (last - before - reach_on) % (last - before)]
-    if offsets[0] == offsets[1]:
-        return offsets[0]
-
-    # Backwards from the last anchor. A step begins after a sync, or with the uploads that lead up to one.
-    iteration = sequence[before + 1 : last + 1]
-    kinds, after_sync = iteration.kinds[::-1], iteration.after_sync[::-1]
-    after_upload = np.append(kinds[1:], kinds[0]) == OpKind.H2D
-    opens = np.flatnonzero(~after_upload & (after_sync | (kinds == OpKind.H2D))).tolist()
-    return next((offset for offset in offsets if offset in opens), opens[0] if len(opens) == 1 else offsets[0])
-
-
-def without_borrowed_start(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    """A loop that shares its kernels with the one before can take that one's last step for its first."""
-    first, step = int(repeat.firsts[0]), sequence[repeat.firsts[0] : repeat.ends[0]]
-    work, before = step.shapes[step.are(Role.SUBSTANTIAL)], sequence.shapes[max(first - len(step), 0) : first]
-    borrowed = len(work) and np.isin(work, before).all() and not np.isin(work, sequence.shapes[repeat.typical]).any()
-    if repeat.named_step or not borrowed or len(repeat.firsts) <= MIN_REPEATS:
-        return repeat
-    return replace(repeat, firsts=repeat.firsts[1:], ends=repeat.ends[1:])
-
-
-def with_uneven_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    """Adds the steps that run the same kernels more or less often: a longer sentence, a solver that converged late."""
-    usual, positions = np.unique(sequence.names[repeat.typical]), repeat.anchor(sequence)
-    positions = positions[(positions >= repeat.firsts[0]) & (positions <= repeat.firsts[-1])]
-    left_out = ~np.isin(positions, repeat.firsts)
-    if not left_out.any() or len(usual) in (1, repeat.length):
-        return repeat
-    nexts = np.append(positions[1:], repeat.ends[-1])
-    prints = fingerprints(sequence.names, positions, nexts)
-    rows = np.flatnonzero(left_out & ~_in_another_loop(~left_out, prints, least=FEW))  # fewer are equal by chance
-    lengths = (nexts - positions)[rows]
-    owners = np.repeat(np.arange(len(rows)), lengths)
-    members = np.arange(len(owners)) + (positions[rows] - np.cumsum(lengths) + lengths)[owners]
-    owners, names = np.divmod(np.unique(owners * len(sequence.texts) + sequence.names[members]), len(sequence.texts))
-    distinct, shared = (np.bincount(owners, weights, len(rows)) for weights in (None, np.isin(names, usual)))
-    rows = rows[shared >= NEARLY_ALL * np.maximum(distinct, len(usual))]
-    if not len(rows):
-        return repeat
-    # In a loop that varies this much, a long step is no interrupted one.
-    firsts = np.union1d(repeat.firsts, positions[rows])
-    return replace(repeat, firsts=firsts, ends=nexts[np.searchsorted(positions, firsts)])
-
-
-def aligned(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    """The repeat with its iterations starting where the program's do: an anchor can lie anywhere in one."""
-    if repeat.named_step:
-        return repeat
-    offset = _offset(sequence, repeat)
-
-    def shifted(part: LaunchSequence) -> Ints:
-        positions = repeat.anchor(part)
-        # An anchor that depends on the launches before it misses the first iteration.
-        first = int(repeat.firsts[0]) - repeat.length
-        names = part.names[max(first - offset, 0) : max(first - offset + repeat.length, 0)]
-        if similarity(names, part.names[repeat.typical]) >= MIN_SIMILARITY:
-            positions = np.append(positions, first)
-        # The last iteration can end before it reaches the anchor.
-        if repeat.firsts[-1] + repeat.length >= len(part):
-            positions = np.append(positions, repeat.firsts[-1] + repeat.length)
-        positions = np.unique(positions) - offset
-        return positions[(positions >= 0) & (positions < len(part))]
-
-    return repeat_at(sequence, shifted, repeat.label, length=repeat.length) or repeat
-
-
-def _matching(ours: Ints, theirs: Ints) -> int:
-    """For how many symbols the two agree."""
-    count = min(len(ours), len(theirs))
-    return int(np.argmin(np.append(ours[:count] == theirs[:count], False)))

@@ -35,7 +35,7 @@ def _idle_between(sequence: LaunchSequence, piece: Piece, following: Piece) -> S
     """From the end of one piece's work to the start of the next one's. With several streams, it can be negative."""
     end_ns = int(sequence[piece.first : piece.end].end_ns.max())
     next_ns = int(sequence[following.first : following.end].start_ns.min())
-    if following.loop and piece.kind == Kind.WARMUP and following.loop.warm_up_count:
+    if following.loop and piece.kind == Kind.WARMUP and (following.loop.warm_up_count or next_ns < end_ns):
         next_ns = int(following.loop.edges_ns[0])
     if piece.loop:
         last_ns, step_ns = int(piece.loop.edges_ns[-1]), _usual_step_ns(piece.loop)
