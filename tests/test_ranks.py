@@ -55,8 +55,11 @@ def test_waiting_in_sends_and_receives_is_a_pipeline_bubble(trace):
     trace.kernel(0, 10, 1010, "stage0", pid=10)
     trace.kernel(10, 1010, 1110, name, pid=10)
     trace.kernel(0, 10, 1110, name, pid=20, device=1)
+    trace.kernel(10, 1110, 3110, "stage1", pid=20, device=1)
+    trace.kernel(20, 1110, 3210, name, pid=10)
+    trace.kernel(20, 3110, 3210, name, pid=20, device=1)
     rows = trace.diagnose().ranks.rows
-    assert [(row.bubble_ns, row.transfer_ns) for row in rows] == [(0, 100_000), (1_000_000, 100_000)]
+    assert [(row.bubble_ns, row.transfer_ns) for row in rows] == [(2_000_000, 200_000), (1_000_000, 200_000)]
 
 
 def test_unrelated_traces_are_pointed_to_batch(tmp_path):
@@ -73,4 +76,4 @@ def test_a_rank_with_no_gpu_work_is_not_counted_as_idle(tmp_path, trace):
 
 def test_waiting_for_a_slow_rank_is_not_blamed_on_the_link(simulated):
     first = simulated(Workload(ranks=4, straggler=1, straggler_slowness=2)).findings[0]
-    assert (first.title, first.speedup.method) == ("Make the ranks arrive together", "ceiling")
+    assert (first.id, first.facts[-1].label) == ("load-imbalance", "Same launches")

@@ -38,6 +38,7 @@ from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
 from nsys_diagnose.findings.rules.registry import run_rules
 from nsys_diagnose.findings.sections import kernels as kernel_sections
+from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
 from nsys_diagnose.findings.sections.ranges import range_table
@@ -169,6 +170,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         critical_path=path_table(window, path, names),
         threads=thread_table(window, timeline, activity, capture),
         ranks=ranks,
+        communication=communication_table(window, collectives, names),
         findings=gains.findings,
         checks=checks,
         plan=gains.plan,

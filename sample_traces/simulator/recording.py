@@ -23,7 +23,7 @@ _COLUMNS = {
     "StringIds": "id value",
     KERNEL: f"start end {_PLACE} demangledName shortName mangledName registersPerThread gridX gridY gridZ "
     "blockX blockY blockZ staticSharedMemory dynamicSharedMemory graphNodeId",
-    MEMCPY: f"start end {_PLACE} bytes copyKind srcKind dstKind",
+    MEMCPY: f"start end {_PLACE} bytes copyKind srcKind dstKind migrationCause",
     MEMSET: f"start end {_PLACE} value bytes memKind",
     GRAPH: f"start end {_PLACE} graphId graphExecId",
     RUNTIME: "start end eventClass globalTid correlationId nameId returnValue callchainId",
@@ -35,6 +35,8 @@ _COLUMNS = {
     "MPI_COLLECTIVES_EVENTS": "start end globalTid textId",
     "SCHED_EVENTS": "start cpu isSchedIn globalTid threadState",
     "TARGET_INFO_CUDA_STREAM": "streamId processId flag",
+    "MPI_P2P_EVENTS": "start end globalTid textId size",
+    "GPU_CONTEXT_SWITCH_EVENTS": "tag contextId timestamp globalPid gpuId",
     "MPI_RANKS": "globalTid rank",
     "COMPOSITE_EVENTS": "id start globalTid cpuCycles",
     "SAMPLING_CALLCHAINS": "id symbol module stackDepth",

@@ -23,7 +23,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
 INSTANCES = 5  # enough to see whether the worst is alone
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 # Running or queued work is placed by its launch, and the idle time after a sync by that sync.
-_PLACED_BY_CALL = (*BUSY_REASONS, Reason.AFTER_SYNC, Reason.QUEUED, Reason.START_LATENCY)
+_PLACED_BY_CALL = (*BUSY_REASONS, Reason.AFTER_SYNC, Reason.QUEUED, Reason.SWITCHED_OUT, Reason.START_LATENCY)
 
 
 @dataclass(frozen=True)

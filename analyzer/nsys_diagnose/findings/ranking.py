@@ -56,6 +56,8 @@ def _speedup(
 ) -> Speedup | None:
     if lost.too_many or (window.is_cold and detection.cause in START_UP_CAUSES):
         return None
+    if detection.draft.estimate:
+        return detection.draft.estimate
     if replay and _replayable(window, replay, detection):
         return replayed_speedup(replay, detection.draft.fixes)
     if detection.draft.assumption is None:

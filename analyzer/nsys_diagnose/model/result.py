@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nsys_diagnose.model.exchange import Exchange
 from nsys_diagnose.model.host_results import HostThread, StepPath
 
 SCHEMA_VERSION = 1
@@ -167,10 +168,13 @@ class Rank:
     """In collectives, after that. What is neither had no partner in these traces."""
     hidden_ns: int
     bubble_ns: int
-    """Waiting in sends and receives with no compute beside them."""
+    """In a pipeline: waiting in sends and receives with no compute beside them."""
     host_communication_ns: int
     caused_wait_ns: int
     """The other ranks' waiting for this one."""
+    mpi_waiting_ns: int = 0
+    mpi_transfer_ns: int = 0
+    """The same split, for the host's time in MPI calls."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +203,7 @@ class Speedup:
     expected: float
     low: float
     high: float
-    method: Literal["replay", "ceiling", "measured"]
+    method: Literal["replay", "estimate", "ceiling", "measured"]
     """A ceiling assumes that the whole cost goes away and that nothing else takes its place."""
 
 
@@ -512,3 +516,4 @@ class DiagnosisFields:
     critical_path: StepPath | None = None
     threads: tuple[HostThread, ...] = ()
     """The launching threads and the busiest others, where the trace has scheduling events."""
+    communication: tuple[Exchange, ...] = ()

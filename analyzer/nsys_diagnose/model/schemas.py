@@ -30,6 +30,10 @@ SCHEMAS: dict[str, Schema] = {
     "blocking_streams": {"pid": pl.Int32, "stream": pl.Int32, "legacy": pl.Boolean},
     # Page faults on managed memory.
     "faults": {**_TIMES, "gpu": pl.Int16},
+    # Why managed memory moved. These rows are in `ops` too. `reason` is a MigrationReason, or null if not recorded.
+    "migrations": {**_TIMES, "gpu": pl.Int16, "size_bytes": pl.Int64, "inbound": pl.Boolean, "reason": pl.UInt8},
+    # The turns that contexts had on a GPU, those of other programs too.
+    "contexts": {**_TIMES, "gpu": pl.Int16, "pid": pl.Int32, "context": pl.Int64},
     "metrics": {
         "start_ns": pl.Int64,
         "gpu": pl.Int16,
@@ -46,7 +50,9 @@ SCHEMAS: dict[str, Schema] = {
         "library": pl.Boolean,  # whether a library opened it, not the program
     },
     "os_calls": {**_HOST_EVENT, "kind": pl.UInt8},  # an OsKind
-    "mpi_calls": _HOST_EVENT,
+    "mpi_calls": {**_HOST_EVENT, "size_bytes": pl.Int64},  # null if not recorded
+    # Calls to a library of GPU collectives that recorded their size.
+    "messages": {**_TIMES, "thread": pl.Int64, "size_bytes": pl.Int64},
     # The profiler's records of overhead. With `setup`, it is the program's own loading or JIT compilation.
     "overhead": {**_HOST_EVENT, "setup": pl.Boolean},
     # A thread's turns on a CPU. `runnable` says whether it could have gone on at the end, and is null if not known.

@@ -98,6 +98,12 @@ class InterpreterState(IntEnum):
     COLLECTS = 2
 
 
+class MigrationReason(IntEnum):
+    FAULT = 0  # with the neighbouring pages that the driver brings along
+    PREFETCH = 1
+    EVICTION = 2
+
+
 @dataclass(frozen=True)
 class Gpu:
     """One physical GPU. Any property can be missing from an export."""
@@ -157,6 +163,7 @@ class HostEvents:
     ranges: pl.DataFrame
     os_calls: pl.DataFrame
     mpi_calls: pl.DataFrame
+    messages: pl.DataFrame
     overhead: pl.DataFrame
     turns: pl.DataFrame
     interpreter: pl.DataFrame
@@ -174,6 +181,8 @@ class GpuEvents:
     stream_refs: pl.DataFrame
     blocking_streams: pl.DataFrame
     faults: pl.DataFrame
+    migrations: pl.DataFrame
+    contexts: pl.DataFrame
     metrics: pl.DataFrame
 
     def __post_init__(self) -> None:
@@ -212,6 +221,8 @@ class CaptureInfo:
     repeat_shifts_ns: tuple[int, ...] = ()
     """For repeated captures that were joined, what was added to the times of each after the first."""
     profiler_options: tuple[str, ...] | None = None
+    on_windows: bool = False
+    """Whether Windows schedules the GPU, as it also does under WSL."""
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

@@ -27,3 +27,8 @@ SLOWEST_LINK = Link("PCIe 3.0 x16", 12 * GB)
 
 def host_link(gpu_name: str | None) -> Link | None:
     return next((link for pattern, link in _LINKS if re.search(pattern, gpu_name or "")), None)
+
+
+def lacks_peer_access(gpu_name: str | None) -> bool:
+    """GeForce cards since the 40 series have no NVLink, and their driver allows no peer access over PCIe."""
+    return bool(re.search(r"GeForce RTX [45]0\d\d", gpu_name or ""))

@@ -21,6 +21,7 @@ from nsys_diagnose.analysis.timeline.launches import (
     issued_by,
     stream_keys,
 )
+from nsys_diagnose.analysis.timeline.page_faults import short_pauses
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups, run_starts
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans, first_after
@@ -29,7 +30,8 @@ from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 
 START_LATENCY_NS = 10 * US  # what any queued operation can take to start; longer, it is waiting for something
-MIGRATION_PAUSE_NS = 100 * US  # between two migrations of one run, the driver is handling the next fault
+# What waits while the GPU runs another process. Copies have engines of their own, and go on.
+_PREEMPTIBLE = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.START_LATENCY, Reason.QUEUED)
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,7 @@ def _gaps(ops: pl.DataFrame) -> tuple[Spans, Spans]:
 
 
 def _paging(ops: pl.DataFrame, faults: Spans) -> Spans:
-    migrations = Spans.cover(ops.filter(kind=int(OpKind.MIGRATION)))
-    pauses = Spans.of(migrations.end_ns[:-1], migrations.start_ns[1:])
-    return Spans.merge([faults, pauses[pauses.length_ns <= MIGRATION_PAUSE_NS]])
+    return Spans.merge([faults, short_pauses(Spans.cover(ops.filter(kind=int(OpKind.MIGRATION))))])
 
 
 def _queued_at(ops: pl.DataFrame, calls: pl.DataFrame) -> Ints:
@@ -237,6 +237,12 @@ def _idle(
     return dict(zip(Reason, parallel.each(gathered, Reason), strict=True))
 
 
+def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spans]:
+    """A preempted kernel's record spans the other process's turn, which is not this program's compute."""
+    taken = Spans.merge(pieces[reason] & away for reason in _PREEMPTIBLE)
+    return pieces | {reason: pieces[reason] - away for reason in _PREEMPTIBLE} | {Reason.SWITCHED_OUT: taken}
+
+
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
     lost = lost[np.isin(column(calls, "thread")[lost] // THREADS_PER_PID, list(gpu.pids))] if len(lost) else lost
@@ -248,7 +254,7 @@ def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) 
     awaited = np.searchsorted(column(gpu.ops, "start_ns"), drained_by.end_ns)
     after_sync = Spans.of(drained_by.start_ns, drained_by.end_ns, awaited)
     remaining = {reason: pieces[reason] - drained_by for reason in hideable}
-    return Ledger(pieces | remaining | {Reason.AFTER_SYNC: after_sync}, drained_by)
+    return Ledger(_with_switches(pieces | remaining | {Reason.AFTER_SYNC: after_sync}, gpu.switched_out), drained_by)
 
 
 def build_ledgers(timeline: Timeline, activity: HostActivity) -> list[Ledger]:

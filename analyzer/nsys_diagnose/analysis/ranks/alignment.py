@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nsys_diagnose.analysis.ranks.collectives import PARTNER_SLACK_NS
+from nsys_diagnose.analysis.ranks.partners import PARTNER_SLACK_NS
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.model.errors import InputError

@@ -1,4 +1,4 @@
-"""Which rank waits for which in collectives, and what held up the one that came last."""
+"""Which rank waits for which in collectives and MPI calls, and what held up the one that came last."""
 
 from collections import Counter
 
@@ -11,21 +11,22 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import GpuTimeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.result import Rank, Straggler
 
 MIN_WAIT_SHARE = 0.02  # of the window; less waiting than this is jitter
+MIN_WAITING_PART = 0.1  # of the time in exchanges; with less, the ranks arrive as good as together
 STRAGGLER_SHARE = 0.6  # of all waiting must be for one GPU; otherwise a different rank is last each time
 EXPLAINED_SHARE = 0.4  # of the wait; a smaller excess is not what made the straggler late
 
 
-def rank_times(gpu: GpuWindow, collectives: Collectives) -> Rank:
+def rank_times(gpu: GpuWindow, collectives: Collectives, bubbles: Spans) -> Rank:
     ops = collectives.ops.filter(gpu=gpu.index)
     running, waiting = Spans.cover(ops).clip(gpu.span), waiting_spans(ops).clip(gpu.span)
     compute = gpu.pieces(Reason.COMPUTE)
-    bubbles = waiting_spans(catalogue.named(ops, "name", catalogue.POINT_TO_POINT_KERNEL)).clip(gpu.span) - compute
-    waited_for = collectives.ops.filter(pl.col("gpu") != gpu.index, last_gpu=gpu.index)
+    mpi_calls = collectives.mpi_calls.filter(gpu=gpu.index)
+    mpi_waiting = waiting_spans(mpi_calls).clip(gpu.span)
+    waited_for = collectives.exchanges.filter(pl.col("gpu") != gpu.index, last_gpu=gpu.index)
     return Rank(
         device=gpu.device.key,
         compute_ns=compute.total_ns,
@@ -35,6 +36,8 @@ def rank_times(gpu: GpuWindow, collectives: Collectives) -> Rank:
         hidden_ns=(running & compute).total_ns,
         bubble_ns=bubbles.total_ns,
         host_communication_ns=gpu.pieces(Reason.HOST_COLLECTIVE).total_ns,
+        mpi_waiting_ns=mpi_waiting.total_ns,
+        mpi_transfer_ns=(Spans.cover(mpi_calls.drop_nulls("last_arrival_ns")).clip(gpu.span) - mpi_waiting).total_ns,
         caused_wait_ns=int(waited_for.select((pl.col("last_arrival_ns") - pl.col("start_ns")).sum()).item()),
     )
 
@@ -71,7 +74,9 @@ def find_straggler(
     all_ns = sum(rank.caused_wait_ns for rank in rows)
     if not all_ns or row.caused_wait_ns < max(STRAGGLER_SHARE * all_ns, MIN_WAIT_SHARE * window.total_ns):
         return None
-    awaited = waiting_spans(collectives.ops.filter(pl.col("gpu") != late.index, last_gpu=late.index))
+    if all_ns < MIN_WAITING_PART * sum(rank.transfer_ns + rank.mpi_transfer_ns for rank in rows):
+        return None
+    awaited = waiting_spans(collectives.exchanges.filter(pl.col("gpu") != late.index, last_gpu=late.index))
     if 2 * awaited.clip(late.timeline.extent).total_ns < awaited.total_ns:
         cause = _late_to_start(late.timeline, awaited, calls, activity)
     else:

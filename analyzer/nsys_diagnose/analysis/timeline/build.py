@@ -12,6 +12,8 @@ from nsys_diagnose.analysis.timeline.clocks import ClockFit, Lags, fit_clock
 from nsys_diagnose.analysis.timeline.hidden_waits import hidden_waits, with_waits
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, has_operation, with_calls
 from nsys_diagnose.analysis.timeline.lost_launches import lost_launches
+from nsys_diagnose.analysis.timeline.page_faults import fault_time, with_reasons
+from nsys_diagnose.analysis.timeline.switches import switched_out
 from nsys_diagnose.analysis.timeline.threads import Threads
 from nsys_diagnose.analysis.timeline.waits import blocking_calls, certain_waits, stream_calls
 from nsys_diagnose.core import parallel
@@ -33,6 +35,10 @@ class GpuTimeline:
     """This GPU's operations on the host's clock, with `call`: the row of the launch, or NO_CALL."""
     clock: ClockFit
     faults: Spans
+    migrations: pl.DataFrame
+    contexts: pl.DataFrame
+    switched_out: Spans
+    """When the GPU ran another program, whether or not this one had work for it."""
     metrics: pl.DataFrame
     extent: Span
     """From the start of the first operation to the end of the last."""
@@ -147,9 +153,24 @@ def build_timeline(trace: Trace) -> Timeline:
         ops = all_ops.filter(gpu=index).rechunk() if len(trace.gpus) > 1 else all_ops
         clock = _fit(index, ops, calls, refs)
         ops = _on_host_clock(ops, clock)
-        faults = Spans.cover(_on_host_clock(trace.device.faults.filter(gpu=index), clock))
+        faults, migrations, contexts = (
+            _on_host_clock(frame.filter(gpu=index), clock)
+            for frame in (trace.device.faults, trace.device.migrations, trace.device.contexts)
+        )
+        migrations = with_reasons(migrations, trace.capture.prefetches_managed_memory)
         extent = Span(int(column(ops, "start_ns")[0]), int(column(ops, "end_ns").max()))
-        return GpuTimeline(index, trace.gpus[index], ops, clock, faults, trace.device.metrics.filter(gpu=index), extent)
+        return GpuTimeline(
+            index=index,
+            device=trace.gpus[index],
+            ops=ops,
+            clock=clock,
+            faults=fault_time(faults, migrations),
+            migrations=migrations,
+            contexts=contexts,
+            switched_out=switched_out(contexts, ops),
+            metrics=trace.device.metrics.filter(gpu=index),
+            extent=extent,
+        )
 
     with parallel.threads() as pool:
         threads = pool.submit(Threads, host, all_ops)

@@ -9,7 +9,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.findings.claims import Claim
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix
-from nsys_diagnose.model.result import Check, Confidence, Fact, HotFrame, Instance
+from nsys_diagnose.model.result import Check, Confidence, Fact, HotFrame, Instance, Speedup
 from nsys_diagnose.model.trace import THREADS_PER_PID
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
@@ -38,6 +38,8 @@ class Draft:
     """With no `fixes`, the share of the cost that the change could take away."""
     moves_work: bool = False
     """Whether the change takes work off the busiest GPU, which otherwise bounds any gain."""
+    estimate: Speedup | None = None
+    """For a change that the replay cannot make: the gain, as the rule has worked it out."""
     assumption: str | None = None
     """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
 

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+import polars as pl
+
 from nsys_diagnose.analysis.compute.transfers import DURATION_NS
 from nsys_diagnose.analysis.ranks.collectives import Collectives, waiting_spans
+from nsys_diagnose.analysis.ranks.pipeline import pipeline_bubbles
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
+from nsys_diagnose.findings.estimates import estimated_speedup
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, breakdown, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
@@ -18,6 +22,8 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import OpKind
 
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
+# Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
+LEAST_BUBBLE_WON, MOST_BUBBLE_WON = 0.25, 0.55
 
 _OVERLAP = {
     "PyTorch": ("Start the collective with `async_op=True`, do independent work, and only then call `wait()`.",),
@@ -31,18 +37,48 @@ _GRADIENTS = (
     "For gradients, let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), and use "
     "`no_sync()` on all but the last micro-batch.",
 )
-_SHRINK = (
-    "Check that ranks arrive together: a collective's time includes waiting for the slowest.",
-    "Send less, and less often: lower precision, larger messages, more work on each GPU between exchanges.",
+_SHRINK = {
+    "PyTorch": ("Send less, and less often: 16-bit tensors, and a larger batch on each GPU between exchanges.",),
+    PLAIN_CUDA: (
+        "Send less, and less often: lower precision, fewer and larger messages, more work between exchanges.",
+    ),
+}
+_MICRO_BATCHES = {
+    "PyTorch": (
+        "Double the number of micro-batches (`n_microbatches` in `torch.distributed.pipelining`; in Megatron or "
+        "DeepSpeed, halve the micro-batch size). An interleaved schedule shrinks the bubble further.",
+    ),
+    PLAIN_CUDA: ("Split each batch into twice as many pieces, and pass each on as soon as it is done.",),
+}
+_TRACE_ALL_RANKS = (
+    "Diagnose all ranks' traces together: this time includes waiting for the slowest, which they would show."
 )
 
 
 def _waiting_ns(window: Window, collectives: Collectives) -> int:
-    """Exposed time in collectives before the last rank had arrived."""
-    exposed = (
-        gpu.pieces(Reason.COLLECTIVE) & waiting_spans(collectives.ops.filter(gpu=gpu.index)) for gpu in window.gpus
+    """Exposed time in collectives and MPI calls before the last rank had arrived."""
+    exchanges = collectives.exchanges
+    return sum(
+        gpu.ledger.within_cause(
+            Cause.COMMUNICATION, waiting_spans(exchanges.filter(gpu=gpu.index)).clip(gpu.span)
+        ).total_ns
+        for gpu in window.gpus
     )
-    return sum(spans.total_ns for spans in exposed)
+
+
+def _for_pipeline(window: Window, draft: Draft, bubble_ns: int, framework: Framework) -> Draft:
+    """With p stages and m micro-batches, the bubble lasts p - 1 micro-batches, so halving them halves it."""
+    return replace(
+        draft,
+        title="Use more micro-batches in the pipeline",
+        why="The GPUs take turns: each waits in a send or receive while its neighbour computes what it needs.",
+        facts=(time_fact("Pipeline bubble", window, bubble_ns), *draft.facts),
+        actions=framework.actions(_MICRO_BATCHES),
+        confirm="In a new trace, the bubble should be about half as long, and compute no longer.",
+        fixes=(),
+        estimate=estimated_speedup(window, (LEAST_BUBBLE_WON * bubble_ns, bubble_ns / 2, MOST_BUBBLE_WON * bubble_ns)),
+        assumption="each batch is split into twice as many micro-batches, which still fill the GPU",
+    )
 
 
 def _for_late_ranks(window: Window, draft: Draft, waiting_ns: int) -> Draft:
@@ -62,7 +98,7 @@ def _for_late_ranks(window: Window, draft: Draft, waiting_ns: int) -> Draft:
             ),
             *draft.facts,
         ),
-        actions=("Mend what holds up the late rank (see Across ranks), or share the work out more evenly.",),
+        actions=("Mend what holds up the rank that comes last; Across ranks names it if it is always the same one.",),
         fixes=(),
         removable=waiting_ns / window.time_ns(Cause.COMMUNICATION),
         assumption=None if elsewhere else "no rank waits for another",
@@ -77,12 +113,24 @@ def _draft(
     names: ProgramNames,
     framework: Framework,
 ) -> Draft:
-    draft, waiting_ns = _transfer_draft(window, timeline, evidence, names, framework), _waiting_ns(window, collectives)
-    return (
-        _for_late_ranks(window, draft, waiting_ns)
-        if waiting_ns > MOSTLY * window.time_ns(Cause.COMMUNICATION)
-        else draft
+    draft, most_ns = (
+        _transfer_draft(window, timeline, evidence, names, framework),
+        MOSTLY * window.time_ns(Cause.COMMUNICATION),
     )
+    bubbles = pipeline_bubbles(window, collectives)
+    bubble_ns = sum((gpu.pieces(Reason.COLLECTIVE) & bubbles[gpu.index]).total_ns for gpu in window.gpus if bubbles)
+    if bubble_ns > most_ns:
+        return _for_pipeline(window, draft, bubble_ns, framework)
+    if (waiting_ns := _waiting_ns(window, collectives)) > most_ns:
+        return _for_late_ranks(window, draft, waiting_ns)
+    if collectives.exchanges["last_arrival_ns"].count():
+        return replace(draft, facts=(*draft.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
+    return replace(draft, actions=(*draft.actions, _TRACE_ALL_RANKS))
+
+
+def _trains(window: Window) -> bool:
+    names = pl.DataFrame({"name": window.gpus[0].ops["name"].unique()})
+    return catalogue.named(names, "name", catalogue.BACKWARD_KERNEL | catalogue.OPTIMIZER).height > 0
 
 
 def _transfer_draft(
@@ -96,7 +144,9 @@ def _transfer_draft(
     hidden = 1 - min(window.time_ns(Reason.COLLECTIVE) / total_ns, 1) if total_ns else None
     overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
     reducing = 2 * catalogue.named(ops, "name", catalogue.ALL_REDUCE_KERNEL).select(DURATION_NS.sum()).item() > total_ns
-    hiding = (_GRADIENTS if reducing and framework.name == "PyTorch" else ()) + framework.actions(_OVERLAP)
+    hiding = (_GRADIENTS if reducing and framework.name == "PyTorch" and _trains(window) else ()) + framework.actions(
+        _OVERLAP
+    )
     return Draft(
         title="Overlap communication with compute" if overlap else "Spend less time communicating",
         seen=f"Communication held up the GPU for {amount(window, cost_ns)}.",
@@ -115,7 +165,7 @@ def _transfer_draft(
             evidence.by_event("MPI calls", timeline.host.mpi_calls, Reason.HOST_COLLECTIVE),
             evidence.by_range("NVTX ranges", Reason.HOST_COLLECTIVE),
         ),
-        actions=hiding + _SHRINK[:1] if overlap else _SHRINK,
+        actions=hiding if overlap else framework.actions(_SHRINK),
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
         fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else Fix(FixKind.COMM, factor=2),),
         assumption="communication runs beside other work" if overlap else "communication takes half the time",

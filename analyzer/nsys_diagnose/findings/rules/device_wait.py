@@ -1,27 +1,89 @@
 """Work is queued, yet the GPU runs nothing that this trace shows."""
 
+from collections import Counter
+from typing import NamedTuple
+
+from nsys_diagnose.analysis.idle.queued import Awaited, queued_time
 from nsys_diagnose.analysis.structure.window import Window
-from nsys_diagnose.findings.facts import amount, fact
-from nsys_diagnose.findings.rules.base import Draft, Rule, needs_calls
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.findings.facts import amount, breakdown, fact
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule, needs_calls
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.trace import CaptureInfo
 
 
-def _draft(window: Window) -> Draft:
-    sharing = max(gpu.timeline.ops["pid"].n_unique() for gpu in window.gpus)
+class _Words(NamedTuple):
+    label: str
+    title: str
+    why: str
+    action: str
+    confirm: str = "In a new trace, the device wait should be gone."
+
+
+_SWITCHES = "Capture with `--gpuctxsw=true`, which shows when the GPU runs another context."
+_WORDS = {
+    Awaited.HOST_CALLBACK: _Words(
+        "a host callback",
+        "Take host callbacks out of the stream",
+        "The work was queued behind a host callback, which holds up its stream until it returns.",
+        "Put the callback on a side stream that waits for an event, or have it only wake a thread that does the work.",
+    ),
+    Awaited.OTHER_GPU: _Words(
+        "work on another GPU",
+        "Let the GPUs wait less for each other",
+        "The work started just as an operation on another GPU ended, so it was waiting for that.",
+        "Queue work that does not need the other GPU's result ahead of the wait, or split the work into chunks so "
+        "that both GPUs have one.",
+    ),
+    Awaited.GRAPH_LAUNCH: _Words(
+        "its own graph launch",
+        "Launch each CUDA graph ahead of time",
+        "The work belongs to a CUDA graph, and waited for the driver to start the graph or its next node.",
+        "Launch the next graph before waiting for the last, and `cudaGraphUpload` a new or updated one beforehand. "
+        "Keep host nodes out of it.",
+        "Capture with `--cuda-graph-trace=graph`: tracing each node slows a graph's launch.",
+    ),
+    Awaited.COPY_ENGINE: _Words(
+        "a copy to start",
+        "Find what queued copies are waiting for",
+        "What waited was a copy. Copy engines are shared, so an untraced transfer may have held it.",
+        "Look for another process that copies to this GPU, such as a data server (`nvidia-smi dmon -s t`), "
+        "and have it copy in smaller pieces or at other times.",
+        "Capture with `--gpu-metrics-devices=all`, which shows the link's traffic from every process.",
+    ),
+    Awaited.UNKNOWN: _Words(
+        "something not shown",
+        "Find what queued work is waiting for",
+        "The trace shows the wait but not its source.",
+        "Look for other users of the GPU with `nvidia-smi`; processes that must share it do better under MPS.",
+        _SWITCHES,
+    ),
+}
+_WINDOWS = (
+    "Windows' driver, which also serves WSL, submits launches in batches: turn on hardware-accelerated GPU scheduling."
+)
+
+
+def _draft(window: Window, timeline: Timeline, capture: CaptureInfo) -> Draft:
+    cost_ns, sharing = window.time_ns(Cause.DEVICE_WAIT), max(len(gpu.timeline.pids) for gpu in window.gpus)
+    times_ns = sum(
+        (queued_time(timeline, gpu.timeline, gpu.pieces(Reason.QUEUED)) for gpu in window.gpus), Counter[Awaited]()
+    )
+    main = next((awaited for awaited in Awaited if times_ns[awaited] > MOSTLY * cost_ns), Awaited.UNKNOWN)
+    words = _WORDS[main]
+    batched = capture.on_windows and main not in (Awaited.HOST_CALLBACK, Awaited.OTHER_GPU)
     return Draft(
-        title="Find what queued work is waiting for",
-        seen=f"Launched work waited on an idle GPU for {amount(window, window.time_ns(Cause.DEVICE_WAIT))}.",
-        why=(
-            "The launch calls had returned, so the host was not late. The trace shows the wait but not its source: "
-            "an event on another GPU, a host callback, another process on this GPU, or batching by Windows' driver."
+        title=words.title,
+        seen=f"Launched work waited on an idle GPU for {amount(window, cost_ns)}.",
+        why=f"The launch calls had returned, so the host was not late. {words.why}",
+        facts=(
+            breakdown(
+                "Waiting for", {_WORDS[awaited].label: time_ns for awaited, time_ns in times_ns.items()}, cost_ns
+            ),
+            fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),
         ),
-        facts=(fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),),
-        actions=(
-            "Look for other users of the GPU with `nvidia-smi`; processes that must share it do better under MPS.",
-            "If streams wait on another GPU's events, even out the work between the GPUs.",
-            "On Windows or WSL, turn on hardware-accelerated GPU scheduling, or use the TCC driver.",
-        ),
-        confirm="Capture with `--gpuctxsw=true`, which shows when the GPU runs another context.",
+        actions=(_WINDOWS, words.action) if batched else (words.action,),
+        confirm=words.confirm,
         assumption="queued work starts at once",
     )
 

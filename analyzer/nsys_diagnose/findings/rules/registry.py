@@ -10,6 +10,7 @@ from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.rules import (
     allocation,
     blocking_sync,
+    clock_throttling,
     communication,
     cpu_contention,
     data_stall,
@@ -21,8 +22,12 @@ from nsys_diagnose.findings.rules import (
     initialization,
     launch_blocking,
     launch_overhead,
+    load_imbalance,
     profiler_overhead,
     round_trip_transfer,
+    shared_gpu,
+    small_collectives,
+    staged_communication,
     transfers,
     unexplained_time,
     unified_memory,
@@ -41,6 +46,11 @@ ROOT_CAUSE_RULES: tuple[Rule, ...] = (
     garbage_collection.RULE,
     gil_contention.RULE,
     cpu_contention.RULE,
+    shared_gpu.RULE,
+    clock_throttling.RULE,
+    staged_communication.RULE,
+    load_imbalance.RULE,
+    small_collectives.RULE,
     round_trip_transfer.RULE,
 )
 # One for each cause. They get what the root causes leave.

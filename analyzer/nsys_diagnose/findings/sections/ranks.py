@@ -5,11 +5,13 @@ import numpy as np
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.ranks.alignment import MAX_SKEW_NS, Shift
 from nsys_diagnose.analysis.ranks.collectives import Collectives
+from nsys_diagnose.analysis.ranks.pipeline import pipeline_bubbles
 from nsys_diagnose.analysis.ranks.waiting import find_straggler, rank_times
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.rules.base import MOSTLY
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.result import Rank, Ranks, Straggler
@@ -22,23 +24,33 @@ def _label(gpu: Gpu) -> str:
 
 def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> str:
     labels = {gpu.device.key: _label(gpu.device) for gpu in window.gpus}
-    matched_ns = sum(row.waiting_ns + row.transfer_ns for row in rows)
+    on_gpu = {row.device: (row.waiting_ns, row.waiting_ns + row.transfer_ns) for row in rows}
+    in_mpi = {row.device: (row.mpi_waiting_ns, row.mpi_waiting_ns + row.mpi_transfer_ns) for row in rows}
+    place, times_ns = max(
+        [("collectives", on_gpu), ("MPI calls", in_mpi)],
+        key=lambda kind: sum(waiting_ns if straggler else all_ns for waiting_ns, all_ns in kind[1].values()),
+    )
+    waiting_ns, matched_ns = map(sum, zip(*times_ns.values(), strict=True))
     if not matched_ns:
-        return "No collective kernels were matched across GPUs, so waiting cannot be told from transfer."
-    waiting = sum(row.waiting_ns for row in rows) / matched_ns
+        return "No collectives or MPI calls were matched across GPUs, so waiting cannot be told from transfer."
     if straggler is None:
-        return f"{units.percent(waiting)} of the time in collectives is waiting, and no one rank is the cause."
-    worst = max(rows, key=lambda row: row.waiting_ns)
-    share = worst.waiting_ns / (worst.waiting_ns + worst.transfer_ns)
+        cause = (
+            "the ranks take turns, as in a pipeline"
+            if any(row.bubble_ns for row in rows)
+            else "no one rank is the cause"
+        )
+        return f"{units.percent(waiting_ns / matched_ns)} of the time in {place} is waiting, and {cause}."
+    worst = max(times_ns, key=lambda device: times_ns[device][0])
+    waiting_ns, matched_ns = times_ns[worst]
     why = {
         Cause.COMPUTE.value: "held up by more compute than the others",
         Cause.UNEXPLAINED.value: "for a reason that its capture does not show",
     }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
-    late, waiter = (labels[key][0].upper() + labels[key][1:] for key in (straggler.device, worst.device))
-    verb = "mostly waits" if share > MOSTLY else "waits most"
+    late, waiter = (labels[key][0].upper() + labels[key][1:] for key in (straggler.device, worst))
+    verb = "mostly waits" if waiting_ns > MOSTLY * matched_ns else "waits most"
     return (
         f"{late} comes late, {why}. {waiter} {verb}: "
-        f"{units.duration(worst.waiting_ns)} of its {units.duration(worst.collective_ns)} in collectives."
+        f"{units.duration(waiting_ns)} of its {units.duration(matched_ns)} in {place}."
     )
 
 
@@ -61,7 +73,8 @@ def rank_table(
 ) -> Ranks | None:
     if len(window.gpus) < 2:
         return None
-    rows = [rank_times(gpu, collectives) for gpu in window.gpus]
+    bubbles = pipeline_bubbles(window, collectives)
+    rows = [rank_times(gpu, collectives, bubbles.get(gpu.index, Spans.of())) for gpu in window.gpus]
     unknown = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus]).too_many
     straggler = None if unknown else find_straggler(window, rows, collectives, timeline.host.calls, activity)
     collective_ns = sum(row.collective_ns for row in rows)

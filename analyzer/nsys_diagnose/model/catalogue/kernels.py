@@ -18,6 +18,7 @@ _COLLECTIVE_FUNCTION = ALL_REDUCE_KERNEL | NamePattern(
 # These libraries only communicate, and give their kernels names as plain as `dispatch` and `combine`.
 _COLLECTIVE_NAMESPACE = re.compile(r"(^|::)(deep_ep(?!::layout)|mscclpp|[nr]ccl|nvshmem)::")
 
+REDUCING_KERNEL = ALL_REDUCE_KERNEL | NamePattern(r"reduce scatter")
 POINT_TO_POINT_KERNEL = NamePattern(r"send recv|send|recv")
 AUTOTUNE_KERNEL = NamePattern(r"repeat buffer kernel|redzone (checker|allocator)|delay kernel|xla \w+ \d* comparison")
 # Hand-written kernels that fill memory before the work. A framework's are pointwise kernels.

@@ -1,4 +1,4 @@
-"""The calls that host threads made: CUDA, the OS, MPI, and the profiler's overhead."""
+"""The calls that host threads made: CUDA, the OS, and the profiler's overhead."""
 
 import polars as pl
 
@@ -9,13 +9,6 @@ from nsys_diagnose.readers.nsys.export import THREAD, Export, in_time_order, kin
 from nsys_diagnose.readers.tables import Columns
 
 _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
-_MPI_TABLES = (
-    "MPI_P2P_EVENTS",
-    "MPI_COLLECTIVES_EVENTS",
-    "MPI_START_WAIT_EVENTS",
-    "MPI_OTHER_EVENTS",
-    "MPI_RMA_EVENTS",
-)
 
 
 def read_calls(export: Export) -> pl.DataFrame:
@@ -35,18 +28,14 @@ def read_calls(export: Export) -> pl.DataFrame:
     return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
 
 
-def _named_events(export: Export, of: str, tables: tuple[str, ...], columns: Columns = _NAMED) -> pl.DataFrame:
-    events = pl.concat(export.events(table, columns, ("thread",)) for table in tables)
+def _named_events(export: Export, of: str, tables: tuple[str, ...]) -> pl.DataFrame:
+    events = pl.concat(export.events(table, _NAMED, ("thread",)) for table in tables)
     return in_time_order(events.with_columns(export.names(events["name"], of)), "thread", "name")
 
 
 def read_os_calls(export: Export) -> pl.DataFrame:
     calls = _named_events(export, "an OS call", ("OSRT_API",))
     return calls.with_columns(kinds_of(calls["name"], os_kind))
-
-
-def read_mpi_calls(export: Export) -> pl.DataFrame:
-    return _named_events(export, "an MPI call", _MPI_TABLES, {**THREAD, "name": ("textId", pl.Int32)})
 
 
 def read_overhead(export: Export) -> pl.DataFrame:

@@ -5,15 +5,18 @@ import re
 import polars as pl
 
 from nsys_diagnose.core import parallel
-from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, Trace
+from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, OpKind, Trace
 from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
 from nsys_diagnose.readers.nsys.capture_options import read_capture_options
+from nsys_diagnose.readers.nsys.contexts import read_contexts
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
 from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, Export, in_time_order
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
 from nsys_diagnose.readers.nsys.interpreter import read_interpreter
+from nsys_diagnose.readers.nsys.messages import read_messages, read_mpi_calls
 from nsys_diagnose.readers.nsys.metrics import read_metrics
+from nsys_diagnose.readers.nsys.migrations import read_migrations
 from nsys_diagnose.readers.nsys.nvtx import read_nvtx
 from nsys_diagnose.readers.nsys.samples import ExportStacks
 from nsys_diagnose.readers.nsys.scheduling import read_turns
@@ -49,6 +52,14 @@ def _time_zero_utc_ns(export: Export, calls: pl.DataFrame) -> int | None:
     return 0 if calls.height and calls["start_ns"][-1] >= began_ns else began_ns
 
 
+def _on_windows(export: Export) -> bool:
+    """WSL shows in the name of its kernel."""
+    platform, kernel = (
+        export.setting(("TARGET_INFO_SYSTEM_ENV",), key) for key in ("SoftwarePlatform", "KernelVersion")
+    )
+    return platform == "Windows" or bool(re.search("microsoft|wsl", kernel or "", re.I))
+
+
 def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     """Call it last, since it holds the counts of the rows that reading has dropped."""
     call_names = calls["name"].unique().to_list()
@@ -68,6 +79,7 @@ def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
         event_counts=event_counts,
         unsupported_driver=unsupported_driver,
         profiler_options=read_capture_options(export),
+        on_windows=_on_windows(export),
     )
 
 
@@ -78,11 +90,14 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
         api, system = pool.submit(host.read_calls, export), pool.submit(host.read_os_calls, export)
     (ranges, thread_names), (ops, gpus), calls = nvtx.result(), work.result(), api.result()
     gpu_by_id = {gpu.export_id: index for index, gpu in enumerate(gpus.listed) if gpu.export_id is not None}
+    migrations = read_migrations(export, (ops["kind"] == OpKind.MIGRATION).any())
     gpu_events = GpuEvents(
         ops=ops,
         stream_refs=gpus.with_gpu_column(device.read_stream_refs(export)),
         blocking_streams=device.read_blocking_streams(export),
         faults=in_time_order(gpus.with_gpu_column(device.read_faults(export)).drop("pid")),
+        migrations=in_time_order(gpus.with_gpu_column(migrations).drop("pid")),
+        contexts=read_contexts(export, gpu_by_id),
         metrics=read_metrics(export, gpu_by_id),
     )
     interpreter, ranges = read_interpreter(export, ranges, ExportStacks(export))
@@ -90,7 +105,8 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
         calls=calls,
         ranges=ranges,
         os_calls=system.result(),
-        mpi_calls=host.read_mpi_calls(export),
+        mpi_calls=read_mpi_calls(export, ranges),
+        messages=read_messages(export, (ops["kind"] == OpKind.COLLECTIVE).any()),
         overhead=host.read_overhead(export),
         turns=read_turns(export),
         interpreter=interpreter,

@@ -1,0 +1,161 @@
+"""Root causes on the device: planted with their look-alikes, and set against a rerun with the advised change."""
+
+import pytest
+
+from builders import facts, finding, ns
+from nsys_diagnose import diagnose
+from sample_traces.simulator import device_faults, exchange_faults
+from sample_traces.simulator.recording import H2D, PID, global_tid
+
+ROOT_CAUSES = {"clock-throttling", "shared-gpu", "load-imbalance", "staged-communication", "small-collectives"}
+SEEDS = range(10)
+
+
+def run(job, folder):
+    return diagnose(job.out.write(folder / "job.sqlite"))
+
+
+def root_causes(diagnosis):
+    return {found.id for found in diagnosis.findings} & ROOT_CAUSES
+
+
+@pytest.mark.parametrize(
+    ("plant", "options", "finding_id"),
+    [
+        (device_faults.changing_clock, {}, "clock-throttling"),
+        (device_faults.time_sliced, {}, "shared-gpu"),
+        (device_faults.uneven_work, {}, "load-imbalance"),
+        (device_faults.uneven_work, {"kind": "varying"}, "load-imbalance"),
+        (device_faults.uneven_work, {"kind": "threads"}, "load-imbalance"),
+        (device_faults.page_faults, {}, "unified-memory"),
+        (exchange_faults.halo_exchange, {}, "staged-communication"),
+        (exchange_faults.halo_exchange, {"kind": "by_program"}, "staged-communication"),
+        (exchange_faults.reductions, {}, "small-collectives"),
+        (exchange_faults.pipeline, {}, "communication"),
+    ],
+)
+def test_the_range_holds_a_rerun_nine_times_in_ten(tmp_path, plant, options, finding_id):
+    misses, ceilings = [], 0
+    for seed in SEEDS:
+        job = plant(seed, **options)
+        diagnosis, truth = run(job, tmp_path), job.step_ns / plant(seed, fixed=True, **options).step_ns
+        speedup = finding(diagnosis, finding_id).speedup
+        assert root_causes(diagnosis) <= {finding_id}
+        assert speedup.method == "ceiling" or speedup.high <= 2 * speedup.low
+        ceilings += speedup.method == "ceiling"
+        misses += [] if speedup.low <= truth <= speedup.high else [(seed, truth, speedup)]
+    assert len(misses) <= 1, misses
+    assert ceilings <= 2
+
+
+@pytest.mark.parametrize(
+    ("plant", "options"),
+    [
+        (device_faults.changing_clock, {"kind": "ramps"}),
+        (device_faults.changing_clock, {"kind": "idles"}),
+        (device_faults.time_sliced, {"only_when_idle": True}),
+        (device_faults.uneven_work, {"kind": "in_turn"}),
+        (device_faults.uneven_work, {"kind": "unrelated"}),
+        (device_faults.uneven_work, {"kind": "light_rank_late"}),
+        (exchange_faults.halo_exchange, {"kind": "host_solver"}),
+        (exchange_faults.halo_exchange, {"kind": "direct", "late_ns": 2e6}),
+        (exchange_faults.reductions, {"kind": "tensor_parallel"}),
+        (exchange_faults.reductions, {"kind": "solver"}),
+        (exchange_faults.reductions, {"fixed": True}),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_look_alike_has_no_root_cause(tmp_path, plant, options, seed):
+    assert root_causes(run(plant(seed, **options), tmp_path)) == set()
+
+
+def test_another_process_is_told_by_its_context_where_ids_are_hidden(tmp_path):
+    plain, masked = (run(device_faults.time_sliced(3, masked_ids=flag), tmp_path).devices[0] for flag in (False, True))
+    assert plain.ledger_ns == masked.ledger_ns
+    assert plain.ledger_ns["device_wait"] > 0.15 * plain.window_ns
+
+
+def switches(trace, *events):
+    for tag, time, pid in events:
+        owner = {"contextId": pid, "globalPid": global_tid(pid, 0), "gpuId": 0}
+        trace.out.add("GPU_CONTEXT_SWITCH_EVENTS", tag=tag, timestamp=ns(time), **owner)
+
+
+def test_time_switched_out_is_device_wait_inside_a_kernel_and_before_one(trace):
+    trace.out.gpu()
+    trace.kernel(0, 10, 3010)
+    trace.kernel(20, 5010, 6010)
+    switches(trace, (7, 1000, PID), (8, 1005, 9), (7, 1995, 9), (8, 2000, PID), (7, 3010, PID), (8, 5010, PID))
+    diagnosis = trace.diagnose()
+    assert trace.ledger() == {"compute": 3000, "device_wait": 3000}
+    assert [(found.id, found.cost_ns) for found in diagnosis.findings] == [("shared-gpu", 3_000_000)]
+
+
+def test_a_lost_restore_does_not_give_later_kernels_away(trace):
+    trace.out.gpu()
+    for start in range(0, 5000, 1000):
+        trace.kernel(start / 100, 100 + start, 1100 + start)
+    switches(trace, (8, 50, PID), (7, 600, PID), (8, 5050, PID))
+    assert trace.ledger()["device_wait"] == 500
+
+
+def test_kernels_that_lengthen_with_no_clock_samples_are_not_called_clear(tmp_path):
+    def status(fixed):
+        job = device_faults.changing_clock(1, fixed)
+        del job.out.rows["GPU_METRICS"]
+        check = next(check for check in run(job, tmp_path).checks if check.id == "clock-throttling")
+        return check.status, check.capture_flag
+
+    assert (status(False), status(True)) == (("not_checkable", "--gpu-metrics-devices=all"), ("clear", None))
+
+
+def test_evictions_call_for_less_memory_and_a_hidden_prefetch_for_nothing(tmp_path):
+    evicting = finding(run(device_faults.page_faults(0, kind="evicts"), tmp_path), "unified-memory")
+    hidden = run(device_faults.page_faults(0, kind="prefetches_beside"), tmp_path)
+    assert (evicting.title, evicting.speedup.method) == ("Make the working set fit in the GPU's memory", "ceiling")
+    assert "unified-memory" not in {found.id for found in hidden.findings}
+
+
+def after_callback(trace):
+    trace.call("cudaLaunchHostFunc", 10, 15)
+    trace.kernel(20, 3110, 3210)
+
+
+def after_other_gpu(trace):
+    trace.kernel(10, 120, 3105, device=1)
+    trace.kernel(20, 3110, 3210)
+
+
+def in_graph(trace):
+    trace.out.kernel("node", ns(3110), ns(3210), trace.out.place(trace.call("cudaGraphLaunch", 20, 30)))
+
+
+@pytest.mark.parametrize(
+    ("add", "awaited"),
+    [
+        (after_callback, "a host callback"),
+        (after_other_gpu, "work on another GPU"),
+        (in_graph, "its own graph launch"),
+        (lambda trace: trace.copy(H2D, 4096, (20, 25), (3110, 3115)), "a copy to start"),
+        (lambda trace: trace.kernel(20, 3110, 3210), "something not shown"),
+    ],
+)
+def test_queued_work_says_what_it_waits_for(trace, add, awaited):
+    trace.kernel(0, 10, 110)
+    add(trace)
+    assert facts(finding(trace.diagnose(), "device-wait"))["Waiting for"] == f"{awaited} 100%"
+
+
+@pytest.mark.parametrize(
+    ("setting", "advised"),
+    [
+        (("SoftwarePlatform", "Windows"), True),
+        (("KernelVersion", "5.15.153.1-microsoft-standard-WSL2"), True),
+        (("KernelVersion", "6.8.0-45-generic"), False),
+    ],
+)
+def test_windows_advice_needs_a_trace_from_windows(trace, setting, advised):
+    trace.kernel(0, 10, 110)
+    trace.kernel(20, 3110, 3210)
+    trace.out.add("TARGET_INFO_SYSTEM_ENV", name=setting[0], value=setting[1])
+    assert ("WSL" in trace.diagnose().to_json()) == advised
