@@ -87,7 +87,7 @@ class Outcome(NamedTuple):
     def in_range(self) -> bool:
         """A ceiling is no range."""
         gain, measured = self.predicted, self.measured or 0
-        return bool(gain and gain.method == "replay" and gain.low / RUN_TO_RUN <= measured <= gain.high * RUN_TO_RUN)
+        return bool(gain and gain.method != "ceiling" and gain.low / RUN_TO_RUN <= measured <= gain.high * RUN_TO_RUN)
 
 
 def _diagnosed(case: dict[str, Any], corpus: Path, folder: Path) -> Diagnosis:
@@ -105,7 +105,9 @@ def outcomes(corpus: Path) -> Iterator[Outcome]:
             # The corpus's own figure wins: it allows for what else differed between the two runs.
             stated, compared = cases[pair.before]["expect"].get("fix"), compare(before, after).speedup
             yield Outcome(
-                pair.change, next(advised, None), stated["measured"] if stated else compared and compared.expected
+                pair.change,
+                next(advised, None),
+                stated["measured"] if stated else compared.expected if compared else None,
             )
 
 

@@ -9,7 +9,9 @@ import sys
 from contextlib import closing
 
 import pytest
+from click.testing import CliRunner
 
+from benchmarks import pairs
 from conftest import CORPUS, ROOT
 from nsys_diagnose import compare, diagnose
 
@@ -86,3 +88,8 @@ def test_every_counter_file_s_result_fits_the_schema(corpus):
     names = [name for name, case in corpus.cases.items() if case["inputs"][-1].endswith(".csv")]
     results = [diagnose(*corpus.inputs(name)) for name in names if not corpus.cases[name]["expect"].get("refused")]
     assert all(result.kernels for result in results)
+
+
+def test_the_documented_figures_on_real_pairs_are_today_s(corpus):
+    table = CliRunner().invoke(pairs.main, [str(CORPUS)]).output
+    assert table in (ROOT / "docs" / "accuracy.md").read_text()

@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterable
 from itertools import combinations
 
+import numpy as np
+
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.findings.rules.base import Detection
+from nsys_diagnose.findings.speedups import DIGITS, narrow_or_ceiling, replayed_speedup, rounded, step_after_ns
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix
 from nsys_diagnose.model.result import PlanStep, Speedup
@@ -14,29 +17,41 @@ from nsys_diagnose.model.result import PlanStep, Speedup
 PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
 PAIRED = 3  # the costliest findings, which are also tried two at a time
 SMALL_GAIN = 1.1  # with no single fix better than this, two may be hiding each other
-DIGITS = 4  # decimals kept; finer than any prediction is good to
-
-
-def replayed_speedup(replay: Replay, fixes: tuple[Fix, ...]) -> Speedup:
-    prediction = replay.predict(fixes)
-    expected, low, high = (round(value, DIGITS) for value in (prediction.expected, prediction.low, prediction.high))
-    return Speedup(expected=expected, low=low, high=high, method="replay")
-
-
-def step_after_ns(window: Window, speedup: Speedup) -> int | None:
-    return round(window.step_ns * window.working_ns / window.total_ns / speedup.expected) if window.step_ns else None
 
 
 def fixes_of(detections: Iterable[Detection]) -> tuple[Fix, ...]:
-    return tuple(fix for detection in detections for fix in detection.draft.fixes)
+    return tuple(fix for detection in detections if not detection.draft.estimate for fix in detection.draft.fixes)
+
+
+def _estimates(detections: Iterable[Detection]) -> list[Speedup]:
+    return [detection.draft.estimate for detection in detections if detection.draft.estimate]
+
+
+def _time_left(replay: Replay, detections: list[Detection]) -> float:
+    """A gain that is estimated is taken to be independent of the others."""
+    return replay.time_left(fixes_of(detections)) / math.prod(gain.expected for gain in _estimates(detections))
+
+
+def _joint_speedup(replay: Replay, detections: list[Detection]) -> Speedup:
+    fixes, estimates = fixes_of(detections), _estimates(detections)
+    parts = [*estimates, replayed_speedup(replay, fixes)] if fixes else estimates
+    expected, low, high = np.prod([(part.expected, part.low, part.high) for part in parts], axis=0).tolist()
+    joint = rounded(expected, low, high, "estimate" if estimates else "replay")
+    return stated(joint, detections)
+
+
+def stated(speedup: Speedup, detections: list[Detection]) -> Speedup:
+    """Removing idle time is expected to work in full, so where its range is too wide, that gain is the ceiling."""
+    tunes_kernels = any(fix.savings for fix in fixes_of(detections))
+    return speedup if tunes_kernels else narrow_or_ceiling(speedup, speedup.expected)
 
 
 def _next_changes(window: Window, replay: Replay, made: list[Detection], others: list[Detection]) -> list[Detection]:
     """The fix that shortens the critical path most, or two that do so only together. `others` are by cost."""
-    before = replay.time_left(fixes_of(made))
+    before = _time_left(replay, made)
 
     def added(*detections: Detection) -> float:
-        return before / replay.time_left(fixes_of([*made, *detections]))
+        return before / _time_left(replay, [*made, *detections])
 
     best, best_gain = [], WORTHWHILE
     for detection in others:
@@ -62,15 +77,15 @@ def make_plan(window: Window, replay: Replay, detections: list[Detection]) -> tu
         others = [detection for detection in others if all(detection is not change for change in changes)]
     steps = []
     for number, detection in enumerate(made):
-        before, fixes = fixes_of(made[:number]), fixes_of(made[: number + 1])
-        speedup = replayed_speedup(replay, fixes)
+        before, after = made[:number], made[: number + 1]
+        speedup, unreplayed = _joint_speedup(replay, after), [step.cause for step in after if step.draft.estimate]
         steps.append(
             PlanStep(
                 finding=detection.id,
                 speedup=speedup,
-                added=round(replay.time_left(before) / replay.time_left(fixes), DIGITS),
+                added=round(_time_left(replay, before) / _time_left(replay, after), DIGITS),
                 step_ns=step_after_ns(window, speedup),
-                next_bottleneck=replay.bottleneck_after(fixes).value,
+                next_bottleneck=replay.bottleneck_after(fixes_of(after), unreplayed).value,
             )
         )
     return steps, fixes_of(made)

@@ -8,15 +8,15 @@ from nsys_diagnose.analysis.replay.predict import MIN_TIME_LEFT, Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.plan import DIGITS, make_plan, replayed_speedup
+from nsys_diagnose.findings.plan import make_plan, stated
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, Detection
+from nsys_diagnose.findings.speedups import DIGITS, ceiling, replayed_speedup
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind
 from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
 
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
 SURPRISING_GAIN_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
-MAX_RANGE_RATIO = 2  # a wider range holds the truth by saying nothing
 _SHORTEN_KERNELS = (Cause.COMPUTE, Cause.UNIFIED_MEMORY)
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
 
@@ -64,21 +64,10 @@ def _speedup(
         return None
     removed = max((1 - 1 / fix.factor for fix in detection.draft.fixes), default=detection.draft.removable)
     floors = [fix.floor.hopeful for fix in detection.draft.fixes if fix.floor]
-    if detection.cause not in _SHORTEN_KERNELS and not detection.draft.moves_work:
+    if detection.cause not in _SHORTEN_KERNELS:
         floors.append(window.busiest_share)
     left = 1 - removed * detection.cost_ns / _shortened_ns(window, kernels)
-    return _ceiling(1 / max(left, MIN_TIME_LEFT, *floors))
-
-
-def _ceiling(speedup: float) -> Speedup:
-    return Speedup(expected=round(speedup, DIGITS), low=1.0, high=round(speedup, DIGITS), method="ceiling")
-
-
-def _stated(detection: Detection, speedup: Speedup | None) -> Speedup | None:
-    """Where the trace supports no useful range for removing idle time, only its ceiling is claimed."""
-    if speedup and speedup.method == "replay" and detection.cause != Cause.COMPUTE:
-        return _ceiling(speedup.expected) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
-    return speedup
+    return ceiling(1 / max(left, MIN_TIME_LEFT, *floors))
 
 
 def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, speedup: Speedup | None) -> Fact | None:
@@ -134,7 +123,8 @@ def _in_order(
         if detection.id in planned:
             saved = planned[detection.id]
         elif speedup:
-            saved = min(1 - 1 / speedup.expected, max(planned.values(), default=1) if speedup.method == "replay" else 1)
+            first = 1 if speedup.method == "ceiling" else max(planned.values(), default=1)
+            saved = min(1 - 1 / speedup.expected, first)
         else:
             # Such time has no gain, but the more there is, the less the rest can be trusted.
             saved = 1 if lost.too_many and detection.cause == Cause.UNEXPLAINED else window.share(detection.cause) / 2
@@ -155,9 +145,11 @@ def rank(
         return Gains((), (), (), ())
     ranked = [(detection, _speedup(window, lost, kernels, replay, detection)) for detection in detections]
 
-    replayed = [detection for detection, speedup in ranked if speedup and speedup.method == "replay"]
-    plan, plan_fixes = make_plan(window, replay, replayed) if replay else ([], ())
-    ranked = [(detection, _stated(detection, speedup)) for detection, speedup in _in_order(window, lost, ranked, plan)]
+    priced = [detection for detection, speedup in ranked if speedup and speedup.method != "ceiling"]
+    plan, plan_fixes = make_plan(window, replay, priced) if replay and replay.trusted else ([], ())
+    ranked = [
+        (detection, gain and stated(gain, [detection])) for detection, gain in _in_order(window, lost, ranked, plan)
+    ]
     findings = tuple(
         Finding(
             id=detection.id,

@@ -125,7 +125,10 @@ def _problems(
         message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
         yield "untraced_communication", f"{message} Capture with --trace=cuda,mpi."
     if replay and not replay.trusted and not lost.too_many:
-        yield "replay_mismatch", "The recorded dependencies do not reproduce this trace, so gains are only ceilings."
+        yield (
+            "replay_mismatch",
+            "The recorded dependencies do not reproduce this trace, so gains are only rough bounds.",
+        )
 
 
 def trace_warnings(

@@ -9,7 +9,7 @@ from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.findings.names import ProgramNames, sync_site_text
-from nsys_diagnose.findings.plan import DIGITS, replayed_speedup, step_after_ns
+from nsys_diagnose.findings.speedups import DIGITS, replayed_speedup, step_after_ns
 from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.fixes import Fix, FixKind

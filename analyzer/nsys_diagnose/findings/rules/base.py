@@ -36,8 +36,6 @@ class Draft:
     fixes: tuple[Fix, ...] = ()
     removable: float = 1.0
     """With no `fixes`, the share of the cost that the change could take away."""
-    moves_work: bool = False
-    """Whether the change takes work off the busiest GPU, which otherwise bounds any gain."""
     estimate: Speedup | None = None
     """For a change that the replay cannot make: the gain, as the rule has worked it out."""
     assumption: str | None = None

@@ -10,12 +10,12 @@ from nsys_diagnose.analysis.ranks.pipeline import pipeline_bubbles
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.estimates import estimated_speedup
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, breakdown, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, may_hide_mpi
+from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind

@@ -12,10 +12,10 @@ from nsys_diagnose.analysis.ranks.imbalance import (
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.claims import Claim
-from nsys_diagnose.findings.estimates import estimated_speedup
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule
+from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model.causes import Cause
 
 MIN_IMBALANCE_SHARE = 0.02  # of the window; GPUs of one model differ by about this much on equal work

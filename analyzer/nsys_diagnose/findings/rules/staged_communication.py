@@ -11,10 +11,10 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.claims import Claim
-from nsys_diagnose.findings.estimates import estimated_speedup
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.rules.base import Draft, Rule
+from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model.causes import Cause
 
 _CAUSES = (

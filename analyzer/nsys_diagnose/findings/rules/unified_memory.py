@@ -9,9 +9,9 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.page_faults import ON_DEMAND
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.estimates import estimated_speedup
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
+from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import CaptureInfo, MigrationReason, OpKind
 
