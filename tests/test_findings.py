@@ -12,7 +12,7 @@ from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
 from nsys_diagnose.findings.rules.registry import RULES
 from nsys_diagnose.model.causes import Cause
 from sample_traces.simulator.program import simulate
-from sample_traces.simulator.recording import H2D, PID, global_tid
+from sample_traces.simulator.recording import H2D, PID, Shape, global_tid
 from sample_traces.simulator.scenarios import SAMPLES
 from sample_traces.simulator.workload import MS, Machine, Workload
 
@@ -160,3 +160,10 @@ def test_a_poor_capture_gets_the_command_that_would_mend_it(gap):
         "--sample=process-tree -o report APP ARGS"
     )
     assert diagnosis.checks[0].status == "not_checkable"
+
+
+def test_a_graph_is_told_to_need_fixed_shapes_first(trace):
+    for number in range(400):
+        shape = Shape(blocks=32 + number // 100 * (number % 10 == 3))
+        trace.kernel(20 * number, 20 * number + 8, 20 * number + 10, f"layer{number % 10}", shape=shape)
+    assert facts(trace.diagnose(window="auto").findings[0])["Shapes change"].startswith("1 launch of the last step")

@@ -33,7 +33,7 @@ def test_workers_are_advised_within_the_cores_and_the_rest_of_the_stall_is_the_a
     assert (diagnosis.verdict.bottleneck, diagnosis.findings[0]) == ("data_stall", cores)
     assert facts(cores)["Logical CPUs that the job had"].startswith("2 of the machine's 64")
     assert "--cpus-per-task" in cores.actions[0]
-    assert facts(workers)["Workers to close the gap"].startswith("about 2,")
+    assert facts(workers)["Workers for these CPUs"].startswith("about 2,")
     assert workers.speedup.high < 2.1 < cores.speedup.low
     ledger_ns = diagnosis.devices[0].ledger_ns
     assert cores.cost_ns + workers.cost_ns <= ledger_ns["data_stall"] + ledger_ns["host_code"]
@@ -172,3 +172,36 @@ def test_the_line_follows_the_host_s_pace(trace):
 def test_a_period_of_slow_steps_is_a_count_of_workers_only_if_they_are_seen(simulated, osrt, words):
     (slow, *_) = simulated(Workload(workers=4, load_ns=120 * MS, steps=30, osrt=osrt)).steps.slow
     assert words in slow.explanation
+
+
+def test_the_verdict_names_the_root_cause_behind_its_entry(run):
+    assert run(Loop(BASE, gil_ns=9 * MS)).verdict.summary.endswith(
+        "Most of the lost time is spent waiting for the GIL."
+    )
+
+
+@pytest.mark.parametrize(("sleep_us", "hinted"), [(5100, True), (8000, False)])
+def test_sleeps_of_python_s_switch_interval_hint_at_the_gil(trace, sleep_us, hinted):
+    def switch(tid, time, arrives):
+        trace.out.add("SCHED_EVENTS", start=ns(time), cpu=tid % 8, isSchedIn=arrives, globalTid=global_tid(PID, tid))
+
+    switch(PID + 1, -100, 1)
+    for start in range(0, 30 * (sleep_us + 50), sleep_us + 50):
+        trace.kernel(start, start + 10, start + 40)
+        switch(PID, start - 10, 1)
+        switch(PID, start + 40, 0)
+    assert ("Signs of GIL contention" in facts(finding(trace.diagnose(), "host-code"))) == hinted
+
+
+def test_output_every_few_steps_is_named(trace):
+    time = 0
+    for step in range(40):
+        trace.kernel(time, time + 10, time + 1000)
+        trace.sync(time + 6, time + 1004)
+        time += 1010
+        if step % 10 == 5:
+            trace.os_call("pwrite", time + 3000, time + 3100)
+            time += 8000
+    found = finding(trace.diagnose(window="auto"), "host-code")
+    assert found.title == "Write output in the background, or less often"
+    assert facts(found)["When"].startswith("mostly 4 gaps")

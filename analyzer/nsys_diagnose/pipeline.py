@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nsys_diagnose._version import __version__
+from nsys_diagnose.analysis.compute.chains import find_chains
 from nsys_diagnose.analysis.compute.kernels import group_kernels
 from nsys_diagnose.analysis.compute.range_totals import range_totals
 from nsys_diagnose.analysis.compute.round_trips import find_round_trips
+from nsys_diagnose.analysis.compute.traits import program_traits
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import build_ledgers
 from nsys_diagnose.analysis.ranks.alignment import Shift
@@ -126,7 +128,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     path = replay.critical_path() if replay and not lost.too_many else CriticalPath()
     loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
-    stages = stages.replacing(path, find_round_trips(window), *loader)
+    stages = stages.replacing(path, find_round_trips(window), find_chains(window), program_traits(kernels), *loader)
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
     with parallel.threads(thread_count) as pool:
@@ -161,7 +163,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         inputs=_shown_inputs(loaded, request.redact),
         options=request.options,
         framework=framework.name,
-        verdict=verdict.verdict(window, timeline, lost, kernels, request.selection),
+        verdict=verdict.verdict(window, timeline, lost, kernels, request.selection, detections),
         devices=devices.result(),
         steps=step_times.result(),
         phases=phases.result(),

@@ -12,15 +12,17 @@ from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, at_calls
+from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.findings.facts import breakdown
+from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.result import Fact, Instance
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
 
 INSTANCES = 5  # enough to see whether the worst is alone
+MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 # Running or queued work is placed by its launch, and the idle time after a sync by that sync.
 _PLACED_BY_CALL = (*BUSY_REASONS, Reason.AFTER_SYNC, Reason.QUEUED, Reason.SWITCHED_OUT, Reason.START_LATENCY)
@@ -75,6 +77,20 @@ class Evidence:
     def share_in(self, events: pl.DataFrame, reason: Reason) -> float:
         """How much of the idle time for `reason` its threads spent in their own `events`."""
         return self._share_of(lambda thread: Spans.cover(events.filter(thread=thread)), reason) if events.height else 0
+
+    def gil_signs(self, activity: HostActivity, *reasons: Reason) -> Fact | None:
+        """Only a hint, so the time keeps its cause."""
+        if not activity.scheduling.recorded:
+            return None
+        waits = activity.scheduling.timed_out_waits
+        time_ns = sum((spans & waits(thread)).total_ns for thread, spans in self.idle_by_thread(reasons))
+        if (share := time_ns / max(sum(map(self._window.time_ns, reasons)), 1)) < MIN_GIL_SIGN_SHARE:
+            return None
+        value = (
+            f"for {units.percent(share)} of this time the thread wakes every 5 ms, Python's switch interval, while "
+            "another thread runs. It may be waiting for the GIL: capture with --trace=python-gil to find out"
+        )
+        return fact("Signs of GIL contention", value, share=share)
 
     def doubtful_share(self, activity: HostActivity, reason: Reason) -> float:
         """How much of it lies in gaps that are near the line between dispatch and host code."""

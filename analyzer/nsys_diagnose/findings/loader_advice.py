@@ -25,11 +25,15 @@ _WORKERS = {
 class LoaderAdvice:
     more_workers: str
     cheaper: str = "Make a sample cheaper: decode and resize once offline, cache the result, or augment on the GPU."
+    uploads_itself: bool = False
+    """Whether it already copies from pinned memory on a stream of its own."""
 
 
 DALI = LoaderAdvice(
     "Raise `num_threads` and `prefetch_queue_depth` on the DALI pipeline.",
-    'Move its CPU operators to the GPU (`device="gpu"`, or `"mixed"` for decoding), or do their work once offline.',
+    'Relieve its slowest CPU operator: move it to the GPU (`device="gpu"`, or `"mixed"` for decoding) or, if it is a '
+    "reader, store the samples in a smaller type, on a faster disk.",
+    uploads_itself=True,
 )
 VIDEO = LoaderAdvice(
     "Decode several videos, or several parts of one, at once, each with its own decoder and thread.",
@@ -47,9 +51,9 @@ def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
     return LoaderAdvice(_WORKERS.get(framework.name, _WORKERS[PLAIN_CUDA]))
 
 
-def workers_needed(limits: LoaderLimits, speedup: float, inline: bool = False) -> Fact | None:
-    """For this speed-up. With `inline`, the launching thread does the loading now."""
-    needed = None
+def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool = False) -> Fact | None:
+    """With `inline`, the launching thread does the loading now."""
+    needed, speedup = None, limits.speedup(more_cores)
     if inline:
         # The thread that loads also launches, so a worker needs only the loading part of a step.
         needed = math.ceil(speedup * limits.stall_share)
@@ -61,7 +65,7 @@ def workers_needed(limits: LoaderLimits, speedup: float, inline: bool = False) -
     else:
         text = f"{units.factor(speedup)} as many as now, if they scale evenly (the trace does not show how many run)"
     return fact(
-        "Workers to close the gap",
+        "Workers for these CPUs" if limits.short_of_cores and not more_cores else "Workers to close the gap",
         text,
         workers_seen=None if inline else limits.workers,
         workers_needed=needed,

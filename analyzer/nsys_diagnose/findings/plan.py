@@ -41,9 +41,9 @@ def _joint_speedup(replay: Replay, detections: list[Detection]) -> Speedup:
 
 
 def stated(speedup: Speedup, detections: list[Detection]) -> Speedup:
-    """Removing idle time is expected to work in full, so where its range is too wide, that gain is the ceiling."""
+    """Removing idle time is expected to work in full, so that gain is its ceiling. Tuning kernels is not."""
     tunes_kernels = any(fix.savings for fix in fixes_of(detections))
-    return speedup if tunes_kernels else narrow_or_ceiling(speedup, speedup.expected)
+    return narrow_or_ceiling(speedup, speedup.high if tunes_kernels else speedup.expected)
 
 
 def _next_changes(window: Window, replay: Replay, made: list[Detection], others: list[Detection]) -> list[Detection]:
@@ -56,9 +56,9 @@ def _next_changes(window: Window, replay: Replay, made: list[Detection], others:
     best, best_gain = [], WORTHWHILE
     for detection in others:
         # Faster kernels save no more than their own time, so most need no replay.
-        hopeless = detection.cause == Cause.COMPUTE and detection.cost_ns / window.working_ns < before * (
-            1 - 1 / best_gain
-        )
+        savings = [saving for fix in detection.draft.fixes for saving in fix.savings[:1]]
+        shortens = bool(savings) and not savings[0].launches_go
+        hopeless = shortens and detection.cost_ns / window.working_ns < before * (1 - 1 / best_gain)
         if not hopeless and (gain := added(detection)) >= best_gain:
             best, best_gain = [detection], gain
     if best_gain < SMALL_GAIN and len(made) + 2 <= PLAN_LENGTH:

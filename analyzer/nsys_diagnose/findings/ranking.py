@@ -18,6 +18,8 @@ from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
 SURPRISING_GAIN_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
 _SHORTEN_KERNELS = (Cause.COMPUTE, Cause.UNIFIED_MEMORY)
+LARGE_SHARE = 0.05  # of the window; that fixing this much gains nothing needs a reason
+_MASKED = ": as the program stands, something else would take up the time that it frees"
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
 
 
@@ -99,12 +101,17 @@ def _not_worth_doing(
     return tuple(facts) + tuple(
         Fact(
             label=finding.title,
-            value=f"It would give {units.factor(finding.speedup.expected)}.",
+            value=f"It would give {units.factor(finding.speedup.expected)}{_MASKED * (finding.share >= LARGE_SHARE)}.",
             numbers={"speedup": finding.speedup.expected},
         )
         for finding in findings
         if finding.speedup and not finding.worth_fixing
     )
+
+
+def _plannable(detection: Detection, speedup: Speedup) -> bool:
+    """Whether the gain that is stated is the expected one, so that later steps can build on it."""
+    return speedup.method != "ceiling" and stated(speedup, [detection]).expected == speedup.expected
 
 
 def _in_order(
@@ -123,7 +130,7 @@ def _in_order(
         if detection.id in planned:
             saved = planned[detection.id]
         elif speedup:
-            first = 1 if speedup.method == "ceiling" else max(planned.values(), default=1)
+            first = max(planned.values(), default=1) if _plannable(detection, speedup) else 1
             saved = min(1 - 1 / speedup.expected, first)
         else:
             # Such time has no gain, but the more there is, the less the rest can be trusted.
@@ -145,7 +152,7 @@ def rank(
         return Gains((), (), (), ())
     ranked = [(detection, _speedup(window, lost, kernels, replay, detection)) for detection in detections]
 
-    priced = [detection for detection, speedup in ranked if speedup and speedup.method != "ceiling"]
+    priced = [detection for detection, speedup in ranked if speedup and _plannable(detection, speedup)]
     plan, plan_fixes = make_plan(window, replay, priced) if replay and replay.trusted else ([], ())
     ranked = [
         (detection, gain and stated(gain, [detection])) for detection, gain in _in_order(window, lost, ranked, plan)

@@ -12,8 +12,8 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, recurs
-from nsys_diagnose.model.causes import CAUSES, Cause
+from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, MOSTLY, START_UP_CAUSES, Detection, recurs
+from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.result import Verdict
 from nsys_diagnose.model.selection import Selection
@@ -109,6 +109,16 @@ def _from_ledger(window: Window) -> tuple[str, str]:
     )
 
 
+def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
+    """What the trace shows behind the ledger's entry, as a sentence that follows the summary."""
+    for detection in detections:
+        if detection.explains.get(cause, 0) > MOSTLY * window.time_ns(cause):
+            return f" Most of the lost time is {detection.explanation}."
+    if cause == Cause.HOST_CODE and window.time_ns(Reason.HOST_PAGING) > MOSTLY * window.time_ns(cause):
+        return " Most of the lost time comes after the last launch, while the host reads managed memory."
+    return ""
+
+
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.span.length_ns), gpu.timeline.extent.length_ns
     part = f"{length} of the GPU's {units.duration(whole_ns)}"
@@ -141,8 +151,16 @@ def _window_text(window: Window, timeline: Timeline, selection: Selection) -> st
     return f"{units.timestamp(gpu.span.start_ns)} to {units.timestamp(gpu.span.end_ns)}, {chosen}"
 
 
-def verdict(window: Window, timeline: Timeline, lost: LostRecords, kernels: Kernels, selection: Selection) -> Verdict:
+def verdict(
+    window: Window,
+    timeline: Timeline,
+    lost: LostRecords,
+    kernels: Kernels,
+    selection: Selection,
+    detections: list[Detection],
+) -> Verdict:
     bottleneck, summary = _judgement(window, lost, kernels)
+    summary += _behind(window, CAUSES[bottleneck], detections) if bottleneck in CAUSES else ""
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not lost.too_many
     return Verdict(
         bottleneck=bottleneck,

@@ -38,13 +38,26 @@ SYNTAX = (
 )
 
 
+class Outcomes(NamedTuple):
+    """One value for each of the replay's scenarios."""
+
+    cautious: float
+    expected: float
+    hopeful: float
+
+    def times(self, factor: float) -> "Outcomes":
+        return Outcomes(*(value * factor for value in self))
+
+
 class KernelSaving(NamedTuple):
-    """The share of their time that the launches of one kernel and configuration could save at best."""
+    """The share of their time that the launches of one kernel and configuration save."""
 
     name: str
     grid: int
     block: int
-    share: float
+    share: Outcomes
+    launches_go: bool
+    """Whether that share of the launches is no longer made at all, rather than each being shorter."""
 
 
 class HostTime(StrEnum):
@@ -58,14 +71,6 @@ class HostTime(StrEnum):
     BLOCKING_LAUNCHES = "blocking_launches"
 
 
-class Floor(NamedTuple):
-    """The least time that a fix can leave, as a share of the time now, in each of the replay's scenarios."""
-
-    cautious: float
-    expected: float
-    hopeful: float
-
-
 @dataclass(frozen=True)
 class Fix:
     kind: FixKind
@@ -77,8 +82,8 @@ class Fix:
     """For a kernel finding, in place of `target` and `factor`."""
     sizes_bytes: tuple[int, ...] = ()
     """For `h2d` and `d2h`: the copies of these sizes go, in place of `factor`."""
-    floor: Floor | None = None
-    """For `data`, where something that the trace shows limits the loader."""
+    floor: Outcomes | None = None
+    """For `data`: the least time that the loader's limits leave, as a share of the time now."""
 
     def __str__(self) -> str:
         target = f":{self.target}" if self.target else ""

@@ -25,6 +25,7 @@ LISTED_SEGMENTS = 8  # in one line of a terminal
 MARKDOWN_SEGMENTS = 20  # rows that still fit a ticket
 LISTED_RATES = 8  # the GPUs of one machine
 MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
+LOADER_PACED_EXCESS = 0.1  # of a step; a smaller difference between the two views needs no explaining
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -302,3 +303,12 @@ def rates_by_device(transfer: Transfer) -> str:
 def path_causes(path: StepPath) -> str:
     shares = ((cause, time_ns / path.length_ns) for cause, time_ns in path.cause_ns.items())
     return ", ".join(f"{label(cause)} {units.percent(share)}" for cause, share in shares if share >= MIN_LISTED_SHARE)
+
+
+def loader_paced(diagnosis: DiagnosisFields) -> str:
+    """Why the critical path has far more data stall than the GPU's idle time does, or nothing."""
+    path, ledger_ns = diagnosis.critical_path, total_ledger(diagnosis)
+    idle_share = ledger_ns[Cause.DATA_STALL] / max(sum(ledger_ns.values()), 1)
+    if path is None or path.cause_ns.get(Cause.DATA_STALL, 0) / path.length_ns < idle_share + LOADER_PACED_EXCESS:
+        return ""
+    return " The loader seems to run flat out, so it sets the pace even while the GPU computes."

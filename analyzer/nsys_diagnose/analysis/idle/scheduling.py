@@ -8,13 +8,18 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.core.units import MS
+from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_PID, HostEvents
 
 TAKEN_SHARE = 0.9  # of a thread's absence: if others held its CPU for this much, it could not have run there
 MAX_UNSEEN_WAIT_NS = 30 * MS  # some time slices; with no OS trace, a longer absence is more likely a sleep
 # The scheduler wakes a thread on an idle CPU if it may, so a free job visits about as many CPUs as it has threads.
 CROWDED_THREADS_PER_CPU = 2
+SWITCH_INTERVAL_NS = (
+    5 * MS,
+    5_300 * US,
+)  # a thread waits 5 ms for the GIL before it asks again, and wakes a little late
+MIN_TIMED_OUT_WAITS = 20  # fewer sleeps of one length can be chance
 FULL_SHARE = 0.8  # of its CPUs' time; a job that uses this much of them, with threads to spare, has no others
 
 
@@ -72,6 +77,17 @@ class Scheduling:
             displaced &= ~Spans.cover(self._os_calls.filter(thread=thread)).contains(left_ns)
         preempted = turns["runnable"][:-1].fill_null(pl.Series(displaced)).to_numpy()
         return Spans.of(left_ns[preempted], back_ns[preempted])
+
+    def timed_out_waits(self, thread: int) -> Spans:
+        """Sleeps of just over Python's switch interval, beside a busy thread of the process: asking for the GIL."""
+        absences = self.running(thread).complement(self.running(thread).hull)
+        low_ns, high_ns = SWITCH_INTERVAL_NS
+        timed = absences[(absences.length_ns >= low_ns) & (absences.length_ns <= high_ns)]
+        near = np.count_nonzero((absences.length_ns >= low_ns / 2) & (absences.length_ns <= 2 * low_ns))
+        if len(timed) < max(MIN_TIMED_OUT_WAITS, near / 2):
+            return Spans.of()
+        process = pl.col("thread") // THREADS_PER_PID == thread // THREADS_PER_PID
+        return timed & Spans.cover(self._turns.filter(process, pl.col("thread") != thread))
 
     def running(self, thread: int) -> Spans:
         return Spans.cover(self._turns.filter(thread=thread))

@@ -8,7 +8,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute.transfers import best_copy_rate, pinned_rate
 from nsys_diagnose.analysis.replay import host_changes
-from nsys_diagnose.analysis.replay.edges import PARTS, START_DELAY, EdgeKind
+from nsys_diagnose.analysis.replay.edges import PARTS, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.analysis.replay.graph import Graph
 from nsys_diagnose.analysis.replay.scenarios import Scenario
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -112,18 +112,26 @@ class FixApplier:
             if not fix.savings:
                 self._apply(costs, fix, scenario)
         if savings := [saving for fix in fixes for saving in fix.savings]:
-            costs.run_ns *= 1 - scenario.headroom_won * self._saved(savings)
+            self._save(costs, savings, scenario)
         return costs
 
-    def _saved(self, savings: list[KernelSaving]) -> Floats:
+    def _save(self, costs: Costs, savings: list[KernelSaving], scenario: Scenario) -> None:
         """Two findings on one kernel draw on the same headroom, so the larger counts and they do not add."""
-        keys = self._ops.select("name", "grid", "block")
-        best = (
-            pl.DataFrame(savings, schema={**keys.schema, "share": pl.Float64}, orient="row")
-            .group_by(keys.columns)
-            .max()
+        keys, edges = self._ops.select("name", "grid", "block"), self._graph.edges
+        rows = [(*saving[:3], share := scenario.pick(saving.share), share * saving.launches_go) for saving in savings]
+        schema = pl.Schema({**keys.schema, "saved": pl.Float64(), "gone": pl.Float64()})
+        best = pl.DataFrame(rows, schema=schema, orient="row").group_by(keys.columns).max()
+        shares = (
+            keys.join(best, on=keys.columns, how="left", maintain_order="left").select("saved", "gone").fill_null(0)
         )
-        return keys.join(best, on=keys.columns, how="left", maintain_order="left")["share"].fill_null(0).to_numpy()
+        costs.run_ns *= 1 - shares["saved"].to_numpy()
+
+        # A launch that is no longer made takes its dispatch and its start with it.
+        gone = np.zeros(len(self._graph.node_ns))
+        gone[op_node(np.arange(keys.height))] = gone[self._graph.issue_node] = shares["gone"].to_numpy()
+        kept = np.where(edges["capturable"].to_numpy(), 1 - gone[column(edges, "target")], 1)
+        costs.parts[Cause.LAUNCH_OVERHEAD] *= kept
+        costs.parts[START_DELAY] *= kept
 
     def kernels(self, text: str) -> Flags:
         """The sample's kernels whose full or short name holds `text`."""
@@ -164,9 +172,8 @@ class FixApplier:
             case FixKind.DATA | FixKind.HOST | FixKind.INIT:
                 costs.parts[_HOST_TIME[fix.kind]] *= left
                 if fix.floor:
-                    share = fix.floor[1 - scenario.pessimistic + scenario.optimistic]
                     sample_ns = min(span.length_ns for span in self._graph.sample.spans.values())
-                    costs.needs(share * sample_ns, _HOST_TIME[fix.kind])
+                    costs.needs(scenario.pick(fix.floor) * sample_ns, _HOST_TIME[fix.kind])
                 if fix.kind == FixKind.HOST and math.isfinite(fix.factor):  # a faster CPU dispatches faster too
                     costs.parts[Cause.LAUNCH_OVERHEAD] *= left
             case FixKind.ALLOC:

@@ -142,6 +142,10 @@ class Walk:
             thread[edge], start_ns[edge] + (position * (end_ns - start_ns)[edge]).astype(np.int64)
         )
         labels = labels.fill_null(pl.Series(self._awaited_labels(thread, start_ns, end_ns), dtype=pl.String)[edge])
+        # A batch arrives after all the loader's earlier work, which no range of the waiting thread covers.
+        labels = labels.scatter(
+            np.flatnonzero(column(self._graph.edges, "kind")[self._path][edge] == EdgeKind.ARRIVAL), None
+        )
         delays = [
             pl.DataFrame({"label": labels, "cause": cause.value, "time_ns": (delay_ns / counts)[edge]})
             for cause, delay_ns in self._delays_ns().items()

@@ -11,12 +11,12 @@ from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind, Floor
+from nsys_diagnose.model.fixes import Fix, FixKind, Outcomes
 from nsys_diagnose.model.trace import THREADS_PER_PID
 
 # What a logical CPU does on a busy machine, over what it does on a quiet one. Two hyperthreads of a core give about 1.2
 # times one, and threads that copy compete for memory. With a core each and little traffic, nothing is lost.
-BUSY_SPEED = Floor(cautious=0.6, expected=0.8, hopeful=1.0)
+BUSY_SPEED = Outcomes(cautious=0.6, expected=0.8, hopeful=1.0)
 LEFT_OVER = 0.1  # of the stall, in the cautious scenario: workers deliver in bursts, and restart with each epoch
 LONE_RATIO = 3  # a thread this much busier than any other helper is a stage of its own, not one of a pool
 MIN_WORKER_ACTIVITY = 0.2  # of the busiest helper process's records; quieter ones are monitors, not workers
@@ -41,12 +41,12 @@ class LoaderLimits:
     serial_share: float = 0
     """The time in which one helper thread of the launching process runs."""
 
-    def floor(self, more_cores: bool = False) -> Floor:
+    def floor(self, more_cores: bool = False) -> Outcomes:
         """The work of a step stays, so a resource that is in use for some share of the time bounds the gain."""
         core_share = self.load / self.cpus if self.load and self.cpus and not more_cores else 0
         cautious, expected, hopeful = (min(max(self.serial_share, core_share) / speed, 1) for speed in BUSY_SPEED)
         bursty = min(self.fed_share + LEFT_OVER * self.stall_share, self.fed_share / BUSY_SPEED.cautious, 1)
-        return Floor(max(cautious, bursty), expected, hopeful)
+        return Outcomes(max(cautious, bursty), expected, hopeful)
 
     def fixes(self, more_cores: bool = False) -> tuple[Fix, ...]:
         return (Fix(FixKind.DATA, floor=self.floor(more_cores)),)

@@ -29,7 +29,7 @@ MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong 
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
 # Whoever makes a fix goes on with it until what is left of the problem is small beside the rest of the step.
-MAX_LEFT_OVER_RATIO = 1.6
+MAX_LEFT_OVER_RATIO = 1.35
 _THOROUGH = replace(PESSIMISTIC, left_over=0, uncaptured=0)
 
 

@@ -1,7 +1,8 @@
 """How well a fix works in a cautious, an expected and a hopeful scenario. Together they give a gain's range."""
 
-import math
 from dataclasses import dataclass
+
+from nsys_diagnose.model.fixes import Outcomes
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,19 @@ class Scenario:
     """Pinned copies' rate over that assumed for the GPU's model, where the trace shows none."""
     duplex_loss: float
     """The share of one direction's copy time that the other loses when both use the link at once."""
-    headroom_won: float
-    """The share of a kernel's headroom that tuning wins. On NVIDIA's own samples it ranges from none to most."""
     pessimistic: bool = False
     """Whether event waits without a record wait for every other stream, and any loader sets the pace."""
     optimistic: bool = False
     """Whether loader workers are taken to keep pace with a faster consumer."""
 
+    def pick(self, outcomes: Outcomes) -> float:
+        return outcomes.cautious if self.pessimistic else outcomes.hopeful if self.optimistic else outcomes.expected
+
 
 PESSIMISTIC = Scenario(
     left_over=0.1,
     uncaptured=0.2,
-    graph_gap_ns=math.inf,
+    graph_gap_ns=1_000,
     graph_launch_ns=20_000,
     kept_syncs=0.25,
     kept_copies=0.01,
@@ -45,7 +47,6 @@ PESSIMISTIC = Scenario(
     exposed_collective=0.5,
     assumed_rate=0.7,
     duplex_loss=0.35,
-    headroom_won=0,
     pessimistic=True,
 )
 EXPECTED = Scenario(
@@ -59,7 +60,6 @@ EXPECTED = Scenario(
     exposed_collective=0.2,
     assumed_rate=1,
     duplex_loss=0.25,
-    headroom_won=0.5,
 )
 OPTIMISTIC = Scenario(
     left_over=0,
@@ -72,6 +72,5 @@ OPTIMISTIC = Scenario(
     exposed_collective=0,
     assumed_rate=1.05,
     duplex_loss=0.15,
-    headroom_won=1,
     optimistic=True,
 )

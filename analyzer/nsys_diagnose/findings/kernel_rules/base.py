@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nsys_diagnose.findings.framework import Advice
+from nsys_diagnose.model.fixes import Outcomes
+
+# On NVIDIA's own samples, tuning a kernel wins from none of its headroom to most of it.
+TUNING = Outcomes(cautious=0, expected=0.5, hopeful=1)
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,14 @@ class Headroom:
     """The figures that show it, in words."""
     numbers: dict[str, float] = field(default_factory=dict)
     """Those figures."""
+    won: Outcomes = TUNING
+    """How much of `share` the change wins."""
+
+    @staticmethod
+    def leaving(left: Outcomes, note: str, **numbers: float) -> "Headroom":
+        """From the share of the launches' time that the change leaves."""
+        saved = Outcomes(*(max(1 - share, 0) for share in left))
+        return Headroom(saved.hopeful, note, numbers, saved.times(1 / saved.hopeful)) if saved.hopeful else NO_HEADROOM
 
 
 NO_HEADROOM = Headroom(0)
@@ -27,7 +39,11 @@ class KernelRule:
     seen: str
     """Completes "3 kernels ..." """
     why: str
-    advice: Advice
+    advice: Advice | Callable[..., Advice]
+    """Or a function of stage results, where it depends on the GPU."""
     confirm: str
     judge: Callable[..., Headroom | None]
     """Takes a `KernelGroup`, then any stage results. None if nothing that is known about the launches can tell."""
+    assumption: str = "tuning wins half of what these kernels could save at best"
+    launches_go: bool = False
+    """Whether the change does away with launches, rather than shortening them."""

@@ -1,22 +1,34 @@
 """Pointwise kernels in a row each read and write the whole tensor."""
 
 from nsys_diagnose.analysis.compute import roofline
+from nsys_diagnose.analysis.compute.chains import Chains
 from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
 from nsys_diagnose.model.catalogue.families import Family
+from nsys_diagnose.model.catalogue.kernels import INDUCTOR_PREFIX
+from nsys_diagnose.model.fixes import Outcomes
+
+# A chain's later links cost nothing once fused, but links that only happen to be neighbours do not fuse.
+WON = Outcomes(cautious=0.2, expected=0.6, hopeful=1)
 
 
-def _judge(group: KernelGroup) -> Headroom | None:
+def _judge(group: KernelGroup, chains: Chains) -> Headroom | None:
     if group.gpu is None:
         return None  # only a trace shows the order
     limit = roofline.bound(group.profile) if group.profile else None
     if group.family != Family.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
         return NO_HEADROOM
-    share = group.chained_ns / group.total_ns
+    key = (group.name, *group.packed)
+    share = group.chained_ns / group.total_ns - chains.attention.get(key, 0) - chains.update.get(key, 0)
+    if share <= 0 or INDUCTOR_PREFIX.match(group.name):  # the compiler has fused what it could
+        return NO_HEADROOM
     return Headroom(
-        share, f"{units.percent(share)} of its time directly follows another pointwise kernel", {"chained_share": share}
+        share,
+        f"{units.percent(share)} of its time directly follows another pointwise kernel",
+        {"chained_share": share},
+        WON,
     )
 
 
@@ -36,4 +48,6 @@ RULE = KernelRule(
     },
     confirm="A new trace should show fewer pointwise kernels, with less time in all.",
     judge=_judge,
+    assumption="most kernels that follow another pointwise kernel are fused into it",
+    launches_go=True,
 )

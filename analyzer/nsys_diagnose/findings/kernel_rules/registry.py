@@ -13,13 +13,20 @@ from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.kernel_rules import (
     bank_conflicts,
     fusable_chain,
+    hand_written_matmul,
+    layout_conversion,
     low_occupancy,
+    mixed_precision,
     no_tensor_cores,
+    partial_warps,
     quantisation,
     register_spills,
     slow_fp64,
     small_grid,
     uncoalesced_access,
+    unfolded_batch_norm,
+    unfused_attention,
+    unfused_optimizer,
 )
 from nsys_diagnose.findings.kernel_rules.base import Headroom, KernelRule
 from nsys_diagnose.findings.names import ProgramNames
@@ -40,6 +47,13 @@ KERNEL_RULES = (
     uncoalesced_access.RULE,
     bank_conflicts.RULE,
     register_spills.RULE,
+    mixed_precision.RULE,
+    unfused_attention.RULE,
+    layout_conversion.RULE,
+    unfolded_batch_norm.RULE,
+    unfused_optimizer.RULE,
+    partial_warps.RULE,
+    hand_written_matmul.RULE,
 )
 SHORTEST_KERNEL_NS = 3 * units.US  # no tuning makes a kernel shorter than starting and draining it
 MAX_UNJUDGED_SHARE = 0.5  # of the kernel time; with more that a rule cannot judge, it cannot say "clear"
@@ -56,7 +70,7 @@ def _losses(
             unjudged_ns += kernels.weight_ns(group)
         elif loss.share:
             mean_ns = kernels.weight_ns(group) / (group.count or sum(profile.launches for profile in group.profiles))
-            floor_ns = 0 if rule is fusable_chain.RULE else SHORTEST_KERNEL_NS  # a fused kernel is gone altogether
+            floor_ns = 0 if rule.launches_go else SHORTEST_KERNEL_NS
             if (share := min(loss.share, 1 - floor_ns / mean_ns)) > 0:
                 losses.append((group, replace(loss, share=share)))
     return sorted(losses, key=lambda item: -item[1].share * kernels.weight_ns(item[0])), unjudged_ns
@@ -64,6 +78,7 @@ def _losses(
 
 def _detection(
     rule: KernelRule,
+    stages: Stages,
     losses: list[tuple[KernelGroup, Headroom]],
     window: Window,
     kernels: Kernels,
@@ -91,17 +106,19 @@ def _detection(
         (main, loss), share = shapes[0], share_of(sum(kernels.weight_ns(group) for group, _ in shapes))
         return fact(names.kernel(main.name), f"{in_words(share)}; {loss.note}", share=share, **loss.numbers)
 
-    savings = tuple(KernelSaving(group.name, *group.packed, loss.share) for group, loss in losses)
+    savings = tuple(
+        KernelSaving(group.name, *group.packed, loss.won.times(loss.share), rule.launches_go) for group, loss in losses
+    )
     draft = Draft(
         title=rule.title,
         seen=f"{in_words(share_of(affected_ns))} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
         why=rule.why,
         confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
         facts=tuple(map(kernel_fact, worst)),
-        actions=framework.actions(rule.advice),
+        actions=framework.actions(stages.call(rule.advice) if callable(rule.advice) else rule.advice),
         confirm=rule.confirm,
         fixes=(Fix(FixKind.KERNELS, savings=savings),),
-        assumption="the change wins half of these kernels' headroom" if kernels.traced else "all the headroom is won",
+        assumption=rule.assumption if kernels.traced else "all the headroom is won",
     )
     launches = filter(None, (evidence.longest_launch(shapes[0][0]) for shapes in worst))
     instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
@@ -114,7 +131,7 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
 
     losses, unjudged_ns = _losses(rule, stages, kernels, judged)
-    detection = stages.bind(_detection)(rule, losses) if losses else None
+    detection = stages.bind(_detection)(rule, stages, losses) if losses else None
     share = detection.cost_ns / kernels.judged_ns if detection else 0
     cost = f"At most {units.percent(share)} of the time." if share else "None seen."
     if share >= MIN_FINDING_SHARE:
@@ -124,9 +141,7 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
             ended("not_checkable", "The kernels inside CUDA graphs were not recorded.", "--cuda-graph-trace=node")
         )
     if not judged or unjudged_ns > MAX_UNJUDGED_SHARE * sum(map(kernels.weight_ns, judged)):
-        needs = (
-            "a trace" if rule is fusable_chain.RULE and not kernels.traced else "Nsight Compute's counters (--set full)"
-        )
+        needs = "a trace" if rule.launches_go and not kernels.traced else "Nsight Compute's counters (--set full)"
         return RuleOutcome(ended("not_checkable", f"It needs {needs}."))
     return RuleOutcome(ended("clear", cost))
 

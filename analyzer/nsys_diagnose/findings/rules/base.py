@@ -1,7 +1,7 @@
 """What a rule is, and what it hands back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nsys_diagnose.analysis.structure.window import Window
@@ -57,6 +57,9 @@ class Detection:
     cost_ns: int
     draft: Draft
     instances: tuple[Instance, ...]
+    explains: dict[Cause, int] = field(default_factory=dict)
+    """For a root cause: the time that it takes from each entry of the ledger."""
+    explanation: str = ""
 
 
 class RuleOutcome(NamedTuple):
@@ -91,6 +94,8 @@ class Rule:
     """A further cost, which the ledger counts as compute."""
     sets_the_pace: Callable[..., bool] = lambda: False
     """Whether it is found however little the ledger gives it, because it lies on the critical path."""
+    explanation: str = ""
+    """For a root cause: completes "Most of the lost time is ..." in the verdict."""
     claim: Callable[..., Claim | None] | None = None
     """For a root cause: the time that it explains, or None. Its other functions then get a `Window` and an `Evidence`
     that hold just that time, and the rules after it get ones without it."""

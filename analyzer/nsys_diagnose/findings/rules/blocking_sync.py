@@ -29,6 +29,8 @@ _READBACK: Advice = {
     ),
     "JAX": ("Dispatch the next step before reading the last one's results (`float`, `np.asarray`, `print`).",),
     "TensorFlow": ("Keep metrics in `tf.Variable`s, and call `.numpy()` once every N steps.",),
+    "OpenACC": ("Put `async` on the `update self`, and `wait` only where the host reads the values.",),
+    "OpenMP": ("Put `nowait` on the `target update`, and `taskwait` only where the host reads the values.",),
     PLAIN_CUDA: ("Read results with `cudaMemcpyAsync` into pinned memory, and look at them one iteration later.",),
 }
 _UPLOAD = {
@@ -36,6 +38,8 @@ _UPLOAD = {
         "Upload with `.to(device, non_blocking=True)` from pinned memory.",
         "Create small tensors on the GPU (`device=`), or once outside the loop.",
     ),
+    "OpenACC": ("Put `async` on the `update device`, in the queue of the loops that use the values.",),
+    "OpenMP": ("Put `nowait` and `depend` on the `target update`.",),
     PLAIN_CUDA: ("Upload with `cudaMemcpyAsync` from pinned memory, with no sync after it.",),
 }
 _EXPLICIT = {
@@ -109,7 +113,7 @@ def _draft(window: Window, timeline: Timeline, code: HotFrames, names: ProgramNa
         else "Stop waiting for the GPU between launches",
         seen=f"Blocking calls left the GPU idle for {amount(window, cost_ns)}.",
         why=(
-            "The wait itself costs nothing, because the GPU is busy. But it empties the queue, so the host work that "
+            "A wait costs nothing while the GPU is busy. But it empties the queue, so the host work that "
             "follows, which queued kernels would have hidden, now leaves the GPU idle."
         ),
         confidence="likely",

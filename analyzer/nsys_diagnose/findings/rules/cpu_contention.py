@@ -75,19 +75,20 @@ def _for_loader(window: Window, capture: CaptureInfo, limits: LoaderLimits, advi
         title="Give the job more CPU cores, and the loader more workers",
         seen=(
             f"The GPU waited for input {units.percent(limits.stall_share)} of the time, and the job's "
-            f"{units.count(limits.cpus, 'logical CPU')} cannot load much faster."
+            f"{units.count(limits.cpus, 'logical CPU')} would let it load only "
+            f"about {units.factor(limits.speedup())} as fast."
         ),
         why=(
             "Scheduling events show every thread of the job on the same few CPUs, as when an allocation or an "
-            "affinity mask confines it. More workers would only share them."
+            "affinity mask confines it. More workers would soon use them up."
             if limits.confined
-            else "The loader keeps much of the machine busy already. More workers would only share its CPUs."
+            else "The loader keeps much of the machine busy already. More workers would soon use it up."
         ),
         confidence="likely",
         facts=(
             _cpus_fact(limits.cpus, limits.load, capture.cpu_cores),
             fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
-            workers_needed(limits, speedup),
+            workers_needed(limits, more_cores=True),
             time_fact("Beyond the reach of these CPUs", window, window.time_ns(Cause.DATA_STALL)),
         ),
         actions=(_ALLOCATE if limits.confined else _LARGER_MACHINE, advice.more_workers, advice.cheaper),
@@ -139,4 +140,12 @@ def _not_checkable(window: Window, timeline: Timeline, activity: HostActivity) -
     return None
 
 
-RULE = Rule("cpu-contention", "CPU contention", Cause.HOST_CODE, _draft, _not_checkable, claim=_claim)
+RULE = Rule(
+    "cpu-contention",
+    "CPU contention",
+    Cause.HOST_CODE,
+    _draft,
+    _not_checkable,
+    claim=_claim,
+    explanation="for want of CPU cores",
+)

@@ -3,19 +3,24 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+import polars as pl
+
 from nsys_diagnose.analysis.compute.transfers import total_bytes
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.stalls import FETCH, OFF_CPU, PREP, UNKNOWN, WORKERS, split_stalls
 from nsys_diagnose.analysis.replay.loader_limits import LoaderLimits
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, breakdown, fact
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.loader_advice import LoaderAdvice, workers_needed
+from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, SUSPECT_HOST_SHARE, Draft, NotCheckable, Rule, needs_calls
+from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Confidence, Fact
@@ -66,6 +71,20 @@ def _next_limit(limits: LoaderLimits) -> Fact | None:
     return None
 
 
+def _loader_ranges(timeline: Timeline, evidence: Evidence, names: ProgramNames) -> Fact | None:
+    """What the loader's own threads were in while they were waited for. Of nested ranges, the inner ones."""
+    stalls = Spans.merge(spans for _, spans in evidence.idle_by_thread([Reason.LOADER_THREAD]))
+    times_ns: Counter[str] = Counter()
+    for ranges in catalogue.named(timeline.host.ranges, "label", catalogue.LOADER_RANGE).partition_by("thread") * bool(
+        stalls
+    ):
+        flat = RangeTree(ranges).flat & stalls
+        totals = pl.DataFrame({"label": ranges["label"].gather(flat.tag), "time_ns": flat.length_ns}).group_by("label")
+        times_ns.update(dict(totals.sum().iter_rows()))
+    shown_ns = {names.range(label): time_ns for label, time_ns in sorted(times_ns.items())}
+    return breakdown("The loader's threads were in", shown_ns, stalls.total_ns, quote=True)
+
+
 def _confidence(window: Window, kind: str) -> tuple[Confidence, str]:
     if window.time_ns(Reason.LOADER_NAMED) >= MOSTLY * window.time_ns(Cause.DATA_STALL):
         return "measured", "With nothing queued, the launching thread was inside an NVTX range that names data loading."
@@ -91,6 +110,7 @@ def _draft(
     evidence: Evidence,
     code: HotFrames,
     advice: LoaderAdvice,
+    names: ProgramNames,
 ) -> Draft:
     stalls, cost_ns = _stalls(timeline, activity, evidence), window.time_ns(Cause.DATA_STALL)
     times_ns = Counter({kind: sum(spans.total_ns for _, spans in parts) for kind, parts in stalls.items()})
@@ -107,8 +127,10 @@ def _draft(
             breakdown("Kind of stall", {_KINDS[kind]: time_ns for kind, time_ns in times_ns.items()}, cost_ns),
             evidence.by_range("NVTX ranges", *reasons),
             evidence.by_event("OS calls", timeline.host.os_calls, *reasons),
+            _loader_ranges(timeline, evidence, names),
+            evidence.gil_signs(activity, *reasons),
             *_rates(window, limits),
-            workers_needed(limits, limits.speedup(), kind in (PREP, FETCH)) if limits.speedup() > 1 else None,
+            workers_needed(limits, inline=kind in (PREP, FETCH)) if limits.speedup() > 1 else None,
             _next_limit(limits),
         ),
         frames=code.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
@@ -120,7 +142,7 @@ def _draft(
     if limits.short_of_cores:
         return replace(
             draft,
-            title="Load with all the CPUs that the job has",
+            title="Add workers until the job's present CPUs are all in use",
             seen=f"Of the GPU's wait for input, {amount(window, cost_ns)} could go without more CPUs.",
             confirm="Run once with as many workers as the job has logical CPUs, and compare step times.",
             assumption="more workers share the same CPUs",

@@ -54,4 +54,12 @@ def _not_checkable(window: Window, timeline: Timeline, framework: Framework) -> 
     return None
 
 
-RULE = Rule("garbage-collection", "Garbage collection", Cause.HOST_CODE, _draft, _not_checkable, claim=_claim)
+RULE = Rule(
+    "garbage-collection",
+    "Garbage collection",
+    Cause.HOST_CODE,
+    _draft,
+    _not_checkable,
+    claim=_claim,
+    explanation="spent in Python's garbage collector",
+)

@@ -71,4 +71,12 @@ def _not_checkable(window: Window, timeline: Timeline, framework: Framework) -> 
     return None
 
 
-RULE = Rule("gil-contention", "GIL contention", Cause.HOST_CODE, _draft, _not_checkable, claim=_claim)
+RULE = Rule(
+    "gil-contention",
+    "GIL contention",
+    Cause.HOST_CODE,
+    _draft,
+    _not_checkable,
+    claim=_claim,
+    explanation="spent waiting for the GIL",
+)

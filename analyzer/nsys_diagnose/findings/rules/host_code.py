@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import polars as pl
+
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import LISTED, amount, fact
 from nsys_diagnose.findings.hot_frames import HotFrames
@@ -22,6 +25,7 @@ from nsys_diagnose.model.trace import OsKind
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
+MIN_RARE_STEPS = 2  # between two long gaps; closer together, they are simply part of a step
 _HALVED = Fix(FixKind.HOST, HostTime.WORK, factor=2)
 _OVERLAP = (
     "Launch the next GPU work first and do this work while it runs, or move it to another thread or process.",
@@ -57,6 +61,18 @@ def _on_the_path(path: CriticalPath, names: ProgramNames) -> Fact | None:
     )
 
 
+def _rare_gaps(window: Window, gaps: Spans) -> Fact | None:
+    """A cost "a step" hides that it all comes in a few of them."""
+    if window.leader is None or not len(gaps):
+        return None
+    long = gaps[gaps.length_ns >= MOSTLY * gaps.length_ns.max()]
+    every, mean_ns = window.leader.step_count / len(long), long.total_ns / len(long)
+    if every < MIN_RARE_STEPS or long.total_ns < MOSTLY * gaps.total_ns:
+        return None
+    value = f"mostly {units.count(len(long), 'gap')} of about {units.duration(mean_ns)}, one in {every:.0f} steps"
+    return fact("When", value, gap_count=len(long), mean_ns=mean_ns, steps_per_gap=every)
+
+
 def _remedy(window: Window, work_ns: float, decodes_video: bool) -> tuple[str, tuple[str, ...], Fix, str]:
     """Title, actions, fix and assumption."""
     if decodes_video:
@@ -82,16 +98,31 @@ def _draft(
     frames = code.during(evidence.idle_by_thread([Reason.HOST_WORK]))
     work_ns = max(cost_ns, path.own_work_share * window.working_ns)  # with what the ledger charges to a sync before it
     decoding = catalogue.named(host.ranges, "label", catalogue.VIDEO_DECODER_RANGE)
-    title, actions, fix, assumption = _remedy(window, work_ns, evidence.share_in(decoding, Reason.HOST_WORK) >= MOSTLY)
-    writes = evidence.share_in(host.os_calls.filter(kind=int(OsKind.WRITE)), Reason.HOST_WORK) >= MOSTLY
+    decodes_video = evidence.share_in(decoding, Reason.HOST_WORK) >= MOSTLY
+    title, actions, fix, assumption = _remedy(window, work_ns, decodes_video)
+    gaps = max((gpu.pieces(Reason.HOST_WORK) for gpu in window.gpus), key=lambda spans: spans.total_ns)
+    writing = Spans.cover(
+        host.os_calls.filter(pl.col("thread").is_in(timeline.threads.group_leaders), kind=int(OsKind.WRITE))
+    )
+    writes = gaps[gaps.touches(writing)].total_ns > MOSTLY * gaps.total_ns
     draft = Draft(
-        title=title,
+        title="Write output in the background, or less often" if writes and fix != _HALVED else title,
         seen=f"The GPU waited for host code for {amount(window, cost_ns)}.",
         why=(
-            "The launching thread had issued nothing for longer than it needs to dispatch an operation, and nothing "
-            "marks this time as loading, communication or set-up."
+            "The launching thread was inside a video decoder. It may be waiting for the GPU's decoding engine, whose "
+            "work this trace does not show."
+            if decodes_video
+            else "The launching thread had issued nothing for longer than it needs to dispatch an operation, and was "
+            "not loading data, communicating or setting up."
         ),
-        facts=(ranges, os_calls, _on_the_path(path, names) if work_ns > cost_ns / MOSTLY else None),
+        facts=(
+            _rare_gaps(window, gaps),
+            fact("File output", "most of this time lies in gaps in which the thread writes a file" if writes else None),
+            evidence.gil_signs(activity, Reason.HOST_WORK),
+            ranges,
+            os_calls,
+            _on_the_path(path, names) if work_ns > cost_ns / MOSTLY else None,
+        ),
         frames=frames,
         actions=(*[_NAME_IT] * (not (ranges or os_calls or frames)), *[_WRITES] * writes, *actions),
         confirm="Skip or stub this code for one run, and compare the times.",
@@ -106,7 +137,7 @@ def _draft(
             draft,
             title="Shorten the host work that sets the step's length",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
-            why="The GPU is busy meanwhile, so it hardly idles. But the work that follows waits for this code.",
+            why="Copies run beside it, and take about as long. So the two must both shrink before a step does.",
             facts=(_on_the_path(path, names),),
             actions=_SHORTEN,
             fixes=(_HALVED,),

@@ -54,4 +54,12 @@ def _draft(window: Window, timeline: Timeline) -> Draft:
     )
 
 
-RULE = Rule("launch-blocking", "Synchronous launches", Cause.SYNC, _draft, needs_calls, claim=_claim)
+RULE = Rule(
+    "launch-blocking",
+    "Synchronous launches",
+    Cause.SYNC,
+    _draft,
+    needs_calls,
+    claim=_claim,
+    explanation="due to launches that wait for their own kernels",
+)

@@ -10,6 +10,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import Ints, among, column
+from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
@@ -26,7 +27,6 @@ _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
         "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
-        "Launch fewer kernels: `scaled_dot_product_attention` for attention; to train, a `fused=True` optimizer.",
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
@@ -77,6 +77,20 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     return fact(label, f"launches between blocking calls: {', '.join(longest[:3])}", longest_run_launches=runs.max())
 
 
+def _changing_shapes(window: Window) -> Fact | None:
+    """A graph replays the grids that it was captured with."""
+    if (gpu := window.leader) is None or gpu.step_count < 2:
+        return None
+    first, last = (
+        gpu.timeline.ops_in(Span(*edges_ns.tolist())).filter(kind=int(OpKind.KERNEL)).select("name", "grid")
+        for edges_ns in (gpu.edges_ns[:2], gpu.edges_ns[-2:])
+    )
+    changed = last.join(first, on="name", how="semi").join(first, on=["name", "grid"], how="anti").height
+    remedy = "a static KV cache" if gpu.tokens else "inputs padded to a few sizes"
+    value = f"{units.count(changed, 'launch', 'launches')} of the last step have grids that the first lacks, "
+    return fact("Shapes change", f"{value}so a graph needs {remedy} first" if changed else None, launch_count=changed)
+
+
 def _larger_batch(window: Window) -> Fact | None:
     if window.time_ns(Cause.DATA_STALL) > window.time_ns(Cause.LAUNCH_OVERHEAD):
         return fact("A larger batch", "would not help: the loader is the limit, and its work grows with the batch")
@@ -85,8 +99,10 @@ def _larger_batch(window: Window) -> Fact | None:
         return fact("A larger batch", "would help little: the overhead is small beside the kernels")
     return fact(
         "A larger batch",
-        f"would help: the overhead is paid by the launch, and is {units.factor(growth - 1)} the kernels' time",
+        f"would help: it can grow about {units.factor(growth)} before a step takes longer, and more if the kernels "
+        "do not fill the GPU",
         overhead_ratio=growth - 1,
+        free_growth=growth,
     )
 
 
@@ -129,6 +145,7 @@ def _draft(
             fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
             pace,
             None if in_graphs else _capturable_runs(timeline, launches[0]),
+            None if in_graphs else _changing_shapes(window),
             evidence.by_range("NVTX ranges", Reason.DISPATCH) if host_late else None,
             _larger_batch(window),
         ),

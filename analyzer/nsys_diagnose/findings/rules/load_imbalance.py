@@ -12,7 +12,7 @@ from nsys_diagnose.analysis.ranks.imbalance import (
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.claims import Claim
-from nsys_diagnose.findings.facts import amount, fact
+from nsys_diagnose.findings.facts import LISTED, amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule
 from nsys_diagnose.findings.speedups import estimated_speedup
@@ -51,6 +51,8 @@ def _draft(window: Window, framework: Framework) -> Draft:
     # Work that moves to a faster GPU also shrinks, so the common time is the harmonic mean.
     shrinking_ns = (compute_ns.mean() - 1 / np.mean(1 / compute_ns)) * cost_ns / excess_ns if slower else 0
     most, least = (gpu.by_cause[Cause.COMPUTE] / gpu.span.length_ns for gpu in (busiest, lightest))
+    near = compute_ns >= (1 - MIN_IMBALANCE_SHARE) * compute_ns.max()
+    peers = [gpu.device.key for gpu, is_near in zip(window.gpus, near, strict=True) if is_near and gpu is not busiest]
     return Draft(
         title="Balance the work between the GPUs",
         seen=f"GPUs waited for a busier one for {amount(window, cost_ns)}.",
@@ -62,6 +64,7 @@ def _draft(window: Window, framework: Framework) -> Draft:
                 busiest_share=most,
                 lightest_share=least,
             ),
+            fact("Nearly as busy", ", ".join(peers[:LISTED]) + ", and more" * (len(peers) > LISTED)),
             fact("The busiest GPU", None if steady else "changes from step to step"),
             fact(
                 "Same launches",
@@ -77,4 +80,11 @@ def _draft(window: Window, framework: Framework) -> Draft:
     )
 
 
-RULE = Rule("load-imbalance", "Load imbalance", Cause.COMMUNICATION, _draft, claim=_claim)
+RULE = Rule(
+    "load-imbalance",
+    "Load imbalance",
+    Cause.COMMUNICATION,
+    _draft,
+    claim=_claim,
+    explanation="spent waiting for a busier GPU",
+)

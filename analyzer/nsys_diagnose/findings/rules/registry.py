@@ -23,6 +23,7 @@ from nsys_diagnose.findings.rules import (
     launch_blocking,
     launch_overhead,
     load_imbalance,
+    memory_bound_decode,
     profiler_overhead,
     round_trip_transfer,
     shared_gpu,
@@ -52,6 +53,7 @@ ROOT_CAUSE_RULES: tuple[Rule, ...] = (
     load_imbalance.RULE,
     small_collectives.RULE,
     round_trip_transfer.RULE,
+    memory_bound_decode.RULE,
 )
 # One for each cause. They get what the root causes leave.
 GENERAL_RULES = (
@@ -94,7 +96,8 @@ def _run(
     ):
         instances = evidence.worst_instances(reason for cause in causes for reason in cause.reasons)
         cause = max(causes, key=window.time_ns) if rule.cause in causes else rule.cause
-        detection = Detection(rule.id, cause, cost_ns, stages.call(rule.draft), instances)
+        explains = {taken: window.time_ns(taken) for taken in causes if rule.claim}
+        detection = Detection(rule.id, cause, cost_ns, stages.call(rule.draft), instances, explains, rule.explanation)
         return RuleOutcome(ended("found", f"{units.percent(share)} of the window."), detection)
     no_work = NotCheckable("It needs a trace with GPU work.", "--trace=cuda")
     if obstacle := stages.call(rule.not_checkable) if window.gpus else no_work:

@@ -74,4 +74,11 @@ def _draft(window: Window, trips: RoundTrips, framework: Framework) -> Draft:
     )
 
 
-RULE = Rule("round-trip-transfer", "Round trips through the host", Cause.H2D_TRANSFER, _draft, claim=_claim)
+RULE = Rule(
+    "round-trip-transfer",
+    "Round trips through the host",
+    Cause.H2D_TRANSFER,
+    _draft,
+    claim=_claim,
+    explanation="spent on data that only goes to the host and back",
+)

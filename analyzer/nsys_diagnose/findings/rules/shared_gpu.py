@@ -74,4 +74,13 @@ def _remark(window: Window) -> str | None:
     return "No context switches were recorded, but neither queued work nor kernels show signs of time slices."
 
 
-RULE = Rule("shared-gpu", "Shared GPU", Cause.DEVICE_WAIT, _draft, _not_checkable, _remark, claim=_claim)
+RULE = Rule(
+    "shared-gpu",
+    "Shared GPU",
+    Cause.DEVICE_WAIT,
+    _draft,
+    _not_checkable,
+    _remark,
+    claim=_claim,
+    explanation="given to another process",
+)

@@ -70,4 +70,11 @@ def _draft(window: Window, collectives: Collectives, timeline: Timeline, framewo
     )
 
 
-RULE = Rule("small-collectives", "Small collectives", Cause.COMMUNICATION, _draft, claim=_claim)
+RULE = Rule(
+    "small-collectives",
+    "Small collectives",
+    Cause.COMMUNICATION,
+    _draft,
+    claim=_claim,
+    explanation="the fixed cost of many small collectives",
+)

@@ -102,7 +102,7 @@ def _draft(window: Window, timeline: Timeline, framework: Framework) -> Draft:
     how_many = f"{units.figure(count)} a step" if count else f"{copies.height:,}"
     return Draft(
         title=title,
-        seen=f"Messages that go through the host held up the GPU for {amount(window, cost_ns)}.",
+        seen=f"Messages through the host, with their copies, held up the GPU for {amount(window, cost_ns)}.",
         why=why,
         confidence="likely" if stager == Stager.PROGRAM else "measured",
         facts=(
@@ -124,4 +124,11 @@ def _draft(window: Window, timeline: Timeline, framework: Framework) -> Draft:
     )
 
 
-RULE = Rule("staged-communication", "Communication through the host", Cause.COMMUNICATION, _draft, claim=_claim)
+RULE = Rule(
+    "staged-communication",
+    "Communication through the host",
+    Cause.COMMUNICATION,
+    _draft,
+    claim=_claim,
+    explanation="spent on messages that go through the host",
+)

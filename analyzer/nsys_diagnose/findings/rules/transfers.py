@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from nsys_diagnose.analysis.compute.transfers import DURATION_NS, total_bytes
+from nsys_diagnose.analysis.compute.transfers import DURATION_NS, large_copy_rate, total_bytes
 from nsys_diagnose.analysis.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
@@ -16,6 +16,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.link_facts import link_facts
+from nsys_diagnose.findings.loader_advice import LoaderAdvice
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, MOSTLY, Draft, NotCheckable, Rule
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
@@ -71,7 +72,8 @@ _OVERLAP = {
         "Split the work into chunks, and chain each chunk's `target update` and loops with `nowait` and `depend`.",
     ),
     PLAIN_CUDA: (
-        "Split the work into chunks, and copy one with `cudaMemcpyAsync` on a second stream while another computes.",
+        "Use two sets of buffers: copy the next step's data, or the next chunk, with `cudaMemcpyAsync` on a second "
+        "stream while this one computes.",
         "Create that stream with `cudaStreamNonBlocking`. Any other takes turns with the legacy default stream.",
     ),
 }
@@ -145,7 +147,9 @@ def _tiny(window: Window, direction: Direction) -> bool:
     return small.height >= MIN_TINY_COPIES and small.select(DURATION_NS.sum()).item() >= MOSTLY * total_ns
 
 
-def _remedy(window: Window, replay: Replay, framework: Framework, direction: Direction) -> _Remedy:
+def _remedy(
+    window: Window, replay: Replay, framework: Framework, loader: LoaderAdvice, direction: Direction
+) -> _Remedy:
     """The cheapest change that takes away a good part of the cost."""
     nouns = f"{direction.noun}s"
     merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
@@ -154,7 +158,8 @@ def _remedy(window: Window, replay: Replay, framework: Framework, direction: Dir
         return _Remedy(f"Merge the many small {nouns}", _BATCH, fixes, f"every {merged} {nouns} become one")
     # With no loop, there is no next step to overlap with.
     recipe = _pin_and_overlap(window, framework, (direction,)) if window.leader else _pin(framework, direction)
-    if _saves_enough(window, replay, recipe, (direction,)):
+    already_done = direction == UP and loader.uploads_itself and not _pageable(window, UP)
+    if not already_done and _saves_enough(window, replay, recipe, (direction,)):
         return recipe
     fixes = (Fix(direction.shrink, factor=2),)
     return _Remedy(f"{direction.noun.capitalize()} fewer bytes", _SHRINK, fixes, "half the bytes are moved")
@@ -175,12 +180,21 @@ def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame
     return None
 
 
-def _draft(direction: Direction, window: Window, timeline: Timeline, replay: Replay, framework: Framework) -> Draft:
+def _other_direction(window: Window, direction: Direction) -> Fact | None:
+    copies = window.ops(direction.kind)
+    size_bytes, rate = window.per_step(total_bytes(copies)) or total_bytes(copies), large_copy_rate(copies)
+    value = units.size(size_bytes) + " a step" * bool(window.step_ns) + (f", at {units.rate(rate)}" if rate else "")
+    return fact(f"The {direction.noun}s", value, bytes_per_step=window.per_step(total_bytes(copies)), bytes_per_s=rate)
+
+
+def _draft(
+    direction: Direction, window: Window, timeline: Timeline, replay: Replay, framework: Framework, loader: LoaderAdvice
+) -> Draft:
     cost_ns, copies = window.time_ns(direction.cause), window.ops(direction.kind)
     total_ns = max(copies.select(DURATION_NS.sum()).item(), 1)
     small = copies.filter(pl.col("size_bytes") < SIZEABLE_COPY_BYTES)
     joint = _joint_remedy(window, replay, framework)
-    remedy = joint or _remedy(window, replay, framework, direction)
+    remedy = joint or _remedy(window, replay, framework, loader, direction)
     size_bytes, exposed = total_bytes(copies), min(window.time_ns(direction.copying) / total_ns, 1)
     each = window.per_step(1)
     counted = units.count(max(copies.height * (each or 1), 1), "copy", "copies")
@@ -236,7 +250,7 @@ def _draft(direction: Direction, window: Window, timeline: Timeline, replay: Rep
     other = DOWN if direction == UP else UP
     if max((UP, DOWN), key=lambda either: window.time_ns(either.cause)) == direction:
         both = f"{draft.seen} {other.noun.capitalize()}s did for {amount(window, window.time_ns(other.cause))}."
-        return replace(draft, seen=both)
+        return replace(draft, seen=both, facts=(*draft.facts, _other_direction(window, other)))
     shared = fact("Speed-up", f"none of its own: the same change serves the {other.noun}s, and its gain is given there")
     return replace(
         draft, title=f"Overlap the {direction.noun}s too", facts=(shared, *draft.facts), fixes=(), assumption=None

@@ -7,7 +7,7 @@ import numpy as np
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.host_results import PathRange, StepPath
 
 LISTED_RANGES = 12  # beyond these, a range is a sliver of the path
@@ -35,12 +35,20 @@ def _ranges(path: CriticalPath, length_ns: int, names: ProgramNames) -> tuple[Pa
     )
 
 
+def _with_time_switched_out(window: Window, shares: dict[Cause, float]) -> dict[Cause, float]:
+    """The replay takes kernels at their recorded length, which includes the time that another process had the GPU."""
+    away_ns, compute = window.time_ns(Reason.SWITCHED_OUT), shares.get(Cause.COMPUTE, 0)
+    moved = compute * away_ns / max(away_ns + window.time_ns(Cause.COMPUTE), 1)
+    return shares | {Cause.COMPUTE: compute - moved, Cause.DEVICE_WAIT: shares.get(Cause.DEVICE_WAIT, 0) + moved}
+
+
 def path_table(window: Window, path: CriticalPath, names: ProgramNames) -> StepPath | None:
     if not path.by_cause:
         return None
     length_ns = round(window.per_step(window.working_ns) or window.working_ns / len(window.gpus))
-    causes = sorted(path.by_cause, key=lambda cause: (-path.by_cause[cause], cause))
-    times_ns = _apportioned([path.by_cause[cause] for cause in causes], length_ns)
+    shares = _with_time_switched_out(window, path.by_cause)
+    causes = sorted(shares, key=lambda cause: (-shares[cause], cause))
+    times_ns = _apportioned([shares[cause] for cause in causes], length_ns)
     return StepPath(
         length_ns=length_ns,
         cause_ns={cause.value: time_ns for cause, time_ns in zip(causes, times_ns, strict=True) if time_ns},

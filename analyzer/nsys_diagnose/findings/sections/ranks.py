@@ -39,7 +39,8 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
             if any(row.bubble_ns for row in rows)
             else "no one rank is the cause"
         )
-        return f"{units.percent(waiting_ns / matched_ns)} of the time in {place} is waiting, and {cause}."
+        share_text = units.percent(waiting_ns / matched_ns)
+        return f"{share_text} of the time in {place} is spent waiting for a later rank, and {cause}."
     worst = max(times_ns, key=lambda device: times_ns[device][0])
     waiting_ns, matched_ns = times_ns[worst]
     why = {

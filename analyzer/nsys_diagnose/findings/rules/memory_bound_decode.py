@@ -1,0 +1,74 @@
+"""Each token reads all the weights at nearly the memory's full rate, so no tuning helps."""
+
+from nsys_diagnose.analysis.compute.decode_roof import decode_roof
+from nsys_diagnose.analysis.compute.roofline import PRACTICAL_TOP
+from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.rules.base import Draft, Rule
+from nsys_diagnose.findings.speedups import estimated_speedup
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import Outcomes
+
+AT_THE_ROOF = 0.6  # of the peak; well-tuned decoding reaches 0.6 to 0.9, and below that other things are in the way
+# Of the time in which weights are read, when they have half the bytes. Unpacking them takes some of it back.
+SAVED = Outcomes(cautious=0.3, expected=0.42, hopeful=0.5)
+
+
+def _reading_ns(window: Window) -> int:
+    """The time that reading the weights takes at a well-tuned kernel's rate, over all GPUs."""
+    roof = decode_roof(window.leader)
+    if roof is None or roof.roof_share < AT_THE_ROOF:
+        return 0
+    return round(roof.compute_ns * min(roof.roof_share / PRACTICAL_TOP, 1) * len(window.gpus))
+
+
+def _draft(window: Window) -> Draft:
+    roof = decode_roof(window.leader)
+    assert roof is not None
+    return Draft(
+        title="Quantise the weights further, or decode more sequences at once",
+        seen=(
+            f"Each token reads about {units.size(roof.weight_bytes)} of weights at {units.rate(roof.bytes_per_s)}, "
+            f"which is {units.percent(roof.roof_share)} of this GPU's memory bandwidth."
+        ),
+        why=(
+            "Decoding reads every weight once for each token, so at this rate no tuning of kernels or launches helps. "
+            "The weights' size is taken from the bytes that were uploaded before the first token."
+        ),
+        confidence="likely",
+        facts=(
+            fact(
+                "Memory bandwidth utilisation (MBU)",
+                f"about {units.percent(roof.roof_share)} while the GPU computes",
+                weight_bytes=roof.weight_bytes,
+                bytes_per_s=roof.bytes_per_s,
+                roof_share=roof.roof_share,
+            ),
+        ),
+        actions=(
+            "For faster tokens, use weights of fewer bits (16 to 8, or 8 to 4), and check that quality holds.",
+            "For more tokens a second, decode several sequences in one batch, or use speculative decoding: each "
+            "reading of the weights then gives several tokens.",
+        ),
+        confirm="Decode two sequences at once: a step should take hardly any longer.",
+        estimate=estimated_speedup(window, SAVED.times(_reading_ns(window)), same_compute=False),
+        assumption="the weights take half the bytes",
+    )
+
+
+def _remark(window: Window) -> str | None:
+    if roof := decode_roof(window.leader):
+        return f"Decoding reads the weights at about {units.percent(roof.roof_share)} of the memory's bandwidth."
+    generates = window.leader and window.leader.tokens
+    return "The uploads in this capture do not show how many bytes a token reads." if generates else None
+
+
+RULE = Rule(
+    "memory-bound-decode",
+    "Decoding at the memory roof",
+    Cause.COMPUTE,
+    _draft,
+    remark=_remark,
+    inside_kernels_ns=_reading_ns,
+)
