@@ -7,6 +7,7 @@ async function startCharts() {
   if (document.getElementById("timeline-chart")) drawers.push(setUpTimeline(data.causes));
   if (data.steps.length) drawers.push(() => drawSteps(data.steps, data.causes));
   if (data.roofline) drawers.push(setUpRoofline(data.roofline));
+  if (data.operators) drawers.push(() => drawOperatorRoofline(data.operators));
   const drawAll = () => Promise.all(drawers.map((draw) => draw()));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   await drawAll();

@@ -17,10 +17,10 @@ function pointTrace(name, series, points, x, y, longestNs) {
     cliponaxis: false,
     marker: {
       color: SERIES_COLOURS[series % SERIES_COLOURS.length],
-      symbol: SERIES_SYMBOLS[series % SERIES_SYMBOLS.length],
+      symbol: SERIES_SYMBOLS[series % SERIES_SYMBOLS.length] + (points[0].modelled ? "-open" : ""),
       size: points.map((point) => 8 + 24 * Math.sqrt(point.time_ns / longestNs)),
       opacity: 0.75,
-      line: { width: 1, color: themeColour("--text") },
+      line: { width: points[0].modelled ? 2 : 1, color: themeColour("--text") },
     },
     hoverinfo: "text",
     hovertext: points.map((point) =>
@@ -28,7 +28,7 @@ function pointTrace(name, series, points, x, y, longestNs) {
         plain(point.kernel),
         `${duration(point.time_ns)} in all`,
         point.bound && `bound by ${point.bound}; busiest unit ${percentText(point.bound_share)}`,
-        point.flops_per_s && `${Number((point.flops_per_s / TERA).toPrecision(3))} TFLOP/s${point.estimated ? ", estimated" : ""}`,
+        point.flops_per_s && `${Number((point.flops_per_s / TERA).toPrecision(3))} TFLOP/s${point.modelled ? ", modelled" : point.estimated ? ", estimated" : ""}`,
         point.roof_share && `${percentText(point.roof_share)} of its roof`,
       ].filter(Boolean).join("<br>"),
     ),
@@ -59,7 +59,7 @@ function roofChart(roofline, level, longestNs) {
     }
     if (own.length) {
       const [x, y] = [(point) => point.flops_per_byte[level], (point) => point.flops_per_s / TERA];
-      traces.push(pointTrace(`${roofline.names[key]} kernels`, series, own, x, y, longestNs));
+      traces.push(pointTrace(`${roofline.names[key]} ${own[0].modelled ? "operators, modelled" : "kernels"}`, series, own, x, y, longestNs));
     }
   });
   const axis = (text, range) => themedAxis({ type: "log", title: { text }, range, dtick: 1, tickformat: "~g" });
@@ -76,6 +76,14 @@ function speedOfLightChart(roofline, longestNs) {
   const latency = { type: "rect", x0: 0, y0: 0, x1: 0.6, y1: 0.6, layer: "below", fillcolor: themeColour("--panel"), line: { width: 0 } };
   const label = { x: 0.01, y: 0.57, xanchor: "left", text: "latency-bound", showarrow: false };
   return [traces, { xaxis: axis("Busiest memory unit"), yaxis: axis("Busiest compute unit"), shapes: [latency], annotations: [label] }];
+}
+
+async function drawOperatorRoofline(roofline) {
+  const chart = document.getElementById("operator-chart");
+  const [traces, settings] = roofChart(roofline, "dram", Math.max(1, ...roofline.points.map((point) => point.time_ns)));
+  settings.xaxis.title.text = "FLOP a byte of the least DRAM traffic";
+  chart.style.height = "460px";
+  await Plotly.newPlot(chart, traces, themedLayout({ height: 460, hovermode: "closest", ...settings }), CHART_CONFIG);
 }
 
 function setUpRoofline(roofline) {

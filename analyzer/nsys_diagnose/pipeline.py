@@ -11,6 +11,7 @@ from pathlib import Path
 from nsys_diagnose._version import __version__
 from nsys_diagnose.analysis.compute.chains import find_chains
 from nsys_diagnose.analysis.compute.kernels import group_kernels
+from nsys_diagnose.analysis.compute.operators import group_operators
 from nsys_diagnose.analysis.compute.range_totals import range_totals
 from nsys_diagnose.analysis.compute.round_trips import find_round_trips
 from nsys_diagnose.analysis.compute.traits import program_traits
@@ -43,6 +44,7 @@ from nsys_diagnose.findings.sections import kernels as kernel_sections
 from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
+from nsys_diagnose.findings.sections.operators import operator_roofline, operator_table
 from nsys_diagnose.findings.sections.ranges import range_table
 from nsys_diagnose.findings.sections.ranks import rank_table
 from nsys_diagnose.findings.sections.segments import generation_table, phase_table, segment_table
@@ -116,9 +118,11 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
             pool.submit(group_kernels, window, loaded.profiles, request.user_patterns.collectives),
             pool.submit(range_totals, timeline, window),
         )
+        modelling = pool.submit(group_operators, timeline, window, request.job)
         collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)
         lost = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus])
     replay, kernels = replaying.result() if replaying else None, grouping.result()
+    operators = modelling.result()
     names = ProgramNames(request.redact, timeline, kernels)
     framework, ranges = detect_framework(timeline, names), range_table(totalling.result(), names)
     ranks = rank_table(window, collectives, timeline, activity, shifts)
@@ -128,7 +132,9 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     path = replay.critical_path() if replay and not lost.too_many else CriticalPath()
     loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
-    stages = stages.replacing(path, find_round_trips(window), find_chains(window), program_traits(kernels), *loader)
+    stages = stages.replacing(
+        path, find_round_trips(window), find_chains(window), program_traits(kernels), operators, *loader
+    )
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
     with parallel.threads(thread_count) as pool:
@@ -149,7 +155,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     progress("Summing up")
     with parallel.threads(thread_count) as pool:
         close_ups = pool.submit(zooms, window, timeline, names, gains.findings)
-        used, usage_warnings = utilisation(window, capture, kernels, replay, request.job, gains)
+        used, usage_warnings = utilisation(window, capture, kernels, operators, replay, request.job, gains)
         warnings = (
             *trace_warnings(window, timeline, capture, lost, replay),
             *loaded.warnings,
@@ -183,9 +189,11 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         counter_coverage=kernel_sections.coverage(kernels, names),
         roofline=kernel_sections.roofline_of(kernels, names),
         utilisation=used,
+        operators=operator_table(operators, names),
+        operator_roofline=operator_roofline(operators),
         transfers=transfers.result(),
         nvtx_ranges=ranges,
-        capture=capture_verdict(window, timeline, capture, lost, kernels, framework, checks),
+        capture=capture_verdict(window, timeline, capture, lost, kernels, operators, framework, checks),
         warnings=warnings,
     )
     return diagnosis, Detail([*whole_runs.result(), *close_ups.result()], idle_gaps(window), steps)

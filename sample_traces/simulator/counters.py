@@ -2,10 +2,9 @@
 
 import csv
 from pathlib import Path
-from typing import NamedTuple
 
 from sample_traces.simulator.cuda import Kernel
-from sample_traces.simulator.model import build_model
+from sample_traces.simulator.model import build_model, use_of
 from sample_traces.simulator.recording import GPU_NAME
 from sample_traces.simulator.workload import Workload
 
@@ -15,29 +14,9 @@ BF16 = "sm__ops_path_tensor_src_bf16_dst_fp32_sparsity_off.sum"
 FP32 = "sm__sass_thread_inst_executed_op_{}_pred_on.sum"
 
 
-class Use(NamedTuple):
-    """Shares of each unit's peak."""
-
-    tensor: float
-    fp32: float
-    dram: float
-    l2: float
-    occupancy: float
-
-
-_USES = {
-    "s16816gemm": Use(tensor=0.74, fp32=0.01, dram=0.22, l2=0.45, occupancy=0.125),
-    "sgemm": Use(tensor=0, fp32=0.86, dram=0.06, l2=0.14, occupancy=0.25),
-    "softmax_forward": Use(tensor=0, fp32=0.015, dram=0.17, l2=0.09, occupancy=0.5),
-    "nll_loss": Use(tensor=0, fp32=0.0002, dram=0.004, l2=0.003, occupancy=0.5),
-    "elementwise": Use(tensor=0, fp32=0.02, dram=0.81, l2=0.4, occupancy=1),
-    "": Use(tensor=0, fp32=0.05, dram=0.68, l2=0.36, occupancy=0.75),
-}
-
-
 def metrics(kernel: Kernel) -> dict[str, tuple[str, float]]:
     """Unit and value by metric name."""
-    use = next(use for part, use in _USES.items() if part in kernel.name)
+    use = use_of(kernel)
     time_s = kernel.time_ns / 1e9
     cycles = time_s * CLOCK_HZ * SMS
     return {

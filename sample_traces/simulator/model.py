@@ -12,7 +12,7 @@ PREFILL_FACTOR = 30
 
 
 def _elementwise(operation: str) -> str:
-    return f"void at::native::vectorized_elementwise_kernel<(int)4, at::native::{operation}>(int, T2)"
+    return f"void at::native::vectorized_elementwise_kernel<(int)4, at::native::{operation}<float>>(int, T2)"
 
 
 # Name, time relative to the mean kernel, and shape.
@@ -33,7 +33,35 @@ _BACKWARD = (
     ("ampere_bf16_s16816gemm_bf16_128x128_nn", 2.2, MATMUL),
     ("void at::native::layer_norm_backward<float>(int, const T1 *)", 0.45, Shape(4_096, 128, 40)),
 )
-_UPDATE = ("void at::native::multi_tensor_apply_kernel<at::native::FusedAdamMathFunctor>(T1)", 0.8, Shape(320, 512, 40))
+_UPDATE = (
+    "void at::native::multi_tensor_apply_kernel<at::native::FusedAdamMathFunctor<float>>(T1)",
+    0.8,
+    Shape(320, 512, 40),
+)
+
+
+class Use(NamedTuple):
+    """Shares of each unit's peak."""
+
+    tensor: float
+    fp32: float
+    dram: float
+    l2: float
+    occupancy: float
+
+
+_USES = {
+    "s16816gemm": Use(tensor=0.74, fp32=0.01, dram=0.22, l2=0.45, occupancy=0.125),
+    "sgemm": Use(tensor=0, fp32=0.86, dram=0.06, l2=0.14, occupancy=0.25),
+    "softmax_forward": Use(tensor=0, fp32=0.015, dram=0.17, l2=0.09, occupancy=0.5),
+    "nll_loss": Use(tensor=0, fp32=0.0002, dram=0.004, l2=0.003, occupancy=0.5),
+    "elementwise": Use(tensor=0, fp32=0.02, dram=0.81, l2=0.4, occupancy=1),
+    "": Use(tensor=0, fp32=0.05, dram=0.68, l2=0.36, occupancy=0.75),
+}
+
+
+def use_of(kernel: Kernel) -> Use:
+    return next(use for part, use in _USES.items() if part in kernel.name)
 
 
 class Model(NamedTuple):

@@ -4,12 +4,14 @@ import random
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import simpy
 
 from sample_traces.simulator.cuda import COMM_STREAM, COPY_STREAM, MAIN_STREAM, Cuda, Kernel, Rendezvous, Work
 from sample_traces.simulator.model import build_model
+from sample_traces.simulator.operators import operator_range
 from sample_traces.simulator.recording import D2H, H2D, KERNEL, Recording, global_tid
 from sample_traces.simulator.workload import MS, US, Workload
 
@@ -27,6 +29,7 @@ class Program:
         self._load_ns = workload.load_ns + (workload.straggler_load_ns if late else 0)
         self._queues = [simpy.Store(self._env, BATCHES_AHEAD - 1) for _ in range(workload.workers)]
         self._taken = 0
+        self._operator_ids = count(1)
         self._awaited: simpy.Event | None = None
         """What the next launch on the main stream has been told to wait for."""
         self._uploaded: Marker | None = None
@@ -97,7 +100,11 @@ class Program:
             if self._work.graph:
                 yield from self._cuda.launch_graph(batch, self._work.graph_nodes, after)
             else:
+                start_ns = self._env.now - self._work.dispatch_ns / 4
                 yield from self._cuda.launch(batch[0], after)
+                if self._work.operators:
+                    name = operator_range(batch[0], next(self._operator_ids))
+                    self._cuda.out.range(name, start_ns, self._env.now, self._cuda.pid, self._cuda.tid)
 
     def _backward(self, reduce: bool) -> Work:
         """On its own thread, as in PyTorch, while the main thread sleeps."""

@@ -110,7 +110,7 @@ def fix_for(workload: Workload, cause: str) -> str:
 
 
 SAMPLES = {
-    "data-stall": Workload(workers=2, load_ns=90 * MS, read_share=0.3, steps=22),
+    "data-stall": Workload(workers=2, load_ns=90 * MS, read_share=0.3, steps=22, operators=True),
     "launch-bound-decode": Workload(train=False, layers=12, kernel_ns=6 * US, batch_bytes=0, item_sync=True, steps=20),
     "sync-every-step": Workload(item_sync=True, host_ns=6 * MS),
     "pageable-h2d": Workload(pinned=False, batch_bytes=120_000_000),

@@ -71,6 +71,8 @@ class Workload:
     """Its kernels' time over the others'."""
 
     nvtx: bool = True
+    operators: bool = False
+    """A range with shapes around each launch, as PyTorch can emit."""
     osrt: bool = True
     graph_nodes: bool = True
     """Trace each kernel of a graph, rather than the graph whole."""

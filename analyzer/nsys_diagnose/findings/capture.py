@@ -5,6 +5,7 @@ from typing import NamedTuple
 import polars as pl
 
 from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.compute.operators import Operators
 from nsys_diagnose.analysis.replay.loader_limits import worker_count
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -21,7 +22,9 @@ MIN_STEADY_STEPS = 10  # fewer cannot show a stall that comes every few steps
 MIN_STEADY_SHARE = 0.5  # of the GPU's span; less, and the capture is mostly something else
 MIN_SPAN_NS = 100 * units.MS  # with no loop, a shorter capture is dominated by first-call effects
 HIGH_PROFILER_SHARE = 0.05  # of the window; enough to reorder the smaller findings
+SHAPES_FROM_VERSION = (2025, 1)  # an nsys that does not know an option refuses to run
 
+_SHAPES_FLAG = "--pytorch=autograd-shapes-nvtx"
 _WARM = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 _WARM_ADVICE = "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later."
 
@@ -71,6 +74,21 @@ def _length_notes(window: Window) -> list[_Note]:
         message = f"{units.percent(before)} of the GPU's span comes before the steady steps."
         notes.append(_Note("Mostly start-up", message if notes else f"{message} {_WARM_ADVICE}", _WARM))
     return notes
+
+
+def _shape_notes(window: Window, capture: CaptureInfo, operators: Operators, framework: Framework) -> list[_Note]:
+    if framework.name != "PyTorch" or operators.has_shapes or not window.time_ns(Cause.COMPUTE):
+        return []
+    text = (
+        "They would give each operator's FLOPs and bytes, a roofline and MFU. Recording them slows the host, so take"
+        " idle time from this capture. {} Any version records them inside"
+        " torch.autograd.profiler.emit_nvtx(record_shapes=True)."
+    )
+    version = tuple(map(int, capture.exporter_version.split(".")[:2])) if capture.exporter_version else None
+    newer = "nsys {}.{} or later".format(*SHAPES_FROM_VERSION)
+    if version and version < SHAPES_FROM_VERSION:
+        return [_Note("No operator shapes", text.format(f"With {newer}, add {_SHAPES_FLAG}."))]
+    return [_Note("No operator shapes", text.format(f"Leave out --pytorch unless you have {newer}."), (_SHAPES_FLAG,))]
 
 
 def _notes(
@@ -123,10 +141,11 @@ def capture_verdict(
     capture: CaptureInfo,
     lost: LostRecords,
     kernels: Kernels,
+    operators: Operators,
     framework: Framework,
     checks: tuple[Check, ...],
 ) -> Capture:
-    notes = _notes(window, timeline, lost, kernels, framework)
+    notes = _notes(window, timeline, lost, kernels, framework) + _shape_notes(window, capture, operators, framework)
     flags = [flag for _, _, note_flags in notes for flag in note_flags] + [
         check.capture_flag for check in checks if check.capture_flag
     ]

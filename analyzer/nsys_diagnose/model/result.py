@@ -12,6 +12,7 @@ from typing import Literal
 
 from nsys_diagnose.model.exchange import Exchange
 from nsys_diagnose.model.host_results import HostThread, StepPath
+from nsys_diagnose.model.operators import Operator, OperatorRoofline
 
 SCHEMA_VERSION = 1
 
@@ -511,6 +512,8 @@ class DiagnosisFields:
     capture: Capture
     warnings: tuple[DataWarning, ...]
     gate: GateResult | None = None
+    operators: tuple[Operator, ...] = ()
+    operator_roofline: OperatorRoofline | None = None
     segments: tuple[Segment, ...] = ()
     generation: Generation | None = None
     critical_path: StepPath | None = None

@@ -49,6 +49,10 @@ SCHEMAS: dict[str, Schema] = {
         "label": pl.Enum,  # the name with its counters replaced by #
         "library": pl.Boolean,  # whether a library opened it, not the program
     },
+    # Calls of a framework's operators, outer ones first. `signature` is a hash, never 0, of its row in the next frame.
+    "operators": {**_TIMES, "thread": pl.Int64, "signature": pl.UInt64},
+    # The fields of a `Signature`. Each list has an item for each argument, and is null if the trace does not record it.
+    "signatures": {"signature": pl.UInt64, "name": pl.String, "shapes": pl.List, "types": pl.List, "scalars": pl.List},
     "os_calls": {**_HOST_EVENT, "kind": pl.UInt8},  # an OsKind
     "mpi_calls": {**_HOST_EVENT, "size_bytes": pl.Int64},  # null if not recorded
     # Calls to a library of GPU collectives that recorded their size.

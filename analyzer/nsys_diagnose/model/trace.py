@@ -161,6 +161,8 @@ class HostEvents:
 
     calls: pl.DataFrame
     ranges: pl.DataFrame
+    operators: pl.DataFrame
+    signatures: pl.DataFrame
     os_calls: pl.DataFrame
     mpi_calls: pl.DataFrame
     messages: pl.DataFrame

@@ -8,12 +8,14 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
 from nsys_diagnose.model.result import DiagnosisFields, Roofline
-from nsys_diagnose.report import words
+from nsys_diagnose.report import operator_words, words
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
 MAX_CHART_DATA_BYTES = 900_000
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
+SHOWN_OPERATOR_POINTS = 150  # more would hide each other
+MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
 SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
@@ -64,6 +66,36 @@ def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
     return data | {"names": {key: words.precision(key) for key in keys}}
 
 
+def _operator_roofline(diagnosis: DiagnosisFields) -> dict[str, Any] | None:
+    """In the form of the kernels' roofline."""
+    roofs, rows = (
+        diagnosis.operator_roofline,
+        [row for row in diagnosis.operators if row.flops_per_byte and row.share >= MIN_POINT_SHARE],
+    )
+    if roofs is None or not rows:
+        return None
+    points = [
+        {
+            "kernel": f"{row.name} {operator_words.shapes(row)}",
+            "time_ns": row.total_ns,
+            "precision": row.precision or "",
+            "modelled": True,
+            "flops_per_s": row.flops_per_s,
+            "flops_per_byte": {"dram": row.flops_per_byte},
+            "roof_share": row.roof_share,
+        }
+        for row in rows[:SHOWN_OPERATOR_POINTS]
+    ]
+    return {
+        "points": points,
+        "peak_flops_per_s": roofs.peak_flops_per_s,
+        "peak_bytes_per_s": {"dram": roofs.peak_bytes_per_s},
+        "names": {
+            key: words.precision(key) for key in (*roofs.peak_flops_per_s, *(row.precision or "" for row in rows))
+        },
+    }
+
+
 def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
     views = _views(detail)
     series = diagnosis.steps.series if diagnosis.steps else ()
@@ -77,17 +109,19 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
             for cause in Cause
         },
         "roofline": _roofline(diagnosis.roofline),
+        "operators": _operator_roofline(diagnosis),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
     return render_page(
         "report.html.j2",
         ("charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
-        charts=bool(views or series or diagnosis.roofline),
+        charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
         views=views,
         view_ids={excerpt.id for excerpt, _ in views},
         evidence_id=evidence_id,
         chart_data=pack_json(chart_data),
+        operator_words=operator_words,
         matrix_families=MATRIX_FAMILIES,
         shown_rows=SHOWN_ROWS,
         first_screen_devices=FIRST_SCREEN_DEVICES,

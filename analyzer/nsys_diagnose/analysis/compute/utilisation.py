@@ -6,8 +6,11 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute import roofline
 from nsys_diagnose.analysis.compute.kernels import Kernels
+from nsys_diagnose.analysis.compute.operators import Operators
 from nsys_diagnose.analysis.structure.window import Window
+from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.trace import CaptureInfo, OpKind
 
@@ -55,6 +58,18 @@ def in_use_share(window: Window, capture: CaptureInfo) -> float | None:
     if not (capture_ns := capture.duration_ns):
         return None
     return min(sum(gpu.timeline.extent.length_ns for gpu in window.gpus) / len(window.gpus) / capture_ns, 1)
+
+
+def matrix_coverage(operators: Operators, kernels: Kernels) -> float:
+    """The share of the time that may hold matrix work for which shapes give the FLOPs. An opaque graph may hold any."""
+    known_ns = sum(group.total_ns for group in operators.matrix_groups)
+    possible = (*MATRIX_FAMILIES, Family.MATRIX_VECTOR, Family.GRAPH)
+    return known_ns / max(known_ns, sum(group.total_ns for group in kernels.groups if group.family in possible), 1)
+
+
+def modelled_flop_share(window: Window, operators: Operators, peak_flops_per_s: float) -> float:
+    """Matrix FLOPs from shapes, over what the GPUs could do in the window at this peak each."""
+    return min(operators.matrix_flops(peak_flops_per_s) / (window.total_ns / units.SECOND * peak_flops_per_s), 1)
 
 
 def counted_flop_share(window: Window, kernels: Kernels) -> float | None:

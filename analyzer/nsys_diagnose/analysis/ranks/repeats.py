@@ -66,6 +66,8 @@ def _trimmed(trace: Trace) -> tuple[Trace, Span]:
     span = Span(min([span.start_ns, *leading["start_ns"].head(1)]), span.end_ns)
 
     def inside(frame: pl.DataFrame) -> pl.DataFrame:
+        if "start_ns" not in frame.columns:
+            return frame
         overlapping = frame.filter(pl.col("end_ns") > span.start_ns, pl.col("start_ns") < span.end_ns)
         return overlapping.with_columns(pl.col("start_ns", "end_ns").clip(*span))
 

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import replace
 
 from nsys_diagnose.analysis.compute.kernels import Kernels
-from nsys_diagnose.analysis.compute.peaks import datasheet
+from nsys_diagnose.analysis.compute.operators import Operators, peak_bytes_per_s, peak_flops_per_s
+from nsys_diagnose.analysis.compute.utilisation import MIN_COVERAGE, matrix_coverage, modelled_flop_share
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
@@ -20,29 +21,30 @@ from nsys_diagnose.model.trace import CaptureInfo
 TRAINING_FLOPS, RECOMPUTING_FLOPS, INFERENCE_FLOPS = 6, 8, 2  # for each parameter and token
 HEALTHY_MFU, GOOD_MBU = 0.35, 0.6
 MAX_DISAGREEMENT = 1.5  # between model FLOPs and counted ones; attention and padding explain less than this
+NEARLY_ALL = 0.97  # of the matrix kernels' time; less could move MFU by a point
+_GIVE_FLOPS = "give --flops-per-step, or --parameters and --tokens-per-step; or capture operators' shapes"
 # The work behind these stays the same when kernels get faster; the time behind the others does not.
 _WORK_RUNGS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
 _TIME_RUNGS = ("kernel_active", "sm_fill", "sm_active", "occupancy", "dram_active", "compute_sol", "memory_sol")
 
 
-def _precision(kernels: Kernels, job: Job) -> str | None:
-    """The one that the user gave, or that of most of the matrix kernels' time."""
+def _precision(kernels: Kernels, operators: Operators, job: Job) -> str | None:
+    """The one that the user gave, that of most of the modelled FLOPs, or that of most of the matrix kernels' time."""
     times_ns: Counter[str] = Counter()
     for group in kernels.groups:
         if group.family in families.MATRIX_FAMILIES and (named := families.precision(group.name)) in PRECISIONS:
             on_tensor_cores = named == "fp32" and families.uses_tensor_cores(group.name)
             times_ns["tf32" if on_tensor_cores else str(named)] += group.total_ns
-    return job.precision or max(sorted(times_ns), key=times_ns.__getitem__, default=None)
+    return job.precision or operators.main_precision or max(sorted(times_ns), key=times_ns.__getitem__, default=None)
 
 
-def _peak_flops(window: Window, kernels: Kernels, job: Job) -> tuple[float | None, str]:
+def _peak_flops(window: Window, precision: str | None, job: Job) -> tuple[float | None, str]:
     """Of all the GPUs together, and its source; or None, and what to give."""
     if job.peak_tflops:
         return job.peak_tflops * 1e12 * len(window.gpus), f"a given peak of {job.peak_tflops:g} TFLOP/s"
-    if not (precision := _precision(kernels, job)):
+    if not precision:
         return None, "give --precision, which the kernels' names do not show"
-    sheets = [datasheet(gpu.device.name) for gpu in window.gpus]
-    peaks = [sheet.flops_per_s(precision) or 0 if sheet else 0 for sheet in sheets]
+    peaks = [peak_flops_per_s(gpu.device, precision) or 0 for gpu in window.gpus]
     if not all(peaks):
         return None, f"give --peak-tflops: this GPU's dense {precision.upper()} peak is not known"
     return sum(peaks), f"the dense {precision.upper()} peak of {peaks[0] / 1e12:g} TFLOP/s"
@@ -51,25 +53,41 @@ def _peak_flops(window: Window, kernels: Kernels, job: Job) -> tuple[float | Non
 def _peak_bandwidth(window: Window, job: Job) -> float | None:
     if job.peak_gb_per_s:
         return job.peak_gb_per_s * 1e9 * len(window.gpus)
-    gpus = [gpu.device for gpu in window.gpus]
-    peaks = [
-        ((sheet := datasheet(gpu.name)) and (sheet.gb_per_s or 0) * 1e9) or gpu.memory_bytes_per_s or 0 for gpu in gpus
-    ]
+    peaks = [peak_bytes_per_s(gpu.device) or 0 for gpu in window.gpus]
     return sum(peaks) if all(peaks) else None
 
 
-def _model_rungs(window: Window, kernels: Kernels, job: Job) -> list[Rung]:
+def _modelled_mfu(
+    window: Window, kernels: Kernels, operators: Operators, peak: float, peak_text: str
+) -> tuple[float, str]:
+    covered = f"which cover {units.percent(operators.modelled_share)} of the GPU's working time"
+    if (coverage := matrix_coverage(operators, kernels)) < NEARLY_ALL:
+        covered += f" and only {units.percent(coverage)} of the matrix kernels', so the true figure is higher"
+    if any(group.upper_bound for group in operators.matrix_groups):
+        covered += "; attention is counted as if it were not causal"
+    mfu = modelled_flop_share(window, operators, peak / len(window.gpus))
+    return mfu, f"{peak_text}, with FLOPs modelled from operators' shapes, {covered}"
+
+
+def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Job) -> list[Rung]:
     leader = window.leader
     step_s = float(leader.edges_ns[-1] - leader.edges_ns[0]) / leader.step_count / units.SECOND if leader else None
     no_steps = None if step_s else "give --step-marker: no steps were found"
     per_token = INFERENCE_FLOPS if job.inference else TRAINING_FLOPS
     flops = job.flops_per_step or per_token * (job.parameters or 0) * (job.tokens_per_step or 0)
-    peak, peak_text = _peak_flops(window, kernels, job)
+    precision = _precision(kernels, operators, job)
+    peak, peak_text = _peak_flops(window, precision, job)
     mfu = flops / step_s / peak if flops and step_s and peak else None
-    missing = (no_steps or peak_text) if flops else "give --flops-per-step, or --parameters and --tokens-per-step"
+    missing = (no_steps or peak_text) if flops else _GIVE_FLOPS
+    hfu = mfu and mfu * RECOMPUTING_FLOPS / TRAINING_FLOPS
+    if not flops and matrix_coverage(operators, kernels) >= MIN_COVERAGE:
+        missing = peak_text
+        if peak:  # shapes count all that ran, a recomputed forward pass too
+            hfu, peak_text = _modelled_mfu(window, kernels, operators, peak, peak_text)
+            mfu = hfu * TRAINING_FLOPS / RECOMPUTING_FLOPS if job.recompute else hfu
     if job.inference:
         reading = "If this is decoding, which memory bounds, judge it by MBU."
-    elif not job.peak_tflops and _precision(kernels, job) == "fp32":
+    elif not job.peak_tflops and precision == "fp32":
         reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
     else:
         reading = (
@@ -77,7 +95,6 @@ def _model_rungs(window: Window, kernels: Kernels, job: Job) -> list[Rung]:
         )
     rungs = [rung("mfu", "MFU", "The model's FLOPs, of the dense peak.", mfu, peak_text, missing, reading)]
     if job.recompute:
-        hfu = mfu and mfu * RECOMPUTING_FLOPS / TRAINING_FLOPS
         rungs.append(rung("hfu", "HFU", "As MFU, with the recomputed forward pass.", hfu, peak_text, missing))
     moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
     mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
@@ -118,11 +135,17 @@ def _cost(window: Window, job: Job) -> Cost | None:
 
 
 def utilisation(
-    window: Window, capture: CaptureInfo, kernels: Kernels, replay: Replay | None, job: Job, gains: Gains
+    window: Window,
+    capture: CaptureInfo,
+    kernels: Kernels,
+    operators: Operators,
+    replay: Replay | None,
+    job: Job,
+    gains: Gains,
 ) -> tuple[Utilisation | None, tuple[DataWarning, ...]]:
     if replay is None:
         return None, ()
-    rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, job)]
+    rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, operators, job)]
     if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
         speedup, kernel_time = gains.plan[-1].speedup.expected, replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
@@ -133,4 +156,6 @@ def utilisation(
             replace(row, attainable=round(value, 4)) if row.value and row.value <= value <= 1 else row
             for row, value in zip(rungs, after, strict=True)
         ]
-    return Utilisation(rungs=tuple(rungs), cost=_cost(window, job)), _warnings({row.id: row.value for row in rungs})
+    given = job.flops_per_step or job.parameters  # the warnings are about the user's amounts
+    values = {row.id: row.value for row in rungs if given or row.id not in ("mfu", "hfu")}
+    return Utilisation(rungs=tuple(rungs), cost=_cost(window, job)), _warnings(values)

@@ -1,5 +1,7 @@
 """The NVTX ranges of an export."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
@@ -15,11 +17,19 @@ from nsys_diagnose.readers.nsys.export import (
     unpack_ids,
     usable_times,
 )
+from nsys_diagnose.readers.nsys.operators import OPERATOR_SUFFIX, read_operators
 from nsys_diagnose.readers.tables import Columns
 
 _NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT forms
 _NVTX_THREAD_NAME = 39
-_OPERATOR_SUFFIX = r", (seq|op_id|sizes) = .*"  # what PyTorch appends to the ranges that it emits for operators
+
+
+class Nvtx(NamedTuple):
+    ranges: pl.DataFrame
+    operators: pl.DataFrame
+    signatures: pl.DataFrame
+    thread_names: pl.DataFrame
+    """Those that the program gave its threads."""
 
 
 def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
@@ -34,11 +44,11 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
     interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
     names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), inline, interned])
     plain = pl.col("plain")
-    names = names.with_columns(plain=pl.col("name").str.replace(_OPERATOR_SUFFIX, ""))
+    names = names.with_columns(plain=pl.col("name").str.replace(OPERATOR_SUFFIX, ""))
     names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
     names = names.with_columns(
         label=pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain),  # a counter is what varies
-        operator=pl.col("name").str.contains(f"{_OPERATOR_SUFFIX}|^aten::|^autograd::"),
+        operator=pl.col("name").str.contains(f"{OPERATOR_SUFFIX}|^aten::|^autograd::"),
     )
     key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
     places = dict(zip(names["key"][1:], range(1, names.height), strict=True))
@@ -46,8 +56,7 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
     return place, names.with_columns(pl.col("label").cast(pl.Enum(names["label"].unique().sort())))
 
 
-def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The ranges, and the names that the program gave its threads."""
+def read_nvtx(export: Export) -> Nvtx:
     columns: Columns = {
         **TIMES,
         **THREAD,
@@ -77,8 +86,9 @@ def read_nvtx(export: Export) -> tuple[pl.DataFrame, pl.DataFrame]:
     del rows, place
     rank = names["name"].rank("dense")  # ties must not depend on how the file numbers its strings
     ranges = in_time_order(ranges.with_columns(rank=rank.gather(ranges["place"])), "thread", "rank")
+    operators, signatures = read_operators(ranges, names)
     named = names.select("name", "label", "operator")[ranges["place"]]
     ranges = ranges.select(
         *TIMES, "thread", named["name"], named["label"], library=pl.col("domain") | named["operator"]
     )
-    return ranges, threads.select("thread", name=names["name"].gather(threads["place"]))
+    return Nvtx(ranges, operators, signatures, threads.select("thread", name=names["name"].gather(threads["place"])))

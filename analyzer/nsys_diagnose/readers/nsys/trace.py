@@ -88,7 +88,7 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
     with parallel.threads(TABLES_AT_ONCE) as pool:
         nvtx, work = pool.submit(read_nvtx, export), pool.submit(_read_work, export)
         api, system = pool.submit(host.read_calls, export), pool.submit(host.read_os_calls, export)
-    (ranges, thread_names), (ops, gpus), calls = nvtx.result(), work.result(), api.result()
+    (ranges, operators, signatures, thread_names), (ops, gpus), calls = nvtx.result(), work.result(), api.result()
     gpu_by_id = {gpu.export_id: index for index, gpu in enumerate(gpus.listed) if gpu.export_id is not None}
     migrations = read_migrations(export, (ops["kind"] == OpKind.MIGRATION).any())
     gpu_events = GpuEvents(
@@ -104,6 +104,8 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
     host_events = HostEvents(
         calls=calls,
         ranges=ranges,
+        operators=operators,
+        signatures=signatures,
         os_calls=system.result(),
         mpi_calls=read_mpi_calls(export, ranges),
         messages=read_messages(export, (ops["kind"] == OpKind.COLLECTIVE).any()),
