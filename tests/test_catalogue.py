@@ -106,18 +106,18 @@ def test_a_collective_is_one_in_the_ledger_the_table_the_rules_and_the_ncu_comma
     assert diagnosis.devices[0].ledger_ns["communication"] == 5_000_000
     assert {kernel.name: kernel.family for kernel in diagnosis.kernels} == {name: "collective", "work": "other"}
     assert "small-grid" not in {entry.id for entry in diagnosis.findings}
-    assert "'regex:^(work$)'" in diagnosis.counter_coverage.profile_command
+    assert "'::regex:^work$:1|2'" in diagnosis.counter_coverage.profile_command
 
 
 def test_the_ncu_command_cannot_select_a_collective_by_a_shared_function_name(trace):
     for index, name in enumerate(("void deep_ep::intranode::dispatch<8>(int)", "void moe::dispatch(int)", "work")):
         trace.kernel(index * 10, 100 + index * 1000, 1100 + index * 1000, name)
-    assert "'regex:^(work$)'" in trace.diagnose().counter_coverage.profile_command
+    assert "'::regex:^work$:1|2'" in trace.diagnose().counter_coverage.profile_command
 
 
 @pytest.mark.parametrize("redact", [False, True])
 def test_an_all_reduce_gets_the_advice_for_gradients_even_when_redacted(trace, redact):
-    trace.kernel(0, 10, 2000, "void at::native::reduce_kernel<float>(int)")
+    trace.kernel(0, 10, 2000, "void at::native::softmax_backward<float>(int)")
     trace.kernel(20, 2000, 4000, "ncclDevKernel_AllReduce_Sum_f32_RING_LL")
     (advice,) = (entry for entry in trace.diagnose(redact=redact).findings if entry.cause == "communication")
     assert any("DistributedDataParallel" in action or "DDP" in action for action in advice.actions)

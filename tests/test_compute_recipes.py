@@ -55,6 +55,14 @@ def test_16_bits_speed_up_each_kind_of_kernel_by_its_own_factor(trace, kernel, s
     assert "bfloat16" in found.actions[0]
 
 
+def test_tf32_and_bf16_are_priced_apart(trace):
+    diagnosis = run(trace, [(SGEMM, 20_000), (pointwise("AddFunctor"), 5)])
+    tf32 = finding(diagnosis, "no-tensor-cores")
+    assert tf32.speedup.expected == pytest.approx(1 / (0.9 / 8 / 0.85 + 0.08), rel=0.03)
+    assert "TF32" in tf32.assumption
+    assert [step.finding for step in diagnosis.plan] == ["mixed-precision"]
+
+
 def test_a_gpu_without_bf16_is_told_to_use_fp16(trace):
     found = finding(run(trace, ["volta_sgemm_128x64_tn", pointwise("AddFunctor")], (7, 0)), "mixed-precision")
     assert "torch.float16" in found.actions[0]
@@ -177,3 +185,4 @@ def test_decoding_at_the_memory_roof(trace, weight_gb, roof_share):
     if roof_share:
         assert facts(diagnosis.findings[0])["Memory bandwidth utilisation (MBU)"].startswith("about 90%")
         assert diagnosis.findings[0].speedup.high <= 2.05
+        assert {rung.id: rung.value for rung in diagnosis.utilisation.rungs}["mbu"] == pytest.approx(0.9, abs=0.01)

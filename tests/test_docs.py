@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT
 from nsys_diagnose.cli import COMMANDS
 from nsys_diagnose.cli.diagnose import diagnose_command
+from nsys_diagnose.findings.kernel_rules import slower_than_profiled
 from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
 from nsys_diagnose.findings.rules.registry import RULES
 
@@ -35,7 +36,8 @@ def test_the_list_of_findings_is_the_registry():
     first_cells = re.findall(
         r"^\| (`[^|]+) \|", (ROOT / "docs" / "findings.md").read_text().split("## Warnings")[0], re.M
     )
-    assert sorted(re.findall(r"`(.+?)`", " ".join(first_cells))) == sorted(rule.id for rule in (*RULES, *KERNEL_RULES))
+    ids = [rule.id for rule in (*RULES, *KERNEL_RULES)]
+    assert sorted(re.findall(r"`(.+?)`", " ".join(first_cells))) == sorted([*ids, slower_than_profiled.ID])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

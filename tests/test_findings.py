@@ -8,6 +8,7 @@ import pytest
 from builders import facts, finding, ns
 from conftest import sample
 from nsys_diagnose import diagnose
+from nsys_diagnose.findings.kernel_rules import slower_than_profiled
 from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
 from nsys_diagnose.findings.rules.registry import RULES
 from nsys_diagnose.model.causes import Cause
@@ -32,7 +33,8 @@ def test_samples_are_current_labelled_and_diagnosed(name, verdict, tmp_path):
 def test_every_cause_has_a_rule_and_every_rule_ends_one_way():
     assert {rule.cause for rule in RULES} >= set(Cause) - {Cause.COMPUTE}
     diagnosis = diagnose(sample("data-stall"))
-    assert [check.id for check in diagnosis.checks] == [rule.id for rule in (*RULES, *KERNEL_RULES)]
+    ids = [rule.id for rule in (*RULES, *KERNEL_RULES)]
+    assert [check.id for check in diagnosis.checks] == [*ids, slower_than_profiled.ID]
     assert {check.id for check in diagnosis.checks if check.status == "found"} == {
         found.id for found in diagnosis.findings
     }

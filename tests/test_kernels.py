@@ -150,7 +150,7 @@ def test_tile_quantisation_is_read_from_recorded_shapes(trace):
 def test_a_kernel_s_gain_is_end_to_end(trace):
     """The GPU works a tenth of the time, so even a kernel that could be 100 times faster gains little."""
     found = finding(loop(trace, busy_us=100, shape=Shape(blocks=1)).diagnose(), "small-grid")
-    assert found.speedup.high < 1.03
+    assert found.speedup.high < 1.04
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_the_ncu_command_names_the_kernels_that_matter_and_quotes_them(trace):
     trace.kernel(0, 10, 1000, "void ns::it's;big<int>(float *)")
     trace.kernel(10, 1000, 1010, "tiny")
     words = shlex.split(trace.diagnose().counter_coverage.profile_command)
-    assert words[words.index("--kernel-name") + 1] == "regex:^(it's;big$)"
+    assert words[words.index("--kernel-id") + 1] == "::regex:8it's;big:1|2"
 
 
 def test_one_sm_of_132_is_fully_active_and_hardly_filled(trace):

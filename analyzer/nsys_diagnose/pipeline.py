@@ -36,6 +36,7 @@ from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
 from nsys_diagnose.findings.framework import detect_framework
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.kernel_rules.registry import run_kernel_rules
+from nsys_diagnose.findings.kernel_rules.slower_than_profiled import check_slowdowns
 from nsys_diagnose.findings.loader_advice import loader_advice
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
@@ -44,6 +45,7 @@ from nsys_diagnose.findings.sections import kernels as kernel_sections
 from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
+from nsys_diagnose.findings.sections.explanations import explain_kernels
 from nsys_diagnose.findings.sections.operators import operator_roofline, operator_table
 from nsys_diagnose.findings.sections.ranges import range_table
 from nsys_diagnose.findings.sections.ranks import rank_table
@@ -115,7 +117,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     with parallel.threads() as pool:
         replaying = pool.submit(Replay, timeline, ledgers, activity, window) if window.total_ns else None
         grouping, totalling = (
-            pool.submit(group_kernels, window, loaded.profiles, request.user_patterns.collectives),
+            pool.submit(group_kernels, window, loaded.profiles, request.user_patterns.collectives, request.job),
             pool.submit(range_totals, timeline, window),
         )
         modelling = pool.submit(group_operators, timeline, window, request.job)
@@ -141,7 +143,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         whole_runs = pool.submit(overviews, window, timeline, names, ranks)
         idle_outcomes = pool.submit(run_rules, stages, window, collectives, evidence, thread_count)
         kernel_outcomes = pool.submit(run_kernel_rules, stages, kernels)
-    outcomes = [*idle_outcomes.result(), *kernel_outcomes.result()]
+    outcomes = [*idle_outcomes.result(), *kernel_outcomes.result(), stages.call(check_slowdowns)]
     checks = tuple(outcome.check for outcome in outcomes)
     detections = [outcome.detection for outcome in outcomes if outcome.detection]
 
@@ -186,6 +188,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         what_if=asked,
         replay=replay_check(window, replay),
         kernels=kernel_sections.kernel_table(kernels, names),
+        explanations=explain_kernels(kernels, names, gains.findings),
         counter_coverage=kernel_sections.coverage(kernels, names),
         roofline=kernel_sections.roofline_of(kernels, names),
         utilisation=used,

@@ -28,6 +28,9 @@ class Profile:
     """FLOP/s at the launch's own clock."""
     moved_bytes: dict[str, float]
     """By dram, l2 and l1."""
+    dram_written_bytes: float | None
+    hit_rates: dict[str, float]
+    """By l1 and l2."""
     peak_bytes_per_s: dict[str, float]
     speed_of_light: dict[str, float]
     """The busiest sub-unit's share of its peak, by compute, memory, dram, l2 and l1."""
@@ -40,6 +43,8 @@ class Profile:
     block_limits: dict[str, int]
     """Blocks that an SM could hold, by the resource that limits them."""
     waves: float | None
+    stalls: dict[str, float]
+    """Shares of the warps' cycles, by the reason for which they issued nothing."""
     wasted_sector_share: float | None
     """Of the sectors requested from global memory."""
     conflict_share: float | None

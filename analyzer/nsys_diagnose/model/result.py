@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nsys_diagnose.model.exchange import Exchange
+from nsys_diagnose.model.explanation import KernelExplanation
 from nsys_diagnose.model.host_results import HostThread, StepPath
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
 
@@ -514,6 +515,7 @@ class DiagnosisFields:
     gate: GateResult | None = None
     operators: tuple[Operator, ...] = ()
     operator_roofline: OperatorRoofline | None = None
+    explanations: tuple[KernelExplanation, ...] = ()
     segments: tuple[Segment, ...] = ()
     generation: Generation | None = None
     critical_path: StepPath | None = None

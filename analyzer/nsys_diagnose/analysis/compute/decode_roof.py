@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nsys_diagnose.analysis.compute.peaks import peak_bytes_per_s
 from nsys_diagnose.analysis.compute.transfers import total_bytes
 from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.core.intervals import Span
@@ -23,7 +24,7 @@ class DecodeRoof(NamedTuple):
 
 
 def decode_roof(gpu: GpuWindow | None) -> DecodeRoof | None:
-    if gpu is None or gpu.tokens is None or gpu.loop is None or not gpu.device.memory_bytes_per_s:
+    if gpu is None or gpu.tokens is None or gpu.loop is None or not (peak := peak_bytes_per_s(gpu.device)):
         return None
     before = gpu.timeline.ops_in(Span(gpu.timeline.extent.start_ns, int(gpu.loop.starts_ns[0])))
     uploaded, downloaded = (total_bytes(before.filter(kind=int(kind))) for kind in HOST_COPY_KINDS)
@@ -32,6 +33,6 @@ def decode_roof(gpu: GpuWindow | None) -> DecodeRoof | None:
     if uploaded <= downloaded or not token_ns:
         return None
     bytes_per_s = (uploaded - downloaded) / token_ns * SECOND
-    share = bytes_per_s / gpu.device.memory_bytes_per_s
+    share = bytes_per_s / peak
     compute_ns = (decode & gpu.pieces(Reason.COMPUTE)).total_ns
     return DecodeRoof(uploaded - downloaded, bytes_per_s, share, compute_ns) if share <= MAX_CREDIBLE else None

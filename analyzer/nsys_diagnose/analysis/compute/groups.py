@@ -10,6 +10,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute import occupancy
 from nsys_diagnose.analysis.compute.roofline import completed
+from nsys_diagnose.analysis.compute.same_work import fits_in
 from nsys_diagnose.core import parallel
 from nsys_diagnose.model.catalogue.families import Family, family
 from nsys_diagnose.model.catalogue.kernel_names import join_key
@@ -34,6 +35,7 @@ class KernelGroup:
     """Of that, the launches that directly follow a pointwise kernel on their stream."""
     longest: tuple[int, int] | None = None
     """The GPU index and the row of its longest launch."""
+    longest_ns: int = 0
     profiles: list[Profile] = field(default_factory=list)
 
     @property
@@ -69,6 +71,10 @@ class KernelGroup:
     @property
     def capability(self) -> tuple[int, int] | None:
         return (self.gpu.capability if self.gpu else None) or (self.profiles[0].capability if self.profiles else None)
+
+    @property
+    def gpu_name(self) -> str | None:
+        return (self.gpu.name if self.gpu else None) or (self.profiles[0].gpu_name if self.profiles else None)
 
     @property
     def sm_fill(self) -> float | None:
@@ -125,12 +131,12 @@ def trace_groups(index: int, gpu: Gpu, ops: pl.DataFrame, collective_pattern: st
 
     # In slices, because grouping millions of rows at once takes more memory than the rows themselves.
     parts = parallel.in_slices(sum_up, ops.height)
-    totals = pl.concat(parts).group_by(keys).agg(sums, longest).drop("longest_ns").sort(keys)
+    totals = pl.concat(parts).group_by(keys).agg(sums, longest).sort(keys)
     return [
         KernelGroup(
-            name, family(name, collective_pattern), gpu, (grid, block), count, total_ns, chained_ns, (index, row)
+            name, family(name, collective_pattern), gpu, (grid, block), count, total_ns, chained_ns, (index, row), most
         )
-        for name, grid, block, count, total_ns, chained_ns, row in totals.iter_rows()
+        for name, grid, block, count, total_ns, chained_ns, row, most in totals.iter_rows()
     ]
 
 
@@ -143,6 +149,7 @@ def merged(groups: list[KernelGroup]) -> list[KernelGroup]:
             first.count += group.count
             first.total_ns += group.total_ns
             first.chained_ns += group.chained_ns
+            first.longest_ns = max(first.longest_ns, group.longest_ns)
     return list(by_model.values())
 
 
@@ -153,7 +160,7 @@ def _model(name: str) -> str:
 class Mismatch(NamedTuple):
     """Why a profile was not joined to the trace, and the two values that differ."""
 
-    kind: Literal["gpu", "capability", "grid", "block", "ambiguous_name", "ambiguous_grid", "absent"]
+    kind: Literal["gpu", "capability", "grid", "block", "work", "ambiguous_name", "ambiguous_grid", "absent"]
     profiled: object = None
     traced: object = None
 
@@ -197,8 +204,11 @@ def join(
         elif len({group.grid for group in matching}) > 1:
             reasons[profile.name] = Mismatch("ambiguous_grid")
         elif matching:
-            matching[0].profiles.append(completed(profile, matching[0].gpu))
-            continue
+            group, whole = matching[0], completed(profile, matching[0].gpu)
+            if not group.gpu or fits_in(whole, group.gpu, group.longest_ns):
+                group.profiles.append(whole)
+                continue
+            reasons[profile.name] = Mismatch("work", profile.duration_ns, group.longest_ns)
         else:
             reasons[profile.name] = (_mismatch(profile, candidates[0]) if candidates else None) or Mismatch("absent")
         key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)

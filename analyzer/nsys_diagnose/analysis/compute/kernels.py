@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from nsys_diagnose.analysis.compute.groups import KernelGroup, Mismatch, join, merged, trace_groups
+from nsys_diagnose.analysis.compute.roofline import with_given_peaks
+from nsys_diagnose.analysis.compute.slowdowns import Slowdown, find_slowdowns
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.model.catalogue.families import Family
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.profile import Profile
 
 
@@ -23,6 +26,16 @@ class Kernels:
     """What findings are shares of: the window or, with no trace, the profiled time."""
     mostly_opaque_graphs: bool
     """Whether most of the compute is inside graphs that were traced whole."""
+    peaks_given: bool = False
+    """Whether the user's peaks stand in for those at the profile's clock."""
+    slowdowns: tuple[Slowdown, ...] = ()
+
+    def slowdown(self, group: KernelGroup) -> Slowdown | None:
+        return next((own for own in self.slowdowns if own.group is group), None)
+
+    def own_share(self, group: KernelGroup) -> float:
+        """Of a group's time, the part that its code accounts for. Tuning cannot touch the rest."""
+        return 1 - slowdown.excess_ns / group.total_ns if (slowdown := self.slowdown(group)) else 1
 
     def weight_ns(self, group: KernelGroup) -> float:
         """How much a group matters: its time in the trace or, with no trace, under Nsight Compute."""
@@ -35,10 +48,20 @@ def _gpu_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelGr
     return trace_groups(gpu.index, gpu.device, ops.with_row_index("row"), collective_pattern)
 
 
-def group_kernels(window: Window, profiles: list[Profile], collective_pattern: str | None) -> Kernels:
+def _give_peaks(groups: list[KernelGroup], job: Job) -> None:
+    profiled = [group for group in groups if group.profiles]
+    longest = max(profiled, key=lambda group: (group.total_ns, group.profiled_ns), default=None)
+    if longest and (main := longest.profile):
+        for group in profiled:
+            group.profiles = [with_given_peaks(profile, job, main) for profile in group.profiles]
+
+
+def group_kernels(window: Window, profiles: list[Profile], collective_pattern: str | None, job: Job) -> Kernels:
     traced = merged([group for gpu in window.gpus for group in _gpu_groups(gpu, collective_pattern)])
     profiled_only, unjoined = join(traced, profiles, collective_pattern)
     every = traced + profiled_only
+    if job.peak_tflops or job.peak_gb_per_s:
+        _give_peaks(every, job)
     return Kernels(
         groups=every,
         unjoined=unjoined,
@@ -46,4 +69,6 @@ def group_kernels(window: Window, profiles: list[Profile], collective_pattern: s
         judged_ns=window.total_ns if window.gpus else round(sum(group.profiled_ns for group in every)),
         mostly_opaque_graphs=2 * sum(group.total_ns for group in every if group.family == Family.GRAPH)
         > window.time_ns(Cause.COMPUTE),
+        slowdowns=find_slowdowns(window, traced),
+        peaks_given=bool(job.peak_tflops),
     )

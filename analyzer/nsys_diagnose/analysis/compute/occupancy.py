@@ -7,7 +7,7 @@ from nsys_diagnose.model.trace import Gpu
 WARP_THREADS = 32
 REGISTER_UNIT = 256  # a warp's registers are allocated in units of this many
 SCHEDULERS = 4  # each owns a quarter of the SM's registers
-SHARED_UNIT_BYTES = 128
+SHARED_UNIT_BYTES, OLD_SHARED_UNIT_BYTES = 128, 256  # from compute capability 8.0 on, and before it
 RESERVED_SHARED_BYTES = 1024  # for each block, by the driver, from compute capability 8.0 on
 
 
@@ -28,8 +28,11 @@ def block_limits(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> d
         fitting_warps = gpu.registers // SCHEDULERS // _round_up(registers * WARP_THREADS, REGISTER_UNIT) * SCHEDULERS
         limits["registers"] = fitting_warps // warps(threads)
     if shared_bytes:
-        reserved_bytes = RESERVED_SHARED_BYTES if (gpu.major or 0) >= 8 else 0
-        limits["shared memory"] = gpu.shared_bytes // _round_up(shared_bytes + reserved_bytes, SHARED_UNIT_BYTES)
+        recent = (gpu.major or 0) >= 8
+        reserved_bytes, unit_bytes = (
+            (RESERVED_SHARED_BYTES, SHARED_UNIT_BYTES) if recent else (0, OLD_SHARED_UNIT_BYTES)
+        )
+        limits["shared memory"] = gpu.shared_bytes // _round_up(shared_bytes + reserved_bytes, unit_bytes)
     return {resource: max(limit, 1) for resource, limit in limits.items()}  # it ran, so one block fits
 
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute.operator_calls import LOOK_AHEAD, calls_by_thread, like_calls, timed_work
 from nsys_diagnose.analysis.compute.operator_work import Call, Work, work_of
-from nsys_diagnose.analysis.compute.peaks import datasheet
+from nsys_diagnose.analysis.compute.peaks import gpu_peaks, peak_bytes_per_s
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
@@ -111,13 +111,8 @@ class Operators:
 
 
 def peak_flops_per_s(gpu: Gpu, precision: str | None) -> float | None:
-    sheet = datasheet(gpu.name)
+    sheet = gpu_peaks(gpu)
     return sheet.flops_per_s(precision) if sheet and precision and precision in PRECISIONS else None
-
-
-def peak_bytes_per_s(gpu: Gpu) -> float | None:
-    sheet = datasheet(gpu.name)
-    return sheet.gb_per_s * 1e9 if sheet and sheet.gb_per_s else gpu.memory_bytes_per_s
 
 
 def _precision(call: Call, family: OperatorFamily) -> str | None:
@@ -207,7 +202,7 @@ def _with_peaks(found: Operators, job: Job) -> Operators:
     peaks = {
         (gpu, precision): (
             job.peak_tflops * 1e12 if job.peak_tflops and precision == given else peak_flops_per_s(gpu, precision),
-            job.peak_gb_per_s * 1e9 if job.peak_gb_per_s else peak_bytes_per_s(gpu),
+            peak_bytes_per_s(gpu, job),
         )
         for gpu, precision in {(group.gpu, group.precision) for group in found.groups}
     }

@@ -1,11 +1,13 @@
 """Place a profiled launch under its roofs, and say what bounds it."""
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.catalogue import families
+from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.trace import Gpu
 
@@ -15,6 +17,8 @@ LATENCY_BELOW = 0.6  # NVIDIA's rule: with every unit under this, none of them i
 MEMORY_TIE = 0.1  # a memory unit this close to the SM's figure is what keeps the SM's load/store pipe busy
 PRACTICAL_TOP = 0.9  # of a peak; well-tuned kernels get no further
 MIN_TENSOR_ACTIVE = 0.05  # kernels with no matrix work read up to 4% on the tensor pipe
+_FP32_ACCUMULATION = r"s(884|1688|16816)|f16f16_f16f32|flash_(fwd|bwd)|fmha"  # in the names of FP16 kernels
+_ROOF_KEYS = {"tf32": "tensor_tf32", "fp16": "tensor_fp16", "bf16": "tensor_bf16", "fp8": "tensor_fp8"}
 
 
 class Bound(NamedTuple):
@@ -43,7 +47,8 @@ def on_tensor_cores(profile: Profile) -> bool | None:
 def completed(profile: Profile, gpu: Gpu | None) -> Profile:
     """With peaks from the architecture where the report lacks them, and tensor FLOPs estimated if not counted."""
     capability = profile.capability or (gpu.capability if gpu else None)
-    rates, sm_count = flops_per_clock(capability), profile.sm_count or (gpu.sm_count if gpu else None)
+    gpu_name = profile.gpu_name or (gpu.name if gpu else None)
+    rates, sm_count = flops_per_clock(capability, gpu_name), profile.sm_count or (gpu.sm_count if gpu else None)
     if not sm_count and rates and profile.clock_hz and "fp32" in profile.peak_flops:
         sm_count = round(profile.peak_flops["fp32"] / profile.clock_hz / rates["fp32"])
     peak_rates = (
@@ -52,13 +57,19 @@ def completed(profile: Profile, gpu: Gpu | None) -> Profile:
     profile = replace(profile, capability=capability, sm_count=sm_count, peak_bytes_per_s=peak_rates)
     if not (rates and sm_count and profile.clock_hz):
         return profile
-    peaks = {key: rate * sm_count * profile.clock_hz for key, rate in rates.items()}
+    # A GeForce's pipe reads half busy at its FP32-accumulating limit, so activity is a share of the full rate.
+    pipe_rates = flops_per_clock(capability) if "GeForce" in (gpu_name or "") else rates
+    if "tensor_fp16" in rates and not re.search(_FP32_ACCUMULATION, profile.name):
+        rates["tensor_fp16"] = pipe_rates["tensor_fp16"]
+    cycles_per_s = sm_count * profile.clock_hz
+    peaks = {key: rate * cycles_per_s for key, rate in rates.items()}
     profile = replace(profile, peak_flops=peaks | profile.peak_flops)
     active = profile.tensor_active
     if profile.tensor_counted or not profile.duration_ns or not active or not on_tensor_cores(profile):
         return profile
-    key = _tensor_type(profile, rates)
-    estimate = active * peaks[key] * profile.duration_ns / SECOND
+    if (key := _tensor_type(profile, rates)) not in rates:
+        return profile
+    estimate = active * pipe_rates[key] * cycles_per_s * profile.duration_ns / SECOND
     return replace(profile, flops=profile.flops | {key: estimate}, flops_estimated=(key,))
 
 
@@ -67,6 +78,14 @@ def main_precision(profile: Profile) -> str | None:
     done = {key: count for key, count in profile.flops.items() if count}
     known = all(key in profile.peak_flops for key in done)
     return max(sorted(done), key=lambda key: done[key] / (profile.peak_flops[key] if known else 1), default=None)
+
+
+def with_given_peaks(profile: Profile, job: Job, main: Profile) -> Profile:
+    """With the user's peaks as its roofs. That of FLOPs is for `--precision`, or else for the `main` kernel's."""
+    key = _ROOF_KEYS.get(job.precision, job.precision) if job.precision else main_precision(main)
+    flops = {key: job.peak_tflops * 1e12} if key and job.peak_tflops else {}
+    rates = {"dram": job.peak_gb_per_s * 1e9} if job.peak_gb_per_s else {}
+    return replace(profile, peak_flops=profile.peak_flops | flops, peak_bytes_per_s=profile.peak_bytes_per_s | rates)
 
 
 def _rate_share(amount: float | None, peak: float | None, duration_ns: float | None) -> float | None:
@@ -99,7 +118,7 @@ def bound(profile: Profile) -> Bound | None:
             Bound(level, memory or 0),
             key=lambda candidate: candidate.share,
         )
-        return alone if alone.share >= LATENCY_BELOW else None
+        return alone._replace(share=min(alone.share, 1)) if alone.share >= LATENCY_BELOW else None
     if max(compute, memory) < LATENCY_BELOW:
         return Bound(LATENCY, max(compute, memory))
     if memory < compute - MEMORY_TIE or (arithmetic_share(profile) or 0) >= memory:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from nsys_diagnose.analysis.compute.links import LARGE_COPY_BYTES, SLOWEST_LINK, host_link
+from nsys_diagnose.analysis.compute.links import LARGE_COPY_BYTES, SLOWEST_LINK, host_link, is_integrated
 from nsys_diagnose.analysis.timeline.build import GpuTimeline
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.trace import HOST_COPY_KINDS
@@ -30,5 +30,7 @@ def best_copy_rate(gpu: GpuTimeline) -> float:
 def pinned_rate(gpu: GpuTimeline) -> tuple[float, bool]:
     """Bytes a second that pinned copies would reach, and whether the trace itself shows that rate."""
     seen, usual = best_copy_rate(gpu), (host_link(gpu.device.name) or SLOWEST_LINK).bytes_per_s
+    if seen and is_integrated(gpu.device):
+        return seen, True  # there is no link whose rate they could rise to
     pinned = gpu.ops.filter(pl.col("kind").is_in(HOST_COPY_KINDS), ~pl.col("pageable"))
     return (seen, True) if seen >= usual * AT_LINK_RATE or large_copy_rate(pinned) else (usual, False)

@@ -7,6 +7,7 @@ import polars as pl
 from nsys_diagnose.analysis.compute import roofline
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.operators import Operators
+from nsys_diagnose.analysis.compute.same_work import clock_ratio, fits_in
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
@@ -79,13 +80,9 @@ def counted_flop_share(window: Window, kernels: Kernels) -> float | None:
         profile = group.profile
         share = roofline.arithmetic_share(profile) if profile else None
         if profile and share and profile.duration_ns and profile.clock_hz and group.total_ns and group.gpu:
-            # The same FLOPs, in the trace's time rather than ncu's, against the peak at full clock.
-            share *= (
-                profile.duration_ns
-                * group.count
-                / group.total_ns
-                * profile.clock_hz
-                / (group.gpu.clock_hz or profile.clock_hz)
-            )
+            # The same FLOPs, in the trace's time rather than ncu's, against the peak at full clock. Where most
+            # launches are too short for them, they are smaller problems, and only ncu's own ratio is known.
+            mean_ns, faster = group.total_ns / group.count, clock_ratio(profile, group.gpu) or 1
+            share *= (profile.duration_ns / mean_ns / faster) if fits_in(profile, group.gpu, mean_ns) else 1
         shares.append((group.total_ns, share))
     return over_wall_time(window, shares)

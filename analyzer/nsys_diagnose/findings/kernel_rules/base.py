@@ -21,6 +21,11 @@ class Headroom:
     won: Outcomes = TUNING
     """How much of `share` the change wins."""
 
+    advice: Advice | None = None
+    """In place of the rule's, where it depends on the kernel or the GPU."""
+    assumption: str | None = None
+    """Likewise."""
+
     @staticmethod
     def leaving(left: Outcomes, note: str, **numbers: float) -> "Headroom":
         """From the share of the launches' time that the change leaves."""
@@ -39,8 +44,7 @@ class KernelRule:
     seen: str
     """Completes "3 kernels ..." """
     why: str
-    advice: Advice | Callable[..., Advice]
-    """Or a function of stage results, where it depends on the GPU."""
+    advice: Advice
     confirm: str
     judge: Callable[..., Headroom | None]
     """Takes a `KernelGroup`, then any stage results. None if nothing that is known about the launches can tell."""

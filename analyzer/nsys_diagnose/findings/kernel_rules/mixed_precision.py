@@ -1,7 +1,8 @@
 """A model that computes in 32 bits, on a GPU with 16-bit tensor cores."""
 
+from dataclasses import replace
+
 from nsys_diagnose.analysis.compute.groups import KernelGroup
-from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.compute.precision import POINTWISE_LEFT, POINTWISE_LEFT_IN_CONVNET, at_this_size, half_left
 from nsys_diagnose.analysis.compute.traits import ProgramTraits, is_single
@@ -14,13 +15,27 @@ from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES, Family
 
 _MEMORY_BOUND = (Family.POINTWISE, Family.REDUCTION, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.MATRIX_VECTOR)
 _CHECK = "Check that the loss curve, or the accuracy, holds."
+_BF16: Advice = {
+    "PyTorch": ('Run the forward pass and the loss under `torch.autocast("cuda", torch.bfloat16)`.', _CHECK),
+    "TensorFlow": ("Set the `mixed_bfloat16` policy.", _CHECK),
+    PLAIN_CUDA: ("Compute in `bfloat16`, and keep the parameters and the optimizer in 32 bits.", _CHECK),
+}
+_FP16: Advice = {
+    "PyTorch": (
+        'Run the forward pass and the loss under `torch.autocast("cuda", torch.float16)`; to train, scale the '
+        "loss with `torch.amp.GradScaler`. This GPU has no BF16.",
+        _CHECK,
+    ),
+    "TensorFlow": ("Set the `mixed_float16` policy. This GPU has no BF16.", _CHECK),
+    PLAIN_CUDA: ("Compute in `float16`, with loss scaling if you train. This GPU has no BF16.", _CHECK),
+}
 
 
 def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> Headroom | None:
     """The few 32-bit kernels of a model that is in mixed precision already are there on purpose."""
     if not framework.is_python or not program.computes_in_single or not is_single(group):
         return NO_HEADROOM
-    if not (rates := flops_per_clock(group.capability)):
+    if not (rates := flops_per_clock(group.capability, group.gpu_name)):
         return None
     if "tensor_fp16" not in rates:
         return NO_HEADROOM
@@ -33,25 +48,8 @@ def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> 
     left = at_this_size(left, group)
     now = (families.precision(group.name) or "fp32").upper()
     note = f"{group.family} in {now}, about {units.factor(1 / left.expected)} as fast in 16 bits"
-    return Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
-
-
-def _advice(kernels: Kernels) -> Advice:
-    if all("tensor_bf16" in flops_per_clock(group.capability) for group in kernels.groups if group.capability):
-        return {
-            "PyTorch": ('Run the forward pass and the loss under `torch.autocast("cuda", torch.bfloat16)`.', _CHECK),
-            "TensorFlow": ("Set the `mixed_bfloat16` policy.", _CHECK),
-            PLAIN_CUDA: ("Compute in `bfloat16`, and keep the parameters and the optimizer in 32 bits.", _CHECK),
-        }
-    return {
-        "PyTorch": (
-            'Run the forward pass and the loss under `torch.autocast("cuda", torch.float16)`; to train, scale the '
-            "loss with `torch.amp.GradScaler`. This GPU has no BF16.",
-            _CHECK,
-        ),
-        "TensorFlow": ("Set the `mixed_float16` policy. This GPU has no BF16.", _CHECK),
-        PLAIN_CUDA: ("Compute in `float16`, with loss scaling if you train. This GPU has no BF16.", _CHECK),
-    }
+    headroom = Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
+    return replace(headroom, advice=_BF16 if "tensor_bf16" in rates else _FP16)
 
 
 RULE = KernelRule(
@@ -63,7 +61,7 @@ RULE = KernelRule(
         "Their names show 32-bit inputs. In 16 bits, matrix work and attention have a higher peak, and the rest "
         "moves fewer bytes."
     ),
-    advice=_advice,
+    advice=_BF16,
     confirm="In a new trace, the matrix and attention kernels should have `bf16` or `f16` in their names.",
     judge=_judge,
     assumption="matrix work and attention run on 16-bit tensor cores, as fast as libraries usually do",

@@ -1,30 +1,83 @@
 """Matrix work on the ordinary cores of a GPU that has tensor cores."""
 
+from dataclasses import replace
+
 from nsys_diagnose.analysis.compute import roofline
 from nsys_diagnose.analysis.compute.groups import KernelGroup
-from nsys_diagnose.analysis.compute.peaks import flops_per_clock
+from nsys_diagnose.analysis.compute.peaks import flops_per_clock, has_tensor_cores
+from nsys_diagnose.analysis.compute.precision import at_this_size, product_left
+from nsys_diagnose.analysis.compute.traits import ProgramTraits
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.framework import PLAIN_CUDA
+from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
 from nsys_diagnose.model.catalogue import families
+from nsys_diagnose.model.catalogue.families import Family
+from nsys_diagnose.model.fixes import Outcomes
+
+_FP64 = {PLAIN_CUDA: ("Do the FP64 products with cuBLAS or CUTLASS, which use the FP64 tensor cores.",)}
+_ALREADY_16_BITS = {
+    PLAIN_CUDA: (
+        "For 16-bit work, call cuBLAS, cuDNN or CUTLASS, with dimensions and channel counts that are multiples of 8.",
+    )
+}
+_TF32_PRODUCTS = {
+    "PyTorch": ('Allow TF32 in products: `torch.set_float32_matmul_precision("high")`.',),
+    "JAX": ("Do not set `jax_default_matmul_precision` to `highest`, which forbids TF32.",),
+    "TensorFlow": ("Call `tf.config.experimental.enable_tensor_float_32_execution(True)`.",),
+    PLAIN_CUDA: ("Call cuBLAS with `CUBLAS_TF32_TENSOR_OP_MATH`, if accuracy allows.",),
+}
+_TF32_CONVOLUTIONS = _TF32_PRODUCTS | {
+    "PyTorch": (
+        "Convolutions have a TF32 switch of their own: keep `torch.backends.cudnn.allow_tf32 = True`, and make channel "
+        "counts multiples of 4.",
+    ),
+    PLAIN_CUDA: ("Do not give cuDNN `CUDNN_FMA_MATH`, which forbids TF32.",),
+}
+_16_BITS = {PLAIN_CUDA: ("Give this matrix work FP16 inputs, through cuBLAS, cuDNN or CUTLASS, if accuracy allows.",)}
 
 
-def _judge(group: KernelGroup) -> Headroom | None:
-    if group.family not in families.MATRIX_FAMILIES:
+def _from_fp32(group: KernelGroup, rates: dict[str, int], has_own_recipe: bool) -> Headroom:
+    """TF32 where it is faster. Otherwise 16 bits, unless the finding on mixed precision says so already."""
+    if rates.get("tensor_tf32", 0) > rates["fp32"]:  # before Ampere there is none, and on a GeForce it is no faster
+        key, byte_ratio, name = "tensor_tf32", 1.0, "TF32"
+        advice = _TF32_CONVOLUTIONS if group.family == Family.CONVOLUTION else _TF32_PRODUCTS
+    elif has_own_recipe:
         return NO_HEADROOM
-    profile, rates = group.profile, flops_per_clock(group.capability)
+    else:
+        key, byte_ratio, name, advice = "tensor_fp16", 0.5, "16 bits", _16_BITS
+    least = byte_ratio * _dram_share(group)
+    left = Outcomes(*(max(share, least) for share in at_this_size(product_left(rates, key, byte_ratio), group)))
+    speed = rates[key] / rates["fp32"]
+    headroom = Headroom.leaving(left, f"tensor cores have {units.factor(speed)} the peak in {name}", peak_ratio=speed)
+    return replace(headroom, advice=advice, assumption=f"only these kernels change, to {name} on the tensor cores")
+
+
+def _dram_share(group: KernelGroup) -> float:
+    """Of its time, what its memory traffic needs."""
+    dram = (roofline.level_share(group.profile, "dram") if group.profile else None) or 0
+    return min(dram / roofline.PRACTICAL_TOP, 1)
+
+
+def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> Headroom | None:
+    if group.family not in families.MATRIX_FAMILIES or has_tensor_cores(group.capability, group.gpu_name) is False:
+        return NO_HEADROOM
+    profile, rates = group.profile, flops_per_clock(group.capability, group.gpu_name)
     uses = roofline.on_tensor_cores(profile) if profile else families.uses_tensor_cores(group.name)
     if uses:
         return NO_HEADROOM
     if uses is None or not rates:
         return None
-    double = families.precision(group.name) == "fp64"
-    speed = rates.get("tensor_fp64", 0) / rates["fp64"] if double else rates["tensor_fp16"] / rates["fp32"]
+    precision = families.precision(group.name)
+    if precision == "fp64":
+        speed, advice = rates.get("tensor_fp64", 0) / rates["fp64"], _FP64
+    elif precision in ("fp16", "bf16"):
+        speed, advice = rates.get(f"tensor_{precision}", 0) / rates["fp16"], _ALREADY_16_BITS
+    else:
+        return _from_fp32(group, rates, framework.is_python and program.computes_in_single)
     if speed <= 1:
         return NO_HEADROOM
-    dram = (roofline.level_share(profile, "dram") if profile else None) or 0
-    note = f"tensor cores have {units.factor(speed)} the peak" + ("" if double else " at 16 bits")
-    return Headroom(1 - max(1 / speed, min(dram / roofline.PRACTICAL_TOP, 1)), note, {"peak_ratio": speed})
+    note = f"tensor cores have {units.factor(speed)} the peak"
+    return Headroom(1 - max(1 / speed, _dram_share(group)), note, {"peak_ratio": speed}, advice=advice)
 
 
 RULE = KernelRule(
@@ -33,17 +86,7 @@ RULE = KernelRule(
     title="Move matrix work to the tensor cores",
     seen="doing matrix work without tensor cores",
     why="The tensor pipe is idle in these kernels or, where there are no counters, their names say so.",
-    advice={
-        "PyTorch": (
-            'Run under `torch.autocast("cuda", torch.bfloat16)` (`float16` before Ampere), or allow TF32 with '
-            '`torch.set_float32_matmul_precision("high")`. Check that accuracy holds.',
-        ),
-        "JAX": ("Compute in `bfloat16`, and do not set `jax_default_matmul_precision` to `highest`.",),
-        "TensorFlow": ("Set the `mixed_bfloat16` or `mixed_float16` policy.",),
-        PLAIN_CUDA: (
-            "Call cuBLAS or CUTLASS with 16-bit inputs, or with `CUBLAS_TF32_TENSOR_OP_MATH`, if accuracy allows.",
-        ),
-    },
+    advice=_16_BITS,
     confirm="In a new trace these kernels should give way to ones named for tensor cores (`s16816`, `xmma`, `nvjet`).",
     judge=_judge,
 )

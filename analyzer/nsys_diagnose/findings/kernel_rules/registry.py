@@ -19,6 +19,7 @@ from nsys_diagnose.findings.kernel_rules import (
     mixed_precision,
     no_tensor_cores,
     partial_warps,
+    poor_cache_reuse,
     quantisation,
     register_spills,
     slow_fp64,
@@ -44,6 +45,7 @@ KERNEL_RULES = (
     quantisation.RULE,
     low_occupancy.RULE,
     slow_fp64.RULE,
+    poor_cache_reuse.RULE,
     uncoalesced_access.RULE,
     bank_conflicts.RULE,
     register_spills.RULE,
@@ -72,13 +74,12 @@ def _losses(
             mean_ns = kernels.weight_ns(group) / (group.count or sum(profile.launches for profile in group.profiles))
             floor_ns = 0 if rule.launches_go else SHORTEST_KERNEL_NS
             if (share := min(loss.share, 1 - floor_ns / mean_ns)) > 0:
-                losses.append((group, replace(loss, share=share)))
+                losses.append((group, replace(loss, share=share * kernels.own_share(group))))
     return sorted(losses, key=lambda item: -item[1].share * kernels.weight_ns(item[0])), unjudged_ns
 
 
 def _detection(
     rule: KernelRule,
-    stages: Stages,
     losses: list[tuple[KernelGroup, Headroom]],
     window: Window,
     kernels: Kernels,
@@ -109,16 +110,17 @@ def _detection(
     savings = tuple(
         KernelSaving(group.name, *group.packed, loss.won.times(loss.share), rule.launches_go) for group, loss in losses
     )
+    advice = [shapes[0][1].advice or rule.advice for shapes in worst]
     draft = Draft(
         title=rule.title,
         seen=f"{in_words(share_of(affected_ns))} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
         why=rule.why,
         confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
         facts=tuple(map(kernel_fact, worst)),
-        actions=framework.actions(stages.call(rule.advice) if callable(rule.advice) else rule.advice),
+        actions=tuple(dict.fromkeys(action for by_framework in advice for action in framework.actions(by_framework))),
         confirm=rule.confirm,
         fixes=(Fix(FixKind.KERNELS, savings=savings),),
-        assumption=rule.assumption if kernels.traced else "all the headroom is won",
+        assumption=(losses[0][1].assumption or rule.assumption) if kernels.traced else "all the headroom is won",
     )
     launches = filter(None, (evidence.longest_launch(shapes[0][0]) for shapes in worst))
     instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
@@ -131,7 +133,7 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
         return Check(id=rule.id, name=rule.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
 
     losses, unjudged_ns = _losses(rule, stages, kernels, judged)
-    detection = stages.bind(_detection)(rule, stages, losses) if losses else None
+    detection = stages.bind(_detection)(rule, losses) if losses else None
     share = detection.cost_ns / kernels.judged_ns if detection else 0
     cost = f"At most {units.percent(share)} of the time." if share else "None seen."
     if share >= MIN_FINDING_SHARE:

@@ -12,7 +12,7 @@ MIN_PIPE_SHARE = 0.3  # a less busy FP64 pipe hides behind other work
 
 
 def _judge(group: KernelGroup) -> Headroom | None:
-    profile, rates = group.profile, flops_per_clock(group.capability)
+    profile, rates = group.profile, flops_per_clock(group.capability, group.gpu_name)
     if rates and rates["fp32"] < SLOW_RATIO * rates["fp64"]:
         return NO_HEADROOM
     if not rates or not profile or (profile.fp64_active is None and "fp64" not in profile.flops):

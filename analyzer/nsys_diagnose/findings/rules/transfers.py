@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from nsys_diagnose.analysis.compute.links import is_integrated
 from nsys_diagnose.analysis.compute.transfers import DURATION_NS, large_copy_rate, total_bytes
 from nsys_diagnose.analysis.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.analysis.replay.predict import Replay
@@ -81,6 +82,11 @@ _SHRINK = (
     "Move fewer bytes: send 8- or 16-bit values and convert them on the GPU.",
     "Keep data that is used again (weights, caches, intermediate results) on the GPU.",
 )
+_SHARE_MEMORY = (
+    "This GPU shares the host's memory, so it needs no copy. Allocate the buffers with `cudaHostAlloc` and "
+    "`cudaHostAllocMapped`, or with `cudaMallocManaged`, and hand the same pointer to the CPU and to the kernels.",
+    "Before Orin, the GPU does not cache mapped memory: use managed memory for data that kernels read many times.",
+)
 _PIN_ONCE = "Pinning takes time of its own, so it pays only for buffers that are used again."
 _BATCH = ("Pack the small copies into one pinned buffer and copy that once, or keep the values on the GPU.",)
 
@@ -133,7 +139,7 @@ def _joint_remedy(window: Window, replay: Replay, framework: Framework) -> _Reme
     """In a loop that copies both ways, one change serves both."""
     if window.leader is None or min(window.share(UP.cause), window.share(DOWN.cause)) < MIN_FINDING_SHARE:
         return None
-    if _tiny(window, UP) or _tiny(window, DOWN):
+    if _tiny(window, UP) or _tiny(window, DOWN) or is_integrated(window.gpus[0].device):
         return None
     remedy = _pin_and_overlap(window, framework, (UP, DOWN))
     return remedy if _saves_enough(window, replay, remedy, (UP, DOWN)) else None
@@ -152,6 +158,9 @@ def _remedy(
 ) -> _Remedy:
     """The cheapest change that takes away a good part of the cost."""
     nouns = f"{direction.noun}s"
+    if is_integrated(window.gpus[0].device):
+        fixes = (Fix(direction.shrink),)
+        return _Remedy(f"Share buffers in place of the {nouns}", _SHARE_MEMORY, fixes, f"the {nouns} are gone")
     merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
     if merged >= MIN_MERGED and _tiny(window, direction):
         fixes = (Fix(direction.shrink, factor=merged),)

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import polars as pl
 
+from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.transfers import large_copy_rate, pinned_rate, total_bytes
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.page_faults import ON_DEMAND
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import amount, fact, time_fact
+from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
+from nsys_diagnose.findings.slowdowns import slowdown_facts
 from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import CaptureInfo, MigrationReason, OpKind
@@ -39,7 +42,7 @@ def _prefetched(window: Window) -> tuple[int, float]:
     return stalled_ns, link_ns
 
 
-def _draft(window: Window, capture: CaptureInfo) -> Draft:
+def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: ProgramNames) -> Draft:
     migrations, inside_ns = window.ops(OpKind.MIGRATION), window.faulting_ns()
     moved = f"{units.size(total_bytes(migrations))} in {units.count(migrations.height, 'migration')}"
     cost_ns = window.time_ns(Cause.UNIFIED_MEMORY) + inside_ns
@@ -55,6 +58,7 @@ def _draft(window: Window, capture: CaptureInfo) -> Draft:
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
             fact("Evicted", units.size(evicted_bytes) if evicted_bytes else None, size_bytes=evicted_bytes),
             time_fact("Faults inside kernels", window, inside_ns, ", which the ledger counts as compute"),
+            *slowdown_facts(kernels, names, by_faults=True),
         ),
         actions=(
             "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."

@@ -1,26 +1,22 @@
 """The table of kernels, the roofline, and the Nsight Compute command that would fill their gaps."""
 
-import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from nsys_diagnose.analysis.compute import roofline
-from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.compute.groups import KernelGroup, Mismatch
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.occupancy import limiters
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.ncu_command import ncu_command
+from nsys_diagnose.findings.slowdowns import both_times
 from nsys_diagnose.model.catalogue import families
-from nsys_diagnose.model.catalogue.kernel_names import function_name
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
 
 MAX_POINTS = 150  # on the roofline; more would hide each other
-WORTH_PROFILING_SHARE = 0.8  # of the kernel time; ncu is slow, so only the kernels that make this up are named
-MAX_PROFILED_NAMES = 10  # with the next, keeps the command short enough to read and paste
-MAX_FUNCTION_CHARS = 200
 LISTED_MISMATCHES = 3  # a warning stays one sentence
 EXPORT_COMMAND = (
     "LC_ALL=C ncu --import prof.ncu-rep --csv --page raw --print-units base --rename-kernels off > prof.csv"
@@ -32,6 +28,7 @@ _MISMATCHES = {
     "capability": "profiled on compute capability {profiled} but traced on {traced}",
     "grid": "profiled with grid {profiled} but traced with {traced}",
     "block": "profiled with block {profiled} but traced with {traced}",
+    "work": "it took {profiled} there but at most {traced} here, so it is of a larger problem",
     "ambiguous_name": "its shortened name fits several kernels; export with --rename-kernels off",
     "ambiguous_grid": "the report gives no grid, and the trace has several; add --section LaunchStats",
     "absent": "not in the trace",
@@ -119,7 +116,7 @@ def _point(names: ProgramNames, group: KernelGroup, profile: Profile) -> Rooflin
         estimated=key in profile.flops_estimated,
         flops_per_s=_significant(rate),
         flops_per_byte={level: _significant(ratio) or 0 for level, ratio in intensity.items()},
-        roof_share=_significant(rate / roof) if rate and roof else None,
+        roof_share=_significant(min(rate / roof, 1)) if rate and roof else None,
         compute_share=_significant(profile.speed_of_light.get("compute")),
         memory_share=_significant(profile.speed_of_light.get("memory")),
         bound=limit.by if limit else None,
@@ -150,7 +147,7 @@ def roofline_of(kernels: Kernels, names: ProgramNames) -> Roofline | None:
         used.remove("tensor_fp16")
     return Roofline(
         gpu=main.gpu_name,
-        clock_hz=round(main.clock_hz) if main.clock_hz else None,
+        clock_hz=round(main.clock_hz) if main.clock_hz and not kernels.peaks_given else None,
         peak_flops_per_s={key: _significant(peak) or 0 for key, peak in sorted(main.peak_flops.items()) if key in used},
         peak_bytes_per_s={level: _significant(peak) or 0 for level, peak in main.peak_bytes_per_s.items()},
         points=tuple(same[:MAX_POINTS]),
@@ -158,35 +155,10 @@ def roofline_of(kernels: Kernels, names: ProgramNames) -> Roofline | None:
     )
 
 
-def _bare_name(group: KernelGroup) -> str:
-    return function_name(group.name).rsplit("::", 1)[-1]
-
-
-def _ncu_command(kernels: Kernels, names: ProgramNames) -> str | None:
-    times_ns: Counter[str] = Counter()
-    covered_ns = 0
-    # ncu selects by the bare function name, so a kernel that shares one with a collective is left out too.
-    unsafe = {_bare_name(group) for group in kernels.groups if group.family in families.UNTUNABLE_FAMILIES}
-    for group in kernels.groups:
-        if (function := _bare_name(group)) not in unsafe:
-            covered_ns += group.total_ns if group.profiles else 0
-            times_ns[function] += 0 if group.profiles else group.total_ns
-    wanted_ns, wanted = WORTH_PROFILING_SHARE * (times_ns.total() + covered_ns) - covered_ns, []
-    for name, time_ns in sorted(times_ns.items(), key=lambda item: (-item[1], item[0]))[:MAX_PROFILED_NAMES]:
-        if wanted_ns > 0 and time_ns:
-            wanted.append(re.escape(name[:MAX_FUNCTION_CHARS]) + ("$" if len(name) <= MAX_FUNCTION_CHARS else ""))
-            wanted_ns -= time_ns
-    selector = "KERNELS" if names.redact else shlex.quote(f"regex:^({'|'.join(wanted)})")
-    run = (
-        f"ncu --set full --kernel-name {selector} --filter-mode per-launch-config --launch-count 2 -f -o prof APP ARGS"
-    )
-    return run if wanted else None
-
-
 def coverage(kernels: Kernels, names: ProgramNames) -> CounterCoverage:
     groups = kernels.groups
     all_ns = sum(group.total_ns for group in groups)
-    command = _ncu_command(kernels, names)
+    command = ncu_command(kernels, names.redact)
     without_flops = any(group.profiles for group in groups) and not any(
         profile.flops for _, profile in _main_first(kernels)
     )
@@ -197,12 +169,24 @@ def coverage(kernels: Kernels, names: ProgramNames) -> CounterCoverage:
     )
 
 
+def _mismatch_text(why: Mismatch) -> str:
+    values = {"profiled": why.profiled, "traced": why.traced}
+    if why.kind == "work":
+        values = {key: units.duration(float(str(time_ns))) for key, time_ns in values.items()}
+    return _MISMATCHES[why.kind].format(**values)
+
+
+def _listed(parts: list[str]) -> str:
+    more = f"; and {len(parts) - LISTED_MISMATCHES:,} more" if len(parts) > LISTED_MISMATCHES else ""
+    return "; ".join(parts[:LISTED_MISMATCHES]) + more
+
+
 def mismatch_warnings(timeline: Timeline, kernels: Kernels, names: ProgramNames) -> tuple[DataWarning, ...]:
-    reasons = kernels.unjoined
-    if not reasons or not timeline.gpus:
-        return ()
-    shown = list(reasons.items())[:LISTED_MISMATCHES]
-    listed = "; ".join(f"{names.kernel(name)}: {_MISMATCHES[why.kind].format(**why._asdict())}" for name, why in shown)
-    more = f"; and {len(reasons) - LISTED_MISMATCHES:,} more" if len(reasons) > LISTED_MISMATCHES else ""
-    message = f"Profiles of {units.count(len(reasons), 'kernel')} were not joined to the trace ({listed}{more})."
-    return (DataWarning(code="ncu_mismatch", message=message),)
+    unjoined = [f"{names.kernel(name)}: {_mismatch_text(why)}" for name, why in kernels.unjoined.items()]
+    doubtful = [f"{names.kernel(own.group.name)}: {both_times(own)}" for own in kernels.slowdowns if not own.by_faults]
+    sentences = [
+        f"Profiles of {units.count(len(parts), 'kernel')} {what} ({_listed(parts)})."
+        for parts, what in ((unjoined, "were not joined to the trace"), (doubtful, "may be of a smaller problem"))
+        if parts
+    ]
+    return (DataWarning(code="ncu_mismatch", message=" ".join(sentences)),) if sentences and timeline.gpus else ()

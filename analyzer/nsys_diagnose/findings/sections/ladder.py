@@ -59,9 +59,11 @@ def _sampled_rungs(sampled: dict[str, float]) -> list[Rung]:
 
 
 def _flop_share(window: Window, kernels: Kernels, sampled: dict[str, float]) -> tuple[float | None, str]:
+    """At most all of the peak: a GPU can boost beyond the clock that its export gives."""
     if (counted := counted_flop_share(window, kernels)) is not None:
-        return counted, "ncu's FLOP counts over the trace's time"
-    return sampled.get("flops"), "GPU metrics: tensor activity times clock over peak clock"
+        return min(counted, 1), "ncu's FLOP counts over the trace's time"
+    active = sampled.get("flops")
+    return active and min(active, 1), "GPU metrics: tensor activity times clock over peak clock"
 
 
 def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> list[Rung]:
@@ -69,9 +71,8 @@ def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> li
     fill = over_wall_time(window, [(group.total_ns, group.sm_fill) for group in groups])
 
     def speed_of_light(key: str) -> Rung:
-        shares = [
-            (group.total_ns, group.profile.speed_of_light.get(key) if group.profile else None) for group in groups
-        ]
+        alone = [(group, group.profile.speed_of_light.get(key) if group.profile else None) for group in groups]
+        shares = [(group.total_ns, share and share * kernels.own_share(group)) for group, share in alone]
         definition = f"The busiest {key} unit's share of its peak, over wall time."
         return rung(
             f"{key}_sol",

@@ -3,14 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
+from nsys_diagnose.analysis.compute.decode_roof import decode_roof
 from nsys_diagnose.analysis.compute.kernels import Kernels
-from nsys_diagnose.analysis.compute.operators import Operators, peak_bytes_per_s, peak_flops_per_s
+from nsys_diagnose.analysis.compute.operators import Operators, peak_flops_per_s
+from nsys_diagnose.analysis.compute.peaks import peak_bytes_per_s
 from nsys_diagnose.analysis.compute.utilisation import MIN_COVERAGE, matrix_coverage, modelled_flop_share
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.kernel_rules import no_tensor_cores
+from nsys_diagnose.findings.kernel_rules import mixed_precision, no_tensor_cores
 from nsys_diagnose.findings.ranking import Gains
+from nsys_diagnose.findings.rules import memory_bound_decode
 from nsys_diagnose.findings.sections.ladder import measured_rungs, rung
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.causes import Cause
@@ -24,6 +27,7 @@ MAX_DISAGREEMENT = 1.5  # between model FLOPs and counted ones; attention and pa
 NEARLY_ALL = 0.97  # of the matrix kernels' time; less could move MFU by a point
 _GIVE_FLOPS = "give --flops-per-step, or --parameters and --tokens-per-step; or capture operators' shapes"
 # The work behind these stays the same when kernels get faster; the time behind the others does not.
+_CHANGE_THE_PEAK = (no_tensor_cores.RULE.id, mixed_precision.RULE.id, memory_bound_decode.RULE.id)
 _WORK_RUNGS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
 _TIME_RUNGS = ("kernel_active", "sm_fill", "sm_active", "occupancy", "dram_active", "compute_sol", "memory_sol")
 
@@ -98,13 +102,26 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
         rungs.append(rung("hfu", "HFU", "As MFU, with the recomputed forward pass.", hfu, peak_text, missing))
     moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
     mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
+    weights = ""
+    if (
+        not moved_bytes
+        and bandwidth
+        and (roof := decode_roof(window.leader))
+        and window.leader
+        and window.leader.tokens
+    ):
+        read_bytes_per_s = (
+            roof.weight_bytes * len(window.gpus) * units.SECOND / float(window.leader.tokens.token_ns.mean())
+        )
+        mbu = read_bytes_per_s / bandwidth if read_bytes_per_s <= bandwidth else None
+        weights = f"{units.size(roof.weight_bytes)} of weights, estimated from the uploads, and "
     missing = (
         (no_steps or "give --peak-gb-per-s")
         if moved_bytes
         else "for decoding, give --weight-bytes and --kv-cache-bytes"
     )
     reading = f"{'At or over' if (mbu or 0) >= GOOD_MBU else 'Under'} the 60% that is good for decoding."
-    source = f"a peak of {units.rate((bandwidth or 0) / len(window.gpus))}"
+    source = f"{weights}a peak of {units.rate((bandwidth or 0) / len(window.gpus))}"
     return [
         *rungs,
         rung("mbu", "MBU", "Weights and KV cache read, of the peak bandwidth.", mbu, source, missing, reading),
@@ -149,7 +166,7 @@ def utilisation(
     if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
         speedup, kernel_time = gains.plan[-1].speedup.expected, replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
-        if any(step.finding == no_tensor_cores.RULE.id for step in gains.plan):
+        if any(step.finding in _CHANGE_THE_PEAK for step in gains.plan):
             factors = {key: factor for key, factor in factors.items() if key not in _WORK_RUNGS}  # their peak changes
         after = [(row.value or 0) * factors.get(row.id, 0) for row in rungs]
         rungs = [

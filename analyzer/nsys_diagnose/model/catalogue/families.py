@@ -87,7 +87,7 @@ _PRECISIONS = (
     ("int8", NamePattern(r"u?int 8|i 8 i 8|[su] 8|i (8816|16832)|imma|(un)?signed char")),
     ("bf16", NamePattern(r"bf 16|b float 162?|nvjet (sm \d+ )?t[a-z]*")),
     ("tf32", NamePattern(r"tf 32|tfloat 32|s 1688 (gemm|fprop|dgrad|wgrad) \d+")),
-    ("fp16", NamePattern(r"(fp?|float) 16|half|h (884|1688|16816)|hgemm|nvjet (sm \d+ )?h[a-z]*")),
+    ("fp16", NamePattern(r"(fp?|float) 16|half|h (884|1688|16816)|hgemm|hmma fp 32|nvjet (sm \d+ )?h[a-z]*")),
     ("fp64", NamePattern(r"dgemm|d 884|(fp?|float) 64|double", ignoring=r"double buf(fer(ed|ing)?)?")),
     ("fp32", NamePattern(r"sgemm|scudnn|fp? 32|float")),
 )

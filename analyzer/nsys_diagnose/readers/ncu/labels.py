@@ -4,6 +4,9 @@ import re
 
 ELAPSED = "avg.pct_of_peak_sustained_elapsed"
 
+WARP_CYCLES = "smsp__average_warp_latency_per_inst_issued.ratio"
+STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
+
 _LABELS = {
     "Duration": "gpu__time_duration.sum",
     "SM Frequency": "sm__cycles_elapsed.avg.per_second",
@@ -26,6 +29,9 @@ _LABELS = {
     "L2 peak writeback cycles": "lts__lts2xbar_cycles_active.sum.peak_sustained",
     "L1/TEX active local/global writeback cycles per second": "l1tex__lsu_writeback_active_mem_lg.sum.per_second",
     "L1/TEX peak local/global writeback cycles": "l1tex__lsu_writeback_active_mem_lg.sum.peak_sustained",
+    **dict.fromkeys(("L1/TEX Hit Rate", "L1 Hit Rate"), "l1tex__t_sector_hit_rate.pct"),
+    "L2 Hit Rate": "lts__t_sector_hit_rate.pct",
+    "Warp Cycles Per Issued Instruction": WARP_CYCLES,
     "Grid Size": "launch__grid_size",
     "Block Size": "launch__block_size",
     "# SMs": "launch__sm_count",
@@ -59,6 +65,8 @@ def metric_of(label: str, unit: str, item: str) -> str | None:
         return f"smsp__sass_thread_inst_executed_op_{op[1].lower()}_pred_on.sum.per_cycle_elapsed"
     if op := re.fullmatch(r"(Theoretical )?Predicated-On ([DFH]FMA) Operations( Per Cycle)?", label):
         return f"derived__{'sm' if op[1] else 'smsp'}__sass_thread_inst_executed_op_{op[2].lower()}_pred_on_flops"
+    if stall := re.fullmatch(r"Stall ([\w ]+)|(Selected)", label):
+        return STALL.format((stall[1] or stall[2]).lower().replace(" ", "_"))
     if label in _TENSOR_SUFFIXES and (path := re.search(r"\(((?:Op|Src):.*)\)", item)):
         return f"sm__ops_path_tensor_{re.sub(r'[ :,]+', '_', path[1].lower())}.sum.{_TENSOR_SUFFIXES[label]}"
     return _LABELS.get(label)

@@ -11,7 +11,7 @@ from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.profile import Dims, Profile
 from nsys_diagnose.readers.ncu import work as ncu_work
 from nsys_diagnose.readers.ncu.csv_file import RawLaunch
-from nsys_diagnose.readers.ncu.labels import ELAPSED
+from nsys_diagnose.readers.ncu.labels import ELAPSED, STALL, WARP_CYCLES
 from nsys_diagnose.readers.ncu.numbers import Numbers
 from nsys_diagnose.readers.ncu.values import Values, first, ratio, total
 from nsys_diagnose.readers.nsys.export import public_text
@@ -24,6 +24,8 @@ _SPEED_OF_LIGHT = {
     "l1": ("l1tex__throughput.avg.pct_of_peak_sustained_active", f"l1tex__throughput.{ELAPSED}"),
 }
 _LIMITS = {"registers": "registers", "shared memory": "shared_mem", "block size": "warps", "blocks per SM": "blocks"}
+_HIT_RATES = {"l1": "l1tex__t_sector_hit_rate.pct", "l2": "lts__t_sector_hit_rate.pct"}
+_STALL = re.compile(STALL.format(r"(\w+)"))
 _TENSOR_PIPES = {"int8": "imma", "fp64": "dmma"}
 
 
@@ -76,6 +78,19 @@ def _local_share(values: Values) -> float | None:
     )
 
 
+def _stalls(values: Values) -> dict[str, float]:
+    reasons = {match[1]: values(name) or 0 for name in values.raw.cells if (match := _STALL.fullmatch(name))}
+    # A few reasons chosen with --metrics do not add up to all the cycles. A whole set has "selected", the issuing one.
+    cycles = sum(reasons.values()) if "selected" in reasons else values(WARP_CYCLES)
+    return {reason: min(own / cycles, 1) for reason, own in reasons.items() if cycles and reason != "selected"}
+
+
+def _capped(values: Values, *names: str) -> float | None:
+    """A ratio of counters from different passes can come out above 100%."""
+    share = values.share(*names)
+    return None if share is None else min(share, 1)
+
+
 def _rounded(value: float | None) -> int | None:
     return round(value) if value else None
 
@@ -102,9 +117,11 @@ def _profile(values: Values, name: str, gpu_name: str | None) -> Profile:
         tensor_counted=tensor is not None,
         peak_flops=peaks | (tensor[1] if tensor else {}),
         moved_bytes=moved_bytes,
+        dram_written_bytes=values("dram__bytes_write.sum", "dram__bytes_op_write.sum"),
+        hit_rates={key: rate for key, name in _HIT_RATES.items() if (rate := _capped(values, name)) is not None},
         peak_bytes_per_s=peak_rates,
         speed_of_light={
-            key: share for key, names in _SPEED_OF_LIGHT.items() if (share := values.share(*names)) is not None
+            key: share for key, names in _SPEED_OF_LIGHT.items() if (share := _capped(values, *names)) is not None
         },
         tensor_active=values.share(
             f"sm__pipe_tensor_cycles_active.{ELAPSED}", f"sm__pipe_tensor_cycles_active_v2.{ELAPSED}"
@@ -112,11 +129,12 @@ def _profile(values: Values, name: str, gpu_name: str | None) -> Profile:
         tensor_type=next((kind for kind, op in _TENSOR_PIPES.items() if values(pipe.format(op))), None),
         fp64_active=values.share(f"sm__pipe_fp64_cycles_active.{ELAPSED}"),
         theoretical_occupancy=values.share("sm__maximum_warps_per_active_cycle_pct"),
-        achieved_occupancy=values.share("sm__warps_active.avg.pct_of_peak_sustained_active"),
+        achieved_occupancy=_capped(values, "sm__warps_active.avg.pct_of_peak_sustained_active"),
         block_limits={
             key: round(limit) for key, end in _LIMITS.items() if (limit := values(f"launch__occupancy_limit_{end}"))
         },
         waves=values("launch__waves_per_multiprocessor"),
+        stalls=_stalls(values),
         wasted_sector_share=_wasted_sectors(values),
         conflict_share=_conflicts(values),
         spill_share=_local_share(values),

@@ -72,6 +72,13 @@ def _properties(export: Export) -> list[dict[str, Any]]:
     return read("TARGET_INFO_GPU", 0, "id", "cuDevice").sort(pl.col("sm_count").is_null(), "id").to_dicts()
 
 
+def _only_model(properties: list[dict[str, Any]]) -> dict[str, Any]:
+    """Old exports do not say which GPU an ordinal is. Where all are of one model, that much is still known."""
+    if any(row["ordinal"] is not None for row in properties) or len({row["name"] for row in properties}) != 1:
+        return {}
+    return {name: properties[0][name] for name in ("name", *_PROPERTIES)}
+
+
 def read_ranks(export: Export, thread_names: pl.DataFrame) -> dict[int, int]:
     """MPI rank by process id. `thread_names` has the thread and name of NVTX's naming rows."""
     ranks = {
@@ -107,7 +114,7 @@ def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
     index_by_key: dict[int, int] = {}
     for index, (identity, group) in enumerate(groups.items()):
         ordinal, first_pid = group[0]
-        known = next((row for row in properties if row["id"] == identity), {})
+        known = next((row for row in properties if row["id"] == identity), _only_model(properties))
         gpus.append(
             Gpu(
                 key=f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}",
