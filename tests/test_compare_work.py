@@ -215,4 +215,4 @@ def test_a_finding_that_lost_most_of_its_cost_says_so(simulated):
 def test_a_finding_whose_advice_moved_on_shows_both(simulated):
     pageable = Workload(batch_bytes=200 * MB, pinned=False)
     comparison = compare(simulated(pageable), simulated(replace(pageable, pinned=True)))
-    assert "Use pinned memory for uploads (now: Overlap uploads" in comparison.to_markdown()
+    assert "Pin and overlap the uploads (now: Overlap the uploads" in comparison.to_markdown()

@@ -212,7 +212,7 @@ def test_parameters_tokens_and_bytes(trace):
 
 
 def test_an_unknown_gpu_gets_no_guessed_peak_and_too_much_is_a_warning(trace):
-    loop(trace, "gemm_bf16", gpu="NVIDIA X9000")
+    loop(trace, "gemm_bf16", gpu="NVIDIA X9000", computeMajor=99)
     unknown = rungs(trace.diagnose(job=Job(flops_per_step=1e12)))["mfu"]
     assert unknown.value is None
     assert "--peak-tflops" in unknown.how_to_get
