@@ -129,8 +129,8 @@ def test_short_names_tell_kernels_apart():
     ) == [
         "ampere_sgemm",
         "vectorized_elementwise_kernel<FillFunctor>",
-        "vectorized_elementwise_kernel<MulFunctor> #1",
-        "vectorized_elementwise_kernel<MulFunctor> #2",
+        "vectorized_elementwise_kernel<MulFunctor> [float]",
+        "vectorized_elementwise_kernel<MulFunctor>",
         "Kernel2<cutlass_80_gemm>",
     ]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nsys_diagnose._version import __version__
+from nsys_diagnose.analysis.compute.breakdown import break_down
 from nsys_diagnose.analysis.compute.chains import find_chains
 from nsys_diagnose.analysis.compute.kernels import group_kernels
 from nsys_diagnose.analysis.compute.operators import group_operators
@@ -42,6 +43,7 @@ from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
 from nsys_diagnose.findings.rules.registry import run_rules
 from nsys_diagnose.findings.sections import kernels as kernel_sections
+from nsys_diagnose.findings.sections.breakdown import compute_breakdown
 from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
@@ -121,6 +123,8 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
             pool.submit(range_totals, timeline, window),
         )
         modelling = pool.submit(group_operators, timeline, window, request.job)
+        patterns = [pool.submit(find, window) for find in (find_round_trips, find_chains)]
+        breaking_down = pool.submit(break_down, timeline, window)
         collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)
         lost = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus])
     replay, kernels = replaying.result() if replaying else None, grouping.result()
@@ -135,7 +139,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
     stages = stages.replacing(
-        path, find_round_trips(window), find_chains(window), program_traits(kernels), operators, *loader
+        path, program_traits(kernels), operators, *loader, *(found.result() for found in patterns)
     )
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
@@ -187,8 +191,9 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         not_worth_doing=gains.not_worth_doing,
         what_if=asked,
         replay=replay_check(window, replay),
-        kernels=kernel_sections.kernel_table(kernels, names),
         explanations=explain_kernels(kernels, names, gains.findings),
+        compute=compute_breakdown(breaking_down.result(), window, kernels, names),
+        kernels=kernel_sections.kernel_table(kernels, names, breaking_down.result()),
         counter_coverage=kernel_sections.coverage(kernels, names),
         roofline=kernel_sections.roofline_of(kernels, names),
         utilisation=used,

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nsys_diagnose.model.breakdown import Caller, ComputeBreakdown, LaunchShape
 from nsys_diagnose.model.exchange import Exchange
 from nsys_diagnose.model.explanation import KernelExplanation
 from nsys_diagnose.model.host_results import HostThread, StepPath
@@ -352,6 +353,9 @@ class Kernel:
     counters: Counters | None
     threads: int | None = None
     """Grid size times block size, summed over its launches in the window."""
+    shapes: tuple[LaunchShape, ...] = ()
+    callers: tuple[Caller, ...] = ()
+    """Of the main kernels, the few shapes and callers with most time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -518,6 +522,7 @@ class DiagnosisFields:
     explanations: tuple[KernelExplanation, ...] = ()
     segments: tuple[Segment, ...] = ()
     generation: Generation | None = None
+    compute: ComputeBreakdown | None = None
     critical_path: StepPath | None = None
     threads: tuple[HostThread, ...] = ()
     """The launching threads and the busiest others, where the trace has scheduling events."""

@@ -114,7 +114,7 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
     }
     return render_page(
         "report.html.j2",
-        ("charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
+        ("tree.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
         charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
         views=views,

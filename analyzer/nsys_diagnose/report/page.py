@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from nsys_diagnose.core import units
-from nsys_diagnose.report import words
+from nsys_diagnose.report import breakdown, words
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
@@ -80,7 +80,7 @@ def environment_for_html() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= FILTERS | {"with_code": _with_code}
-    environment.globals |= {"words": words}
+    environment.globals |= {"words": words, "breakdown": breakdown}
     return environment
 
 

@@ -16,7 +16,7 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.model.causes import Queue, Reason
 
 # Once work is queued, what the host does no longer matters.
-_HOST_LATE = tuple(reason for reason in Reason if reason.queue == Queue.EMPTY)
+HOST_LATE = tuple(reason for reason in Reason if reason.queue == Queue.EMPTY)
 
 
 def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:
@@ -46,7 +46,7 @@ def _by_stream_group(timeline: Timeline, calls: Ints) -> list[tuple[int, Ints | 
 def _late(timeline: Timeline, gpu: GpuWindow) -> dict[int, list[Spans]]:
     """By group leader. The largest set stays apart, since merging would copy nearly every gap of the trace."""
     by_leader = defaultdict(list)
-    for reason in _HOST_LATE:
+    for reason in HOST_LATE:
         spans = gpu.pieces(reason)
         for leader, rows in _by_stream_group(timeline, gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)):
             by_leader[leader].append(spans[rows])

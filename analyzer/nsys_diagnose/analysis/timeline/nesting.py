@@ -23,26 +23,26 @@ class RangeTree:
         if open_ranges.max(initial=0) >= MAX_DEPTH:
             raise InputError(f"a thread has over {MAX_DEPTH:,} NVTX ranges open at once; pop each range that is pushed")
         # The parent is the nearest earlier range that ends no sooner. Pointer jumping finds all at once.
-        self._parent = np.arange(ranges.height) - 1
+        self.parent = np.arange(ranges.height) - 1
         unsure = np.arange(1, ranges.height)
         while len(unsure):
-            unsure = unsure[self._end_ns[self._parent[unsure]] < self._end_ns[unsure]]
-            self._parent[unsure] = self._parent[self._parent[unsure]]
-            unsure = unsure[self._parent[unsure] != NO_RANGE]
+            unsure = unsure[self._end_ns[self.parent[unsure]] < self._end_ns[unsure]]
+            self.parent[unsure] = self.parent[self.parent[unsure]]
+            unsure = unsure[self.parent[unsure] != NO_RANGE]
 
     def innermost_at(self, times_ns: Ints) -> Ints:
         rows: Ints = np.searchsorted(self._start_ns, times_ns, "right") - 1
         unsure = np.flatnonzero(rows != NO_RANGE)
         while len(unsure):
             unsure = unsure[self._end_ns[rows[unsure]] <= times_ns[unsure]]
-            rows[unsure] = self._parent[rows[unsure]]
+            rows[unsure] = self.parent[rows[unsure]]
             unsure = unsure[rows[unsure] != NO_RANGE]
         return rows
 
     @cached_property
     def depth(self) -> Ints:
-        depth: Ints = (self._parent != NO_RANGE).astype(np.int64)
-        above = self._parent.copy()
+        depth: Ints = (self.parent != NO_RANGE).astype(np.int64)
+        above = self.parent.copy()
         while len(rows := np.flatnonzero(above != NO_RANGE)):
             depth[rows] += depth[above[rows]]
             above[rows] = above[above[rows]]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from nsys_diagnose.analysis.compute import roofline
+from nsys_diagnose.analysis.compute.breakdown import Breakdown
 from nsys_diagnose.analysis.compute.groups import KernelGroup, Mismatch
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.occupancy import limiters
@@ -11,6 +12,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ncu_command import ncu_command
+from nsys_diagnose.findings.sections.kernel_detail import kernel_callers, launch_shapes, main_kernels
 from nsys_diagnose.findings.slowdowns import both_times
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.profile import Profile
@@ -66,14 +68,15 @@ def _counters(profiles: list[Profile], main: Profile) -> Counters:
     )
 
 
-def kernel_table(kernels: Kernels, names: ProgramNames) -> tuple[Kernel, ...]:
+def kernel_table(kernels: Kernels, names: ProgramNames, breakdown: Breakdown | None) -> tuple[Kernel, ...]:
     by_name: defaultdict[tuple[str, bool], list[KernelGroup]] = defaultdict(list)
     for group in sorted(kernels.groups, key=lambda group: (-group.total_ns, -group.profiled_ns)):
         if group.count or group.profiles:
             by_name[group.name, group.gpu is None].append(group)
     all_ns = max(sum(map(kernels.weight_ns, kernels.groups)), 1)
-    rows = []
-    for (name, _), groups in by_name.items():
+    opened = main_kernels(kernels)
+    callers, rows = kernel_callers(breakdown, opened, names), []
+    for (name, profiled_only), groups in by_name.items():
         main, profiled = groups[0], next((group.profile for group in groups if group.profiles), None)
         rows.append(
             Kernel(
@@ -91,6 +94,8 @@ def kernel_table(kernels: Kernels, names: ProgramNames) -> tuple[Kernel, ...]:
                 if profiled
                 else None,
                 threads=sum(group.count * group.threads for group in groups) or None,
+                shapes=launch_shapes(groups) if name in opened else (),
+                callers=() if profiled_only else tuple(callers.get(name, ())),
             )
         )
     return tuple(sorted(rows, key=lambda kernel: (-kernel.total_ns, -kernel.share, kernel.name)))

@@ -23,6 +23,9 @@ class Family(StrEnum):
     NORMALISATION = "normalisation"
     REDUCTION = "reduction"
     POINTWISE = "pointwise"
+    POOLING = "pooling and resampling"
+    FFT = "Fourier transform"
+    SOLVER = "linear solver"
     OTHER = "other"
 
 
@@ -41,18 +44,19 @@ _INDUCTOR_FAMILIES = {
 }
 # The first match wins.
 _FAMILIES = (
-    (Family.REDUCTION, NamePattern(r"split k reduce")),
+    (Family.REDUCTION, NamePattern(r"split k reduce|^split k kernel")),
     (
         Family.ATTENTION,
         NamePattern(
             r"(flash|paged|self)? (attention|attn)|flash (fwd|bwd)|fmha|sdpa|mla"
             r"|(prefill|decode) with (paged |ragged )?kv cache|merge states"  # FlashInfer
+            r"|compute dot do o|convert dq"  # parts of cuDNN's backward pass
         ),
     ),
     (Family.MATRIX_VECTOR, NamePattern(r"[a-z]?gemvx?|q?mat vec|mmvq|dot kernel")),
     (
         Family.CONVOLUTION,
-        NamePattern(r"(de|dw)?conv(olve|olution)?|fprop|dgrad|wgrad|winograd|[sh]cudnn|[shi] \d+ cudnn"),
+        NamePattern(r"(de|dw)?conv(olve|olution)?|fprop|dgrad|wgrad|winograd|[sh]cudnn|[shi] \d+ cudnn|flip filter"),
     ),
     (
         Family.MATMUL,
@@ -62,20 +66,42 @@ _FAMILIES = (
         Family.DATA_MOVEMENT,
         NamePattern(
             r"nchw to nhwc|nhwc to nchw|transpose|permute|cat array|gather|scatter|index select|embeddings?"
-            r"|im 2 col|col 2 im|padding|reshape and cache",
+            r"|im 2 col|col 2 im|padding|reshape and cache|concat(enate)?|^split v? op|index func|indexing backward"
+            r"|^(flip|roll)|convert tensor|copy packed|permutation|device (select|compact)|getitem|write indices",
             ignoring=r"rotary embedding",
         ),
     ),
     (Family.OPTIMIZER, OPTIMIZER),
+    (Family.POOLING, NamePattern(r"(max|avg|average|adaptive) pool|pooling|up sample|grid sampler?|resize|batch warp")),
+    (Family.FFT, NamePattern(r"(cu|i|r)?fft")),
+    (Family.SOLVER, NamePattern(r"[sdcz]?(trs[mv]|potr[fs]|getr[fs]|geqr[f2]|syevd?|gesvd)")),
     (
         Family.NORMALISATION,
-        NamePattern(r"(layer|batch|group|instance|rms)?norm|normali[sz](e|ation)|(log )?soft max|^bn"),
+        NamePattern(
+            r"(layer|batch|group|instance|rms)?norm|normali[sz](e|ation)|(log )?soft max|^bn"
+            r"|gamma beta backward|rowwise moments"  # parts of PyTorch's layer and group norms
+        ),
     ),
-    (Family.REDUCTION, NamePattern(r"reduc(e|tions?)|scan|(arg|radix|merge)?sort|top k")),
+    (
+        Family.REDUCTION,
+        NamePattern(
+            r"reduc(e|tions?)|scan|(arg|radix|merge)?sort|top k|histogram"
+            r"|nll loss|cross entropy|^cupy (b?sum|m(ax|in|ean))"
+        ),
+    ),
     (
         Family.POINTWISE,
-        NamePattern(r"element wise|point wise|eigen meta kernel|dropout|rotary embedding"),
+        NamePattern(
+            r"element wise|point wise|eigen meta kernel|dropout|rotary embedding|act and mul|relu|gelu|silu|swiglu"
+            r"|^bias (grad )?n[hwc]{3}|op generic tensor|(set|scale packed) tensor|^k bin bcast|^loop( [a-z]+)* fusion"
+        ),
     ),
+)
+_FOREACH_COPY = re.compile(r"multi_tensor_apply_kernel<.*\bCopy")  # an optimizer's wrapper, around a plain copy
+# Where the function's own name says nothing: what generated it, or the library that it is a part of.
+_BY_ORIGIN = (
+    (Family.CONVOLUTION, r"^(void )?(\w+_cudnn|cudnn::(cnn|winograd\w*|gemm))::"),
+    (Family.POINTWISE, r"^cupy_[a-z_]+__\w+$"),  # CuPy's universal functions
 )
 _TENSOR_CORES = NamePattern(
     r"[shdi] (884|1688|16816|16832|16864)|tensor op|tensor size|(w|wg|[hgi])mma|nvjet|flash (fwd|bwd)|fmha|sdpa|tf 32"
@@ -105,7 +131,7 @@ def _operation_words(name: str) -> str:
     A function called only `Kernel`, as in CUTLASS, wraps the operation that its namespace or template names.
     """
     function = qualified_name(name).rpartition("::")[2]
-    is_wrapper = re.fullmatch(r"Kernel\d?|device_kernel|kernel|enable_if", function)
+    is_wrapper = re.fullmatch(r"Kernel\d?|device_kernel|kernel|_kernel_agent|enable_if", function)
     return _signature_words(without_parameters(name)[:MAX_WRAPPER_CHARS] if is_wrapper else function)
 
 
@@ -117,8 +143,11 @@ def family(name: str, collective_pattern: str | None = None) -> Family:
         return Family.COLLECTIVE
     if prefix := INDUCTOR_PREFIX.match(name):
         return _INDUCTOR_FAMILIES[prefix[1]]
+    if _FOREACH_COPY.search(name):
+        return Family.DATA_MOVEMENT
     words = _operation_words(name)
-    return next((label for label, pattern in _FAMILIES if pattern.in_words(words)), Family.OTHER)
+    named = next((label for label, pattern in _FAMILIES if pattern.in_words(words)), None)
+    return named or next((label for label, pattern in _BY_ORIGIN if re.search(pattern, name)), Family.OTHER)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Readable names for kernels whose demangled names run to thousands of characters."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
@@ -9,13 +9,26 @@ _ANONYMOUS = re.compile(r"(\(anonymous namespace\)|(?<!\w)<unnamed>|unnamed>)::"
 _IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*\b(?!::[A-Za-z])")  # but not a namespace
 # Wrappers whose name says nothing: the operation is in their template arguments.
 _GENERIC = re.compile(
-    r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel)$", re.I
+    r"^(\w*elementwise_kernel\w*|_?kernel\d?(_agent)?|reduce_kernel|multi_tensor_apply_kernel"
+    r"|device_kernel|EigenMetaKernel)$",
+    re.I,
 )
 _PLUMBING = re.compile(
     r"^(gpu_\w*kernel\w*|\w*TensorIterator\w*|[AB]?(Unary|Binary)Functor|ReduceOp|func_wrapper_t|\w*ListMetadata"
     r"|\w*OffsetCalculator|(Load|Store)With\w+|BinaryOp\w+Functor|operator|lambda|instance|unsigned|double|float"
-    r"|native|detail|const|BFloat16|Params|array|Array|cutlass|\w*_internal)$"
+    r"|native|detail|const|BFloat16|Params|array|Array|cutlass|\w*_internal|Kernel_traits|enable_\w+|cuda_cub"
+    r"|Tensor(Evaluator|AssignOp|Map|Cwise\w+)?|MakePointer|ParallelForAgent|for_each_f|\w+_iterator|use_default"
+    r"|wrapped_function)$"
 )
+_PLAIN_NAMESPACE = re.compile(r"^(at|native|detail|internal|core|impl|ops|kernels?|gemm|cuda\w*|cutlass\w*|\w+_cudnn)$")
+# What every kernel of cuDNN and cuBLAS has in its name, and what tunes it without changing what it does.
+_BOILERPLATE = re.compile(
+    r"_execute(_kernel)?|_+(\dx_)?(cudnn|cublas)$|tilesize|_warpsize\w*?\d(?=_)|_stage\d+|_g1(?=_)"
+    r"|_indexed|_align[a-c]?\d+|_tensor\d+x\d+x\d+"
+)
+_CAST = re.compile(r"\((?!anonymous)[\w :]+\)(?=-?\d)|\(instance \d+\)|\bT\d+\b")
+_TYPE = re.compile(r"^(float2?|double2?|_*half|Half|BFloat16|__nv_bfloat16|bool|char|short|int|long)$")
+MAX_MARKS = 3  # words that tell variants apart; past that, a number is as good
 MIN_HINT_CHARS = 5  # shorter identifiers are types and namespaces: int, c10, T1
 MAX_SHORT_CHARS = 80  # what a table cell shows without wrapping twice
 
@@ -41,27 +54,73 @@ def qualified_name(full: str) -> str:
     return "::".join(parts)
 
 
-def _short(full: str) -> str:
-    if not re.match(r"(void |std::enable_if<)|[\w:]+(<.*>)?\(.*\)$", full):
-        return full[:MAX_SHORT_CHARS]
-    name = function_name(full).rsplit("::", 1)[-1]
-    if _GENERIC.match(name):
-        words = _IDENTIFIER.findall(_ANONYMOUS.sub("", full).partition(name)[2])
-        hints = [word for word in words if len(word) >= MIN_HINT_CHARS and not _PLUMBING.match(word)]
-        if hints:
-            name = f"{name}<{hints[0]}>"
+def _clipped(name: str) -> str:
+    name = _BOILERPLATE.sub("", name) if len(name) > MAX_SHORT_CHARS else name
     return name[:MAX_SHORT_CHARS]
 
 
-def short_names(full_names: Iterable[str]) -> dict[str, str]:
-    """A short name for each full one. No two are equal: variants of one kernel are numbered in name order."""
-    shorts = {full: _short(full) for full in sorted(set(full_names))}
-    uses = Counter(shorts.values())
-    seen: defaultdict[str, int] = defaultdict(int)
+def _short(full: str) -> str:
+    if not re.match(r"(void |std::enable_if<)|[\w:]+(<.*>)?\(.*\)$", full):
+        return _clipped(full)
+    *namespaces, name = function_name(full).split("::")
+    if not _GENERIC.match(name):
+        return _clipped(name)
+    arguments = _ANONYMOUS.sub("", full).partition("::".join([*namespaces, name]))[2]
+    if re.fullmatch(r"kernel\d?", name):
+        # The operation is a namespace: the function's own, or that of its traits.
+        traits = re.match(r"<([\w:]+)::Kernel_traits", arguments)
+        spaces = [
+            space for space in (traits[1].split("::") if traits else namespaces) if not _PLAIN_NAMESPACE.match(space)
+        ]
+        if spaces:
+            return _clipped("::".join([*spaces[-2:], name]))
+    hints = [
+        word for word in _IDENTIFIER.findall(arguments) if len(word) >= MIN_HINT_CHARS and not _PLUMBING.match(word)
+    ]
+    return _clipped(f"{name}<{hints[0]}>" if hints else name)
+
+
+def _marks(full: str) -> list[tuple[str, object]]:
+    """What could tell a variant from others, the most telling first: types, other words, then template arguments."""
+    text = _CAST.sub("", _ANONYMOUS.sub("", full))
+    words = list(dict.fromkeys(_IDENTIFIER.findall(text) if re.search(r"[<(]", text) else text.split("_")))
+    types = [word for word in words if _TYPE.match(word)]
+    others = [word for word in words if not (_TYPE.match(word) or _PLUMBING.match(word) or word in ("true", "false"))]
+    others += [word for word in words if re.fullmatch(r"\w+Functor|\w+WithCast", word)]  # by a scalar; with a cast
+    values = re.findall(r"(?<=[<,]) ?(-?\d+|true|false)[ul]*(?=[,>])", text)
+    return [*((word, None) for word in (*types, *others)), *((value, place) for place, value in enumerate(values))]
+
+
+def _told_apart(variants: dict[str, list[tuple[str, object]]], room: int) -> dict[str, list[str]]:
+    """For each variant, the first mark that not all have; then, among those that this leaves alike, the next."""
+    if len(variants) < 2 or not room:
+        return {full: [] for full in variants}
+    shared = set.intersection(*map(set, variants.values()))
+    alike = defaultdict(list)
+    for full, marks in variants.items():
+        alike[next((mark for mark in marks if mark not in shared), None)].append(full)
+    return {
+        full: [*(mark[:1] if mark else ()), *later]
+        for mark, fulls in alike.items()
+        for full, later in _told_apart({full: variants[full] for full in fulls}, room - 1).items()
+    }
+
+
+def _alike(shorts: dict[str, str]) -> list[list[str]]:
+    by_short = defaultdict(list)
     for full, short in shorts.items():
-        if uses[short] > 1:
-            seen[short] += 1
-            shorts[full] = f"{short} #{seen[short]}"
+        by_short[short].append(full)
+    return [fulls for fulls in by_short.values() if len(fulls) > 1]
+
+
+def short_names(full_names: Iterable[str]) -> dict[str, str]:
+    """A short name for each full one. No two are equal: variants get what differs in brackets, or else a number."""
+    shorts = {full: _short(full) for full in sorted(set(full_names))}
+    for fulls in _alike(shorts):
+        for full, marks in _told_apart({full: _marks(full) for full in fulls}, MAX_MARKS).items():
+            shorts[full] += f" [{', '.join(marks)[:MAX_SHORT_CHARS]}]" if marks else ""
+    while alike := _alike(shorts):
+        shorts |= {full: f"{shorts[full]} #{number}" for fulls in alike for number, full in enumerate(fulls, 1)}
     return shorts
 
 

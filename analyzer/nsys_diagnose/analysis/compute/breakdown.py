@@ -1,0 +1,127 @@
+"""The window's compute by kernel, pass and the ranges around each launch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.analysis.compute.passes import KernelTraits, autograd_threads, kernel_traits, tell_passes
+from nsys_diagnose.analysis.compute.range_forest import ROOT, RangeForest, ThreadWork
+from nsys_diagnose.analysis.compute.range_totals import HOST_LATE
+from nsys_diagnose.analysis.compute.range_tree import FoldedRanges, fold
+from nsys_diagnose.analysis.compute.shares import kernel_shares
+from nsys_diagnose.analysis.structure.window import GpuWindow, Window
+from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, issued_by
+from nsys_diagnose.core import parallel
+from nsys_diagnose.core.arrays import Ints, among, column, groups, translated
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.model.breakdown import Pass, PassEvidence
+
+_SUMS = ("compute_ns", "launches", "duration_ns")
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    work: pl.DataFrame
+    """For each kernel `name`, `pass` and `node` of the tree: compute_ns, launches and duration_ns."""
+    overlapped_ns: int
+    evidence: dict[Pass, set[PassEvidence]]
+    forest: RangeForest
+    tree: FoldedRanges
+
+
+class _Launched(NamedTuple):
+    """One GPU's kernels, and where each came from."""
+
+    gpu: GpuWindow
+    kernels: pl.DataFrame
+    overlapped_ns: int
+    thread: Ints
+    launch_ns: Ints
+    by_thread: list[tuple[int, Ints | slice]]
+    autograd: dict[int, int]
+
+
+def _by_thread(thread: Ints) -> list[tuple[int, Ints | slice]]:
+    """Most programs have one thread, which then needs no copies."""
+    return [(int(thread[0]), slice(None))] if len(thread) and thread.min() == thread.max() else [*groups(thread)]
+
+
+def _launched(timeline: Timeline, traits: KernelTraits, gpu: GpuWindow) -> _Launched:
+    kernels, overlapped_ns = kernel_shares(gpu)
+    calls, call = timeline.host.calls, column(kernels, "call")
+    thread, launch_ns = at_calls(calls, "thread", call, NO_THREAD), at_calls(calls, "start_ns", call)
+    autograd = autograd_threads(timeline.threads, thread, column(kernels, "name"), traits)
+    return _Launched(gpu, kernels, overlapped_ns, thread, launch_ns, _by_thread(thread), autograd)
+
+
+def _step_starts_ns(launched: _Launched) -> Ints:
+    """When the host launched the first kernel of each step."""
+    rows = np.searchsorted(column(launched.kernels, "start_ns"), launched.gpu.edges_ns)
+    return issued_by(launched.launch_ns[rows[rows < len(launched.launch_ns)]])
+
+
+def _thread_work(gpus: list[_Launched]) -> dict[int, ThreadWork]:
+    """A thread that launches on several GPUs has the steps of the first."""
+    launches, steps = defaultdict(list), dict[int, Ints]()
+    for launched in gpus:
+        starts_ns = _step_starts_ns(launched)
+        for thread, rows in launched.by_thread:
+            launches[thread].append(launched.launch_ns[rows])
+            steps.setdefault(thread, starts_ns)
+    return {thread: ThreadWork(parts, steps[thread]) for thread, parts in launches.items() if thread != NO_THREAD}
+
+
+def _add_idle(idle_ns: Ints, timeline: Timeline, forest: RangeForest, gpu: GpuWindow) -> None:
+    for reason in HOST_LATE:
+        if not len(pieces := gpu.pieces(reason)):
+            continue
+        call = gpu.ledger.calls_behind(reason, pieces, gpu.timeline.ops)
+        for thread, rows in _by_thread(at_calls(timeline.host.calls, "thread", call, NO_THREAD)):
+            late: Spans = pieces[rows]
+            flat = forest.flat(thread).clip(late.hull)
+            if len(flat) > len(late):  # search for the few among the many
+                flat &= late
+                inside_ns = flat.length_ns
+            else:
+                inside_ns = late.covered_between(flat.start_ns, flat.end_ns)
+            np.add.at(idle_ns, flat.tag, inside_ns)
+            idle_ns[ROOT] += late.total_ns - inside_ns.sum()
+
+
+def _summed(kernels: pl.DataFrame) -> pl.DataFrame:
+    """In slices, because grouping millions of rows at once takes more memory than the rows themselves."""
+    sums = pl.col(*_SUMS).cast(pl.Int64).sum()
+    parts = parallel.in_slices(lambda rows: kernels[rows].group_by("name", "pass", "node").agg(sums), kernels.height)
+    return pl.concat(parts).group_by("name", "pass", "node").agg(sums)
+
+
+def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
+    if not window.gpus:
+        return None
+    traits = kernel_traits(window.gpus[0].timeline.ops["name"])
+    gpus = [_launched(timeline, traits, gpu) for gpu in window.gpus]
+    autograd = {thread: waiting for launched in gpus for thread, waiting in launched.autograd.items()}
+    forest = RangeForest(timeline.host.ranges, timeline.threads, _thread_work(gpus), autograd)
+    compute_ns, launches, idle_ns = np.zeros((3, len(forest.parent)), dtype=np.int64)
+    evidence: defaultdict[Pass, set[PassEvidence]] = defaultdict(set)
+    placed = []
+    for launched in gpus:
+        kernels, row = launched.kernels, np.zeros(launched.kernels.height, dtype=np.int32)
+        for thread, rows in launched.by_thread:
+            row[rows] = forest.rows_at(thread, launched.launch_ns[rows])
+        np.add.at(compute_ns, row, column(kernels, "compute_ns"))
+        np.add.at(launches, row, column(kernels, "launches").astype(np.int64))
+        _add_idle(idle_ns, timeline, forest, launched.gpu)
+        group = translated(launched.thread, timeline.threads.group_leaders, NO_THREAD, np.int64)
+        on_autograd = among(launched.thread, launched.autograd)
+        told = tell_passes(launched.gpu, kernels, group, on_autograd, forest.passes[row], traits)
+        for each, kinds in told.evidence.items():
+            evidence[each] |= kinds
+        placed.append((kernels.select("name", *_SUMS, pl.Series("pass", told.passes)), row))
+    tree = fold(forest, compute_ns, launches, idle_ns)
+    work = _summed(pl.concat(kernels.with_columns(node=pl.Series(tree.node_of[row])) for kernels, row in placed))
+    return Breakdown(work, sum(launched.overlapped_ns for launched in gpus), dict(evidence), forest, tree)
