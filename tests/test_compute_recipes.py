@@ -186,3 +186,15 @@ def test_decoding_at_the_memory_roof(trace, weight_gb, roof_share):
         assert facts(diagnosis.findings[0])["Memory bandwidth utilisation (MBU)"].startswith("about 90%")
         assert diagnosis.findings[0].speedup.high <= 2.05
         assert {rung.id: rung.value for rung in diagnosis.utilisation.rungs}["mbu"] == pytest.approx(0.9, abs=0.01)
+
+
+@pytest.mark.parametrize(("product", "found"), [(SGEMM, True), (CONVOLUTION, False)])
+def test_unfolding_with_no_convolution_kernel_is_the_fallback(trace, product, found):
+    diagnosis = run(trace, ["void at::native::im2col_kernel<float>(long)", product, INFERENCE_NORM])
+    assert ("convolution-fallback" in ids(diagnosis)) == found
+    assert "unfolded-batch-norm" in ids(diagnosis)
+
+
+def test_an_alternative_is_marked_as_no_part_of_the_plan(trace):
+    text = run(trace, [(SGEMM, 20_000), (pointwise("AddFunctor"), 5)]).to_markdown()
+    assert "not on top of the plan" in next(line for line in text.splitlines() if line.startswith("### 2."))

@@ -34,7 +34,10 @@ def test_the_critical_path_adds_up_to_a_step_by_cause_and_by_range(trace):
         ("solve", "compute", 6.0),
         ("check", "host_code", 4.0),
     ]
-    assert "**Critical path of a step:** compute 60%, host code 40%. By range: `solve` 60%" in diagnosis.to_markdown()
+    assert (
+        "**Critical path of a step:** compute 60%, host code 40%. By innermost range: `solve` 60%"
+        in diagnosis.to_markdown()
+    )
 
 
 def test_host_work_beside_uploads_is_found_on_the_critical_path(trace):

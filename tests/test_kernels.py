@@ -131,7 +131,7 @@ def test_fp64_is_a_finding_only_on_a_gpu_that_is_slow_at_it(trace, minor, found)
     ("rule", "options"),
     [
         ("small-grid", {"shape": Shape(blocks=8)}),
-        ("quantisation", {"shape": Shape(blocks=109)}),
+        ("quantisation", {"shape": Shape(blocks=109, threads=1024, registers=64)}),
         ("no-tensor-cores", {"name": "ampere_sgemm_128x64_nn"}),
         ("fusable-chain", {"name": "void elementwise_kernel<Add>(int)"}),
     ],

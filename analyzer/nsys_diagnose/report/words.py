@@ -187,7 +187,10 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
     alone = finding.speedup.expected if finding.speedup else 1
     if step and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
-        return units.factor(step.added), f"after the earlier fixes; {gain(finding.speedup)} alone"
+        roughly = "roughly, " * (step.speedup.method == "ceiling")
+        return units.factor(step.added), f"{roughly}after the earlier fixes; {gain(finding.speedup)} alone"
+    if diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan):
+        return gain(finding.speedup), f"{gain_range(finding.speedup)}; on its own, not on top of the plan"
     return gain(finding.speedup), gain_range(finding.speedup)
 
 
@@ -312,3 +315,8 @@ def loader_paced(diagnosis: DiagnosisFields) -> str:
     if path is None or path.cause_ns.get(Cause.DATA_STALL, 0) / path.length_ns < idle_share + LOADER_PACED_EXCESS:
         return ""
     return " The loader seems to run flat out, so it sets the pace even while the GPU computes."
+
+
+def plan_titles(diagnosis: DiagnosisFields) -> str:
+    titles = {finding.id: finding.title for finding in diagnosis.findings}
+    return "; then ".join(f"\u201c{titles[step.finding]}\u201d" for step in diagnosis.plan)

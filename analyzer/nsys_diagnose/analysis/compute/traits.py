@@ -7,6 +7,7 @@ from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue import families, recipes
 from nsys_diagnose.model.catalogue.families import Family
+from nsys_diagnose.model.catalogue.kernel_names import qualified_name
 
 _SINGLE, _NARROW = ("fp32", "tf32"), ("fp16", "bf16", "fp8", "int8")
 MAX_NARROW_SHARE = 0.1  # of the matrix work; with more in 16 bits, the model is in mixed precision already
@@ -26,6 +27,7 @@ class ProgramTraits:
     """In 16 bits or fewer."""
     convolution_share: float
     """These three are shares of the matrix work's time."""
+    convolves: bool
     trains: bool
     foreach_steps: int
     """Different foreach operators that update tensors."""
@@ -52,6 +54,8 @@ def program_traits(kernels: Kernels) -> ProgramTraits:
         / total_ns,
         convolution_share=sum(kernels.weight_ns(group) for group in matrix if group.family == Family.CONVOLUTION)
         / total_ns,
+        convolves=any(group.family == Family.CONVOLUTION for group in matrix)
+        or any(recipes.UNFOLD_KERNEL.search(qualified_name(name)) for name in names),
         trains=any(map(training.search, names)),
         foreach_steps=len(foreach),
         adaptive=any(map(recipes.ADAPTIVE_STEP_KERNEL.search, foreach)),

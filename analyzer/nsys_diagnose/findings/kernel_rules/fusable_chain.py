@@ -40,7 +40,7 @@ RULE = KernelRule(
     why="Each link of a chain moves its tensors through memory again. Fused, they move once, if one feeds the next.",
     advice={
         "PyTorch": (
-            "Wrap the module in `torch.compile`, which fuses such chains, or use the library's fused operation.",
+            "Wrap the module in `torch.compile` (PyTorch 2), which fuses such chains, or use a fused operator.",
         ),
         "JAX": ("Bring the operations under one `jax.jit`, so that XLA can fuse them.",),
         "TensorFlow": ("Use `tf.function(jit_compile=True)`, so that XLA can fuse them.",),

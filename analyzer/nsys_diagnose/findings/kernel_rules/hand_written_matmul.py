@@ -24,7 +24,9 @@ def _judge(group: KernelGroup) -> Headroom:
         return Headroom.leaving(
             Outcomes(min(left / LIBRARY_AT_LEAST, 1), min(left / LIBRARY_USUALLY, 1), left), note, peak_share=reached
         )
-    return Headroom.leaving(LEFT, "the trace does not show how near the peak it is")
+    return Headroom.leaving(
+        LEFT, "its FLOP rate is not known, so neither is the gain; a library can be many times faster"
+    )
 
 
 RULE = KernelRule(

@@ -10,7 +10,7 @@ from nsys_diagnose.analysis.compute.traits import ProgramTraits
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
-from nsys_diagnose.model.catalogue import families
+from nsys_diagnose.model.catalogue import families, recipes
 from nsys_diagnose.model.catalogue.families import Family
 from nsys_diagnose.model.fixes import Outcomes
 
@@ -18,6 +18,12 @@ _FP64 = {PLAIN_CUDA: ("Do the FP64 products with cuBLAS or CUTLASS, which use th
 _ALREADY_16_BITS = {
     PLAIN_CUDA: (
         "For 16-bit work, call cuBLAS, cuDNN or CUTLASS, with dimensions and channel counts that are multiples of 8.",
+    )
+}
+_POOR_ALGORITHM = {
+    PLAIN_CUDA: (
+        "The library chose an algorithm without tensor cores. Make dimensions and channel counts multiples of 8; for "
+        "convolutions, use NHWC and let cuDNN time its algorithms (`torch.backends.cudnn.benchmark = True`).",
     )
 }
 _TF32_PRODUCTS = {
@@ -72,6 +78,7 @@ def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> 
         speed, advice = rates.get("tensor_fp64", 0) / rates["fp64"], _FP64
     elif precision in ("fp16", "bf16"):
         speed, advice = rates.get(f"tensor_{precision}", 0) / rates["fp16"], _ALREADY_16_BITS
+        advice = _POOR_ALGORITHM if recipes.is_library(group.name) else advice
     else:
         return _from_fp32(group, rates, framework.is_python and program.computes_in_single)
     if speed <= 1:

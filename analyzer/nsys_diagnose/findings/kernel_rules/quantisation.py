@@ -45,6 +45,8 @@ def _tile_loss(group: KernelGroup, timeline: Timeline) -> Headroom:
 def _wave_loss(group: KernelGroup) -> Headroom:
     if not group.blocks or not group.sm_count or group.blocks <= group.sm_count:
         return NO_HEADROOM
+    if group.family not in families.MATRIX_FAMILIES and (group.waves or 2) <= 1:
+        return NO_HEADROOM  # all its blocks are resident at once, and rarely keep an SM busy alone
     # Blocks on one SM share its units, so what counts is how many more the fullest SM gets than the average one.
     each = group.blocks / group.sm_count
     waste = 1 - each / math.ceil(each)

@@ -12,6 +12,7 @@ from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.kernel_rules import (
     bank_conflicts,
+    convolution_fallback,
     fusable_chain,
     hand_written_matmul,
     layout_conversion,
@@ -56,6 +57,7 @@ KERNEL_RULES = (
     unfused_optimizer.RULE,
     partial_warps.RULE,
     hand_written_matmul.RULE,
+    convolution_fallback.RULE,
 )
 SHORTEST_KERNEL_NS = 3 * units.US  # no tuning makes a kernel shorter than starting and draining it
 MAX_UNJUDGED_SHARE = 0.5  # of the kernel time; with more that a rule cannot judge, it cannot say "clear"

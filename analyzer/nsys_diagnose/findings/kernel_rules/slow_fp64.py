@@ -9,6 +9,7 @@ from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, Kern
 
 SLOW_RATIO = 16  # data-centre GPUs have half the FP32 rate; the others a 32nd or a 64th
 MIN_PIPE_SHARE = 0.3  # a less busy FP64 pipe hides behind other work
+_CHECK = "Check first that the results stay accurate enough; simulations often need FP64."
 
 
 def _judge(group: KernelGroup) -> Headroom | None:
@@ -36,8 +37,11 @@ RULE = KernelRule(
     seen="held up by FP64 arithmetic",
     why="This GPU has very few FP64 units, and these kernels keep them busy.",
     advice={
-        "PyTorch": ("Convert to `float32`: tensors made from NumPy arrays are `float64`.",),
-        PLAIN_CUDA: ("Use `float`, and write `1.0f` and `sqrtf`: one bare `1.0` promotes an expression to double.",),
+        "PyTorch": ("Convert to `float32`: tensors made from NumPy arrays are `float64`.", _CHECK),
+        PLAIN_CUDA: (
+            "Use `float`, and write `1.0f` and `sqrtf`: one bare `1.0` promotes an expression to double.",
+            _CHECK,
+        ),
     },
     confirm="In a new profile the FP64 pipe should be idle.",
     judge=_judge,

@@ -13,11 +13,7 @@ LEFT = Outcomes(cautious=0.8, expected=0.3, hopeful=0)
 
 
 def _judge(group: KernelGroup, program: ProgramTraits) -> Headroom:
-    if (
-        program.trains
-        or not program.convolution_share
-        or not recipes.INFERENCE_NORM_KERNEL.search(qualified_name(group.name))
-    ):
+    if program.trains or not program.convolves or not recipes.INFERENCE_NORM_KERNEL.search(qualified_name(group.name)):
         return NO_HEADROOM
     return Headroom.leaving(LEFT, "its statistics are fixed")
 
@@ -30,7 +26,7 @@ RULE = KernelRule(
     why="The window has no backward pass and gathers no statistics, so each norm only scales and shifts a tensor.",
     advice={
         "PyTorch": (
-            "Compile the model in `eval()` mode with `TORCHINDUCTOR_FREEZING=1`, or export it to TensorRT. Both fold "
+            "Export the model to TensorRT or, from PyTorch 2.1, compile it with `TORCHINDUCTOR_FREEZING=1`. Both fold "
             "the norms and fuse the bias that is left; `fuse_conv_bn_eval` alone leaves it as a kernel.",
         ),
         PLAIN_CUDA: ("Multiply each filter by its norm's scale once, and add the shift as the convolution's bias.",),

@@ -147,5 +147,5 @@ RULE = Rule(
     _draft,
     _not_checkable,
     claim=_claim,
-    explanation="for want of CPU cores",
+    explanation="due to a lack of CPU cores",
 )

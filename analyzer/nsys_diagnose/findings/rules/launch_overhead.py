@@ -26,7 +26,7 @@ BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch 
 _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
-        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
+        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside; Adam needs `capturable=True`.",
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),

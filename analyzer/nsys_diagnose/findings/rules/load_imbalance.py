@@ -29,6 +29,10 @@ _VARYING = {
     "PyTorch": ("Give the ranks batches of like cost in each step: group samples by length, or pack equal tokens.",),
     PLAIN_CUDA: ("Share the work out anew as it changes, or hand it out in chunks from one queue.",),
 }
+_SPORADIC = (
+    "The GPUs run the same launches, and now one, now another takes longer. Unless the data decides their time, look "
+    "for other processes or falling clocks on these GPUs, with `nvidia-smi dmon`."
+)
 _SLOWER_GPU = (
     "Compare the GPUs' clocks, temperatures and power limits with `nvidia-smi -q -d CLOCK,TEMPERATURE,POWER`. "
     "If they differ for good, or some data costs more, give the slower GPUs less of the work.",
@@ -47,7 +51,8 @@ def _draft(window: Window, framework: Framework) -> Draft:
     busiest, lightest = window.gpus[int(compute_ns.argmax())], window.gpus[int(compute_ns.argmin())]
     excess_ns = max(float((by_step_ns.max(axis=0) - by_step_ns.mean(axis=0)).sum()), 1)
     steady = compute_ns.max() - compute_ns.mean() >= MOSTLY * excess_ns
-    slower = steady and runs_same_launches(busiest, lightest)
+    same_launches = runs_same_launches(busiest, lightest)
+    slower = steady and same_launches
     # Work that moves to a faster GPU also shrinks, so the common time is the harmonic mean.
     shrinking_ns = (compute_ns.mean() - 1 / np.mean(1 / compute_ns)) * cost_ns / excess_ns if slower else 0
     most, least = (gpu.by_cause[Cause.COMPUTE] / gpu.span.length_ns for gpu in (busiest, lightest))
@@ -73,7 +78,9 @@ def _draft(window: Window, framework: Framework) -> Draft:
                 else None,
             ),
         ),
-        actions=_SLOWER_GPU if slower else framework.actions(_SHARE_OUT if steady else _VARYING),
+        actions=_SLOWER_GPU
+        if slower
+        else (*[_SPORADIC] * same_launches, *framework.actions(_SHARE_OUT if steady else _VARYING)),
         confirm="In a new trace, every GPU should compute for about the same share of each step.",
         estimate=estimated_speedup(window, (LEAST_WON * cost_ns, cost_ns, cost_ns + shrinking_ns), same_compute=False),
         assumption="the same work is shared out so that all GPUs finish together",

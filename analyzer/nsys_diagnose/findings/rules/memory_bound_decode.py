@@ -47,7 +47,8 @@ def _draft(window: Window) -> Draft:
             ),
         ),
         actions=(
-            "For faster tokens, use weights of fewer bits (16 to 8, or 8 to 4), and check that quality holds.",
+            "For faster tokens, use weights of fewer bits, and check that quality holds. The trace does not show how "
+            "many they have now; the gain is a little under the old size over the new.",
             "For more tokens a second, decode several sequences in one batch, or use speculative decoding: each "
             "reading of the weights then gives several tokens.",
         ),

@@ -5,6 +5,7 @@ import re
 from nsys_diagnose.model.catalogue.matching import NamePattern
 
 LAYOUT_KERNEL = NamePattern(r"n ?cd?hw (to|2) nd?hwc|nd?hwc (to|2) n ?cd?hw")
+UNFOLD_KERNEL = NamePattern(r"^at native (im 2 col|col 2 im|vol 2 col|col 2 vol|vol 2 im)")
 SOFTMAX_KERNEL = NamePattern(r"soft max")
 EXP_KERNEL = NamePattern(r"exp (kernel|functor)")
 # These follow a softmax in a router or a loss, and never in attention.
