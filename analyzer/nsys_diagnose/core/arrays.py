@@ -16,7 +16,9 @@ MAX_TABLE_KEYS = 2**24  # a table with a place for every key in a range this lon
 
 def column(frame: pl.DataFrame, name: str) -> Ints:
     """A column without nulls as an array, shared with the frame where possible. An Enum gives its codes."""
-    return frame[name].to_physical().to_numpy()
+    values = frame[name]
+    # `to_physical` runs a query even where it changes nothing: 0.2 ms, some 1,400 times in a diagnosis.
+    return (values if values.dtype.is_numeric() else values.to_physical()).to_numpy()
 
 
 def categories(names: pl.Series) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ from nsys_diagnose.analysis.replay.graph import Graph
 from nsys_diagnose.analysis.replay.scenarios import Scenario
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.sync_sites import at_site, sync_sites
-from nsys_diagnose.core.arrays import Flags, Floats, among, categories, column
+from nsys_diagnose.core.arrays import Flags, Floats, Ints, among, categories, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.model.catalogue.kernel_names import short_names
@@ -74,6 +75,7 @@ class FixApplier:
     def __init__(self, timeline: Timeline, graph: Graph) -> None:
         self._timeline, self._graph = timeline, graph
         self._ops, self._kind = graph.sample.ops, column(graph.edges, "kind")
+        self._parts_ns = {name: graph.edges[name].to_numpy() for name in PARTS}
         self._waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
         call = column(graph.edges, "call")[self._waits]
         self.sites = sync_sites(timeline, call).with_columns(
@@ -100,7 +102,7 @@ class FixApplier:
         costs = Costs(
             run_ns=self._graph.run_ns.astype(np.float64),
             exposed=np.ones(self._ops.height),
-            parts={name: edges[name].to_numpy().copy() for name in PARTS},
+            parts={name: part_ns.copy() for name, part_ns in self._parts_ns.items()},
             enabled=(self._kind != EdgeKind.GUESS) | scenario.pessimistic,
             duplex_loss=scenario.duplex_loss,
         )
@@ -115,20 +117,27 @@ class FixApplier:
             self._save(costs, savings, scenario)
         return costs
 
+    @cached_property
+    def _kernel_keys(self) -> tuple[pl.DataFrame, Ints]:
+        """The distinct name, grid and block, and each operation's row among them."""
+        launches = self._ops.select("name", "grid", "block")
+        keys = launches.unique(maintain_order=True)
+        return keys, column(launches.join(keys.with_row_index(), on=keys.columns, maintain_order="left"), "index")
+
     def _save(self, costs: Costs, savings: list[KernelSaving], scenario: Scenario) -> None:
         """Two findings on one kernel draw on the same headroom, so the larger counts and they do not add."""
-        keys, edges = self._ops.select("name", "grid", "block"), self._graph.edges
+        (keys, key_of_op), edges = self._kernel_keys, self._graph.edges
         rows = [(*saving[:3], share := scenario.pick(saving.share), share * saving.launches_go) for saving in savings]
         schema = pl.Schema({**keys.schema, "saved": pl.Float64(), "gone": pl.Float64()})
         best = pl.DataFrame(rows, schema=schema, orient="row").group_by(keys.columns).max()
         shares = (
             keys.join(best, on=keys.columns, how="left", maintain_order="left").select("saved", "gone").fill_null(0)
         )
-        costs.run_ns *= 1 - shares["saved"].to_numpy()
+        costs.run_ns *= 1 - shares["saved"].to_numpy()[key_of_op]
 
         # A launch that is no longer made takes its dispatch and its start with it.
         gone = np.zeros(len(self._graph.node_ns))
-        gone[op_node(np.arange(keys.height))] = gone[self._graph.issue_node] = shares["gone"].to_numpy()
+        gone[op_node(np.arange(len(key_of_op)))] = gone[self._graph.issue_node] = shares["gone"].to_numpy()[key_of_op]
         kept = np.where(edges["capturable"].to_numpy(), 1 - gone[column(edges, "target")], 1)
         costs.parts[Cause.LAUNCH_OVERHEAD] *= kept
         costs.parts[START_DELAY] *= kept

@@ -85,7 +85,7 @@ def build_graph(timeline: Timeline, ledgers: list[Ledger], activity: HostActivit
     rank[np.append(ORIGIN, np.argsort(node_ns[1:], kind="stable") + 1)] = np.arange(len(node_ns))
     source, target = rank[column(all_edges, "source")], rank[column(all_edges, "target")]
     kept = np.flatnonzero(source < target)
-    all_edges = all_edges[kept[np.argsort(target[kept], kind="stable")]]
+    all_edges = all_edges[kept[np.argsort(target[kept], kind="stable")]].rechunk()
     return Graph(
         sample,
         all_edges,

@@ -64,6 +64,7 @@ class Replay:
         self._heaviest = max(self._parts, key=lambda part: part.weight)
         self._timeline, self._busiest_share = timeline, window.busiest_share
         self._waits = np.flatnonzero(column(self._graph.edges, "kind") == EdgeKind.WAIT)
+        self._least: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         costs = self._applier.apply((), EXPECTED, as_recorded=True)
         self.error = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph))) - 1
@@ -128,7 +129,8 @@ class Replay:
         if (fixes, scenario) not in self._shares:
             costs = self._applier.apply(fixes, scenario)
             share = self._share(costs, self._scheduler.run(costs.weights_ns(self._graph)))
-            self._shares[fixes, scenario] = max(share, self._least_left(costs) * self._shares[(), EXPECTED])
+            self._least[fixes, scenario] = self._least_left(costs)
+            self._shares[fixes, scenario] = max(share, self._least[fixes, scenario] * self._shares[(), EXPECTED])
         return self._shares[fixes, scenario] / self._shares[(), EXPECTED]
 
     def predict(self, fixes: tuple[Fix, ...]) -> Prediction:
@@ -144,7 +146,7 @@ class Replay:
         if expected < 1 - MODEL_MARGIN / 2:
             longest = min(longest, 1)  # at worst, a fix with a clear gain gains nothing
         shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
-        least = self._least_left(self._applier.apply(fixes, OPTIMISTIC)) * (1 - RUN_NOISE)
+        least = self._least[fixes, OPTIMISTIC] * (1 - RUN_NOISE)
         shortest = max(shortest, min(least, expected))
         return Prediction(1 / expected, 1 / longest, 1 / shortest)
 

@@ -72,4 +72,4 @@ def take_sample(window: Window) -> Sample:
         last = min(int(np.searchsorted(start_ns, span.end_ns)) + 1, len(start_ns))
         ops = all_ops[first : max(first, last) if span.length_ns > 0 else first].with_row_index("row", first)
         frames.append(ops.with_columns(closes=pl.col("start_ns") >= span.end_ns))
-    return Sample(pl.concat(frames).sort("start_ns", maintain_order=True), spans, whole)
+    return Sample(pl.concat(frames).sort("start_ns", maintain_order=True).rechunk(), spans, whole)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import polars as pl
@@ -15,6 +16,7 @@ _SEPARATORS = r"[\W_]+"
 _IGNORED = "-"  # takes the place of an ignored phrase, so that its neighbours do not join up
 
 
+@lru_cache(maxsize=2**14)  # many patterns are tried on each name
 def split_words(name: str) -> str:
     """In lower case, with one space between words: `RMSNormKernel_v2` gives `rms norm kernel v 2`."""
     for word_break in _WORD_BREAKS:
