@@ -63,7 +63,9 @@ def product(trace, name, read_mb, dram):
 
 
 def test_a_product_that_rereads_its_operands(trace):
-    found = finding(product(trace, "my_gemm_bf16", 1100, 73), "poor-cache-reuse")
+    diagnosis = product(trace, "my_gemm_bf16", 1100, 73)
+    found = finding(diagnosis, "poor-cache-reuse")
+    assert "hand-written-matmul" not in ids(diagnosis)
     numbers = found.facts[0].numbers
     assert (numbers["data_bytes"], round(numbers["traffic_ratio"])) == (3 * 2 * 4096**2, 11)
     assert found.worth_fixing

@@ -18,6 +18,8 @@ LIBRARY_AT_LEAST, LIBRARY_USUALLY = 0.55, 0.8  # of what the best kernels reach;
 def _judge(group: KernelGroup) -> Headroom:
     if group.family != Family.MATMUL or is_library(group.name) or recipes.QUANTISED_KERNEL.search(group.name):
         return NO_HEADROOM
+    if group.profile and roofline.on_tensor_cores(group.profile):
+        return NO_HEADROOM  # whoever writes and profiles such a kernel knows of cuBLAS, and wants its faults
     if group.profile and (reached := roofline.arithmetic_share(group.profile)):
         left = min(reached / roofline.PRACTICAL_TOP, 1)
         note = f"it reaches {units.percent(reached)} of the peak"
@@ -38,7 +40,7 @@ RULE = KernelRule(
     advice={
         PLAIN_CUDA: (
             "Call `cublasGemmEx`, or cuBLASLt or CUTLASS if a bias or an activation is fused in. If the kernel must "
-            "stay, profile it with Nsight Compute to see what holds it back.",
+            "stay, Nsight Compute's counters show what holds it back.",
         )
     },
     confirm="Time `cublasGemmEx` alone on matrices of the same size and type.",

@@ -1,5 +1,6 @@
 """The utilisation table: its measured rows, MFU and MBU from what the user knows, what is attainable, and cost."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -164,7 +165,7 @@ def utilisation(
         return None, ()
     rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, operators, job)]
     if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
-        speedup, kernel_time = gains.plan[-1].speedup.expected, replay.compute_left(gains.plan_fixes)
+        speedup, kernel_time = math.prod(step.added for step in gains.plan), replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
         if any(step.finding in _CHANGE_THE_PEAK for step in gains.plan):
             factors = {key: factor for key, factor in factors.items() if key not in _WORK_RUNGS}  # their peak changes
