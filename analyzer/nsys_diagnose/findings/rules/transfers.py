@@ -17,7 +17,14 @@ from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.link_facts import link_facts
 from nsys_diagnose.findings.loader_advice import LoaderAdvice
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
-from nsys_diagnose.findings.transfer_remedies import DOWN, UP, Direction, direction_remedy, joint_remedy, mostly_tiny
+from nsys_diagnose.findings.rules.transfer_remedies import (
+    DOWN,
+    UP,
+    Direction,
+    direction_remedy,
+    joint_remedy,
+    mostly_tiny,
+)
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind
