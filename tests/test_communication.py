@@ -46,7 +46,7 @@ def test_the_late_mpi_rank_is_named_or_there_is_none(tmp_path, seed):
     assert late.ranks.straggler.device == late.devices[-1].key
     assert finding(late, "communication").title == "Make the ranks arrive together"
     assert even.ranks.straggler is None
-    assert even.ranks.summary.endswith("in MPI calls is waiting, and no one rank is the cause.")
+    assert even.ranks.summary.endswith("in MPI calls is spent waiting for a later rank, and no one rank is the cause.")
 
 
 def test_a_lone_rank_has_a_table_with_sizes_and_no_split(tmp_path):
