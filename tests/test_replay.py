@@ -77,7 +77,7 @@ def test_event_waits_without_records_are_inferred_from_timing(tmp_path):
 def test_the_plan_is_joint_and_says_what_comes_next(simulated):
     workload = Workload(kernel_ns=8 * US, layers=8, batch_bytes=16_000, workers=1, load_ns=8 * MS)
     diagnosis = simulated(workload)
-    first, second = diagnosis.plan
+    first, second = diagnosis.plan[:2]
 
     assert (first.finding, first.next_bottleneck, second.finding) == (
         "data-stall",

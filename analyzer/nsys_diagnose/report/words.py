@@ -187,8 +187,7 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
     alone = finding.speedup.expected if finding.speedup else 1
     if step and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
-        roughly = "roughly, " * (step.speedup.method == "ceiling")
-        return units.factor(step.added), f"{roughly}after the earlier fixes; {gain(finding.speedup)} alone"
+        return units.factor(step.added), f"after the earlier fixes; {gain(finding.speedup)} alone"
     if diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan):
         return gain(finding.speedup), f"{gain_range(finding.speedup)}; on its own, not on top of the plan"
     return gain(finding.speedup), gain_range(finding.speedup)

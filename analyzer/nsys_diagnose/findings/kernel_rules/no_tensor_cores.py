@@ -55,7 +55,7 @@ def _from_fp32(group: KernelGroup, rates: dict[str, int], has_own_recipe: bool) 
     left = Outcomes(*(max(share, least) for share in at_this_size(product_left(rates, key, byte_ratio), group)))
     speed = rates[key] / rates["fp32"]
     headroom = Headroom.leaving(left, f"tensor cores have {units.factor(speed)} the peak in {name}", peak_ratio=speed)
-    return replace(headroom, advice=advice, assumption=f"only these kernels change, to {name} on the tensor cores")
+    return replace(headroom, advice=advice, assumption=f"only these kernels change, to {name}")
 
 
 def _dram_share(group: KernelGroup) -> float:
@@ -90,7 +90,7 @@ def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> 
 RULE = KernelRule(
     id="no-tensor-cores",
     name="Matrix work off the tensor cores",
-    title="Move matrix work to the tensor cores",
+    title="Put matrix work on tensor cores",
     seen="doing matrix work without tensor cores",
     why="The tensor pipe is idle in these kernels or, where there are no counters, their names say so.",
     advice=_16_BITS,
