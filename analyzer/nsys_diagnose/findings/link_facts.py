@@ -1,4 +1,4 @@
-"""The rates of copies between host and GPU, against what the link should give."""
+"""The volume and the rates of copies between host and GPU, against what the link should give."""
 
 import polars as pl
 
@@ -12,6 +12,14 @@ from nsys_diagnose.model.result import Fact
 SLOW_LINK_SHARE = 0.6  # pinned copies below this share of the usual rate suggest half the lanes or an older slot
 UNEVEN_SHARE = 0.75  # of the fastest GPU's rate; like links in one machine agree far better than this
 _CHECK = "check its generation and width with nvidia-smi -q, and that the process runs on the GPU's NUMA node"
+
+
+def moved_text(window: Window, copies: pl.DataFrame) -> str:
+    """As in "400 MB in 2 copies a step"."""
+    each = window.per_step(1)
+    counted = units.count(max(copies.height * (each or 1), 1), "copy", "copies")
+    moved = f"{units.size(total_bytes(copies) * (each or 1))} in {counted}"
+    return f"{moved} a step" if each else moved
 
 
 def _rates_by_gpu(window: Window, copies: pl.DataFrame) -> Fact | None:

@@ -56,8 +56,7 @@ def _next_changes(window: Window, replay: Replay, made: list[Detection], others:
     best, best_gain = [], WORTHWHILE
     for detection in others:
         # Faster kernels save no more than their own time, so most need no replay.
-        savings = [saving for fix in detection.draft.fixes for saving in fix.savings[:1]]
-        shortens = bool(savings) and not savings[0].launches_go
+        shortens = any(fix.savings and not fix.savings[0].launches_go for fix in detection.draft.fixes)
         hopeless = shortens and detection.cost_ns / window.working_ns < before * (1 - 1 / best_gain)
         if not hopeless and (gain := added(detection)) >= best_gain:
             best, best_gain = [detection], gain

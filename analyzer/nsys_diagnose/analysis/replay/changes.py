@@ -76,13 +76,14 @@ class FixApplier:
         self._timeline, self._graph = timeline, graph
         self._ops, self._kind = graph.sample.ops, column(graph.edges, "kind")
         self._parts_ns = {name: graph.edges[name].to_numpy() for name in PARTS}
-        self._waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
-        call = column(graph.edges, "call")[self._waits]
+        self.waits = np.flatnonzero(self._kind == EdgeKind.WAIT)
+        """The rows of the WAIT edges."""
+        call = column(graph.edges, "call")[self.waits]
         self.sites = sync_sites(timeline, call).with_columns(
             frees=column(timeline.host.calls, "kind")[call] == CallKind.FREE,
             stop=np.searchsorted(np.unique(column(self._ops, "call")), call, "right"),
             launches=column(timeline.host.calls, "kind")[call] == CallKind.LAUNCH,
-            feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self._waits]],
+            feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self.waits]],
         )
         """One row for each WAIT edge."""
 
@@ -93,7 +94,7 @@ class FixApplier:
         flags = np.zeros(len(self._graph.node_ns), dtype=np.bool_)
         flags[source[order[Cause.COMMUNICATION.value].to_numpy() > 0]] = True
         # A copy's return, and that of the sync that completes it, are one stop.
-        flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self._waits])]] = True
+        flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self.waits])]] = True
         return flags
 
     def apply(self, fixes: tuple[Fix, ...], scenario: Scenario, as_recorded: bool = False) -> Costs:
@@ -163,7 +164,7 @@ class FixApplier:
         return among(column(self._ops, "kind"), _KINDS[target])
 
     def _unblock(self, costs: Costs, which: pl.Expr) -> None:
-        costs.enabled[self._waits[self.sites.select(which.fill_null(False)).to_series().to_numpy()]] = False
+        costs.enabled[self.waits[self.sites.select(which.fill_null(False)).to_series().to_numpy()]] = False
 
     def _apply(self, costs: Costs, fix: Fix, scenario: Scenario) -> None:
         left = scenario.left_over if math.isinf(fix.factor) else 1 / fix.factor

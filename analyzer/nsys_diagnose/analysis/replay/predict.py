@@ -10,7 +10,7 @@ from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.replay.changes import Costs, FixApplier
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk
-from nsys_diagnose.analysis.replay.edges import ORIGIN, EdgeKind, op_node
+from nsys_diagnose.analysis.replay.edges import ORIGIN, op_node
 from nsys_diagnose.analysis.replay.graph import Scheduler, build_graph
 from nsys_diagnose.analysis.replay.host_edges import MAX_RETURN_NS
 from nsys_diagnose.analysis.replay.sample import take_sample
@@ -63,7 +63,6 @@ class Replay:
         self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
         self._heaviest = max(self._parts, key=lambda part: part.weight)
         self._timeline, self._busiest_share = timeline, window.busiest_share
-        self._waits = np.flatnonzero(column(self._graph.edges, "kind") == EdgeKind.WAIT)
         self._least: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
         costs = self._applier.apply((), EXPECTED, as_recorded=True)
@@ -94,11 +93,12 @@ class Replay:
 
     def _host_waits(self, costs: Costs, times_ns: Floats, first: int, last: int) -> bool:
         """Whether a blocking call holds the host up between two of its nodes, which ends any head start."""
-        source, target = (column(self._graph.edges, name)[self._waits] for name in ("source", "target"))
-        done_ns = times_ns[source] + (costs.run_ns * costs.exposed)[column(self._graph.edges, "op")[self._waits]]
+        waits = self._applier.waits
+        source, target = (column(self._graph.edges, name)[waits] for name in ("source", "target"))
+        done_ns = times_ns[source] + (costs.run_ns * costs.exposed)[column(self._graph.edges, "op")[waits]]
         process = self._graph.node_thread // THREADS_PER_PID
         between = (target > first) & (target < last) & (process[target] == process[first])
-        return bool((between & costs.enabled[self._waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
+        return bool((between & costs.enabled[waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
 
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
         if part.closing is None:

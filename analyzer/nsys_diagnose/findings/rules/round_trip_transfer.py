@@ -7,11 +7,11 @@ from nsys_diagnose.analysis.compute.transfers import total_bytes
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
-from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.claims import Claim
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.link_facts import moved_text
 from nsys_diagnose.findings.rules.base import Draft, Rule
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind
@@ -47,9 +47,7 @@ def _claim(timeline: Timeline, trips: RoundTrips) -> Claim | None:
 def _draft(window: Window, trips: RoundTrips, framework: Framework) -> Draft:
     sizes_bytes = trips.sizes_bytes
     downloads = pl.concat(trips.copies.values()).filter(kind=int(OpKind.D2H))
-    size_bytes, each = total_bytes(downloads), window.per_step(1)
-    counted = units.count(max(downloads.height * (each or 1), 1), "copy", "copies")
-    moved, cost_ns = f"{units.size(size_bytes * (each or 1))} in {counted}", sum(map(window.time_ns, _CAUSES))
+    size_bytes, cost_ns = total_bytes(downloads), sum(map(window.time_ns, _CAUSES))
     return Draft(
         title="Keep the data on the GPU between steps",
         seen=f"Copies down to the host and back held up the GPU for {amount(window, cost_ns)}.",
@@ -61,7 +59,7 @@ def _draft(window: Window, trips: RoundTrips, framework: Framework) -> Draft:
         facts=(
             fact(
                 "Moved in each direction",
-                f"{moved} a step" if each else moved,
+                moved_text(window, downloads),
                 size_bytes=size_bytes,
                 copy_count=downloads.height,
                 bytes_per_step=window.per_step(size_bytes),

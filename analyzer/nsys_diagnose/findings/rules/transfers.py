@@ -14,7 +14,7 @@ from nsys_diagnose.analysis.timeline.legacy_stream import on_streams
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.framework import Framework
-from nsys_diagnose.findings.link_facts import link_facts
+from nsys_diagnose.findings.link_facts import link_facts, moved_text
 from nsys_diagnose.findings.loader_advice import LoaderAdvice
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
 from nsys_diagnose.findings.rules.transfer_remedies import (
@@ -61,9 +61,6 @@ def _draft(
     joint = joint_remedy(window, replay, framework)
     remedy = joint or direction_remedy(window, replay, framework, loader, direction)
     size_bytes, exposed = total_bytes(copies), min(window.time_ns(direction.copying) / total_ns, 1)
-    each = window.per_step(1)
-    counted = units.count(max(copies.height * (each or 1), 1), "copy", "copies")
-    moved = f"{units.size(size_bytes * (each or 1))} in {counted}"
     pageable_share = total_bytes(copies.filter("pageable")) / max(size_bytes, 1)
     hides = min(window.time_ns(Cause.COMPUTE) / cost_ns, 1)
     staging_ns = window.time_ns(direction.staging)
@@ -74,7 +71,7 @@ def _draft(
         facts=(
             fact(
                 "Moved",
-                f"{moved} a step" if each else moved,
+                moved_text(window, copies),
                 size_bytes=size_bytes,
                 copy_count=copies.height,
                 bytes_per_step=window.per_step(size_bytes),
