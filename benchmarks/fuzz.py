@@ -3,18 +3,22 @@
 python -m benchmarks.fuzz [--first-seed N] [--cases N]
 """
 
+import json
 import random
 import sqlite3
 import tempfile
 import traceback
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from nsys_diagnose import InputError, diagnose
 from sample_traces.simulator.counters import write_counters
+from sample_traces.simulator.kineto import kineto_document
 from sample_traces.simulator.program import simulate
 from sample_traces.simulator.recording import KERNEL
 from sample_traces.simulator.workload import MS, Workload
@@ -25,6 +29,7 @@ _WORKLOADS = (
     Workload(steps=5, layers=1, graph=True, graph_nodes=False, alloc_ns=MS),
 )
 _ODD_VALUES = (None, 0, -1, 1.5, 1e300, 2**31, 2**62, 2**63 - 1, -(2**63), 10**15, "", "text", b"\xff\xfe", "\ud7ff<b>")
+_ODD_JSON = (True, 2**70, [], {}, [[2**62, -1], []], [[[1], 2]], [2**40, 2**40, 2**40], "Memcpy HtoD")
 
 
 def _damage_rows(database: sqlite3.Connection, draw: random.Random) -> None:
@@ -48,6 +53,22 @@ def _damage_rows(database: sqlite3.Connection, draw: random.Random) -> None:
         )
         with suppress(sqlite3.OperationalError):  # the last column of a table cannot be dropped
             database.executescript(scripts[action - 5])
+
+
+def _damage_events(document: dict[str, Any], draw: random.Random) -> None:
+    """One key of the header, or of some events of one category, gets an odd value or goes."""
+    category = draw.choice(sorted({str(event.get("cat")) for event in document["traceEvents"]}))
+    events = [event for event in document["traceEvents"] if str(event.get("cat")) == category]
+    events = events[:: draw.choice([1, 3, len(events)])]
+    parts = [events, events, [event.get("args") for event in events], [document], document.get("deviceProperties")]
+    part = draw.choice(parts)
+    holders = [holder for holder in (part if isinstance(part, list) else ()) if isinstance(holder, dict) and holder]
+    key = draw.choice(sorted({key for holder in holders for key in holder} - {"traceEvents"}) or [""])
+    value = draw.choice([*(value for value in _ODD_VALUES if not isinstance(value, bytes)), *_ODD_JSON, KeyError])
+    for holder in holders:
+        holder[key] = value
+        if value is KeyError:
+            del holder[key]
 
 
 def _damage_bytes(path: Path, draw: random.Random) -> None:
@@ -78,8 +99,18 @@ def case(seed: int, folder: Path) -> str:
         simulate(workload).recording.write(folder / "t.sqlite"),
         write_counters(workload, folder / "c.csv"),
     )
-    target = draw.choice(["rows", "rows", "rows", "rows", "pages", "csv"])
-    if target == "rows":
+    target = draw.choice(["rows", "rows", "rows", "rows", "pages", "csv", "events", "events", "json"])
+    if target in ("events", "json"):
+        document, trace = (
+            kineto_document(simulate(replace(workload, operators=True, graph_nodes=True)).recording),
+            folder / "t.json",
+        )
+        for _ in range(draw.randint(1, 3) if target == "events" else 0):
+            _damage_events(document, draw)
+        trace.write_text(json.dumps(document))
+        if target == "json":
+            _damage_bytes(trace, draw)
+    elif target == "rows":
         with closing(sqlite3.connect(trace)) as database, database:
             for _ in range(draw.randint(1, 3)):
                 _damage_rows(database, draw)
@@ -94,7 +125,7 @@ def case(seed: int, folder: Path) -> str:
     for device in diagnosis.devices:
         assert sum(device.ledger_ns.values()) == device.window_ns >= 0
         assert min(device.ledger_ns.values()) >= 0
-    if window == "full" and target != "pages" and (count := _sound_kernels(trace)) is not None:
+    if window == "full" and target in ("rows", "csv") and (count := _sound_kernels(trace)) is not None:
         assert sum(device.kernel_count for device in diagnosis.devices) == count
     assert type(diagnosis).from_json(diagnosis.to_json()) == diagnosis
     assert diagnosis.to_html() and diagnosis.to_markdown()

@@ -4,8 +4,6 @@ python -m benchmarks.pairs CORPUS
 """
 
 import json
-import lzma
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,6 +62,7 @@ PAIRS = (
         "Language model: `torch.compile`",
         ("fusable-chain", "launch-overhead"),
     ),
+    Pair("kineto-mlp-eager-5080", "kineto-mlp-graph-5080", "MLP: a CUDA graph", ("launch-overhead",)),
     Pair(
         "cnn-sentiment-wmma-before-4xtitanrtx",
         "cnn-sentiment-wmma-after-4xtitanrtx",
@@ -90,25 +89,22 @@ class Outcome(NamedTuple):
         return bool(gain and gain.method != "ceiling" and gain.low / RUN_TO_RUN <= measured <= gain.high * RUN_TO_RUN)
 
 
-def _diagnosed(case: dict[str, Any], corpus: Path, folder: Path) -> Diagnosis:
-    path = folder / "trace.sqlite"
-    path.write_bytes(lzma.decompress((corpus / case["inputs"][0]).read_bytes()))
-    return diagnose(path)
+def _diagnosed(case: dict[str, Any], corpus: Path) -> Diagnosis:
+    return diagnose(corpus / case["inputs"][0])
 
 
 def outcomes(corpus: Path) -> Iterator[Outcome]:
     cases = {case["name"]: case for case in json.loads((corpus / "cases.json").read_text())}
-    with tempfile.TemporaryDirectory() as folder:
-        for pair in PAIRS:
-            before, after = (_diagnosed(cases[name], corpus, Path(folder)) for name in (pair.before, pair.after))
-            advised = (finding.speedup for finding in words.top_fixes(before) if finding.id in pair.findings)
-            # The corpus's own figure wins: it allows for what else differed between the two runs.
-            stated, compared = cases[pair.before]["expect"].get("fix"), compare(before, after).speedup
-            yield Outcome(
-                pair.change,
-                next(advised, None),
-                stated["measured"] if stated else compared.expected if compared else None,
-            )
+    for pair in PAIRS:
+        before, after = (_diagnosed(cases[name], corpus) for name in (pair.before, pair.after))
+        advised = (finding.speedup for finding in words.top_fixes(before) if finding.id in pair.findings)
+        # The corpus's own figure wins: it allows for what else differed between the two runs.
+        stated, compared = cases[pair.before]["expect"].get("fix"), compare(before, after).speedup
+        yield Outcome(
+            pair.change,
+            next(advised, None),
+            stated["measured"] if stated else compared.expected if compared else None,
+        )
 
 
 def _remark(outcome: Outcome) -> str:

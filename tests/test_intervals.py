@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core import event_index as events
 from nsys_diagnose.core.arrays import MANY_ROWS, groups, translated
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.nesting import RangeTree
 
 
 def random_spans(draw):

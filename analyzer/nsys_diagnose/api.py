@@ -45,13 +45,13 @@ def diagnose(
     redact: bool = False,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Diagnosis:
-    """Diagnose Nsight Systems exports, Nsight Compute files, or both. The options are those of the command.
+    """Diagnose traces from Nsight Systems or the PyTorch profiler, Nsight Compute files, or both.
 
-    `progress` is called with a few words as each stage begins.
+    The options are those of the command. `progress` is called with a few words as each stage begins.
     Raises `InputError` for a file that cannot be used, and `OptionError` for an option that cannot.
     """
     if not inputs:
-        raise InputError("there is no input; give an Nsight Systems export, an Nsight Compute file, or both")
+        raise InputError("there is no input; give a trace, an Nsight Compute file, or both")
     selection, job = parse_selection(window, step_marker, texts(devices)), job or Job()
     fixes = tuple(map(parse_fix, texts(what_if)))
     data_patterns, collective_patterns = texts(data_patterns), texts(collective_patterns)

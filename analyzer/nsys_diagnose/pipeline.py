@@ -31,7 +31,7 @@ from nsys_diagnose.analysis.timeline.build import build_timeline, with_collectiv
 from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core import parallel
 from nsys_diagnose.findings import verdict
-from nsys_diagnose.findings.capture import capture_verdict
+from nsys_diagnose.findings.capture.notes import capture_verdict
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
 from nsys_diagnose.findings.framework import detect_framework
@@ -130,7 +130,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     replay, kernels = replaying.result() if replaying else None, grouping.result()
     operators = modelling.result()
     names = ProgramNames(request.redact, timeline, kernels)
-    framework, ranges = detect_framework(timeline, names), range_table(totalling.result(), names)
+    framework, ranges = detect_framework(timeline, names, capture), range_table(totalling.result(), names)
     ranks = rank_table(window, collectives, timeline, activity, shifts)
     asked = what_if(window, lost, replay, names, request.fixes)
 

@@ -8,16 +8,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, Format, is_ncu_text, is_parquet_export
+from nsys_diagnose.readers import unpack
+from nsys_diagnose.readers.formats import (
+    SNIFF_BYTES,
+    Format,
+    is_kineto_text,
+    is_ncu_text,
+    is_parquet_export,
+    magic_format,
+)
 
 CATALOGUE_NAME = "catalogue.sqlite"
 MAX_STEM_CHARS = 60  # keeps a report's name within any file system's limit
 
 _PACKED = r"(\.(gz|xz|zst|zstd))?$"
 # A damaged profile no longer looks like one, so its name has to count too: it must be listed, not passed over.
-_TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep){_PACKED}", re.I)
+_TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep|pt\.trace\.json){_PACKED}", re.I)
 _NCU_NAME = re.compile(rf"(\.ncu-rep|ncu[^/]*\.csv){_PACKED}", re.I)
-_SUFFIXES = re.compile(rf"\.(sqlite3?|db|nsys-rep|qdrep|ncu-rep|csv){_PACKED}", re.I)
+_SUFFIXES = re.compile(rf"\.(sqlite3?|db|nsys-rep|qdrep|ncu-rep|csv|(pt\.trace\.)?json){_PACKED}", re.I)
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,9 @@ def _role(path: Path) -> str | None:
             head = file.read(SNIFF_BYTES)
     except OSError:
         return None
-    kind = next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
+    kind = magic_format(head)
+    if is_kineto_text(unpack.head_of(path, kind) if kind in unpack.CODECS else head):
+        return "trace"
     if kind == Format.NSYS_REPORT or (kind == Format.SQLITE and (b"StringIds" in head or path.suffix == ".db")):
         return "trace"
     return "ncu" if kind == Format.NCU_REPORT or (kind is None and is_ncu_text(head)) else None

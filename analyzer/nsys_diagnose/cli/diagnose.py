@@ -47,7 +47,7 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
     """Find out where a GPU's time went, what to fix first, and what that gains.
 
     Each INPUT is recognised by its content: an Nsight Systems export (SQLite or a Parquet folder) or report,
-    or an Nsight Compute CSV or report. Files may be compressed with gzip, xz or zstd.
+    a PyTorch profiler trace, or an Nsight Compute CSV or report. Files may be compressed with gzip, xz or zstd.
     Several traces are the ranks of one job.
     """
     with plain_errors():

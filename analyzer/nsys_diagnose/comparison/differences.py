@@ -9,6 +9,7 @@ from nsys_diagnose.comparison.work import DOWNLOAD, MIN_INPUT_BYTES, UPLOAD, agr
 from nsys_diagnose.core import units
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.comparison import Difference
+from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import DiagnosisFields
 
 
@@ -51,6 +52,7 @@ _SETTINGS: dict[str, Callable[[DiagnosisFields], str | None]] = {
     "Host memory of copies": _host_memory,
     "Worker processes": _workers,
     "CUDA graphs traced whole": lambda run: "yes" if has_opaque_graphs(run) else "no",
+    "Profiler": lambda run: Profiler(run.capture.profiler).product,
     "Nsight Systems exporter": lambda run: run.capture.exporter_version,
 }
 

@@ -99,7 +99,7 @@ def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[
     if one.options.get("window") != other.options.get("window"):
         yield "The two results were made with different windows."
     if one.steps and other.steps and one.steps.source != other.steps.source and after.scale == 1:
-        yield "Steps come from NVTX in one run and from the kernels in the other: check that they mean the same."
+        yield "Steps come from ranges in one run and from the kernels in the other: check that they mean the same."
     if before.whole:
         yield "Only one run has steps, and both do the same work, so whole runs are compared, start-up included."
     if is_redacted(one, other):

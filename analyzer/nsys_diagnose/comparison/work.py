@@ -25,7 +25,7 @@ TRIMMED_STEPS = 3  # the window leaves out up to this many, as warm-up and as th
 
 UPLOAD, DOWNLOAD = "host-to-device copy", "device-to-host copy"
 _BYTES = {UPLOAD: "bytes uploaded", DOWNLOAD: "bytes downloaded"}
-_RANGES, _STEPS = "NVTX ranges", "share of the run's steps"
+_RANGES, _STEPS = "ranges", "share of the run's steps"
 
 
 class _KernelRatio(NamedTuple):

@@ -50,15 +50,16 @@ class Evidence:
                     if thread != NO_THREAD:
                         yield thread, spans if len(rows) == len(spans) else spans[rows]
 
-    def by_range(self, label: str, *reasons: Reason) -> Fact | None:
-        """How the idle time for `reasons` divides among the NVTX ranges of the threads that caused it."""
+    def by_range(self, *reasons: Reason) -> Fact | None:
+        """How the idle time for `reasons` divides among the ranges of the threads that caused it."""
         times_ns: Counter[str] = Counter()
         if not self._timeline.host.ranges.is_empty():
             for thread, spans in self.idle_by_thread(reasons):
                 times_ns.update(self._timeline.threads.time_by_label(thread, spans))
         ranked = sorted(times_ns.items(), key=lambda item: item[::-1])
         shown_ns = {self._names.range(name): time_ns for name, time_ns in ranked}
-        return breakdown(label, shown_ns, sum(map(self._window.time_ns, reasons)), quote=True)
+        label = f"{self._capture.profiler.range_name}s"
+        return breakdown(label[0].upper() + label[1:], shown_ns, sum(map(self._window.time_ns, reasons)), quote=True)
 
     def by_event(self, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
         """Likewise among the named `events` of those threads."""

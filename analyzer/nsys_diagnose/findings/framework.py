@@ -8,6 +8,8 @@ import polars as pl
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.trace import CaptureInfo
 
 PLAIN_CUDA = "CUDA"
 
@@ -27,7 +29,9 @@ class Framework:
         return advice.get(self.name, advice[PLAIN_CUDA])
 
 
-def detect_framework(timeline: Timeline, names: ProgramNames) -> Framework:
+def detect_framework(timeline: Timeline, names: ProgramNames, capture: CaptureInfo) -> Framework:
+    if capture.profiler == Profiler.PYTORCH:
+        return Framework("PyTorch")
     seen = pl.DataFrame({"name": [*names.short_names, *timeline.host.ranges["label"].unique()]}, {"name": pl.String})
     matching = (
         name for name, pattern in catalogue.FRAMEWORK_NAMES.items() if catalogue.named(seen, "name", pattern).height

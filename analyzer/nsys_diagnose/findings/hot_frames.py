@@ -95,4 +95,5 @@ class HotFrames:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
         by_thread = [(on_thread["thread"][0], Spans.cover(on_thread)) for on_thread in calls.partition_by("thread")]
-        return _hottest(self._names, chains, "CUDA call chains") or self.during(by_thread)
+        source = "Python stacks" if chains and chains[0][0].library is not None else "CUDA call chains"
+        return _hottest(self._names, chains, source) or self.during(by_thread)

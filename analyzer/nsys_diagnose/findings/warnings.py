@@ -14,11 +14,14 @@ from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords, lost_in_trace
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import column
+from nsys_diagnose.findings.capture.pytorch import slowing_options
 from nsys_diagnose.findings.rules.base import may_hide_mpi
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import DataWarning
 from nsys_diagnose.model.trace import PIDS_PER_FILE, CaptureInfo, OpKind
 
 MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
+MIN_SLOWED_SHARE = 0.1  # of the window in waits for the host; with less, a slower host changes no advice
 MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on one stream overlap
 MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
 
@@ -50,6 +53,12 @@ def _lost(timeline: Timeline, capture: CaptureInfo, judged: LostRecords) -> Iter
     if version := capture.unsupported_driver:
         cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
         yield "unsupported_driver", f"{cause} Capture again with an nsys that is as new as the driver."
+
+
+def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
+    """Whether the profiler's own options may be why the GPU waits for the host."""
+    share = window.share(Cause.LAUNCH_OVERHEAD) + window.share(Cause.HOST_CODE) + window.share(Cause.SYNC)
+    return share >= MIN_SLOWED_SHARE and bool(slowing_options(capture))
 
 
 def _unseen_ranks(timeline: Timeline) -> str | None:
@@ -95,8 +104,13 @@ def _problems(
 ) -> Iterator[tuple[str, str]]:
     """Code and message."""
     yield from _lost(timeline, capture, lost)
+    if host_is_slowed(window, capture):
+        slows = (
+            f"The trace was recorded with {', '.join(slowing_options(capture))}. That slows the host, which inflates"
+        )
+        yield "profiler_slows_host", f"{slows} launch overhead, host code and their gains. Check with a plain trace."
     if clocks := [text for gpu in window.gpus if (text := _clock(gpu))]:
-        corrected = "This report corrects a constant offset; Nsight's GUI shows the GPU rows shifted."
+        corrected = "This report corrects a constant offset; the profiler's own viewer shows the GPU rows shifted."
         yield "clock_offset", f"Against the host's clock, {', '.join(clocks)}. {corrected}"
     if any(gpu.timeline.ops.select((pl.col("kind") == OpKind.GRAPH).any()).item() for gpu in window.gpus):
         opaque = "They count as compute, and their kernels and inner gaps are not visible."

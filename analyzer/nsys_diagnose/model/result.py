@@ -470,6 +470,8 @@ class Capture:
     """Those of a fixed list that were on. Null if the export does not say."""
     worker_processes: int | None = None
     """Processes that were active in the window and launched nothing, for each that did."""
+    profiler: Literal["nsys", "pytorch"] = "nsys"
+    """For pytorch, `command` is Python, and `profiler_options` are arguments of `profile()`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,3 +72,13 @@ def check_frames(events: object) -> None:
             columns = {column_name: dtype.base_type() for column_name, dtype in frame.schema.items()}
             if columns != SCHEMAS[name]:
                 raise TypeError(f"the frame {name} has the columns {columns}, not {SCHEMAS[name]}")
+
+
+def empty_frames(*names: str) -> dict[str, pl.DataFrame]:
+    """For what a profiler does not record."""
+    return {
+        name: pl.DataFrame(
+            schema={key: pl.Enum([]) if kind is pl.Enum else kind for key, kind in SCHEMAS[name].items()}
+        )
+        for name in names
+    }

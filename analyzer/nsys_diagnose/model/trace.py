@@ -12,6 +12,7 @@ import polars as pl
 
 from nsys_diagnose.model import schemas
 from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.profiler import Profiler
 
 THREADS_PER_PID = 1 << 24
 PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
@@ -215,6 +216,7 @@ class CaptureInfo:
     prefetches_managed_memory: bool
     exporter_version: str | None
     cpu_cores: int | None
+    profiler: Profiler = Profiler.NSYS
     file_count: int = 1
     """Files that hold different ranks."""
     event_counts: EventCounts | None = None

@@ -1,5 +1,6 @@
 """Tell file formats apart by their first bytes, never by their names."""
 
+import json
 import re
 from enum import Enum
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.text import decode
 
-HEAD_BYTES = 4096
 SNIFF_BYTES = 256 * 1024  # program output can precede an ncu table by hundreds of lines
 
 
@@ -20,6 +20,7 @@ class Format(Enum):
     XZ = "an xz file"
     ZSTD = "a zstd file"
     ARCHIVE = "an archive of files"
+    RESULT = "a saved result of nsys-diagnose"
     JSON = "a JSON file"
     TEXT = "text"
 
@@ -34,6 +35,9 @@ MAGIC = {
     b"PK\x03\x04": Format.ARCHIVE,
 }
 _NCU_TEXT = re.compile(r'^"?(ID|Process ID)"?[,;\t].*Kernel Name|^ID,\d+\s*$|^==PROF==', re.M)
+_RESULT_KEY = re.compile(r'"(schema_version|tool_version|counter_coverage)"\s*:')
+_TRACE_EVENT_KEY = re.compile(r'"(traceEvents|deviceProperties|ph)"\s*:')
+_KINETO_TEXT = re.compile(r'"deviceProperties"\s*:|"cat"\s*:\s*"(cpu_op|cuda_runtime|user_annotation)"')
 _TAR_MAGIC = slice(257, 262)
 
 
@@ -45,10 +49,28 @@ def is_ncu_text(head: bytes) -> bool:
     return bool(_NCU_TEXT.search(decode(head)))
 
 
-def is_json(head: bytes) -> bool:
-    """Whether this begins a JSON object, and not a line of JSON that a profiled program printed before its CSV."""
-    text = decode(head).lstrip()
-    return text.startswith("{") and ('"schema_version"' in text or bool(re.match(r'\{\s*\n\s*"', text)))
+def magic_format(head: bytes) -> Format | None:
+    return next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
+
+
+def _json_text(head: bytes) -> str:
+    """Empty unless it begins as JSON does."""
+    text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
+    return text if re.match(r'\{\s*"|\[\s*\{', text) else ""
+
+
+def json_format(head: bytes) -> Format | None:
+    """None for other text, such as a line of JSON that a profiled program printed before its CSV."""
+    if not (text := _json_text(head)) or is_ncu_text(head):
+        return None
+    if _RESULT_KEY.search(text) and not _TRACE_EVENT_KEY.search(text):
+        return Format.RESULT
+    is_one_value = "\n" not in text.rstrip() or re.match(r"[\[{]\s*\n", text) or _TRACE_EVENT_KEY.search(text)
+    return Format.JSON if is_one_value else None
+
+
+def is_kineto_text(head: bytes) -> bool:
+    return bool(_KINETO_TEXT.search(_json_text(head)))
 
 
 def format_of(path: Path, shown: Path | None = None) -> Format:
@@ -63,13 +85,11 @@ def format_of(path: Path, shown: Path | None = None) -> Format:
     if not path.is_file():
         raise InputError(f"{shown} is not a regular file; save the export to disk first")
     with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
+        head = file.read(SNIFF_BYTES)
     if not head:
         raise InputError(f"{shown} is empty; the export or the copy did not finish, so make it again")
     if head[_TAR_MAGIC] == b"ustar":
         return Format.ARCHIVE
     if head.startswith(b"PAR1"):
         raise InputError(f"{shown} is a single Parquet table; give the export's whole folder")
-    if is_json(head):
-        return Format.JSON
-    return next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), Format.TEXT)
+    return magic_format(head) or json_format(head) or Format.TEXT

@@ -1,6 +1,7 @@
 """Recognise input files by their content, and read each with its reader."""
 
 import hashlib
+import re
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from nsys_diagnose.model.result import DataWarning, Input
 from nsys_diagnose.model.trace import Trace
 from nsys_diagnose.readers import unpack
 from nsys_diagnose.readers.formats import Format, format_of
+from nsys_diagnose.readers.kineto.trace import read_kineto
 from nsys_diagnose.readers.ncu.csv_file import read_csv
 from nsys_diagnose.readers.ncu.profiles import to_profiles
 from nsys_diagnose.readers.ncu.report_file import read_report
@@ -22,6 +24,9 @@ from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.sqlite.file import SqliteFile
+
+# tensorboard_trace_handler names its files HOST_PID.TIME.pt.trace.json.
+_HOST_IN_NAME = re.compile(r"^(?!rank_).+(?=_\d+\.\d{13,}\.pt\.trace\.json)")
 
 
 @dataclass
@@ -38,8 +43,8 @@ class LoadedInputs:
 
 
 def shown_name(path: Path) -> str:
-    """A file's name as valid, printable text, without the folders that may name a user."""
-    name = (path.name or path.resolve().name).encode(errors="replace").decode()
+    """A file's name as valid, printable text, without the folders that may name a user, or the name of a host."""
+    name = _HOST_IN_NAME.sub("worker", (path.name or path.resolve().name).encode(errors="replace").decode())
     return "".join(char if char.isprintable() else "?" for char in name)
 
 
@@ -64,6 +69,13 @@ def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitSt
     if kind in (Format.SQLITE, Format.PARQUET):
         traces.append(read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain), asked))
         return "trace"
+    if kind == Format.JSON:
+        traces.append(read_kineto(plain, path))
+        return "trace"
+    if kind == Format.RESULT:
+        raise InputError(
+            f"{path} is {kind.value}, not a profile; give its trace, or use it with: nsys-diagnose compare"
+        )
     if kind not in (Format.TEXT, Format.NCU_REPORT):
         raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: nsys export --type sqlite")
     profiles, failed = to_profiles(path, (read_csv if kind == Format.TEXT else read_report)(plain, path))
@@ -100,4 +112,8 @@ def load(paths: Iterable[Path], scratch: ExitStack, asked: TimeRange | None) -> 
             if any(sha256 == earlier.sha256 for earlier in loaded.inputs):
                 raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
             loaded.inputs.append(Input(name=shown_name(path), kind=kind, size_bytes=size_bytes, sha256=sha256))
+    if len({trace.capture.profiler for trace in traces}) > 1:
+        raise InputError(
+            "the traces come from two profilers, so are not one job; diagnose each, or use: nsys-diagnose compare"
+        )
     return traces or [read_trace(ParquetFolder(None))], loaded

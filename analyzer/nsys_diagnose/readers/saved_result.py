@@ -9,7 +9,7 @@ import msgspec
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.result import SCHEMA_VERSION, DiagnosisFields
 from nsys_diagnose.readers import unpack
-from nsys_diagnose.readers.formats import Format, format_of, is_json
+from nsys_diagnose.readers.formats import Format, format_of, json_format
 from nsys_diagnose.readers.inputs import unreadable_file
 from nsys_diagnose.readers.text import decode
 
@@ -34,11 +34,9 @@ def saved_result(path: Path) -> DiagnosisFields | None:
     try:
         with ExitStack() as scratch:
             kind = format_of(path)
-            if kind in unpack.CODECS and not is_json(unpack.head_of(path, kind)):
+            if (json_format(unpack.head_of(path, kind)) if kind in unpack.CODECS else kind) != Format.RESULT:
                 return None
             plain = unpack.decompress(path, kind, scratch) if kind in unpack.CODECS else path
-            if format_of(plain, path) != Format.JSON:
-                return None
             text = decode(plain.read_bytes())
     except OSError as error:
         raise unreadable_file(path, error) from error

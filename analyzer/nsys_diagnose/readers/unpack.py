@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.formats import HEAD_BYTES, Format
+from nsys_diagnose.readers.formats import SNIFF_BYTES, Format
 
 MAX_UNPACKED_BYTES = 64 << 30  # several times the largest trace that fits in a workstation's memory
 BLOCK_BYTES = 4 << 20
@@ -37,7 +37,7 @@ def head_of(path: Path, kind: Format) -> bytes:
     """The first bytes of a compressed file's content; none if it is damaged, which unpacking will report."""
     try:
         with path.open("rb") as packed, CODECS[kind](packed) as source:
-            return bytes(source.read(HEAD_BYTES))
+            return bytes(source.read(SNIFF_BYTES))
     except _DAMAGE:
         return b""
 

@@ -36,7 +36,7 @@ UNKNOWN_COLOUR = "#cfd2d6"
 _FAMILY_NAMES = {Family.OTHER.value: "unknown kind", Family.GRAPH.value: "inside CUDA graphs"}
 _PASS_NAMES = {"input": "input pipeline", "unknown": "pass unknown"}
 _EVIDENCE = {
-    "nvtx": "NVTX ranges",
+    "nvtx": "the names of ranges",
     "autograd_thread": "the autograd thread",
     "launch_order": "the order of launches",
     "generation": "the pattern of token generation",

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nsys_diagnose.model.errors import OutputError
-from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, is_ncu_text
+from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, is_kineto_text, is_ncu_text
 
 # Nobody means to replace a profile with a report, even one that this run does not read.
 _PROFILE_HEADS = tuple(MAGIC)
@@ -21,7 +21,7 @@ def _same(one: Path, other: Path) -> bool:
 def _holds_profile(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(SNIFF_BYTES)
-    return head.startswith(_PROFILE_HEADS) or is_ncu_text(head)
+    return head.startswith(_PROFILE_HEADS) or is_ncu_text(head) or is_kineto_text(head)
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:

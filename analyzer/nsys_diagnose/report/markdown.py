@@ -24,6 +24,11 @@ def _code(text: str) -> _Markdown:
     return _Markdown(f"{fence}{padding}{text}{padding}{fence}")
 
 
+def _block(text: str) -> _Markdown:
+    """For our own commands, which hold no backticks."""
+    return _Markdown(f"```\n{text}\n```")
+
+
 def _cell_code(text: str) -> _Markdown:
     return _Markdown(_code(text).replace("|", "\\|"))
 
@@ -44,7 +49,7 @@ def render_markdown(template: str, result: DiagnosisFields | ComparisonFields) -
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= FILTERS | {"code": _code, "cell_code": _cell_code, "with_code": _Markdown}
+    environment.filters |= FILTERS | {"code": _code, "block": _block, "cell_code": _cell_code, "with_code": _Markdown}
     environment.globals["operator_words"] = operator_words
     environment.globals["breakdown"] = breakdown
     return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(d=result, words=words)).strip() + "\n"

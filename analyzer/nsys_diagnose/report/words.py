@@ -10,6 +10,7 @@ from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChan
 from nsys_diagnose.model.fixes import WORTHWHILE
 from nsys_diagnose.model.host_results import StepPath
 from nsys_diagnose.model.profile import BOUND_LABELS
+from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import (
     DiagnosisFields,
     Finding,
@@ -75,7 +76,7 @@ def total_ledger(diagnosis: DiagnosisFields) -> dict[str, int]:
 
 _SEGMENT_KINDS = {"setup": "set-up", "warmup": "warm-up", "pass": "single pass"}
 _TOKEN_EVIDENCE = {
-    "nvtx": "NVTX ranges name these steps as decoding",
+    "nvtx": "Ranges name these steps as decoding",
     "kernels": "the steps run kernels that only decoding uses",
     "pattern": "that these steps are tokens is inferred from the pattern of launches and copies",
 }
@@ -319,3 +320,7 @@ def loader_paced(diagnosis: DiagnosisFields) -> str:
 def plan_titles(diagnosis: DiagnosisFields) -> str:
     titles = {finding.id: finding.title for finding in diagnosis.findings}
     return "; then ".join(f"\u201c{titles[step.finding]}\u201d" for step in diagnosis.plan)
+
+
+def range_name(diagnosis: DiagnosisFields) -> str:
+    return Profiler(diagnosis.capture.profiler).range_name

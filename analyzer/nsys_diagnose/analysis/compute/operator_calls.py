@@ -5,9 +5,9 @@ import polars as pl
 
 from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls
-from nsys_diagnose.analysis.timeline.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups
 from nsys_diagnose.model.catalogue import operators as catalogue
+from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.model.operators import MATRIX_OPERATORS
 from nsys_diagnose.model.trace import COMPUTE_KINDS, HostEvents, OpKind
 

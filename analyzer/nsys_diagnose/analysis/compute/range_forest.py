@@ -8,13 +8,13 @@ import polars as pl
 
 from nsys_diagnose.analysis.compute.passes import Passes
 from nsys_diagnose.analysis.compute.repeated_blocks import repeated_blocks
-from nsys_diagnose.analysis.timeline.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.analysis.timeline.threads import Threads
 from nsys_diagnose.core.arrays import Ints, categories, column, groups
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.catalogue.matching import matches
 from nsys_diagnose.model.catalogue.passes import OPERATOR_RANGE, PASS_RANGES
+from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 
 ROOT = 0  # the row that stands for all time outside ranges
 # Labels of the rows that no range recorded. Those of recorded ranges are codes, from 0 up.

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.compute.range_forest import ROOT, RangeForest
-from nsys_diagnose.analysis.timeline.nesting import NO_RANGE
 from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.model.nesting import NO_RANGE
 
 MAX_DEPTH = 24  # modules and operators reach about 15; what lies deeper counts as the own work of the range above
 MIN_SHARE = 0.0002  # of the root; less would be under a pixel of the chart

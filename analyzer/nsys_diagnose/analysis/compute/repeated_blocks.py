@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.nesting import RangeTree
 
 MIN_OPERATORS = 3  # in a block; fewer are read as easily without it
 MIN_REPEATS = 3  # twice can be chance

@@ -142,6 +142,18 @@ class HostActivity:
                 kept.append(same_name)
         return pl.concat(kept)
 
+    def _communicating(self, ops: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+        """Without a library's ranges that only queue a collective kernel, which is dispatch like any other launch."""
+        if ranges.is_empty():
+            return ranges
+        launches = self._host.calls[ops.filter(pl.col("call") != NO_CALL, kind=int(OpKind.COLLECTIVE))["call"]]
+        launching, queues = _by_thread(launches), np.zeros(ranges.height, dtype=np.bool_)
+        for thread, rows in groups(column(ranges, "thread")):
+            start_ns, end_ns = column(ranges, "start_ns")[rows], column(ranges, "end_ns")[rows]
+            prompt = self._silence.get(thread, Spans.of()).covered_between(start_ns, end_ns) == 0
+            queues[rows] = prompt & (launching[thread].covered_between(start_ns, end_ns) > 0)
+        return ranges.filter(~(pl.col("library") & pl.Series(queues)))
+
     def _build_layers(
         self, ops: pl.DataFrame, launch_times_ns: dict[int, Ints]
     ) -> dict[Reason, defaultdict[int, Spans]]:
@@ -169,7 +181,7 @@ class HostActivity:
             Reason.HOST_COLLECTIVE: layer(
                 host.mpi_calls.filter(~is_setup),
                 *user_ranges(self._user_patterns.collectives),
-                self._ranges(catalogue.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup),
+                self._communicating(ops, self._ranges(catalogue.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup)),
             ),
             Reason.INITIALIZATION: layer(
                 host.overhead.filter("setup"),

@@ -9,12 +9,13 @@ from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.core.intervals import Spans, first_after
-from nsys_diagnose.core.units import US
+from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.calls import GRAPH_LAUNCH_CALL, HOST_CALLBACK_CALL
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, THREADS_PER_PID
 
 SIGNAL_NS = 20 * US  # work starts within this of the event that it waited for
+MAX_GRAPH_START_NS = 2 * MS  # the driver starts even a large graph within this, once its launch has returned
 MIN_SIGNALLED_SHARE = 0.5  # of the waits; another GPU's short kernels end near a few of them by chance
 
 
@@ -23,6 +24,7 @@ class Awaited(Enum):
 
     HOST_CALLBACK = auto()
     OTHER_GPU = auto()
+    UNRECORDED_NODES = auto()
     GRAPH_LAUNCH = auto()
     COPY_ENGINE = auto()
     UNKNOWN = auto()
@@ -57,10 +59,13 @@ def queued_time(timeline: Timeline, gpu: GpuTimeline, waits: Spans) -> Counter[A
     call = column(gpu.ops, "call")[rows]
     launches = timeline.host.calls[np.maximum(call, 0)]
     by_graph = launches.select(catalogue.matches("name", GRAPH_LAUNCH_CALL)).to_series().to_numpy()
+    by_graph = by_graph & (call != NO_CALL)
+    launched_ahead = waits.start_ns - column(launches, "end_ns") > MAX_GRAPH_START_NS
     fits = {
         Awaited.HOST_CALLBACK: _after_callback(timeline, gpu, rows),
         Awaited.OTHER_GPU: _after_other_gpu(timeline, gpu, waits),
-        Awaited.GRAPH_LAUNCH: by_graph & (call != NO_CALL),
+        Awaited.UNRECORDED_NODES: by_graph & launched_ahead & (waits.length_ns > MAX_GRAPH_START_NS),
+        Awaited.GRAPH_LAUNCH: by_graph,
         Awaited.COPY_ENGINE: among(column(gpu.ops, "kind")[rows], HOST_COPY_KINDS),
         Awaited.UNKNOWN: np.ones(len(rows), dtype=np.bool_),
     }

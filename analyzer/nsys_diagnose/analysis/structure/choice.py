@@ -35,8 +35,8 @@ def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame
         pl.col("library").all(), time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum()
     )
     names = totals.sort("library", "time_ns", "label", descending=[False, True, False])["label"].to_list()
-    exists = f"the trace has {listed(names)}" if names else "the trace has no NVTX ranges (capture with --trace=nvtx)"
-    raise OptionError(f"no NVTX range matches the {purpose} {text!r}; {exists}")
+    exists = f"the trace has {listed(names)}" if names else "the trace has none (add NVTX or record_function ranges)"
+    raise OptionError(f"no range matches the {purpose} {text!r}; {exists}")
 
 
 def _chosen_gpus(timeline: Timeline, devices: tuple[str, ...]) -> list[GpuTimeline]:

@@ -105,8 +105,12 @@ class Window:
 
     @property
     def is_cold(self) -> bool:
-        """Whether the capture holds only set-up and a pass that nothing warmed up."""
-        return any(segment.cold and segment.span == gpu.span for gpu in self.gpus for segment in gpu.segments)
+        """Whether the capture holds only set-up and a pass that nothing warmed up. Such a pass has to allocate."""
+        return any(
+            segment.cold and segment.span == gpu.span and gpu.ledger.by_cause(gpu.timeline.extent)[Cause.ALLOCATION] > 0
+            for gpu in self.gpus
+            for segment in gpu.segments
+        )
 
     def time_in_loops_ns(self, cause: Cause) -> int:
         """The part of a cause's time that lies in steady steps, and so recurs."""

@@ -5,10 +5,10 @@ from collections import Counter
 import polars as pl
 
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls
-from nsys_diagnose.analysis.timeline.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
 
 

@@ -8,13 +8,13 @@ import polars as pl
 
 from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.analysis.timeline.build import Timeline
-from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Ints, among, column, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model.causes import IDLE_REASONS
 from nsys_diagnose.model.detail import Event, Lane
+from nsys_diagnose.model.nesting import RangeTree
 from nsys_diagnose.model.redaction import clipped
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, OpKind
 

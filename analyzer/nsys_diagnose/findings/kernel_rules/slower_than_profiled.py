@@ -37,7 +37,8 @@ def check_slowdowns(window: Window, kernels: Kernels, names: ProgramNames, evide
         facts=slowdown_facts(kernels, names, by_faults=False),
         actions=(
             "Check that both tools ran the same input. Tuning the kernel's code comes after this.",
-            "Trace again with `--cuda-um-gpu-page-faults=true`, `--gpuctxsw=true` and `--gpu-metrics-devices=all`, "
+            "Trace again under nsys with `--cuda-um-gpu-page-faults=true`, `--gpuctxsw=true` and "
+            "`--gpu-metrics-devices=all`, "
             "which show page faults, another process on the GPU and low clocks.",
         ),
         confirm="With the cause gone, the kernel's time in a new trace should be close to its time in the profile.",

@@ -38,7 +38,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, code: HotFram
         facts=(
             evidence.by_event("Calls", calls, Reason.ALLOCATION),
             fact("How often", often, call_count=inside.height, calls_per_step=each),
-            evidence.by_range("NVTX ranges", Reason.ALLOCATION),
+            evidence.by_range(Reason.ALLOCATION),
         ),
         frames=code.calling(inside),
         actions=framework.actions(_ACTIONS),

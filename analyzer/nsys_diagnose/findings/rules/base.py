@@ -44,7 +44,7 @@ class Draft:
 
 def in_doubt(draft: Draft) -> Draft:
     """For gaps whose length could be a slow framework's dispatch as well as the program's own work."""
-    doubt = "Gaps of this length can be slow dispatch or the program's own work; CPU samples would tell which."
+    doubt = "Gaps of this length can be slow dispatch or the program's own work; sampled stacks would tell which."
     return replace(draft, confidence="inferred", why=f"{draft.why} {doubt}")
 
 

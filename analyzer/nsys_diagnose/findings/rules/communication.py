@@ -163,7 +163,7 @@ def _transfer_draft(
             ),
             time_fact("On the host", window, host_ns),
             evidence.by_event("MPI calls", timeline.host.mpi_calls, Reason.HOST_COLLECTIVE),
-            evidence.by_range("NVTX ranges", Reason.HOST_COLLECTIVE),
+            evidence.by_range(Reason.HOST_COLLECTIVE),
         ),
         actions=hiding if overlap else framework.actions(_SHRINK),
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",

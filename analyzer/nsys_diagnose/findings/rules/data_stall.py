@@ -11,7 +11,6 @@ from nsys_diagnose.analysis.idle.stalls import FETCH, OFF_CPU, PREP, UNKNOWN, WO
 from nsys_diagnose.analysis.replay.loader_limits import LoaderLimits
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
-from nsys_diagnose.analysis.timeline.nesting import RangeTree
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.evidence import Evidence
@@ -23,6 +22,7 @@ from nsys_diagnose.findings.rules.base import MOSTLY, SUSPECT_HOST_SHARE, Draft,
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.nesting import RangeTree
 from nsys_diagnose.model.result import Confidence, Fact
 from nsys_diagnose.model.trace import OpKind
 
@@ -87,7 +87,7 @@ def _loader_ranges(timeline: Timeline, evidence: Evidence, names: ProgramNames) 
 
 def _confidence(window: Window, kind: str) -> tuple[Confidence, str]:
     if window.time_ns(Reason.LOADER_NAMED) >= MOSTLY * window.time_ns(Cause.DATA_STALL):
-        return "measured", "With nothing queued, the launching thread was inside an NVTX range that names data loading."
+        return "measured", "With nothing queued, the launching thread was inside a range that names data loading."
     if window.time_ns(Reason.LOADER_THREAD) >= window.time_ns(Reason.LOADER_PATTERN):
         return "likely", "The launching thread issued nothing until a loader's own thread had finished a batch."
     pattern = (
@@ -98,7 +98,7 @@ def _confidence(window: Window, kind: str) -> tuple[Confidence, str]:
         return "likely", f"{pattern}The OS trace shows it {'blocked' if kind == WORKERS else 'reading'}."
     return (
         "inferred",
-        f"{pattern}No NVTX range or OS call confirms it: other host work before the upload looks the same.",
+        f"{pattern}No range or OS call confirms it: other host work before the upload looks the same.",
     )
 
 
@@ -125,7 +125,7 @@ def _draft(
         confidence=confidence,
         facts=(
             breakdown("Kind of stall", {_KINDS[kind]: time_ns for kind, time_ns in times_ns.items()}, cost_ns),
-            evidence.by_range("NVTX ranges", *reasons),
+            evidence.by_range(*reasons),
             evidence.by_event("OS calls", timeline.host.os_calls, *reasons),
             _loader_ranges(timeline, evidence, names),
             evidence.gil_signs(activity, *reasons),

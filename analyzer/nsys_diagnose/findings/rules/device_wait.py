@@ -20,7 +20,7 @@ class _Words(NamedTuple):
     confirm: str = "In a new trace, the device wait should be gone."
 
 
-_SWITCHES = "Capture with `--gpuctxsw=true`, which shows when the GPU runs another context."
+_SWITCHES = "Capture with `nsys profile --gpuctxsw=true`, which shows when the GPU runs another context."
 _WORDS = {
     Awaited.HOST_CALLBACK: _Words(
         "a host callback",
@@ -35,13 +35,21 @@ _WORDS = {
         "Queue work that does not need the other GPU's result ahead of the wait, or split the work into chunks so "
         "that both GPUs have one.",
     ),
+    Awaited.UNRECORDED_NODES: _Words(
+        "graph nodes that have no record, probably",
+        "Check whether the trace lacks kernels of CUDA graphs",
+        "The waits lie in or between CUDA graphs that were launched long before, and last milliseconds. The driver "
+        "is not that slow: more likely the GPU ran nodes that were not recorded, and was not idle.",
+        "Capture with `nsys profile --cuda-graph-trace=graph`, which times each graph whole.",
+        "If the graphs then fill this time, it is compute. If not, look for another process on the GPU.",
+    ),
     Awaited.GRAPH_LAUNCH: _Words(
         "its own graph launch",
         "Launch each CUDA graph ahead of time",
         "The work belongs to a CUDA graph, and waited for the driver to start the graph or its next node.",
         "Launch the next graph before waiting for the last, and `cudaGraphUpload` a new or updated one beforehand. "
         "Keep host nodes out of it.",
-        "Capture with `--cuda-graph-trace=graph`: tracing each node slows a graph's launch.",
+        "Capture with `nsys profile --cuda-graph-trace=graph`: tracing each node slows a graph's launch.",
     ),
     Awaited.COPY_ENGINE: _Words(
         "a copy to start",
@@ -49,7 +57,7 @@ _WORDS = {
         "What waited was a copy. Copy engines are shared, so an untraced transfer may have held it.",
         "Look for another process that copies to this GPU, such as a data server (`nvidia-smi dmon -s t`), "
         "and have it copy in smaller pieces or at other times.",
-        "Capture with `--gpu-metrics-devices=all`, which shows the link's traffic from every process.",
+        "Capture with `nsys profile --gpu-metrics-devices=all`, which shows the link's traffic from every process.",
     ),
     Awaited.UNKNOWN: _Words(
         "something not shown",
@@ -84,7 +92,8 @@ def _draft(window: Window, timeline: Timeline, capture: CaptureInfo) -> Draft:
         ),
         actions=(_WINDOWS, words.action) if batched else (words.action,),
         confirm=words.confirm,
-        assumption="queued work starts at once",
+        confidence="inferred" if main == Awaited.UNRECORDED_NODES else "measured",
+        assumption=None if main == Awaited.UNRECORDED_NODES else "queued work starts at once",
     )
 
 

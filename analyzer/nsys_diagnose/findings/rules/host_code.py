@@ -20,8 +20,9 @@ from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule, in_doubt, nee
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime
+from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import OsKind
+from nsys_diagnose.model.trace import CaptureInfo, OsKind
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
@@ -36,7 +37,11 @@ _SHORTEN = (
     "Do it less often if it is logging, checkpointing or checking.",
 )
 _WRITES = "Hand the data to a writer thread, write less often, or write to a faster disk."
-_NAME_IT = "The trace does not say what this code is: wrap the suspects in NVTX ranges, or capture with CPU sampling."
+_NAME_IT = "The trace does not say what this code is: {}."
+_HOW_TO_NAME = {
+    Profiler.NSYS: "wrap the suspects in NVTX ranges, or capture with CPU sampling",
+    Profiler.PYTORCH: "wrap the suspects in `record_function`, or record with `with_stack=True`",
+}
 
 
 def _hidden(window: Window, path: CriticalPath) -> bool:
@@ -91,9 +96,10 @@ def _draft(
     evidence: Evidence,
     code: HotFrames,
     names: ProgramNames,
+    capture: CaptureInfo,
 ) -> Draft:
     cost_ns, host = window.time_ns(Cause.HOST_CODE), timeline.host
-    ranges = evidence.by_range("NVTX ranges", Reason.HOST_WORK)
+    ranges = evidence.by_range(Reason.HOST_WORK)
     os_calls = evidence.by_event("OS calls", host.os_calls, Reason.HOST_WORK)
     frames = code.during(evidence.idle_by_thread([Reason.HOST_WORK]))
     work_ns = max(cost_ns, path.own_work_share * window.working_ns)  # with what the ledger charges to a sync before it
@@ -124,7 +130,11 @@ def _draft(
             _on_the_path(path, names) if work_ns > cost_ns / MOSTLY else None,
         ),
         frames=frames,
-        actions=(*[_NAME_IT] * (not (ranges or os_calls or frames)), *[_WRITES] * writes, *actions),
+        actions=(
+            *[_NAME_IT.format(_HOW_TO_NAME[capture.profiler])] * (not (ranges or os_calls or frames)),
+            *[_WRITES] * writes,
+            *actions,
+        ),
         confirm="Skip or stub this code for one run, and compare the times.",
         fixes=(fix,),
         assumption=assumption,

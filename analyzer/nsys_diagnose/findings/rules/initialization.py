@@ -44,7 +44,7 @@ def _compilation_draft(window: Window, timeline: Timeline, evidence: Evidence, f
         facts=(
             fact("Compilations", f"{len(gaps):,}, of {units.duration(mean_ns)} each", count=len(gaps), mean_ns=mean_ns),
             evidence.by_event("OS calls", timeline.host.os_calls, Reason.COMPILING),
-            evidence.by_range("NVTX ranges", Reason.COMPILING),
+            evidence.by_range(Reason.COMPILING),
         ),
         actions=(_WARM_UP, *framework.actions(_RECOMPILING)),
         confirm="Send the same inputs twice: the second time should have no such gaps.",
@@ -65,7 +65,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, framework: Fr
         facts=(
             evidence.by_event("Calls", host.calls.filter(pl.col("kind") != CallKind.OTHER), reason),
             evidence.by_event("Loading", host.overhead.filter("setup"), reason),
-            evidence.by_range("NVTX ranges", reason),
+            evidence.by_range(reason),
         ),
         actions=(
             "If it happens once and real runs are long, it needs no fix: warm up, then capture.",

@@ -146,7 +146,7 @@ def _draft(
             pace,
             None if in_graphs else _capturable_runs(timeline, launches[0]),
             None if in_graphs else _changing_shapes(window),
-            evidence.by_range("NVTX ranges", Reason.DISPATCH) if host_late else None,
+            evidence.by_range(Reason.DISPATCH) if host_late else None,
             _larger_batch(window),
         ),
         frames=code.during(evidence.idle_by_thread([Reason.DISPATCH])) if host_late else (),

@@ -16,7 +16,7 @@ def _draft(window: Window) -> Draft:
             for reason in Cause.UNEXPLAINED.reasons
         ),
         actions=(
-            "Capture with `--trace=cuda`, from before the first launch of interest.",
+            "Record CUDA calls, from before the first launch of interest.",
             "End the capture with `cudaDeviceSynchronize()` and `cudaProfilerStop()`, so that all records are flushed.",
         ),
         confirm="In the new report, unexplained time should be under 1%.",

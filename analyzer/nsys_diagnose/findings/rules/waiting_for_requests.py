@@ -18,7 +18,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence) -> Draft:
         confidence="likely",
         facts=(
             fact("Duty cycle", f"it works {units.percent(duty_cycle)} of the time", duty_cycle=duty_cycle),
-            evidence.by_range("NVTX ranges", Reason.REQUEST_WAIT),
+            evidence.by_range(Reason.REQUEST_WAIT),
             evidence.by_event("OS calls", timeline.host.os_calls, Reason.REQUEST_WAIT),
         ),
         actions=(

@@ -15,7 +15,7 @@ from nsys_diagnose.model.trace import CaptureInfo
 
 POOR_SM_ACTIVITY, NECESSARY_SM_ACTIVITY, TOP_DRAM_ACTIVITY = 0.5, 0.8, 0.8  # DCGM's guides
 
-_SAMPLE = "capture with --gpu-metrics-devices=all"
+_SAMPLE = "capture with nsys profile --gpu-metrics-devices=all"
 _PROFILE = "give an ncu file that covers half the kernel time"
 _SAMPLED_RUNGS = (
     ("sm_active", "SM activity", "SMs that have a warp, over wall time."),

@@ -24,6 +24,7 @@ _LIBRARY_KERNEL = re.compile(
     r"|^(void )?(cutlass|nvjet|magma|triton|cudnn|cublas|trt|nccl)"
     r"|^(void )?([sdhcz]?gem[mv](SN|k1|x|2|NSP)|[sdhcz]gemm_\w*(lds|ldg|largek)|gemm_kernel2x2|explicit_convolve)"
     r"|^(void )?(implicit_convolve|mul_mat|marlin|gemm_fusion|_?fused_|cupy_)|^\w*(_kernel|fusion)\w*$"
+    r"|^\w*_t\d+x\d+x\d+\w*$"  # a generator puts the tile sizes in the name, as TensorRT-LLM's does
 )
 
 

@@ -9,12 +9,12 @@ import polars as pl
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.profile import Dims, Profile
+from nsys_diagnose.readers.events import public_text
 from nsys_diagnose.readers.ncu import work as ncu_work
 from nsys_diagnose.readers.ncu.csv_file import RawLaunch
 from nsys_diagnose.readers.ncu.labels import ELAPSED, STALL, WARP_CYCLES
 from nsys_diagnose.readers.ncu.numbers import Numbers
 from nsys_diagnose.readers.ncu.values import Values, first, ratio, total
-from nsys_diagnose.readers.nsys.export import public_text
 
 _SPEED_OF_LIGHT = {
     "compute": (f"sm__throughput.{ELAPSED}",),

@@ -1,26 +1,18 @@
 """Refuse a trace that cannot fit in memory before reading it, and read only a chosen window of a large one."""
 
-import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
-import psutil
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.errors import InputError, OptionError
+from nsys_diagnose.readers.memory import free_memory_bytes
 from nsys_diagnose.readers.tables import Tables
-
-if sys.platform != "win32":
-    import resource
 
 MAX_EVENTS = 10**9  # rows are numbered in 31 bits
 PARTIAL_FROM_EVENTS = 5_000_000  # a smaller trace is read whole, so that the report also shows what lies around
 MARGIN_NS = 5 * units.SECOND  # on each side of a window, for launches made before it and gaps that reach across
 WORKING_BYTES = 300 * 10**6  # beside the rows: chunks and slices in flight, and freed memory not yet reused
-# `ulimit` counts memory that is only reserved: threads' stacks, and the allocators' spare room.
-RESERVED_BYTES, USED_SHARE = 300 * 10**6, 0.8
 
 _WORK = tuple(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE"))
 # Bytes at the peak of an analysis for each row, measured with benchmarks/speed.py.
@@ -30,7 +22,6 @@ _ROW_BYTES = {
     "NVTX_EVENTS": 130,
     "OSRT_API": 40,
 }
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class TimeRange(NamedTuple):
@@ -46,19 +37,6 @@ class TimeRange(NamedTuple):
         low = [] if self.start_ns is None else [f"{first} >= {max(self.start_ns - MARGIN_NS, -(2**62))}"]
         high = [] if self.end_ns is None else [f"{last} <= {min(self.end_ns + MARGIN_NS, 2**62)}"]
         return " AND ".join([*low, *high]) or "1 = 1"
-
-
-def free_memory_bytes() -> int:
-    """The least of what the machine, a container and `ulimit` still allow."""
-    held, limits = psutil.Process().memory_info(), [psutil.virtual_memory().available]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()) - held.rss)
-    if sys.platform != "win32":
-        for kind, held_bytes in ((resource.RLIMIT_AS, held.vms), (resource.RLIMIT_DATA, getattr(held, "data", 0))):
-            if (limit := resource.getrlimit(kind)[0]) > 0:
-                limits.append(int((limit - held_bytes - RESERVED_BYTES) * USED_SHARE))
-    return max(min(limits), 0)
 
 
 def _work_span(tables: Tables, counts: dict[str, int]) -> str:

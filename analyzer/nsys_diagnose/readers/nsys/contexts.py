@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, PROCESS, Export, unpack_ids, usable_times
+from nsys_diagnose.readers.events import MAX_TIME_NS, usable_times
+from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _TABLE = "GPU_CONTEXT_SWITCH_EVENTS"

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
-from nsys_diagnose.readers.nsys.export import PROCESS, Export, kinds_of, unpack_ids
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, kernel_kind, kinds_of
+from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns, Packed
 
 _ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
@@ -25,23 +25,9 @@ _COPY_KINDS = {
     12: OpKind.MIGRATION,
     13: OpKind.MIGRATION,
 }
-MAX_COPY_BYTES = 2**44  # far more than any GPU holds: a larger size is damage
 _PAGEABLE = 0
 _BLOCKING_STREAM, _LEGACY_STREAM = 1, 3
 _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
-_OP_NAMES = {
-    OpKind.GRAPH: GRAPH_NAME,
-    OpKind.H2D: "host-to-device copy",
-    OpKind.D2H: "device-to-host copy",
-    OpKind.PEER: "peer copy",
-    OpKind.MIGRATION: "page migration",
-    OpKind.DEVICE_COPY: "device-to-device copy",
-    OpKind.MEMSET: "memset",
-}
-
-
-def _kernel_kind(name: str) -> OpKind:
-    return OpKind.COLLECTIVE if catalogue.is_collective(name) else OpKind.KERNEL
 
 
 def _sized(chunk: pl.DataFrame) -> pl.DataFrame:
@@ -88,11 +74,11 @@ def read_ops(export: Export) -> pl.DataFrame:
         how="diagonal",
     )
     names = export.names(
-        ops["name"], "a kernel", extra=graph_names | {-int(kind): name for kind, name in _OP_NAMES.items()}
+        ops["name"], "a kernel", extra=graph_names | {-int(kind): name for kind, name in OP_NAMES.items()}
     )
     return ops.with_columns(
         names,
-        pl.col("kind").fill_null(kinds_of(names, _kernel_kind)),
+        pl.col("kind").fill_null(kinds_of(names, kernel_kind)),
         pl.col("stream", "correlation", "size_bytes", "grid", "block").fill_null(0),
         pl.col("pageable").fill_null(False),
     )

@@ -2,32 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from enum import IntEnum
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import column, sorting_order, translated
+from nsys_diagnose.core.arrays import translated
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.readers.events import UNNAMED, public_text, usable_times
 from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
 
-UNNAMED = "(unnamed)"
 NO_ID = -(2**31)
-MAX_TIME_NS = 2**62  # leaves room for UTC-normalised exports, and keeps differences inside Int64
-MAX_EVENT_NS = 30 * 86_400 * 10**9  # no event lasts a month: such a row is damaged
-MAX_NAME_CHARS = 8_000  # the longest real kernel names have about half of this
-_HOME = r"(/home/|/Users/|[A-Za-z]:\\Users\\)[^/\\\s]+"
 
 TIMES: Columns = {"start_ns": ("start", pl.Int64), "end_ns": ("end", pl.Int64)}
 THREAD: Columns = {"thread": ("globalTid", pl.Int64)}
 PROCESS: Columns = {"pid": ("globalPid", pl.Int64)}
-
-
-def public_text(text: pl.Expr) -> pl.Expr:
-    """A name as it may appear in a report: no home folder, no control characters, of bounded length."""
-    return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(r"\p{Cc}", " ")
 
 
 def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
@@ -37,41 +27,6 @@ def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
     if "pid" in chunk.columns:
         chunk = chunk.with_columns((pl.col("pid") // THREADS_PER_PID % THREADS_PER_PID).fill_null(0).cast(pl.Int32))
     return chunk
-
-
-def usable_times() -> pl.Expr:
-    start, end = pl.col("start_ns"), pl.col("end_ns")
-    return (
-        start.is_between(-MAX_TIME_NS, MAX_TIME_NS)
-        & (end - start).is_between(0, MAX_EVENT_NS)
-        & ((start != 0) | (end != 0))
-    )
-
-
-def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
-    """Classify an Enum column, once for each distinct name."""
-    assert isinstance(names.dtype, pl.Enum)
-    kinds = pl.Series("kind", [int(classify(name)) for name in names.dtype.categories], dtype=pl.UInt8)
-    return kinds.gather(names.to_physical())
-
-
-def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
-    """Sort by start, outer rows first. `ties` make the order independent of the order in the file."""
-    start_ns = column(frame, "start_ns")
-    order = sorting_order(start_ns)
-    start_ns = start_ns if order is None else start_ns[order]
-    tied = start_ns[1:] == start_ns[:-1]
-    if not tied.any():
-        return frame.rechunk() if order is None else frame[order]
-    order = np.arange(frame.height) if order is None else order
-    places = np.flatnonzero(np.append(tied, False) | np.append(False, tied))
-    # Sorting on several columns is slow, so only the tied rows get it.
-    keys = ["start_ns", "end_ns", *ties]
-    among_tied = frame.select(keys)[order[places]].select(
-        pl.arg_sort_by(keys, descending=[key == "end_ns" for key in keys])
-    )
-    order[places] = order[places][among_tied.to_series().to_numpy()]
-    return frame[order]
 
 
 class Export:

@@ -10,7 +10,8 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Ints, column, run_starts, translated
 from nsys_diagnose.model.trace import THREADS_PER_PID, Gpu
-from nsys_diagnose.readers.nsys.export import THREAD, Export, public_text, unpack_ids
+from nsys_diagnose.readers.events import public_text
+from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 
 # Our name: the column of TARGET_INFO_GPU, and that of TARGET_INFO_CUDA_GPU in files from before 2021.
 _PROPERTIES = {

@@ -3,9 +3,9 @@
 import polars as pl
 
 from nsys_diagnose.model import catalogue
-from nsys_diagnose.model.trace import THREADS_PER_PID
-from nsys_diagnose.readers.nsys.call_names import call_kind, os_kind, plain_call_name
-from nsys_diagnose.readers.nsys.export import THREAD, Export, in_time_order, kinds_of
+from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
+from nsys_diagnose.readers.events import in_time_order, kinds_of, without_inner_calls
+from nsys_diagnose.readers.nsys.export import THREAD, Export
 from nsys_diagnose.readers.tables import Columns
 
 _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
@@ -19,13 +19,7 @@ def read_calls(export: Export) -> pl.DataFrame:
 
     calls = export.events("CUPTI_ACTIVITY_KIND_RUNTIME", columns, ("thread",), shape)
     names = export.names(calls["name"], "a CUDA call", plain_call_name)
-    calls = in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name")
-    # A call can be recorded twice, one row inside the other: the outer row comes first, and stays.
-    key = (pl.col("thread") // THREADS_PER_PID * 2**32 + pl.col("correlation")).alias("key")
-    keys = calls.select(key.filter(pl.col("correlation") != 0)).to_series().sort()
-    if not (keys.diff() == 0).any():
-        return calls
-    return calls.filter(key.is_first_distinct() | (pl.col("correlation") == 0))
+    return without_inner_calls(in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name"))
 
 
 def _named_events(export: Export, of: str, tables: tuple[str, ...]) -> pl.DataFrame:

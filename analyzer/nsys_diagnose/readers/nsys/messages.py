@@ -3,8 +3,8 @@
 import polars as pl
 
 from nsys_diagnose.core.arrays import categories
-from nsys_diagnose.readers.nsys.device import MAX_COPY_BYTES
-from nsys_diagnose.readers.nsys.export import THREAD, TIMES, Export, in_time_order, unpack_ids, usable_times
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, in_time_order, usable_times
+from nsys_diagnose.readers.nsys.export import THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _MPI_TABLES = (

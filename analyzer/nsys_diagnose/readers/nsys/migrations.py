@@ -3,8 +3,8 @@
 import polars as pl
 
 from nsys_diagnose.model.trace import MigrationReason
-from nsys_diagnose.readers.nsys.device import MAX_COPY_BYTES
-from nsys_diagnose.readers.nsys.export import PROCESS, TIMES, Export, unpack_ids, usable_times
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, usable_times
+from nsys_diagnose.readers.nsys.export import PROCESS, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _TABLE = "CUPTI_ACTIVITY_KIND_MEMCPY"

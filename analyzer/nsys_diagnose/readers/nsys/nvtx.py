@@ -6,17 +6,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core.arrays import translated
-from nsys_diagnose.readers.nsys.export import (
-    NO_ID,
-    THREAD,
-    TIMES,
-    UNNAMED,
-    Export,
-    in_time_order,
-    public_text,
-    unpack_ids,
-    usable_times,
-)
+from nsys_diagnose.readers.events import UNNAMED, in_time_order, public_text, range_labels, usable_times
+from nsys_diagnose.readers.nsys.export import NO_ID, THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.nsys.operators import OPERATOR_SUFFIX, read_operators
 from nsys_diagnose.readers.tables import Columns
 
@@ -43,17 +34,15 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
     )
     interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
     names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), inline, interned])
-    plain = pl.col("plain")
     names = names.with_columns(plain=pl.col("name").str.replace(OPERATOR_SUFFIX, ""))
-    names = names.with_columns(label=plain.str.replace_all(r"\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#"))
     names = names.with_columns(
-        label=pl.when(plain.n_unique().over("label") > 1).then("label").otherwise(plain),  # a counter is what varies
+        label=range_labels(names["plain"]),
         operator=pl.col("name").str.contains(f"{OPERATOR_SUFFIX}|^aten::|^autograd::"),
     )
     key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
     places = dict(zip(names["key"][1:], range(1, names.height), strict=True))
     place = pl.Series(translated(rows.select(key.fill_null(NO_ID)).to_series().to_numpy(), places, 0, np.uint32))
-    return place, names.with_columns(pl.col("label").cast(pl.Enum(names["label"].unique().sort())))
+    return place, names
 
 
 def read_nvtx(export: Export) -> Nvtx:

@@ -11,17 +11,12 @@ from collections.abc import Sequence
 import polars as pl
 
 from nsys_diagnose.model.trace import Frame, Stack
+from nsys_diagnose.readers.events import source_name
 from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _PYTHON_SAMPLE = "Python Periodic Sampling"
 _START: Columns = {"start_ns": ("start", pl.Int64)}
-
-
-def _file_name(path: str) -> str:
-    """Drop the folders, which can name users and projects. Keep a library's package folder, which cannot."""
-    library = re.search(r"(?:site|dist)-packages[/\\](.*)", path)
-    return library[1] if library else re.split(r"[/\\]", path)[-1]
 
 
 class ExportStacks:
@@ -53,7 +48,7 @@ class ExportStacks:
         texts = self._texts([*rows["symbol"], *rows["module"]])
         stacks = defaultdict(list)
         for stack, _, symbol, module in rows.iter_rows():
-            stacks[stack].append(Frame(texts.get(symbol, ""), _file_name(texts.get(module, "")), library=None))
+            stacks[stack].append(Frame(texts.get(symbol, ""), source_name(texts.get(module, "")), library=None))
         return {stack: tuple(frames) for stack, frames in stacks.items()}
 
     def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
@@ -76,7 +71,7 @@ class ExportStacks:
         def frame(function: int, file: int, line: int) -> Frame:
             path = texts.get(file, "")
             library = bool(re.search(r"-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen", path, re.I))
-            return Frame(texts.get(function, ""), f"{_file_name(path)}:{line}", library)
+            return Frame(texts.get(function, ""), f"{source_name(path)}:{line}", library)
 
         return [tuple(frame(*entry) for entry in sample) for sample in samples]
 

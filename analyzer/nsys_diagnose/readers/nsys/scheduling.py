@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, THREAD, Export, unpack_ids, usable_times
+from nsys_diagnose.readers.events import MAX_TIME_NS, usable_times
+from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _UNKNOWN, _RUNNING = 0, 1  # a thread's state as it leaves its CPU; most captures leave it unknown

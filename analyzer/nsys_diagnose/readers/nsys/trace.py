@@ -6,12 +6,13 @@ import polars as pl
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, OpKind, Trace
+from nsys_diagnose.readers.events import MAX_TIME_NS, in_time_order
 from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
 from nsys_diagnose.readers.nsys.capture_options import read_capture_options
 from nsys_diagnose.readers.nsys.contexts import read_contexts
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
-from nsys_diagnose.readers.nsys.export import MAX_TIME_NS, Export, in_time_order
+from nsys_diagnose.readers.nsys.export import Export
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_ranks
 from nsys_diagnose.readers.nsys.interpreter import read_interpreter
 from nsys_diagnose.readers.nsys.messages import read_messages, read_mpi_calls

@@ -1,0 +1,1 @@
+"""A verdict on the capture itself, and how to record a better one with each profiler."""

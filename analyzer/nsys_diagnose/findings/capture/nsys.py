@@ -1,0 +1,50 @@
+"""How to record a better capture with Nsight Systems."""
+
+from nsys_diagnose.findings.capture.advice import Need, Remedy
+from nsys_diagnose.model.trace import CaptureInfo
+
+SHAPES_FROM_VERSION = (2025, 1)  # an nsys that does not know an option refuses to run
+
+_SHAPES_FLAG = "--pytorch=autograd-shapes-nvtx"
+_WARM = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
+_REMEDIES = {
+    Need.WARM_STEPS: Remedy(
+        "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later.", _WARM
+    ),
+    Need.ALL_RECORDS: Remedy(
+        "End with cudaDeviceSynchronize() and cudaProfilerStop(), with an nsys as new as the driver.",
+        ("--cuda-flush-interval=100",),
+    ),
+    Need.GPU_WORK: Remedy(
+        "Trace CUDA in the process that uses the GPU, and make sure that the capture covers its work.",
+        ("--trace-fork-before-exec=true",),
+    ),
+    Need.GRAPH_NODES: Remedy(options=("--cuda-graph-trace=node",)),
+    Need.LESS_OVERHEAD: Remedy(options=_WARM),
+    Need.CUDA_CALLS: Remedy(),
+    Need.RANGES: Remedy(label="No NVTX"),
+    Need.OS_CALLS: Remedy(),
+    Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", ("--python-sampling=true",)),
+    Need.NATIVE_STACKS: Remedy(options=("--sample=process-tree",)),
+}
+
+
+def _shapes(exporter_version: str | None) -> Remedy:
+    text = "{} Any version records them inside torch.autograd.profiler.emit_nvtx(record_shapes=True)."
+    version = tuple(map(int, exporter_version.split(".")[:2])) if exporter_version else None
+    newer = "nsys {}.{} or later".format(*SHAPES_FROM_VERSION)
+    if version and version < SHAPES_FROM_VERSION:
+        return Remedy(text.format(f"With {newer}, add {_SHAPES_FLAG}."))
+    return Remedy(text.format(f"Leave out --pytorch unless you have {newer}."), (_SHAPES_FLAG,))
+
+
+def remedies(capture: CaptureInfo) -> dict[Need, Remedy]:
+    return _REMEDIES | {Need.SHAPES: _shapes(capture.exporter_version)}
+
+
+def command(flags: list[str], has_mpi: bool) -> str:
+    traced = ["cuda", "nvtx", "osrt"]
+    traced += ["mpi"] if has_mpi or any("mpi" in flag for flag in flags) else []
+    traced += ["python-gil"] if any("python-gil" in flag for flag in flags) else []
+    others = dict.fromkeys(flag for flag in flags if not flag.startswith("--trace="))
+    return " ".join(["nsys profile", f"--trace={','.join(traced)}", *others, "-o report", "APP ARGS"])

@@ -1,0 +1,19 @@
+"""The profilers whose traces are read. Only the wording of a report depends on which one it was."""
+
+from enum import StrEnum
+
+
+class Profiler(StrEnum):
+    """The values are in the JSON."""
+
+    NSYS = "nsys"
+    PYTORCH = "pytorch"
+
+    @property
+    def product(self) -> str:
+        return "Nsight Systems" if self == Profiler.NSYS else "PyTorch profiler"
+
+    @property
+    def range_name(self) -> str:
+        """What its users call a named stretch of a thread's time."""
+        return "NVTX range" if self == Profiler.NSYS else "range"

@@ -1,0 +1,151 @@
+"""Keep the events that a diagnosis uses, as one frame for each category."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from enum import StrEnum
+from operator import attrgetter, mul
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.units import US
+from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS
+from nsys_diagnose.readers.events import MAX_EVENT_NS, MAX_TIME_NS, UNNAMED, public_text
+from nsys_diagnose.readers.kineto.stream import Event
+
+
+class Category(StrEnum):
+    KERNEL = "kernel"
+    COPY = "gpu_memcpy"
+    MEMSET = "gpu_memset"
+    CALL = "cuda_runtime"
+    SYNC = "cuda_sync"
+    OPERATOR = "cpu_op"
+    ANNOTATION = "user_annotation"
+    PYTHON = "python_function"
+    OVERHEAD = "overhead"
+
+
+_CATEGORIES = {category.value: category for category in Category} | {
+    "cuda_driver": Category.CALL,
+    # Up to PyTorch 1.12.
+    "Kernel": Category.KERNEL,
+    "Memcpy": Category.COPY,
+    "Memset": Category.MEMSET,
+    "Runtime": Category.CALL,
+    "Operator": Category.OPERATOR,
+}
+_ON_GPU = ("args.correlation", "args.device", "args.stream")
+_INTEGERS = {
+    Category.KERNEL: (*_ON_GPU, "args.registers", "args.shared_bytes", "args.elements_in", "args.elements_out"),
+    Category.COPY: (*_ON_GPU, "args.size_bytes"),
+    Category.MEMSET: (*_ON_GPU, "args.size_bytes"),
+    Category.SYNC: (*_ON_GPU, "args.record_stream", "args.record_correlation"),
+    Category.CALL: ("pid", "tid", "args.correlation"),
+    **dict.fromkeys((Category.OPERATOR, Category.ANNOTATION, Category.PYTHON), ("pid", "tid")),
+    Category.OVERHEAD: (),
+}
+_ARGUMENTS = ("shapes", "types", "scalars")
+_MAX_DIMENSIONS = {"grid": (2**31, 2**16, 2**16), "block": (2**11, 2**11, 2**7)}  # one more than CUDA allows
+
+
+def _values(events: Sequence[Event], path: str) -> list[Any]:
+    return list(map(attrgetter(path), events))
+
+
+def _series(events: Sequence[Event], path: str, dtype: type[pl.DataType]) -> pl.Series:
+    """Null where a value is missing, or is not of that type."""
+    return pl.Series(path.removeprefix("args."), _values(events, path), dtype, strict=False)
+
+
+def _packed(events: Sequence[Event], name: str, factors: tuple[int, ...]) -> pl.Series:
+    """A launch's grid or block, or 0 if it cannot be one. Few are distinct."""
+    values, limits = _values(events, f"args.{name}"), _MAX_DIMENSIONS[name]
+    packed = {
+        sizes: sum(map(mul, sizes, factors)) if all(0 < n < top for n, top in zip(sizes, limits, strict=True)) else 0
+        for sizes in set(values)
+    }
+    return pl.Series(name, list(map(packed.get, values)), pl.Int64)
+
+
+class EventColumns:
+    """Call `add` for each block of events, and then `frames`."""
+
+    def __init__(self) -> None:
+        self.categories: set[str] = set()
+        """All that were seen, those that are not kept too."""
+        self.count = 0
+        self.dropped_rows: Counter[str] = Counter()
+        self._names = pl.Categorical(pl.Categories.random())
+        self._parts = {category: [self._frame(category, [])] for category in Category}
+        self._arguments = [self._with_arguments([], self._parts[Category.OPERATOR][0].drop("signature"))]
+
+    @staticmethod
+    def _with_arguments(events: Sequence[Event], frame: pl.DataFrame) -> pl.DataFrame:
+        """`signature`, then the name and the arguments (as JSON) that it is a hash of."""
+        texts = (pl.Series(key, list(map(bytes, _values(events, f"args.{key}"))), pl.Binary) for key in _ARGUMENTS)
+        given = pl.DataFrame([frame["name"].cast(pl.String), *texts])
+        return given.select(pl.struct(pl.all()).hash().alias("signature") | 1, pl.all())
+
+    def _frame(self, category: Category, events: Sequence[Event]) -> pl.DataFrame:
+        frame = pl.DataFrame(
+            [
+                *(_series(events, path, pl.Float64) for path in ("start_us", "duration_us")),
+                _series(events, "name", pl.String).fill_null(UNNAMED).cast(self._names),
+                *(_series(events, path, pl.Int64) for path in _INTEGERS[category]),
+            ]
+        )
+        if category == Category.KERNEL:
+            launch = _packed(events, "grid", GRID_FACTORS), _packed(events, "block", BLOCK_FACTORS)
+            return frame.with_columns(*launch, _series(events, "args.dtype", pl.String).cast(self._names))
+        if category in (Category.OPERATOR, Category.ANNOTATION):
+            arguments = self._with_arguments(events, frame)
+            if events:
+                self._arguments.append(arguments.unique("signature"))
+            return frame.with_columns(arguments["signature"])
+        return frame
+
+    def add(self, events: list[Event]) -> None:
+        by_category = defaultdict(list)
+        for event in events:
+            if event.phase == "X":
+                by_category[event.category].append(event)
+        self.categories |= by_category.keys()
+        for name in by_category.keys() & _CATEGORIES.keys():
+            category = _CATEGORIES[name]
+            frame = self._frame(category, by_category[name])
+            placed = [pl.col(key).is_not_null() for key in ("pid", "tid") if key in frame.columns]
+            placed += [pl.col("device").is_between(0, np.iinfo(np.int16).max)] if "device" in frame.columns else []
+            kept = frame.filter(
+                pl.col("start_us").is_between(0, MAX_TIME_NS / US, "right"),  # CUPTI gives 0 for a time that it lost
+                pl.col("duration_us").is_between(0, MAX_EVENT_NS / US),
+                *placed,
+            )
+            self.dropped_rows[f"the {category} events"] += frame.height - kept.height
+            self.count += kept.height
+            self._parts[category].append(kept)
+
+    def arguments(self) -> pl.DataFrame:
+        """signature, name, and as JSON the shapes, types and scalars."""
+        return pl.concat(self._arguments).unique("signature").with_columns(public_text(pl.col("name")))
+
+    def frames(self) -> tuple[dict[Category, pl.DataFrame], float]:
+        """With times in nanoseconds from the first event, and `name` an Enum; and that event's time in microseconds."""
+        frames = {category: pl.concat(self._parts.pop(category)) for category in Category}
+        origin_us = min((float(f["start_us"].to_numpy().min()) for f in frames.values() if f.height), default=0)
+        # The difference of two such floats is exact, and their product with 1,000 would not be.
+        start_ns = ((pl.col("start_us") - origin_us) * US).round().cast(pl.Int64)
+        times = {"start_ns": start_ns, "end_ns": start_ns + (pl.col("duration_us") * US).round().cast(pl.Int64)}
+        return {
+            category: frame.with_columns(_public(frame["name"]), **times).drop("start_us", "duration_us")
+            for category, frame in frames.items()
+        }, origin_us
+
+
+def _public(names: pl.Series) -> pl.Series:
+    distinct = names.unique()
+    shown = distinct.cast(pl.String).to_frame().select(public_text(pl.col("name"))).to_series()
+    place = np.zeros(int(distinct.to_physical().to_numpy().max(initial=0)) + 1, np.uint32)
+    place[distinct.to_physical().to_numpy()] = np.arange(len(distinct))
+    return shown.cast(pl.Enum(shown.unique().sort())).gather(place[names.to_physical().to_numpy()])

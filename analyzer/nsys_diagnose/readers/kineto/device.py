@@ -1,0 +1,99 @@
+"""The events that describe work on the GPU."""
+
+import re
+
+import polars as pl
+
+from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.model.operators import TYPE_BYTES
+from nsys_diagnose.model.schemas import SCHEMAS
+from nsys_diagnose.model.trace import BLOCK_FACTORS, CallKind, OpKind
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of, renamed
+from nsys_diagnose.readers.kineto.columns import Category
+from nsys_diagnose.readers.kineto.operators import data_type
+
+# A copy's name reads "Memcpy HtoD (Pageable -> Device)". A is a CUDA array.
+_COPY_KINDS = {r"\bHto[DA]\b": OpKind.H2D, r"\b[DA]toH\b": OpKind.D2H, r"\bPtoP\b": OpKind.PEER}
+_MAX_REGISTERS, _MAX_SHARED_BYTES = 2**9 - 1, 2**24  # what a packed block holds
+_INT32_MAX = 2**31 - 1
+
+
+def _copy_kind(name: str) -> OpKind:
+    return next((kind for pattern, kind in _COPY_KINDS.items() if re.search(pattern, name)), OpKind.DEVICE_COPY)
+
+
+def within(name: str, top: int) -> pl.Expr:
+    """The column, with null for what cannot be one of its values. Kineto writes -1 for "none"."""
+    return pl.when(pl.col(name).is_between(0, top)).then(name)
+
+
+def correlation(name: str = "correlation") -> pl.Expr:
+    return within(name, 2**32 - 1).fill_null(0).cast(pl.UInt32)
+
+
+def _placed(events: pl.DataFrame, ordinals: list[int], pid: int) -> pl.DataFrame:
+    gpu = pl.col("device").replace_strict(ordinals, range(len(ordinals)), default=None, return_dtype=pl.Int16)
+    stream = within("stream", _INT32_MAX).cast(pl.Int32)
+    return events.with_columns(correlation(), stream, gpu=gpu, pid=pl.lit(pid, pl.Int32))
+
+
+def read_ops(frames: dict[Category, pl.DataFrame], ordinals: list[int], pid: int) -> pl.DataFrame:
+    """`Trace.ops`, with null for a stream or a size that is missing."""
+    kernels, copies, memsets = frames[Category.KERNEL], frames[Category.COPY], frames[Category.MEMSET]
+    resources = (
+        within("registers", _MAX_REGISTERS).fill_null(0) * BLOCK_FACTORS[3]
+        + within("shared_bytes", _MAX_SHARED_BYTES).fill_null(0) * BLOCK_FACTORS[4]
+    )
+    size, no_launch = within("size_bytes", MAX_COPY_BYTES), dict.fromkeys(("grid", "block"), pl.lit(0, pl.Int64))
+    parts = [
+        kernels.with_columns(
+            kinds_of(kernels["name"], kernel_kind),
+            block=pl.col("block") + resources * (pl.col("block") > 0),
+            size_bytes=pl.lit(0, pl.Int64),
+            pageable=False,
+        ),
+        copies.with_columns(
+            size,
+            kinds_of(copies["name"], _copy_kind),
+            renamed(copies["name"], lambda name: OP_NAMES[_copy_kind(name)]),
+            pageable=pl.col("name").cast(pl.String).str.contains(r"to[DAH] \((Pageable -> [DA]|[DA].* -> Pageable)"),
+            **no_launch,
+        ),
+        memsets.with_columns(
+            size,
+            renamed(memsets["name"], lambda _: OP_NAMES[OpKind.MEMSET]),
+            kind=pl.lit(int(OpKind.MEMSET), pl.UInt8),
+            pageable=False,
+            **no_launch,
+        ),
+    ]
+    ops = concat_events([_placed(part, ordinals, pid).select(*SCHEMAS["ops"]) for part in parts])
+    return in_time_order(ops, "gpu", "kind", "name", "stream")
+
+
+def read_stream_refs(syncs: pl.DataFrame, calls: pl.DataFrame, ordinals: list[int], pid: int) -> pl.DataFrame:
+    """A wait names the call that recorded its event, so that call's id serves as the event's."""
+    syncs = _placed(syncs, ordinals, pid).with_columns(event=within("record_correlation", 2**32 - 1))
+    records = syncs.drop_nulls("event").with_columns(
+        correlation=correlation("event"), stream=within("record_stream", _INT32_MAX).cast(pl.Int32)
+    )
+    refs = [syncs, records]
+    if len(ordinals) == 1:  # without sync events, this much is still certain
+        whole = calls.filter(kind=int(CallKind.DEVICE_SYNC)).join(syncs, on="correlation", how="anti")
+        refs.append(whole.select("correlation", gpu=pl.lit(0, pl.Int16), pid=pl.lit(pid, pl.Int32)))
+    return (
+        pl.concat(refs, how="diagonal").with_columns(event_use=pl.lit(None, pl.Int64)).select(*SCHEMAS["stream_refs"])
+    )
+
+
+def collective_sizes(kernels: pl.DataFrame) -> pl.DataFrame:
+    """correlation and size_bytes. As in NCCL's own records, that of a gather or a scatter is one rank's part."""
+    sized = kernels.drop_nulls(["elements_in", "dtype"]).with_columns(pl.col("dtype").cast(pl.String))
+    element_bytes = {name: TYPE_BYTES[kind] for name in sized["dtype"].unique() if (kind := data_type(name))}
+    counts = (
+        pl.when(pl.col(name).is_between(1, MAX_COPY_BYTES)).then(name) for name in ("elements_in", "elements_out")
+    )
+    size = pl.min_horizontal(counts) * pl.col("dtype").replace_strict(
+        element_bytes, default=None, return_dtype=pl.Int64
+    )
+    return sized.select(correlation(), size_bytes=size).drop_nulls()

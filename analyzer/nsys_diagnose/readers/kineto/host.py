@@ -1,0 +1,78 @@
+"""The events of host threads: CUDA calls, annotations, operators, modules and the profiler's overhead."""
+
+import polars as pl
+
+from nsys_diagnose.core.arrays import categories
+from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.schemas import SCHEMAS
+from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.readers.call_names import call_kind, plain_call_name
+from nsys_diagnose.readers.events import in_time_order, kinds_of, range_labels, renamed, without_inner_calls
+from nsys_diagnose.readers.kineto.columns import Category
+from nsys_diagnose.readers.kineto.device import collective_sizes, correlation
+from nsys_diagnose.readers.kineto.operators import input_bytes, parse_signature
+
+_EVENT = ("start_ns", "end_ns", "thread", "name")
+_LIBRARY_ANNOTATION = r"^(nccl|gloo|ucc|mpi):"
+_MODULE = r"^nn\.Module: "
+
+
+def _named(events: pl.DataFrame, pattern: str) -> pl.Series:
+    """Whether each event's name matches, tried once for each distinct name."""
+    names = pl.Series(categories(events["name"]), dtype=pl.String)
+    return names.str.contains(pattern).gather(events["name"].to_physical())
+
+
+def with_threads(frames: dict[Category, pl.DataFrame], pid: int) -> dict[Category, pl.DataFrame]:
+    """With `thread`. Those that PyTorch did not start have part of an address for an id, and get a spare number."""
+    tid = pl.col("tid")
+    tids = pl.concat(frame.select(tid.unique()) for frame in frames.values() if "tid" in frame.columns)
+    odd = tids.filter(~tid.is_between(0, THREADS_PER_PID - 1))["tid"].unique().sort().to_list()
+    spare = tid.replace(odd, [THREADS_PER_PID - 1 - number for number in range(len(odd))]) if odd else tid
+    return {
+        category: frame.with_columns(thread=pid * THREADS_PER_PID + spare).drop("pid", "tid")
+        if "tid" in frame.columns
+        else frame
+        for category, frame in frames.items()
+    }
+
+
+def read_calls(calls: pl.DataFrame) -> pl.DataFrame:
+    names = renamed(calls["name"], plain_call_name)
+    calls = calls.with_columns(names, kinds_of(names, call_kind), correlation(), failed=False)
+    return without_inner_calls(in_time_order(calls, "thread", "name"))
+
+
+def read_ranges(frames: dict[Category, pl.DataFrame]) -> pl.DataFrame:
+    """Modules count as the program's own ranges, like its annotations. Operators and collectives are PyTorch's."""
+    annotations, operators, python = (frames[key] for key in (Category.ANNOTATION, Category.OPERATOR, Category.PYTHON))
+    parts = [
+        annotations.select(*_EVENT, library=_named(annotations, _LIBRARY_ANNOTATION)),
+        operators.select(*_EVENT, library=True),
+        python.filter(_named(python, _MODULE)).select(*_EVENT, library=False),
+    ]
+    ranges = in_time_order(concat_events(parts), "thread", "library", "name")
+    names, codes = pl.Series(categories(ranges["name"]), dtype=pl.String), ranges["name"].to_physical()
+    return ranges.with_columns(name=names.gather(codes), label=range_labels(names).gather(codes))
+
+
+def read_overhead(records: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """The records have no thread. One that holds a thread up begins inside a CUDA call of it: the latest before."""
+    records = records.filter(~catalogue.matches("name", catalogue.NOT_OVERHEAD)).sort("start_ns")
+    around = records.join_asof(calls.select("start_ns", "thread", until_ns="end_ns"), on="start_ns")
+    held_up = around.filter(pl.col("start_ns") <= pl.col("until_ns"))
+    return held_up.select(*_EVENT, setup=catalogue.matches("name", catalogue.SETUP_OVERHEAD))
+
+
+def read_messages(frames: dict[Category, pl.DataFrame], calls: pl.DataFrame, arguments: pl.DataFrame) -> pl.DataFrame:
+    """From the kernels' own arguments or, before PyTorch 2.2, from the input shapes of the ranges around them."""
+    messages = calls.join(collective_sizes(frames[Category.KERNEL]), on="correlation")
+    if messages.is_empty():
+        # A scatter's input is every rank's part together, and the range does not say how many there are.
+        name = pl.col("name")
+        sent = arguments.filter(name.str.starts_with("nccl:"), ~name.str.contains("scatter"))
+        sizes = [input_bytes(parse_signature(*row)) for row in sent.drop("signature").iter_rows()]
+        sent = sent.select("signature").with_columns(size_bytes=pl.Series(sizes, dtype=pl.Int64)).drop_nulls()
+        messages = frames[Category.ANNOTATION].join(sent, on="signature")
+    return in_time_order(messages.select(*SCHEMAS["messages"]), "thread", "size_bytes")

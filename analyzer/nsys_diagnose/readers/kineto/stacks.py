@@ -1,0 +1,83 @@
+"""Python stacks, from the function calls that `with_stack=True` records."""
+
+import re
+import sys
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import Ints, categories, column, groups
+from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
+from nsys_diagnose.model.trace import Frame, Stack
+from nsys_diagnose.readers.events import in_time_order, source_name
+
+SAMPLES = 200_000  # over all threads; a cause that takes 1% of the run still gets many more than are looked at
+
+_FUNCTION = re.compile(r"(.*)\((\d+)\): (.*)")
+# Kineto strips the folders of sys.path, so only its first folder tells a library's file from the program's.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "triton", "numpy", "typing_extensions"}
+_NO_SAMPLES = pl.DataFrame(schema=dict.fromkeys(("start_ns", "thread", "stack"), pl.Int64))
+
+
+@cache
+def _frame(name: str) -> Frame:
+    """Of `train.py(12): step`, `nn.Module: Linear_0` or `<built-in method item of Tensor object at 0x7f00>`."""
+    if not (parts := _FUNCTION.fullmatch(name)):
+        return Frame(re.sub(r" at 0x[0-9a-f]+", "", name), "module" if name.startswith("nn.") else "built in", True)
+    path, line, function = parts.groups()
+    library = bool(re.search(r"^<|torchinductor|[/\\]lib[/\\]python\d", path))
+    if re.match(r"[/\\~.<]|[A-Za-z]:", path):
+        path = source_name(path)
+    return Frame(function, f"{path}:{line}", library or re.split(r"[/\\.]", path)[0] in _LIBRARIES)
+
+
+class PythonCalls:
+    """Implements `trace.Stacks`. Calls are exact, so samples are taken from them at even intervals."""
+
+    def __init__(self, python: pl.DataFrame, calls: pl.DataFrame) -> None:
+        self._python, self._calls = python, calls
+
+    @cached_property
+    def _trees(self) -> dict[int, tuple[Ints, RangeTree]]:
+        """For each thread, its rows and how they nest."""
+        self._python = in_time_order(self._python, "thread", "name")
+        threads = groups(column(self._python, "thread"))
+        return {thread: (rows, RangeTree(self._python.select("start_ns", "end_ns")[rows])) for thread, rows in threads}
+
+    def _innermost(self, thread: int, times_ns: Ints) -> pl.DataFrame:
+        rows, tree = self._trees[thread]
+        inside = (places := tree.innermost_at(times_ns)) != NO_RANGE
+        found = {"start_ns": times_ns[inside], "thread": np.full(inside.sum(), thread), "stack": rows[places[inside]]}
+        return pl.DataFrame(found)
+
+    def cpu_samples(self) -> pl.DataFrame:
+        return _NO_SAMPLES
+
+    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        return []
+
+    def python_samples(self) -> pl.DataFrame:
+        count = SAMPLES // max(len(self._trees), 1)
+        times_ns = np.linspace(0, column(self._python, "end_ns").max(initial=0), count).astype(np.int64)
+        samples = [self._innermost(thread, times_ns) for thread in self._trees]
+        return pl.concat([_NO_SAMPLES, *samples]).sort("start_ns", "thread")
+
+    def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
+        trees, names, stacks = self._trees, categories(self._python["name"]), []
+        threads, codes = column(self._python, "thread"), column(self._python, "name")
+        for row in ids:
+            rows, tree = trees[threads[row]]
+            place, frames = int(np.searchsorted(rows, row)), []
+            while place != NO_RANGE:
+                frames.append(_frame(names[codes[rows[place]]]))
+                place = tree.parent[place]
+            stacks.append(tuple(frames))
+        return stacks
+
+    def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
+        made = self._calls.join(calls, on=["thread", "correlation"], how="semi", maintain_order="left")
+        threads = [(thread, rows) for thread, rows in groups(column(made, "thread")) if thread in self._trees]
+        found = (self._innermost(thread, column(made, "start_ns")[rows]) for thread, rows in threads)
+        return self.python_stacks(pl.concat([_NO_SAMPLES, *found])["stack"].to_list())

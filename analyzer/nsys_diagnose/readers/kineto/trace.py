@@ -1,0 +1,133 @@
+"""Read a PyTorch profiler trace into a `Trace`."""
+
+import re
+from pathlib import Path
+
+import polars as pl
+
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import column
+from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.schemas import SCHEMAS, empty_frames
+from nsys_diagnose.model.trace import PIDS_PER_FILE, CaptureInfo, Gpu, GpuEvents, HostEvents, Trace
+from nsys_diagnose.readers.events import MAX_TIME_NS, in_time_order, public_text
+from nsys_diagnose.readers.kineto import device, host
+from nsys_diagnose.readers.kineto.columns import Category, EventColumns
+from nsys_diagnose.readers.kineto.operators import read_signatures
+from nsys_diagnose.readers.kineto.stacks import PythonCalls
+from nsys_diagnose.readers.kineto.stream import Device, Document, Event, not_kineto, read_events
+from nsys_diagnose.readers.memory import free_memory_bytes
+
+EVENT_BYTES = 400  # at the peak of an analysis, for each event that is kept; measured with benchmarks/kineto.py
+EPOCH_FROM_NS = 10**18  # September 2001; an earlier time counts from a machine's start, not from 1970
+WARP_THREADS = 32
+_WORK = (Category.KERNEL, Category.COPY, Category.MEMSET)
+_OUR_CATEGORIES = {Category.CALL, Category.OPERATOR, Category.ANNOTATION, "Operator", "Runtime"}
+
+
+def _refuse_others(shown: Path, document: Document, categories: set[str], calls: pl.DataFrame) -> None:
+    if document.device_properties is None and not categories & _OUR_CATEGORIES:
+        raise not_kineto(shown, "a Trace Event file of another program, not of the PyTorch profiler")
+    names = " ".join(gpu.name or "" for gpu in document.device_properties or ())
+    is_rocm = re.search(r"\b(AMD|Radeon|Instinct)\b", names) or any(
+        name.startswith("hip") for name in calls["name"].unique()
+    )
+    others = sorted(
+        match[1].upper() for name in categories if (match := re.fullmatch(r"(?!cuda)(\w{1,12})_runtime", name))
+    )
+    if is_rocm or others:
+        platform = "ROCm, on an AMD GPU" if is_rocm else others[0]
+        raise InputError(f"{shown} was recorded under {platform}, which is not supported; give a trace of CUDA")
+    if (count := calls["pid"].n_unique()) > 1:
+        raise InputError(f"{shown} merges the traces of {count} processes; give each rank's own file, all together")
+
+
+def _positive(value: int | None) -> int | None:
+    return value if value and 0 < value < 2**31 else None
+
+
+def _gpu(ordinal: int, document: Document, pid: int, rank: int | None) -> Gpu:
+    known = next((gpu for gpu in document.device_properties or () if gpu.id == ordinal), Device(ordinal))
+    return Gpu(
+        key=f"gpu{ordinal}",
+        ordinal=ordinal,
+        rank=rank,
+        name=known.name and pl.select(public_text(pl.lit(known.name))).item(),
+        sm_count=_positive(known.num_sms),
+        uuid=f"{rank}:{pid}:{ordinal}",  # enough to know two cycles of one schedule for captures of one process
+        major=_positive(known.compute_major),
+        minor=_positive(known.compute_minor) or 0,
+        max_warps=_positive((known.max_threads_per_multiprocessor or 0) // WARP_THREADS),
+        registers=_positive(known.regs_per_multiprocessor),
+        shared_bytes=_positive(known.shared_mem_per_multiprocessor),
+    )
+
+
+def _columns(path: Path, shown: Path) -> tuple[Document, EventColumns]:
+    columns, free_bytes = EventColumns(), free_memory_bytes()
+
+    def take(events: list[Event]) -> None:
+        columns.add(events)
+        if columns.count * EVENT_BYTES > free_bytes:
+            message = f"{shown} has more events than fit in the {units.size(free_bytes)} of memory that is free"
+            raise InputError(f"{message}; record fewer steps, or leave out with_stack") from MemoryError()
+
+    return read_events(path, shown, take), columns
+
+
+def read_kineto(path: Path, shown: Path) -> Trace:
+    document, columns = _columns(path, shown)
+    frames, origin_us = columns.frames()
+    _refuse_others(shown, document, columns.categories, frames[Category.CALL])
+    pids = (frames[key]["pid"].head(1) for key in (Category.CALL, Category.OPERATOR, Category.ANNOTATION))
+    pid = next(iter(pl.concat(pids)), 0) % PIDS_PER_FILE
+    frames = host.with_threads(frames, pid)
+    ordinals = sorted({ordinal for key in _WORK for ordinal in frames[key]["device"].unique()})
+
+    calls, ops, arguments = (
+        host.read_calls(frames[Category.CALL]),
+        device.read_ops(frames, ordinals, pid),
+        columns.arguments(),
+    )
+    operators = in_time_order(frames[Category.OPERATOR], "thread", "name").select(*SCHEMAS["operators"])
+    signatures = read_signatures(arguments.join(operators, on="signature", how="semi"))
+    gpu_events = GpuEvents(
+        ops=ops.with_columns(pl.col("stream", "size_bytes").fill_null(0)),
+        stream_refs=device.read_stream_refs(frames[Category.SYNC], calls, ordinals, pid),
+        **empty_frames("blocking_streams", "faults", "migrations", "contexts", "metrics"),
+    )
+    host_events = HostEvents(
+        calls=calls,
+        ranges=host.read_ranges(frames),
+        operators=operators,
+        signatures=signatures,
+        messages=host.read_messages(frames, calls, arguments),
+        overhead=host.read_overhead(frames[Category.OVERHEAD], calls),
+        stacks=PythonCalls(frames[Category.PYTHON], calls),
+        **empty_frames("os_calls", "mpi_calls", "turns", "interpreter"),
+    )
+    options = {
+        "record_shapes": signatures["shapes"].count(),
+        "with_stack": frames[Category.PYTHON].height,
+        "profile_memory": document.profile_memory,
+        "enable_cuda_sync_events": frames[Category.SYNC].height,
+    }
+    missing = {"the stream of an operation": ops["stream"], "the size of a copy": ops["size_bytes"]}
+    began_ns = document.base_time_nanoseconds + round(origin_us * units.US)
+    capture = CaptureInfo(
+        profiler=Profiler.PYTORCH,
+        partial=False,
+        duration_ns=max(int(column(frame, "end_ns").max(initial=0)) for frame in frames.values()) or None,
+        began_utc_ns=began_ns if EPOCH_FROM_NS <= began_ns <= MAX_TIME_NS else None,
+        dropped_rows=dict(+columns.dropped_rows),
+        missing_values={what: values.null_count() for what, values in missing.items() if values.has_nulls()},
+        uses_managed_memory=False,
+        prefetches_managed_memory=False,
+        exporter_version=None,
+        cpu_cores=None,
+        profiler_options=tuple(name for name, used in options.items() if used),
+    )
+    job = document.distributed_info
+    rank = job.rank if job and job.world_size != 1 and 0 <= (job.rank or 0) < 2**31 else None
+    return Trace(tuple(_gpu(ordinal, document, pid, rank) for ordinal in ordinals), gpu_events, host_events, capture)

@@ -1,0 +1,198 @@
+"""PyTorch profiler traces. Times are microseconds, as in `builders`."""
+
+import gzip
+import json
+from dataclasses import replace
+
+import pytest
+
+from builders import Builder, codes, facts, finding, ns
+from nsys_diagnose import InputError, OutputError, batch, compare, diagnose
+from nsys_diagnose.model.operators import Signature
+from nsys_diagnose.readers.kineto import stream, trace
+from nsys_diagnose.readers.kineto.operators import parse_signature
+from nsys_diagnose.report.files import check_outputs
+from sample_traces.simulator.counters import write_counters
+from sample_traces.simulator.kineto import event, kineto_document, write_kineto
+from sample_traces.simulator.program import simulate
+from sample_traces.simulator.recording import D2H, PAGEABLE, PID
+from sample_traces.simulator.scenarios import SAMPLES
+from sample_traces.simulator.workload import MS, Workload
+
+SMALL = Workload(steps=8, layers=1, osrt=False)
+
+
+def save(document, path):
+    path.write_text(json.dumps(document))
+    return path
+
+
+@pytest.fixture
+def document():
+    return kineto_document(simulate(SMALL).recording)
+
+
+def with_events(builder, *events):
+    document = kineto_document(builder.out)
+    document["traceEvents"] += events
+    return save(document, builder.path.with_suffix(".json"))
+
+
+def host(category, name, start, end, **args):
+    return event(category, name, ns(start), ns(end), **args)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [*SAMPLES.values(), Workload(prefetch=True, batch_bytes=90_000_000), Workload(graph=True, alloc_ns=MS)],
+    ids=[*SAMPLES, "two-streams", "graph"],
+)
+def test_both_formats_give_the_same_diagnosis(workload, tmp_path):
+    out = simulate(replace(workload, osrt=False)).recording
+    nsys, torch = diagnose(out.write(tmp_path / "t.sqlite")), diagnose(write_kineto(out, tmp_path / "t.json"))
+
+    assert [device.ledger_ns for device in torch.devices] == [device.ledger_ns for device in nsys.devices]
+    assert (torch.steps.count, torch.steps.mean_ns) == (nsys.steps.count, nsys.steps.mean_ns)
+    assert [(f.id, f.cost_ns, f.speedup) for f in torch.findings] == [
+        (f.id, f.cost_ns, f.speedup) for f in nsys.findings
+    ]
+    assert [(row.name, row.flops) for row in torch.operators] == [(row.name, row.flops) for row in nsys.operators]
+    assert torch.transfers == nsys.transfers
+
+
+@pytest.mark.parametrize("block_chars", [700, 5_000])
+@pytest.mark.parametrize("form", [{}, {"indent": 2}, {"sort_keys": True}, {"separators": (",", ":")}])
+def test_the_layout_and_the_cuts_between_blocks_change_nothing(document, tmp_path, monkeypatch, form, block_chars):
+    document["traceEvents"] = sorted(document["traceEvents"], key=lambda item: item["ts"])[:60]
+    document["traceEvents"][5]["args"]["nested"] = [{"a": '}, {"'}] * 40
+    whole = diagnose(save(document, tmp_path / "whole.json"))
+    (tmp_path / "t.json").write_text(json.dumps(document | {"after": [{"a": 1}] * 100}, **form), encoding="utf-16")
+    monkeypatch.setattr(stream, "BLOCK_CHARS", block_chars)
+    monkeypatch.setattr(stream, "MAX_PENDING_BLOCKS", 20)
+    assert diagnose(tmp_path / "t.json").devices == whole.devices != ()
+
+
+def test_one_file_for_each_rank_is_one_job(tmp_path):
+    out = simulate(replace(SMALL, steps=14, ranks=2, straggler=1, straggler_load_ns=9 * MS)).recording
+    pids = sorted({row["globalPid"] >> 24 & 0xFFFFFF for row in out.rows["CUPTI_ACTIVITY_KIND_KERNEL"]})
+    job = diagnose(*(write_kineto(out, tmp_path / f"{pid}.json", pid, rank) for rank, pid in enumerate(pids)))
+    assert [device.key for device in job.devices] == ["rank0", "rank1"]
+    assert job.ranks.straggler.device == "rank1"
+
+
+def test_it_works_in_compare_in_batch_and_beside_an_ncu_file(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    slow = write_kineto(simulate(replace(SMALL, load_ns=20 * MS)).recording, folder / "slow.pt.trace.json")
+    fast = folder / "fast.json.gz"
+    fast.write_bytes(gzip.compress(json.dumps(kineto_document(simulate(SMALL).recording)).encode()))
+    (folder / "config.json").write_text('{"rate": 0.1}')
+    counters = write_counters(SMALL, folder / "slow.ncu.csv")
+
+    assert compare(slow, fast).speedup.expected > 2
+    assert diagnose(slow, counters).counter_coverage.share == pytest.approx(1)
+    assert not batch(folder, output=tmp_path / "out", jobs=1).failures
+    assert sorted(path.name[:4] for path in (tmp_path / "out" / "reports").glob("*.html")) == ["fast", "slow"]
+    with pytest.raises(OutputError, match="holds a profile"):
+        check_outputs([slow], [])
+
+
+def test_python_lines_and_modules_name_the_code_in_gaps_and_at_syncs(tmp_path):
+    b, events = Builder(tmp_path), []
+    for at in range(0, 200_000, 10_000):
+        for launch in range(0, 3000, 100):
+            b.kernel(at + launch, at + launch + 10, at + launch + 50)
+        b.kernel(at + 6000, at + 6010, at + 7000, "long")
+        b.copy(D2H, 4, (at + 6020, at + 7010), (at + 7001, at + 7003), PAGEABLE)
+        events += [
+            host("python_function", "/home/PRIVATE/train.py(5): step", at - 1, at + 9990),
+            host("python_function", "nn.Module: Router_0", at + 2950, at + 5990),
+            host("python_function", "model/router.py(40): pick", at + 2960, at + 5980),
+            host("python_function", "numpy/core/fromnumeric.py(9): sort", at + 2970, at + 5970),
+            host("python_function", "<built-in method item of Tensor object at 0x7f00>", at + 6015, at + 7015),
+        ]
+    diagnosis = diagnose(with_events(b, *events))
+    code, sync = finding(diagnosis, "host-code"), finding(diagnosis, "blocking-sync")
+
+    assert (code.frames[0].function, code.frames[0].place) == ("pick", "model/router.py:40")
+    assert "nn.Module: Router_0" in facts(code)["Ranges"]
+    assert [(frame.place, frame.source) for frame in sync.frames] == [("train.py:5", "Python stacks")]
+    assert "profiler_slows_host" in codes(diagnosis)
+    assert "with_stack" not in diagnosis.capture.command and "torch.profiler.profile(" in diagnosis.capture.command
+    compile(diagnosis.capture.command, "advice", "exec")
+    assert not any("nsys" in note.value or "--" in note.value for note in diagnosis.capture.notes)
+
+
+def test_shapes_types_and_scalars():
+    texts = [
+        [[2, 3], [[4], [5]], [], []],
+        ["c10::BFloat16", "TensorList", "ScalarList", "Scalar"],
+        ["", "", "[2, 1]", "True"],
+    ]
+    assert parse_signature("op", *(json.dumps(text).encode() for text in texts)) == Signature(
+        "op", ((2, 3), (4,), (5,), (), ()), ("bf16", None, None, None, None), (None, None, None, (2, 1), (1,))
+    )
+
+
+@pytest.mark.parametrize("on_kernel", [True, False])
+def test_a_collective_has_its_size_and_queueing_it_is_dispatch(tmp_path, on_kernel):
+    b = Builder(tmp_path)
+    b.kernel(0, 10, 20)
+    b.kernel(100, 110, 400, "ncclDevKernel_AllGather_RING_LL")
+    b.kernel(120, 400, 410)
+    document = kineto_document(b.out)
+    if on_kernel:
+        document["traceEvents"][-2]["args"] |= {"In msg nelems": 500, "Out msg nelems": 4000, "dtype": "BFloat16"}
+    shapes = {} if on_kernel else {"Input Dims": [[50, 10]], "Input type": ["c10::BFloat16"]}
+    document["traceEvents"].append(host("user_annotation", "nccl:all_gather", 30, 108, **shapes))
+    diagnosis = diagnose(save(document, tmp_path / "t.json"), window="full")
+    assert [row.mean_size_bytes for row in diagnosis.communication] == [1000]
+    assert diagnosis.devices[0].ledger_ns["communication"] == 290_000
+
+
+def test_names_of_users_hosts_and_jobs_stay_out(document, tmp_path):
+    document |= {"traceName": "/home/PRIVATE/t", "host_name": "PRIVATE", "distributedInfo": {"job": "PRIVATE"}}
+    document["traceEvents"].append({"ph": "M", "name": "process_name", "pid": PID, "args": {"name": "PRIVATE"}})
+    diagnosis = diagnose(save(document, tmp_path / "PRIVATE_4200.1767189312000000000.pt.trace.json"))
+    assert diagnosis.inputs[0].name == "worker_4200.1767189312000000000.pt.trace.json"
+    assert "PRIVATE" not in diagnosis.to_json() + diagnosis.to_markdown()
+
+
+def test_events_without_a_time_are_counted(document, tmp_path):
+    next(item for item in document["traceEvents"] if item["cat"] == "kernel")["ts"] = 0
+    warnings = diagnose(save(document, tmp_path / "t.json")).warnings
+    assert "1 row of the kernel events had unusable" in " ".join(warning.message for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "is cut short"),
+        (lambda text: text.replace('"dur":', '"dur"', 1), "is damaged"),
+        (lambda text: text.replace('"cudaLaunch', '"hipLaunch'), "ROCm"),
+        (lambda text: text.replace("cuda_runtime", "xpu_runtime"), "XPU"),
+        (lambda text: text.replace(f'"pid": {PID}', '"pid": 1', 5), "merges the traces of 2 processes"),
+        (lambda _: '{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 1}]}', "of another program"),
+        (lambda _: '[{"ph": "X", "ts": 1, "dur": 1}]', "of another program"),
+        (lambda _: '{"rate": 0.1}', "no traceEvents"),
+        (lambda _: '{"capture": {}, "schema_version": 1}', "a saved result of nsys-diagnose"),
+    ],
+)
+def test_refusals_name_the_cause_in_one_line(document, tmp_path, change, cause):
+    (path := tmp_path / "t.json").write_text(change(json.dumps(document)))
+    with pytest.raises(InputError, match=rf"\A.*{cause}.*;.*\Z"):
+        diagnose(path)
+
+
+def test_a_trace_that_does_not_fit_is_refused(document, tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "free_memory_bytes", lambda: 1000)
+    with pytest.raises(InputError, match="record fewer steps"):
+        diagnose(save(document, tmp_path / "t.json"))
+
+
+def test_long_waits_inside_a_graph_that_was_launched_ahead_promise_no_gain(tmp_path):
+    b = Builder(tmp_path)
+    place = b.out.place(b.call("cudaGraphLaunch", 0, 20))
+    for start in (30, 20_000, 40_000):
+        b.out.kernel("work", ns(start), ns(start + 5000), place)
+    found = finding(diagnose(with_events(b), window="full"), "device-wait")
+    assert (found.title, found.speedup) == ("Check whether the trace lacks kernels of CUDA graphs", None)
