@@ -1,6 +1,7 @@
 // What all charts share: unpacking, the theme, and text that stays text.
 
 const MIN_LEGEND_SHARE = 0.001; // a smaller part cannot be seen in the chart
+const TOOLBAR_PX = 40; // it stands in the right margin, where it covers neither legend nor data
 const SERIES_COLOURS = ["#1f77d0", "#e0730b", "#2e9d5c", "#b04fc4", "#d0453a", "#8a8f98"];
 const CHART_CONFIG = {
   displaylogo: false,
@@ -38,6 +39,12 @@ function themeColour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 }
 
+// Plotly follows the window's width only while a chart is visible.
+function fitCharts(fold) {
+  for (const chart of fold.open ? fold.querySelectorAll(".js-plotly-plot") : []) Plotly.relayout(chart, { autosize: true });
+}
+addEventListener("toggle", (event) => fitCharts(event.target), true);
+
 function themedAxis(settings) {
   return { gridcolor: themeColour("--line"), zeroline: false, automargin: true, ...settings };
 }
@@ -47,7 +54,8 @@ function themedLayout(settings) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: themeColour("--text"), family: getComputedStyle(document.body).fontFamily, size: 12 },
-    margin: { l: 60, r: 16, t: 30, b: 44 },
+    margin: { l: 60, r: TOOLBAR_PX, t: 30, b: 44 },
+    modebar: { orientation: "v", bgcolor: "rgba(0,0,0,0)", color: themeColour("--muted"), activecolor: themeColour("--link") },
     legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", traceorder: "normal" },
     showlegend: true,
     hoverlabel: { namelength: -1 },

@@ -10,15 +10,9 @@ async function startCharts() {
   if (data.operators) drawers.push(() => drawOperatorRoofline(data.operators));
   const drawAll = () => Promise.all(drawers.map((draw) => draw()));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+  addEventListener("repaint", drawAll);
   await drawAll();
   document.body.dataset.ready = "true";
 }
 
-// A link to a folded finding opens it.
-function openTarget() {
-  document.getElementById(location.hash.slice(1))?.querySelector(".finding > details")?.setAttribute("open", "");
-}
-
-addEventListener("hashchange", openTarget);
-openTarget();
 if (document.getElementById("plotly-js")) startCharts();

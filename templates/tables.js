@@ -19,16 +19,38 @@ function sortRows(table, heading) {
   table.tBodies[0].append(...keyed.sort((a, b) => compare(a.key, b.key)).map((item) => item.row));
 }
 
+const filters = new Map(); // each table's box
+
+// A row stays if it holds every word. The count is printed too, so that paper never drops rows in silence.
+function filterRows(table, text, status) {
+  const wanted = text.toLowerCase().split(/\s+/).filter(Boolean);
+  const rows = [...table.tBodies[0].rows];
+  for (const row of rows) {
+    const held = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
+    row.hidden = !wanted.every((word) => held.includes(word));
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  const count = shown ? `Showing ${shown} of ${rows.length} rows` : `None of these ${rows.length} rows matches`;
+  status.textContent = wanted.length ? `${count}: filtered by “${text.trim()}”.` : "";
+}
+
+function clearFilter(table) {
+  const input = filters.get(table);
+  if (!input) return;
+  input.value = "";
+  input.dispatchEvent(new Event("input", { bubbles: true }));
+}
+
 function addFilter(table) {
   const input = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter" });
   input.setAttribute("aria-label", `Filter: ${table.parentElement.getAttribute("aria-label")}`);
-  input.addEventListener("input", () => {
-    const wanted = input.value.toLowerCase();
-    for (const row of table.tBodies[0].rows) row.hidden = !row.textContent.toLowerCase().includes(wanted);
-  });
-  const controls = Object.assign(document.createElement("p"), { className: "controls" });
-  controls.append(input);
+  const status = Object.assign(document.createElement("span"), { className: "filtered" });
+  status.setAttribute("role", "status");
+  input.addEventListener("input", () => filterRows(table, input.value, status));
+  const controls = Object.assign(document.createElement("p"), { className: "filter" });
+  controls.append(input, " ", status);
   table.parentElement.before(controls);
+  filters.set(table, input);
 }
 
 for (const table of document.querySelectorAll("table[data-tools]")) {

@@ -21,8 +21,11 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, html, folder, **options):
-    """The page, loaded from a file. Leaving checks that it logged no error and requested nothing."""
+def opened(browser, html, folder, folded=False, **options):
+    """The page, loaded from a file, with its sections and findings open unless they are to stay `folded`.
+
+    Leaving checks that it logged no error and requested nothing.
+    """
     path = folder / "page.html"
     path.write_text(html, encoding="utf-8")
     context = browser.new_context(offline=True, **options)
@@ -34,6 +37,8 @@ def opened(browser, html, folder, **options):
     page.goto(path.as_uri())
     if options.get("java_script_enabled", True):
         page.wait_for_selector("body[data-ready]")
+    if not folded:
+        page.evaluate("document.querySelectorAll('.fold, .finding > details').forEach((fold) => (fold.open = true))")
     yield page
     context.close()
     assert faults == []

@@ -131,7 +131,7 @@ def basis(diagnosis: DiagnosisFields) -> str:
     """What the times are of."""
     several = len(diagnosis.devices) > 1
     if diagnosis.compute and diagnosis.compute.gpu_steps:
-        return "a step, on the average GPU" if several else "a step"
+        return "per step, on the average GPU" if several else "per step"
     return "in the window, over all GPUs" if several else "in the window"
 
 
@@ -147,7 +147,7 @@ def notes(compute: ComputeBreakdown) -> list[str]:
     for key, kinds in compute.pass_evidence.items() if columns(compute) else ():
         by_evidence[" and ".join(_EVIDENCE[kind] for kind in reversed(kinds))].append(pass_name(key))
     told = "".join(f"; {', '.join(names)} by {evidence}" for evidence, names in by_evidence.items())
-    lines = [f"Families are told by the kernels' names{told}."]
+    lines = [f"Kernel families are recognised by the kernels' names{told}."]
     if any(part.family == Family.GRAPH for part in compute.parts):
         lines.append("A graph that was traced whole hides its kernels: capture with `--cuda-graph-trace=node`.")
     if compute.overlapped_ns >= MIN_OVERLAP_SHARE * compute.total_ns:

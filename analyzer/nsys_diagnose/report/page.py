@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from nsys_diagnose.core import units
-from nsys_diagnose.report import breakdown, words
+from nsys_diagnose.report import breakdown, outline, words
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
@@ -80,13 +80,13 @@ def environment_for_html() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= FILTERS | {"with_code": _with_code}
-    environment.globals |= {"words": words, "breakdown": breakdown}
+    environment.globals |= {"words": words, "breakdown": breakdown, "outline": outline}
     return environment
 
 
 def render_page(template: str, scripts: tuple[str, ...], charts: bool, **values: Any) -> str:
     """The page's policy lets exactly these scripts run, and lets nothing load."""
-    script = "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("tables.js", *scripts))
+    script = "\n".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("tables.js", "folds.js", *scripts))
     library = plotly_js() if charts else None
     digests = [_digest(script.encode()), *([library.digest] if library else [])]
     return (

@@ -9,6 +9,8 @@ from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import words
 
+SHARE_COLUMN_WIDTH = 11  # its heading wraps, which leaves the room to the sentences
+
 
 def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     """Everything goes through `Text`, so that brackets in a name are never read as markup."""
@@ -16,7 +18,7 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
     if diagnosis.devices:
         step = f"; a step takes {words.mean_step(diagnosis)}" if diagnosis.steps else ""
-        console.print(Text(f"Window: {verdict.window}{step}", "dim"))
+        console.print(Text(f"Analysed window: {verdict.window}{step}", "dim"))
     if whole_run := words.run_in_a_line(diagnosis):
         console.print(Text(f"{words.whole_run_title(diagnosis)}: {whole_run}", "dim"))
     for line in words.generation_lines(diagnosis.generation):
@@ -29,16 +31,16 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
         console.print(Text(diagnosis.ranks.summary))
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
-    if top := words.top_fixes(diagnosis):
-        table = Table("", "Fix", "Cost", "Speed-up", "If", box=None, pad_edge=False)
-        for rank, finding in enumerate(top, 1):
-            gain, qualifier = words.headline_gain(diagnosis, finding)
+    if first := words.first_findings(diagnosis):
+        table = Table("", "Fix", f"Share of {words.whole(diagnosis)}", "Gain", "If", box=None, pad_edge=False)
+        table.columns[2].max_width = SHARE_COLUMN_WIDTH
+        for finding in first:
             table.add_row(
-                f"{rank}.",
+                f"{words.number(diagnosis, finding)}.",
                 Text(finding.title),
                 units.percent(finding.share),
-                f"{gain} ({qualifier})",
-                Text(finding.assumption or ""),
+                words.labelled_gain(diagnosis, finding),
+                Text((finding.speedup and finding.assumption) or ""),
             )
         console.print("", table, "", sep="")
     for line in words.asked_for(diagnosis):

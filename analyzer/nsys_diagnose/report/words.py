@@ -24,6 +24,7 @@ from nsys_diagnose.model.result import (
 
 LISTED_SEGMENTS = 8  # in one line of a terminal
 MARKDOWN_SEGMENTS = 20  # rows that still fit a ticket
+MARKDOWN_ROWS = 5  # of a table that only backs up the findings
 LISTED_RATES = 8  # the GPUs of one machine
 MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
 LOADER_PACED_EXCESS = 0.1  # of a step; a smaller difference between the two views needs no explaining
@@ -31,6 +32,18 @@ TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
 _VERDICTS = {"gpu_bound": "GPU-bound", "inconclusive": "inconclusive", "no_gpu_activity": "no GPU activity"}
+_RANK_COLUMNS = {
+    "compute_ns": "Compute",
+    "collective_ns": "In collectives",
+    "transfer_ns": "Transfer",
+    "waiting_ns": "Waiting",
+    "hidden_ns": "Hidden by compute",
+    "bubble_ns": "Pipeline bubbles",
+    "host_communication_ns": "On the host",
+    "mpi_transfer_ns": "MPI transfer",
+    "mpi_waiting_ns": "MPI waiting",
+    "caused_wait_ns": "Others wait for it",
+}
 
 
 class Part(NamedTuple):
@@ -53,9 +66,14 @@ def badge(diagnosis: DiagnosisFields) -> str:
     return "Kernels only" if kernels_only else sentence_case(label(diagnosis.verdict.bottleneck))
 
 
-def cost(finding: Finding) -> str:
-    what = "kernel headroom" if finding.cause == Cause.COMPUTE else label(finding.cause)
-    return f"{what}, {units.percent(finding.share)}"
+def whole(diagnosis: DiagnosisFields) -> str:
+    """What a finding's share is a share of."""
+    return "the window" if diagnosis.devices else "the kernel time"
+
+
+def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
+    what = "kernel time at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
+    return f"{what}: {units.percent(finding.share)} of {whole(diagnosis)}"
 
 
 def precision(key: str | None) -> str:
@@ -130,7 +148,7 @@ def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:
     ]
     listed = [
         f"{segment_name(segment)} {units.duration(segment.end_ns - segment.start_ns)}"
-        + (" (judged)" if segment.judged else "")
+        + (" (analysed)" if segment.judged else "")
         for segment in segments
         if segment in longest
     ]
@@ -143,7 +161,7 @@ def generation_lines(generation: Generation | None) -> list[str]:
         return []
     mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
     lines = [
-        f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
+        f"Decode: {mean} per token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
         f"sequence, over {units.count(generation.decode_steps, 'step')}; {label(generation.decode_bottleneck)}."
     ]
     if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
@@ -166,36 +184,81 @@ def gain(speedup: Speedup | None) -> str:
     return ("at most " if speedup.method == "ceiling" else "") + units.factor(speedup.expected)
 
 
-def gain_range(speedup: Speedup | None) -> str:
-    if speedup is None:
-        return ""
-    if speedup.method == "ceiling":
-        return "a ceiling"
+def gain_range(speedup: Speedup) -> str:
     return f"{units.factor(speedup.low)[:-1]} to {units.factor(speedup.high)}"
 
 
 def gain_in_full(speedup: Speedup | None) -> str:
-    return gain(speedup) + (f" ({gain_range(speedup)})" if speedup else "")
+    """A ceiling has no range, and "at most" says so."""
+    return gain(speedup) + (f" ({gain_range(speedup)})" if speedup and speedup.method != "ceiling" else "")
+
+
+def number(diagnosis: DiagnosisFields, finding: Finding) -> int:
+    """The same in every view."""
+    return _numbers(diagnosis)[finding.id]
+
+
+def _numbers(diagnosis: DiagnosisFields) -> dict[str, int]:
+    return {finding.id: position for position, finding in enumerate(diagnosis.findings, 1)}
+
+
+def joint_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str] | None:
+    """The gain and its label, for a fix that pays only with others."""
+    numbers = _numbers(diagnosis)
+    for first, second in pairwise(diagnosis.plan):
+        if first.finding == finding.id and first.added < WORTHWHILE:
+            together = f"predicted speed-up, together with fix {numbers[second.finding]}"
+            return units.factor(first.added * second.added), together
+    alone = finding.speedup.expected if finding.speedup else 1
+    for position, step in enumerate(diagnosis.plan[1:], 1):
+        if step.finding == finding.id and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
+            earlier = " and ".join(str(numbers[made.finding]) for made in diagnosis.plan[:position])
+            return units.factor(step.added), f"predicted speed-up, after fix{'es' * (position > 1)} {earlier}"
+    return None
 
 
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
-    """A gain and its qualifier. A fix that pays only after others is shown by what it then adds."""
-    for first, second in pairwise(diagnosis.plan):
-        if first.finding == finding.id and first.added < WORTHWHILE:
-            return units.factor(
-                first.added * second.added
-            ), f"together with the next fix; {gain(finding.speedup)} alone"
-    step = next((step for step in diagnosis.plan[1:] if step.finding == finding.id), None)
-    alone = finding.speedup.expected if finding.speedup else 1
-    if step and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
-        return units.factor(step.added), f"after the earlier fixes; {gain(finding.speedup)} alone"
-    if diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan):
-        return gain(finding.speedup), f"{gain_range(finding.speedup)}; on its own, not on top of the plan"
-    return gain(finding.speedup), gain_range(finding.speedup)
+    """The one gain that a finding is known by, and what kind of gain it is."""
+    if (speedup := finding.speedup) is None:
+        return "No estimate", "this trace cannot tell what fixing it would gain"
+    if joint := joint_gain(diagnosis, finding):
+        return joint
+    apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)
+    spread = "" if speedup.method == "ceiling" else f" (range {gain_range(speedup)})"
+    return gain(speedup), f"predicted speed-up{spread}{', not on top of the plan' if apart else ''}"
+
+
+def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
+    return (" " if finding.speedup else ": ").join(headline_gain(diagnosis, finding))
 
 
 def top_fixes(diagnosis: DiagnosisFields) -> list[Finding]:
     return [finding for finding in diagnosis.findings if finding.worth_fixing][:TOP_FIXES]
+
+
+def first_findings(diagnosis: DiagnosisFields) -> list[Finding]:
+    """What every view opens with: the top fixes and, gain or no gain, the finding that ranks first or is the verdict."""
+    findings = diagnosis.findings
+    behind_verdict = [finding for finding in findings if finding.cause == diagnosis.verdict.bottleneck]
+    unpriced = [finding for finding in (*findings[:1], *behind_verdict[:1]) if finding.speedup is None]
+    shown = {finding.id for finding in (*unpriced, *top_fixes(diagnosis))}
+    return [finding for finding in findings if finding.id in shown]
+
+
+def later_findings(diagnosis: DiagnosisFields) -> list[Finding]:
+    shown = {finding.id for finding in first_findings(diagnosis)}
+    return [finding for finding in diagnosis.findings if finding.id not in shown]
+
+
+def transfer_kind(transfer: Transfer) -> str:
+    memory = f", {'pageable' if transfer.pageable else 'pinned'}" if "host" in transfer.kind else ""
+    return sentence_case(transfer.kind) + memory
+
+
+def rank_columns(diagnosis: DiagnosisFields) -> list[tuple[str, str]]:
+    """The fields that some rank has time in, with their headings."""
+    rows = diagnosis.ranks.rows if diagnosis.ranks else ()
+    return [(name, heading) for name, heading in _RANK_COLUMNS.items() if any(getattr(row, name) for row in rows)]
 
 
 def counted(names: Sequence[str]) -> str:

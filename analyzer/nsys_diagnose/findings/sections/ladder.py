@@ -1,4 +1,4 @@
-"""The measured rows of the utilisation table, from "the job had a GPU" down to "its units did arithmetic"."""
+"""The measured rows of the utilisation table, from "it computed" down to "its units did arithmetic"."""
 
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.utilisation import (
@@ -10,6 +10,7 @@ from nsys_diagnose.analysis.compute.utilisation import (
 )
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Rung
 from nsys_diagnose.model.trace import CaptureInfo
 
@@ -18,10 +19,10 @@ POOR_SM_ACTIVITY, NECESSARY_SM_ACTIVITY, TOP_DRAM_ACTIVITY = 0.5, 0.8, 0.8  # DC
 _SAMPLE = "capture with nsys profile --gpu-metrics-devices=all"
 _PROFILE = "give an ncu file that covers half the kernel time"
 _SAMPLED_RUNGS = (
-    ("sm_active", "SM activity", "SMs that have a warp, over wall time."),
-    ("occupancy", "Occupancy", "Warps resident, of those that fit."),
-    ("tensor_active", "Tensor activity", "Cycles in which the tensor pipe works."),
-    ("dram_active", "DRAM activity", "Cycles in which DRAM moves data."),
+    ("sm_active", "SM activity", "Share of the SMs that have a warp, averaged over the window."),
+    ("occupancy", "Occupancy", "Share of the warp slots that are filled, averaged over the window."),
+    ("tensor_active", "Tensor activity", "Share of the window's cycles in which the tensor cores work."),
+    ("dram_active", "DRAM activity", "Share of the window's cycles in which DRAM moves data."),
 )
 
 
@@ -51,7 +52,7 @@ def _sm_reading(activity: float) -> str:
 def _sampled_rungs(sampled: dict[str, float]) -> list[Rung]:
     readings = {"sm_active": _sm_reading(sampled.get("sm_active", 0))}
     if dram := sampled.get("dram_active"):
-        readings["dram_active"] = f"{units.percent(dram / TOP_DRAM_ACTIVITY)} of the practical top, which is 80%."
+        readings["dram_active"] = f"{units.percent(dram / TOP_DRAM_ACTIVITY)} of the practical maximum, which is 80%."
     return [
         rung(key, name, definition, sampled.get(key), "GPU metrics", _SAMPLE, readings.get(key))
         for key, name, definition in _SAMPLED_RUNGS
@@ -66,14 +67,26 @@ def _flop_share(window: Window, kernels: Kernels, sampled: dict[str, float]) -> 
     return active and min(active, 1), "GPU metrics: tensor activity times clock over peak clock"
 
 
-def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> list[Rung]:
+def capture_span(window: Window, capture: CaptureInfo) -> Rung:
+    """It describes the capture, and is high even for a GPU that only waits, so it closes the table."""
+    return rung(
+        "in_use",
+        "Span of GPU work",
+        "Share of the capture between the first GPU operation and the last. Idle time in between counts too.",
+        in_use_share(window, capture),
+        "the trace",
+        "use an export that gives the capture's length",
+    )
+
+
+def measured_rungs(window: Window, kernels: Kernels) -> list[Rung]:
     groups, sampled = kernels.groups, sampled_means(window)
     fill = over_wall_time(window, [(group.total_ns, group.sm_fill) for group in groups])
 
     def speed_of_light(key: str) -> Rung:
         alone = [(group, group.profile.speed_of_light.get(key) if group.profile else None) for group in groups]
         shares = [(group.total_ns, share and share * kernels.own_share(group)) for group, share in alone]
-        definition = f"The busiest {key} unit's share of its peak, over wall time."
+        definition = f"Share of its peak that the busiest {key} unit reaches, averaged over the window."
         return rung(
             f"{key}_sol",
             f"{key.capitalize()} Speed of Light",
@@ -85,17 +98,17 @@ def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> li
 
     return [
         rung(
-            "in_use",
-            "GPU in use",
-            "Of the capture, from the first GPU operation to the last.",
-            in_use_share(window, capture),
+            "computing",
+            "Computing",
+            "Share of the window in which a compute kernel runs. Collectives and copies do not count.",
+            window.share(Cause.COMPUTE),
             "the trace",
-            "use an export that gives the capture's length",
+            "",
         ),
         rung(
             "kernel_active",
             "Kernel active",
-            "Of the window, some kernel runs. nvidia-smi shows this.",
+            "Share of the window in which any kernel runs, even a collective that only waits. nvidia-smi shows this.",
             kernel_active(window),
             "the trace",
             "",
@@ -103,7 +116,7 @@ def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> li
         rung(
             "sm_fill",
             "SM fill",
-            "SMs that get a block, over wall time.",
+            "Share of the SMs that get a block, averaged over the window.",
             fill,
             "an estimate from grid sizes",
             "trace graphs by node, in an export that has the GPU's properties",
@@ -114,7 +127,7 @@ def measured_rungs(window: Window, capture: CaptureInfo, kernels: Kernels) -> li
         rung(
             "flops",
             "FLOP utilisation",
-            "FLOPs executed, of the peak at full clock.",
+            "Share of the peak FLOP/s at full clock that was executed.",
             *_flop_share(window, kernels, sampled),
             f"{_PROFILE}, or {_SAMPLE}",
         ),

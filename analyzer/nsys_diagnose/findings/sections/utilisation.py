@@ -15,7 +15,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.kernel_rules import mixed_precision, no_tensor_cores
 from nsys_diagnose.findings.ranking import Gains
 from nsys_diagnose.findings.rules import memory_bound_decode
-from nsys_diagnose.findings.sections.ladder import measured_rungs, rung
+from nsys_diagnose.findings.sections.ladder import capture_span, measured_rungs, rung
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.job import PRECISIONS, Job
@@ -30,7 +30,16 @@ _GIVE_FLOPS = "give --flops-per-step, or --parameters and --tokens-per-step; or 
 # The work behind these stays the same when kernels get faster; the time behind the others does not.
 _CHANGE_THE_PEAK = (no_tensor_cores.RULE.id, mixed_precision.RULE.id, memory_bound_decode.RULE.id)
 _WORK_RUNGS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
-_TIME_RUNGS = ("kernel_active", "sm_fill", "sm_active", "occupancy", "dram_active", "compute_sol", "memory_sol")
+_TIME_RUNGS = (
+    "computing",
+    "kernel_active",
+    "sm_fill",
+    "sm_active",
+    "occupancy",
+    "dram_active",
+    "compute_sol",
+    "memory_sol",
+)
 
 
 def _precision(kernels: Kernels, operators: Operators, job: Job) -> str | None:
@@ -91,16 +100,35 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
             hfu, peak_text = _modelled_mfu(window, kernels, operators, peak, peak_text)
             mfu = hfu * TRAINING_FLOPS / RECOMPUTING_FLOPS if job.recompute else hfu
     if job.inference:
-        reading = "If this is decoding, which memory bounds, judge it by MBU."
+        reading = "If this is decoding, which memory bounds, MBU says more."
     elif not job.peak_tflops and precision == "fp32":
         reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
     else:
         reading = (
             f"{'At or over' if (mfu or 0) >= HEALTHY_MFU else 'Under'} the 35 to 50% that is healthy for training."
         )
-    rungs = [rung("mfu", "MFU", "The model's FLOPs, of the dense peak.", mfu, peak_text, missing, reading)]
+    rungs = [
+        rung(
+            "mfu",
+            "MFU",
+            "Model FLOPs utilisation: share of the dense peak FLOP/s that the model's FLOPs take.",
+            mfu,
+            peak_text,
+            missing,
+            reading,
+        )
+    ]
     if job.recompute:
-        rungs.append(rung("hfu", "HFU", "As MFU, with the recomputed forward pass.", hfu, peak_text, missing))
+        rungs.append(
+            rung(
+                "hfu",
+                "HFU",
+                "Hardware FLOPs utilisation: as MFU, with the recomputed forward pass.",
+                hfu,
+                peak_text,
+                missing,
+            )
+        )
     moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
     mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
     weights = ""
@@ -125,7 +153,15 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
     source = f"{weights}a peak of {units.rate((bandwidth or 0) / len(window.gpus))}"
     return [
         *rungs,
-        rung("mbu", "MBU", "Weights and KV cache read, of the peak bandwidth.", mbu, source, missing, reading),
+        rung(
+            "mbu",
+            "MBU",
+            "Model bandwidth utilisation: share of the peak bandwidth spent reading weights and KV cache.",
+            mbu,
+            source,
+            missing,
+            reading,
+        ),
     ]
 
 
@@ -163,7 +199,11 @@ def utilisation(
 ) -> tuple[Utilisation | None, tuple[DataWarning, ...]]:
     if replay is None:
         return None, ()
-    rungs = [*measured_rungs(window, capture, kernels), *_model_rungs(window, kernels, operators, job)]
+    rungs = [
+        *measured_rungs(window, kernels),
+        *_model_rungs(window, kernels, operators, job),
+        capture_span(window, capture),
+    ]
     if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
         speedup, kernel_time = math.prod(step.added for step in gains.plan), replay.compute_left(gains.plan_fixes)
         factors = dict.fromkeys(_WORK_RUNGS, speedup) | dict.fromkeys(_TIME_RUNGS, speedup * kernel_time)
