@@ -1,10 +1,9 @@
 // Start the report's charts, and keep them in step with the theme.
 
 async function startCharts() {
-  const data = JSON.parse(await unpack("chart-data"));
-  await loadPlotly();
-  const drawers = [];
-  if (document.getElementById("timeline-chart")) drawers.push(setUpTimeline(data.causes));
+  const data = await inflated("chart-data").json();
+  const drawers = document.getElementById("timeline-widget") ? [await startTimeline(data.causes)] : [];
+  if (document.getElementById("plotly-js")) await loadPlotly();
   if (data.steps.length) drawers.push(() => drawSteps(data.steps, data.causes));
   if (data.roofline) drawers.push(setUpRoofline(data.roofline));
   if (data.operators) drawers.push(() => drawOperatorRoofline(data.operators));
@@ -15,4 +14,4 @@ async function startCharts() {
   document.body.dataset.ready = "true";
 }
 
-if (document.getElementById("plotly-js")) startCharts();
+startCharts();

@@ -27,5 +27,7 @@ function drawSteps(steps, causes) {
   });
   const chart = document.getElementById("steps-chart");
   chart.style.height = `${layout.height}px`;
-  return Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
+  const drawn = Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
+  chart.on("plotly_click", ({ points }) => dispatchEvent(new CustomEvent("showsteps", { detail: steps[points[0].pointIndex] })));
+  return drawn;
 }

@@ -63,4 +63,4 @@ for (const table of document.querySelectorAll("table[data-tools]")) {
   if (table.tBodies[0].rows.length >= FILTER_FROM_ROWS) addFilter(table);
 }
 for (const element of document.querySelectorAll(".scripted")) element.hidden = false;
-if (!document.getElementById("plotly-js")) document.body.dataset.ready = "true";
+if (!document.getElementById("chart-data")) document.body.dataset.ready = "true";

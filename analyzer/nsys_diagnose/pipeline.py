@@ -33,7 +33,6 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.findings import verdict
 from nsys_diagnose.findings.capture.notes import capture_verdict
 from nsys_diagnose.findings.evidence import Evidence
-from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
 from nsys_diagnose.findings.framework import detect_framework
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.kernel_rules.registry import run_kernel_rules
@@ -46,6 +45,7 @@ from nsys_diagnose.findings.sections import kernels as kernel_sections
 from nsys_diagnose.findings.sections.breakdown import compute_breakdown
 from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
+from nsys_diagnose.findings.sections.detail import event_detail
 from nsys_diagnose.findings.sections.devices import device_table
 from nsys_diagnose.findings.sections.explanations import explain_kernels
 from nsys_diagnose.findings.sections.operators import operator_roofline, operator_table
@@ -144,7 +144,6 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS
     with parallel.threads(thread_count) as pool:
-        whole_runs = pool.submit(overviews, window, timeline, names, ranks)
         idle_outcomes = pool.submit(run_rules, stages, window, collectives, evidence, thread_count)
         kernel_outcomes = pool.submit(run_kernel_rules, stages, kernels)
     outcomes = [*idle_outcomes.result(), *kernel_outcomes.result(), stages.call(check_slowdowns)]
@@ -159,15 +158,13 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     gains = ranking.result()
 
     progress("Summing up")
-    with parallel.threads(thread_count) as pool:
-        close_ups = pool.submit(zooms, window, timeline, names, gains.findings)
-        used, usage_warnings = utilisation(window, capture, kernels, operators, replay, request.job, gains)
-        warnings = (
-            *trace_warnings(window, timeline, capture, lost, replay),
-            *loaded.warnings,
-            *kernel_sections.mismatch_warnings(timeline, kernels, names),
-            *usage_warnings,
-        )
+    used, usage_warnings = utilisation(window, capture, kernels, operators, replay, request.job, gains)
+    warnings = (
+        *trace_warnings(window, timeline, capture, lost, replay),
+        *loaded.warnings,
+        *kernel_sections.mismatch_warnings(timeline, kernels, names),
+        *usage_warnings,
+    )
     diagnosis = DiagnosisFields(
         tool_version=__version__,
         title=request.title,
@@ -204,4 +201,4 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         capture=capture_verdict(window, timeline, capture, lost, kernels, operators, framework, checks),
         warnings=warnings,
     )
-    return diagnosis, Detail([*whole_runs.result(), *close_ups.result()], idle_gaps(window), steps)
+    return diagnosis, event_detail(window, timeline, capture, path, steps, names)

@@ -1,6 +1,9 @@
 """The results that users get: their fields, with a method for each view. No layer below imports a view."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import InitVar, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -8,9 +11,11 @@ import polars as pl
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail
+from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.readers.saved_result import parse_result
-from nsys_diagnose.report import frames, html, markdown
+from nsys_diagnose.report import event_frames, frames, html, markdown, perfetto
+from nsys_diagnose.report.files import check_outputs, write_outputs
 
 
 def _field_values(result: DiagnosisFields | ComparisonFields) -> dict[str, Any]:
@@ -36,6 +41,11 @@ class Diagnosis(DiagnosisFields):
     def _events(self) -> Detail | None:
         return vars(self).get("_detail")
 
+    def _required_events(self) -> Detail:
+        if self._events is None:
+            raise InputError("a saved result does not hold single launches, gaps and steps; diagnose the trace itself")
+        return self._events
+
     @staticmethod
     def from_json(text: str | bytes) -> "Diagnosis":
         """The inverse of `to_json`. Raises `InputError`."""
@@ -58,17 +68,37 @@ class Diagnosis(DiagnosisFields):
     def _repr_html_(self) -> str:
         return html.render_cell(self)
 
+    def _perfetto(self, path: Path) -> Iterator[bytes]:
+        return perfetto.trace_events(self, self._required_events(), gzipped=path.suffix.lower() == ".gz")
+
+    def write_perfetto(self, path: str | os.PathLike[str]) -> None:
+        """Every event as Trace Event JSON, gzipped if the name ends in .gz. Raises `OutputError`."""
+        check_outputs([Path(path)], ())
+        write_outputs({Path(path): self._perfetto(Path(path))})
+
+    def launches_frame(self) -> pl.DataFrame:
+        """One row for each kernel, graph, copy and memset of the whole run, with its launch, step and ranges."""
+        return event_frames.launches_frame(self._required_events())
+
     def gaps_frame(self) -> pl.DataFrame:
-        """One row for each idle interval of one cause in the window."""
-        return frames.gaps_frame(self._events)
+        """One row for each idle interval of one cause in the window, with the thread and ranges behind it."""
+        return event_frames.gaps_frame(self._required_events())
 
     def steps_frame(self) -> pl.DataFrame:
         """One row for each steady step, with its ledger."""
-        return frames.steps_frame(self._events)
+        return event_frames.steps_frame(self._required_events())
 
     def kernels_frame(self) -> pl.DataFrame:
         """One row for each kernel."""
         return frames.kernels_frame(self)
+
+    def operators_frame(self) -> pl.DataFrame:
+        """One row for each operator and shape."""
+        return frames.operators_frame(self)
+
+    def segments_frame(self) -> pl.DataFrame:
+        """One row for each segment of each GPU's run, with its time by cause."""
+        return frames.segments_frame(self)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -36,6 +36,7 @@ Exit status: 0 a report was written, 1 a gate failed, 2 unusable input or usage.
 @click.command(epilog=f"{CHANGES}\n\n{EXAMPLES}", no_args_is_help=True, context_settings=HELP_FLAGS)
 @click.argument("inputs", nargs=-1, required=True, type=PATH, metavar="INPUT...")
 @view_options("report.html")
+@click.option("--perfetto", type=PATH, help="Also write every event for Perfetto, gzipped if the name ends in .gz.")
 @window_options
 @click.option("--what-if", multiple=True, metavar="CHANGE", help="Predict a change (see below); repeat to combine.")
 @job_options

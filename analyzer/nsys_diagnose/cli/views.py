@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nsys_diagnose.results import Comparison, Diagnosis
 
 _VIEWS = {"output": "to_html", "json": "to_json", "markdown": "to_markdown"}
+_OUTPUTS = (*_VIEWS, "perfetto")
 
 
 def view_options(default_name: str) -> Callable[[Function], Function]:
@@ -29,11 +30,11 @@ def view_options(default_name: str) -> Callable[[Function], Function]:
 
 
 def _wanted(options: dict[str, Any]) -> list[str]:
-    return [name for name in _VIEWS if options[name] and not discarded(options[name])]
+    return [name for name in _OUTPUTS if options.get(name) and not discarded(options[name])]
 
 
 def view_paths(options: dict[str, Any]) -> list[Path]:
-    if any(options[name] == Path("-") for name in _VIEWS):
+    if any(options.get(name) == Path("-") for name in _OUTPUTS):
         raise OutputError("results cannot go to standard output; give a file name")
     return [options[name] for name in _wanted(options)]
 
@@ -43,4 +44,8 @@ def view_arguments(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_views(result: "Diagnosis | Comparison", options: dict[str, Any]) -> None:
-    write_outputs({options[name]: getattr(result, _VIEWS[name])() for name in _wanted(options)})
+    def content(name: str) -> Any:
+        view = getattr(result, _VIEWS.get(name, "_perfetto"))
+        return view() if name in _VIEWS else view(options[name])
+
+    write_outputs({options[name]: content(name) for name in _wanted(options)})

@@ -1,8 +1,10 @@
-"""Put frames of events from several sources into one."""
+"""Put frames of events from several sources into one, and change their names."""
+
+from collections.abc import Callable
 
 import polars as pl
 
-from nsys_diagnose.core.arrays import column, sorting_order
+from nsys_diagnose.core.arrays import categories, column, sorting_order
 
 
 def _recoded(names: pl.Series, dtype: pl.Enum) -> pl.Series:
@@ -19,3 +21,9 @@ def concat_events(frames: list[pl.DataFrame]) -> pl.DataFrame:
     whole = pl.concat(frames)
     order = sorting_order(column(whole, "start_ns")) if "start_ns" in whole.columns else None
     return (whole if order is None else whole[order]).rechunk()
+
+
+def renamed(names: pl.Series, rename: Callable[[str], str]) -> pl.Series:
+    """An Enum column with other names. `rename` is called once for each distinct one."""
+    new = pl.Series(names.name, list(map(rename, categories(names))), pl.String)
+    return new.cast(pl.Enum(new.unique().sort())).gather(names.to_physical())

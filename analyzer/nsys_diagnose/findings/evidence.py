@@ -17,15 +17,14 @@ from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model.causes import BUSY_REASONS, Reason
+from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
 
 INSTANCES = 5  # enough to see whether the worst is alone
 MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
-# Running or queued work is placed by its launch, and the idle time after a sync by that sync.
-_PLACED_BY_CALL = (*BUSY_REASONS, Reason.AFTER_SYNC, Reason.QUEUED, Reason.SWITCHED_OUT, Reason.START_LATENCY)
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class Evidence:
         op = ops.row(op_row, named=True)
         thread, path, host_call = None, [], None
         if call != NO_CALL:
-            thread, by_call = int(calls["thread"][call]), reason in _PLACED_BY_CALL
+            thread, by_call = int(calls["thread"][call]), reason in PLACED_BY_CALL
             path = self._timeline.threads.path_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
             host_call = calls["name"][call] if by_call else self._host_call(thread, span)
         return Instance(

@@ -1,43 +1,20 @@
-"""The event-level data that a diagnosis carries for its timeline and its frames. It is not part of the JSON form."""
+"""The events that a diagnosis carries for its timeline, its Perfetto file and its frames. JSON leaves them out.
+
+Every name in here is already as it may be shown, so no view of it can get round `--redact`. Frames have the columns of
+`schemas.py` unless they say otherwise, and all times are on the axis that the ranks share.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import polars as pl
 
 from nsys_diagnose.core.arrays import Ints
-from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.ledger import Ledger
 
-
-class Event(NamedTuple):
-    start_ns: int
-    end_ns: int
-    style: str
-    """A cause, or one of call, blocked, os, nvtx and many."""
-    text: str
-
-
-@dataclass(frozen=True)
-class Lane:
-    name: str
-    events: list[Event]
-    note: str | None = None
-    """How the lane was reduced, if it was."""
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    id: str
-    title: str
-    span: Span
-    shift_ns: int
-    """Take this from its times to get those of the GPU's own file."""
-    marked: Span | None
-    edges_ns: list[int]
-    shares: dict[str, list[float]]
-    """By cause, its share of each bin between `edges_ns`."""
-    lanes: list[Lane]
-    metrics: dict[str, list[float | None]]
-    """Sampled GPU metrics by name: the mean in each bin, or None where it has no sample."""
+ON_HOST = -1  # in place of a GPU's number
+PATH_SCHEMA = {"start_ns": pl.Int64, "end_ns": pl.Int64, "cause": pl.String, "gpu": pl.Int64}
 
 
 @dataclass(frozen=True)
@@ -52,13 +29,38 @@ class StepLedgers:
 
 
 @dataclass(frozen=True)
+class GpuDetail:
+    key: str
+    extent: Span
+    window: Span
+    ops: pl.DataFrame
+    """`name` is a row of `Detail.op_names`. `call` is the row of the launch in `Detail.calls`, or negative."""
+    ledger: Ledger
+    first_step: int
+    step_edges_ns: Ints
+    """The start of each steady step, and the end of the last."""
+    metrics: pl.DataFrame
+
+
+@dataclass(frozen=True)
 class Detail:
-    excerpts: list[Excerpt]
-    """In order of importance, since a report that grows too large drops them from the end."""
-    gaps: list[tuple[str, Reason, Spans]]
-    """By device key."""
+    gpus: tuple[GpuDetail, ...]
+    op_names: pl.DataFrame
+    """name and short_name."""
+    threads: pl.DataFrame
+    """Those with an event, launching threads first: thread, pid, tid, name, role, `process` (the keys of the GPUs
+    that its process uses) and `leader` (the first thread of its stream group, or null if it launches nothing)."""
+    calls: pl.DataFrame
+    """With `blocking`."""
+    ranges: pl.DataFrame
+    os_calls: pl.DataFrame
+    mpi_calls: pl.DataFrame
+    overhead: pl.DataFrame
+    path: pl.DataFrame
+    """The critical path through the replayed steps, with PATH_SCHEMA. `gpu` is a number in `gpus`, or ON_HOST."""
     steps: StepLedgers | None
 
 
-def evidence_id(finding_id: str, number: int) -> str:
-    return f"{finding_id}-{number}"
+def range_name() -> pl.Expr:
+    """A library's ranges go by their label, since their names differ only in counters and arguments."""
+    return pl.when("library").then(pl.col("label").cast(pl.String)).otherwise("name").alias("name")

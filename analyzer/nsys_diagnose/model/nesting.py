@@ -39,6 +39,16 @@ class RangeTree:
             unsure = unsure[rows[unsure] != NO_RANGE]
         return rows
 
+    def paths(self, rows: Ints, names: pl.Series) -> pl.Series:
+        """For each of `rows`, the list of the `names` of the ranges from the outermost in to that one."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        levels, owner, above = [], np.arange(len(distinct)), distinct
+        while len(above):
+            levels.append(pl.DataFrame({"owner": owner, "name": names.gather(above)}))
+            inside = self.parent[above] != NO_RANGE
+            owner, above = owner[inside], self.parent[above][inside]
+        return pl.concat(reversed(levels)).group_by("owner").agg("name").sort("owner")["name"].gather(places)
+
     @cached_property
     def depth(self) -> Ints:
         depth: Ints = (self.parent != NO_RANGE).astype(np.int64)

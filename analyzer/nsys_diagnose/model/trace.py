@@ -170,6 +170,7 @@ class HostEvents:
     overhead: pl.DataFrame
     turns: pl.DataFrame
     interpreter: pl.DataFrame
+    thread_names: pl.DataFrame
     stacks: Stacks
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import categories, column, sorting_order
+from nsys_diagnose.core.arrays import column, sorting_order
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
@@ -90,12 +90,6 @@ def in_time_order(frame: pl.DataFrame, *ties: str) -> pl.DataFrame:
     )
     order[places] = order[places][among_tied.to_series().to_numpy()]
     return frame[order]
-
-
-def renamed(names: pl.Series, rename: Callable[[str], str]) -> pl.Series:
-    """An Enum column with other names. `rename` is called once for each distinct one."""
-    new = pl.Series(names.name, list(map(rename, categories(names))), pl.String)
-    return new.cast(pl.Enum(new.unique().sort())).gather(names.to_physical())
 
 
 def without_inner_calls(calls: pl.DataFrame) -> pl.DataFrame:

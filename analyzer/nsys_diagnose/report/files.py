@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,7 +51,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         seen.append(path)
 
 
-def write_outputs(contents: Mapping[Path, str | bytes]) -> None:
+def write_outputs(contents: Mapping[Path, str | bytes | Iterator[bytes]]) -> None:
     """All files are written beside their targets first, so a full disk leaves earlier results as they were."""
     staged: dict[Path, Path] = {}
     path = Path()
@@ -62,7 +62,9 @@ def write_outputs(contents: Mapping[Path, str | bytes]) -> None:
                 staged[path].touch()
                 with suppress(PermissionError):  # some file systems have no modes
                     shutil.copymode(path, staged[path])
-            staged[path].write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+            data = content.encode(errors="replace") if isinstance(content, str) else content
+            with staged[path].open("wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
         for path, temporary in staged.items():
             temporary.replace(os.path.realpath(path))
     except OSError as error:

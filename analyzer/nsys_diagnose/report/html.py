@@ -3,16 +3,24 @@
 from dataclasses import asdict
 from typing import Any
 
+from markupsafe import Markup
+
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
-from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
+from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.result import DiagnosisFields, Roofline
 from nsys_diagnose.report import operator_words, words
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
+from nsys_diagnose.report.timeline import places
+from nsys_diagnose.report.timeline.packing import pack_timeline
 
-# plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
-MAX_CHART_DATA_BYTES = 900_000
+MAX_PAGE_BYTES = 4_000_000  # what a ticket system takes; plotly.js has 1.9 MB of it, and the capped tables under 1 MB
+TIMELINE_SLOT = Markup("<!--timeline-->")
+SLOT_BYTES = 4_000  # the markup and the note around the timeline's data
+TIMELINE_SCRIPTS = tuple(
+    f"timeline/{name}.js" for name in ("data", "layout", "paint", "describe", "search", "view", "controls")
+)
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
 SHOWN_OPERATOR_POINTS = 150  # more would hide each other
 MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
@@ -20,40 +28,12 @@ SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
 
-def _lane(lane: Lane, origin_ns: int) -> dict[str, Any]:
-    """Columns rather than rows, and each text once: that is what compresses."""
-    texts = {text: index for index, text in enumerate(dict.fromkeys(event.text for event in lane.events))}
-    return {
-        "name": lane.name,
-        "note": lane.note,
-        "start": [event.start_ns - origin_ns for event in lane.events],
-        "length": [event.end_ns - event.start_ns for event in lane.events],
-        "style": [event.style for event in lane.events],
-        "text": [texts[event.text] for event in lane.events],
-        "texts": list(texts),
-    }
-
-
-def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
-    origin_ns = excerpt.span.start_ns
-    return {
-        "origin": origin_ns - excerpt.shift_ns,
-        "length": excerpt.span.length_ns,
-        "marked": excerpt.marked and [time_ns - origin_ns for time_ns in excerpt.marked],
-        "edges": [edge_ns - origin_ns for edge_ns in excerpt.edges_ns],
-        "metrics": excerpt.metrics,
-        "shares": excerpt.shares,
-        "lanes": [_lane(lane, origin_ns) for lane in excerpt.lanes if lane.events],
-    }
-
-
-def _views(detail: Detail | None) -> list[tuple[Excerpt, str]]:
-    views, room_bytes = [], MAX_CHART_DATA_BYTES
-    for excerpt in detail.excerpts if detail else ():
-        if len(packed := pack_json(_excerpt(excerpt))) <= room_bytes:
-            views.append((excerpt, packed))
-            room_bytes -= len(packed)
-    return views
+def _with_timeline(page: str, diagnosis: DiagnosisFields, detail: Detail) -> str:
+    """The events get the room that the rest of the page leaves. No name can hold the slot, since names are escaped."""
+    packed = pack_timeline(diagnosis, detail, MAX_PAGE_BYTES - len(page.encode(errors="replace")) - SLOT_BYTES)
+    return page.replace(
+        TIMELINE_SLOT, environment_for_html().get_template("timeline/widget.html.j2").render(packed=packed)
+    )
 
 
 def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
@@ -97,7 +77,7 @@ def _operator_roofline(diagnosis: DiagnosisFields) -> dict[str, Any] | None:
 
 
 def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
-    views = _views(detail)
+    events = detail if detail and detail.gpus else None
     series = diagnosis.steps.series if diagnosis.steps else ()
     chart_data = {
         "causes": {
@@ -112,14 +92,13 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
         "operators": _operator_roofline(diagnosis),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
-    return render_page(
+    page = render_page(
         "report.html.j2",
-        ("tree.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
-        charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
+        ("tree.js", "charts.js", *TIMELINE_SCRIPTS, "steps.js", "roofline.js", "report.js"),
+        charts=bool(series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
-        views=views,
-        view_ids={excerpt.id for excerpt, _ in views},
-        evidence_id=evidence_id,
+        timeline=events and TIMELINE_SLOT,
+        instance_span=places.instance_span,
         chart_data=pack_json(chart_data),
         operator_words=operator_words,
         matrix_families=MATRIX_FAMILIES,
@@ -127,6 +106,7 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
         first_screen_devices=FIRST_SCREEN_DEVICES,
         shown_devices=SHOWN_DEVICES,
     )
+    return _with_timeline(page, diagnosis, events) if events else page
 
 
 def render_comparison(comparison: ComparisonFields) -> str:

@@ -13,10 +13,12 @@ from nsys_diagnose.analysis.replay.graph import Graph
 from nsys_diagnose.analysis.replay.host_changes import own_work_ns
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls
+from nsys_diagnose.analysis.timeline.waits import NO_OP
 from nsys_diagnose.core.arrays import Floats, Ints, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import US
 from nsys_diagnose.model.causes import CAUSES, Cause
+from nsys_diagnose.model.detail import ON_HOST, PATH_SCHEMA
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 
 PROBE_NS = 100 * US  # a longer gap between two calls can span several ranges, so it is looked up at this spacing
@@ -37,6 +39,8 @@ class CriticalPath:
     """By the innermost of the program's own ranges, too."""
     own_work_share: float = 0
     """The host code in which a launching thread was not held up by the scheduler or by Python."""
+    stretches: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PATH_SCHEMA))
+    """The path itself, at the times of the trace. `gpu` is an index into the timeline's, or ON_HOST."""
 
 
 def _causes_of_ops(ops: pl.DataFrame, time_ns: Floats) -> Counter[Cause]:
@@ -68,6 +72,7 @@ class Walk:
         on_path = np.zeros(graph.sample.ops.height + 1)
         on_path[column(graph.edges, "op")[self._path]] = 1
         on_path[last] = whole
+        self._last = last if whole else None
         self._work_ns = on_path[:-1] * costs.run_ns * costs.exposed
         pid = graph.sample.ops["pid"][last]
         mpi = Spans.cover(timeline.host.mpi_calls.filter(pl.col("thread") // THREADS_PER_PID == pid))
@@ -153,6 +158,30 @@ class Walk:
         ]
         return pl.concat([pl.DataFrame(work), *delays]).group_by("label", "cause").sum()
 
+    def _stretches(self) -> pl.DataFrame:
+        """Each edge is the run of its operation, if it has one, and then a delay that goes by its main cause."""
+        graph, ops = self._graph, self._graph.sample.ops
+        source, target, op = (column(graph.edges, name)[self._path] for name in ("source", "target", "op"))
+        start_ns, end_ns = graph.node_ns[source], graph.node_ns[target]
+        ran = op != NO_OP
+        split_ns = np.where(ran, np.minimum(column(ops, "end_ns")[op], end_ns), start_ns)
+        op_causes, gpu = pl.Series([kind.reason.cause.value for kind in OpKind]), column(ops, "gpu")
+        runs = {"start_ns": start_ns[ran], "end_ns": split_ns[ran], "op": op[ran]}
+        if (last := self._last) is not None:
+            closing = graph.node_ns[graph.run_node[last]], ops["end_ns"][last], last
+            runs = {name: np.append(values, value) for (name, values), value in zip(runs.items(), closing, strict=True)}
+        rows = runs.pop("op")
+        delays_ns = np.array(list(self._delays_ns().values()))
+        delay_causes = pl.Series([cause.value for cause in Cause]).gather(delays_ns.argmax(axis=0))
+        place = np.where(target <= ops.height, gpu[np.minimum(target, ops.height) - 1], ON_HOST)
+        delays = pl.DataFrame(
+            {"start_ns": split_ns, "end_ns": end_ns, "cause": delay_causes, "gpu": place}, PATH_SCHEMA
+        )
+        work = pl.DataFrame({**runs, "cause": op_causes.gather(ops["kind"][rows]), "gpu": gpu[rows]}, PATH_SCHEMA)
+        parts = pl.concat([work, delays.filter(delays_ns.any(axis=0))]).filter(pl.col("end_ns") > pl.col("start_ns"))
+        alike = parts.sort("start_ns").group_by(run=pl.struct("cause", "gpu").rle_id(), maintain_order=True)
+        return alike.agg(pl.col("start_ns", "cause", "gpu").first(), pl.col("end_ns").last()).select(*PATH_SCHEMA)
+
     def summary(self) -> CriticalPath:
         times_ns = +self.by_cause_ns()
         total_ns = max(times_ns.total(), 1)
@@ -161,4 +190,5 @@ class Walk:
             {cause: time_ns / total_ns for cause, time_ns in times_ns.items()},
             {(label, CAUSES[cause]): time_ns / total_ns for label, cause, time_ns in by_range if time_ns > 0},
             float(own_work_ns(self._graph.edges)[self._path[~self._in_mpi]].sum()) / total_ns,
+            self._stretches(),
         )

@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.host import HostActivity
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.ranks.collectives import last_arrivals
 from nsys_diagnose.analysis.replay.device_edges import device_edges
 from nsys_diagnose.analysis.replay.edges import ORIGIN, RECORDED, EdgeKind, edges, op_node
@@ -18,6 +17,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, streams_of
 from nsys_diagnose.analysis.timeline.waits import NO_OP
 from nsys_diagnose.core.arrays import Floats, Ints, column
+from nsys_diagnose.model.ledger import Ledger
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.host import HostActivity
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.replay.changes import Costs, FixApplier
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath, Walk
 from nsys_diagnose.analysis.replay.edges import ORIGIN, op_node
@@ -21,6 +20,7 @@ from nsys_diagnose.analysis.timeline.sync_sites import SyncSite
 from nsys_diagnose.core.arrays import Floats, Ints, column, groups
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures

@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.idle.host import HostActivity
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.idle.silences import MAX_DISPATCH_NS
 from nsys_diagnose.analysis.idle.stalls import FETCH, PREP, UNKNOWN, split_stalls
 from nsys_diagnose.analysis.replay.edges import HELD_UP, ORIGIN, PARTS, RECORDED, EdgeKind, edges, op_node
@@ -13,6 +12,7 @@ from nsys_diagnose.analysis.timeline.launches import NO_THREAD
 from nsys_diagnose.core.arrays import Flags, Floats, Ints, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import THREADS_PER_PID
 
 MIN_ARRIVALS = 3  # fewer waits for workers are restarts of the loader, not a sign that it runs flat out

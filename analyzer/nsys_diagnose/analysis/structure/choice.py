@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import polars as pl
 
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.structure.generation import token_times
 from nsys_diagnose.analysis.structure.loops import Loop, LoopFinder
 from nsys_diagnose.analysis.structure.phases import find_phases, range_phases
@@ -18,6 +17,7 @@ from nsys_diagnose.core import parallel, units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.model.errors import OptionError, listed
+from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.selection import Selection
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.structure.loops import Loop
 from nsys_diagnose.analysis.structure.sequence import LaunchSequence
 from nsys_diagnose.analysis.structure.tokens import TokenEvidence
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.ledger import Ledger
 
 
 @dataclass(frozen=True)

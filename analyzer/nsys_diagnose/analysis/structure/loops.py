@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.structure.boundaries import whole_steps
 from nsys_diagnose.analysis.structure.levels import MOST, are_layers, choose_step, unbroken_run
 from nsys_diagnose.analysis.structure.repeats import (
@@ -26,6 +25,7 @@ from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.ledger import Ledger
 
 SAMPLE_LAUNCHES = 200_000  # enough for three of the longest real steps; a loop is recognised on this many
 PAUSE_STEPS = 10  # a gap as long as this many steps is no slow step: the program was doing something else

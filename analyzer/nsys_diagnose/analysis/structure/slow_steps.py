@@ -69,5 +69,4 @@ def find_slow_steps(steps: StepLedgers) -> list[SlowGroup]:
 def step_ledgers(gpu: GpuWindow | None) -> StepLedgers | None:
     if gpu is None or gpu.loop is None:
         return None
-    first = int(np.searchsorted(gpu.loop.starts_ns, gpu.edges_ns[0]))
-    return StepLedgers(first, gpu.edges_ns[:-1], np.diff(gpu.edges_ns), gpu.ledger.between(gpu.edges_ns))
+    return StepLedgers(gpu.first_step, gpu.edges_ns[:-1], np.diff(gpu.edges_ns), gpu.ledger.between(gpu.edges_ns))

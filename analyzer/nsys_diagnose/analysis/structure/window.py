@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.structure.generation import TokenTimes
 from nsys_diagnose.analysis.structure.loops import MIN_SHARE, Loop
 from nsys_diagnose.analysis.structure.phases import PhaseSpans
@@ -16,6 +15,7 @@ from nsys_diagnose.analysis.timeline.build import GpuTimeline
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
+from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import Gpu, OpKind
 
 WHOLE_STEPS_SHARE = 0.8  # with less of the window inside steps, a cost "a step" would mostly be start-up
@@ -53,6 +53,11 @@ class GpuWindow:
     def edges_ns(self) -> Ints:
         """The start of each steady step, and the end of the last. Empty without a loop."""
         return self.loop.edges_ns if self.loop else np.empty(0, dtype=np.int64)
+
+    @property
+    def first_step(self) -> int:
+        """The number of the first steady step. The loop's own first step is number 0."""
+        return int(np.searchsorted(self.loop.starts_ns, self.edges_ns[0])) if self.loop else 0
 
     @property
     def step_count(self) -> int:

@@ -77,6 +77,8 @@ class EventColumns:
         """All that were seen, those that are not kept too."""
         self.count = 0
         self.dropped_rows: Counter[str] = Counter()
+        self.thread_names: dict[int, str] = {}
+        """By tid."""
         self._names = pl.Categorical(pl.Categories.random())
         self._parts = {category: [self._frame(category, [])] for category in Category}
         self._arguments = [self._with_arguments([], self._parts[Category.OPERATOR][0].drop("signature"))]
@@ -111,6 +113,8 @@ class EventColumns:
         for event in events:
             if event.phase == "X":
                 by_category[event.category].append(event)
+            elif event.name == "thread_name" and isinstance(event.tid, int) and isinstance(event.args.name, str):
+                self.thread_names[event.tid] = event.args.name
         self.categories |= by_category.keys()
         for name in by_category.keys() & _CATEGORIES.keys():
             category = _CATEGORIES[name]

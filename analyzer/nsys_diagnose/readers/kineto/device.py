@@ -4,11 +4,11 @@ import re
 
 import polars as pl
 
-from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.core.frames import concat_events, renamed
 from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import BLOCK_FACTORS, CallKind, OpKind
-from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of, renamed
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of
 from nsys_diagnose.readers.kineto.columns import Category
 from nsys_diagnose.readers.kineto.operators import data_type
 

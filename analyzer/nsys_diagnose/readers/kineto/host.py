@@ -3,12 +3,12 @@
 import polars as pl
 
 from nsys_diagnose.core.arrays import categories
-from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.core.frames import concat_events, renamed
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.call_names import call_kind, plain_call_name
-from nsys_diagnose.readers.events import in_time_order, kinds_of, range_labels, renamed, without_inner_calls
+from nsys_diagnose.readers.events import in_time_order, kinds_of, public_text, range_labels, without_inner_calls
 from nsys_diagnose.readers.kineto.columns import Category
 from nsys_diagnose.readers.kineto.device import collective_sizes, correlation
 from nsys_diagnose.readers.kineto.operators import input_bytes, parse_signature
@@ -76,3 +76,10 @@ def read_messages(frames: dict[Category, pl.DataFrame], calls: pl.DataFrame, arg
         sent = sent.select("signature").with_columns(size_bytes=pl.Series(sizes, dtype=pl.Int64)).drop_nulls()
         messages = frames[Category.ANNOTATION].join(sent, on="signature")
     return in_time_order(messages.select(*SCHEMAS["messages"]), "thread", "size_bytes")
+
+
+def read_thread_names(names: dict[int, str], pid: int) -> pl.DataFrame:
+    """They are written as "thread 4211 (pt_autograd_0)". A GPU's streams are listed among them, in another form."""
+    rows = [(pid * THREADS_PER_PID + tid, name) for tid, name in names.items() if 0 <= tid < THREADS_PER_PID]
+    frame = pl.DataFrame(rows, SCHEMAS["thread_names"], orient="row")
+    return frame.with_columns(public_text(pl.col("name").str.extract(r"^thread \d+ \((.+)\)$"))).drop_nulls()

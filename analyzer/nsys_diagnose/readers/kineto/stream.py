@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -38,6 +39,7 @@ class Args(Struct, frozen=True, gc=False):
     elements_in: Number = field(default=None, name="In msg nelems")
     elements_out: Number = field(default=None, name="Out msg nelems")
     dtype: Number = None
+    name: Any = None  # of a thread
     record_stream: Number = field(default=None, name="wait_on_stream")
     record_correlation: Number = field(default=None, name="wait_on_cuda_event_record_corr_id")
 

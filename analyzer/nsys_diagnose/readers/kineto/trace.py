@@ -104,6 +104,7 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         signatures=signatures,
         messages=host.read_messages(frames, calls, arguments),
         overhead=host.read_overhead(frames[Category.OVERHEAD], calls),
+        thread_names=host.read_thread_names(columns.thread_names, pid),
         stacks=PythonCalls(frames[Category.PYTHON], calls),
         **empty_frames("os_calls", "mpi_calls", "turns", "interpreter"),
     )

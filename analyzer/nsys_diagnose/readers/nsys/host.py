@@ -5,7 +5,7 @@ import polars as pl
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.events import in_time_order, kinds_of, without_inner_calls
-from nsys_diagnose.readers.nsys.export import THREAD, Export
+from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
@@ -36,3 +36,10 @@ def read_overhead(export: Export) -> pl.DataFrame:
     records = _named_events(export, "an overhead record", ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
     records = records.filter(~catalogue.matches("name", catalogue.NOT_OVERHEAD))
     return records.with_columns(setup=catalogue.matches("name", catalogue.SETUP_OVERHEAD))
+
+
+def read_thread_names(export: Export, own_names: pl.DataFrame) -> pl.DataFrame:
+    """The system's, which cover every process on the machine, and then those that the program gave through NVTX."""
+    rows = export.file.read("ThreadNames", {**THREAD, "id": ("nameId", pl.Int64)}, unpack_ids).drop_nulls()
+    named = rows.join(export.texts(rows["id"]), on="id", maintain_order="left").select("thread", name="text")
+    return pl.concat([named, own_names.drop_nulls()])

@@ -113,6 +113,7 @@ def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
         overhead=host.read_overhead(export),
         turns=read_turns(export),
         interpreter=interpreter,
+        thread_names=host.read_thread_names(export, thread_names),
         stacks=ExportStacks(export),
     )
     ranked = gpus.with_ranks(read_ranks(export, thread_names))

@@ -1,1 +1,0 @@
-"""The events that a report draws on its timeline."""

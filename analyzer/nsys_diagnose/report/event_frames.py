@@ -1,0 +1,140 @@
+"""Every launch, gap and step of a diagnosis as polars frames, with the thread and the ranges behind each."""
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import Ints, column, groups, translated
+from nsys_diagnose.model.causes import IDLE_REASONS, Cause
+from nsys_diagnose.model.detail import Detail, GpuDetail, range_name
+from nsys_diagnose.model.ledger import PLACED_BY_CALL
+from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
+from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
+
+_NOBODY = -1
+_TIMES = {"start_ns": pl.Int64, "duration_ns": pl.Int64}
+_PATH = pl.List(pl.String)
+_PLACE = {"pid": pl.Int64, "tid": pl.Int64, "range": pl.String, "range_path": _PATH}
+_GAPS = pl.Schema(
+    {"device": pl.String, **_TIMES, "cause": pl.String, "evidence": pl.String, "step": pl.Int64}
+    | {"next_operation": pl.String, **_PLACE}
+)
+_LAUNCHES = pl.Schema(
+    {"device": pl.String, **_TIMES, "kind": pl.String, "name": pl.String, "short_name": pl.String, "stream": pl.Int64}
+    | dict.fromkeys(("grid", "block"), pl.List(pl.Int64))
+    | {"size_bytes": pl.Int64, "step": pl.Int64, "in_window": pl.Boolean, "launch_call": pl.String}
+    | {"launch_start_ns": pl.Int64, "launch_duration_ns": pl.Int64, **_PLACE}
+)
+
+
+def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> pl.Series:
+    """A thread that is in no range takes the path of another in its stream group, as a finding's instances do."""
+    ranges = detail.ranges.select("start_ns", "end_ns", "thread", range_name())
+    trees = {owner: RangeTree(ranges[rows]) for owner, rows in groups(column(ranges, "thread"))}
+    found, place = [pl.Series([[]], dtype=_PATH)], np.zeros(len(thread), dtype=np.int64)
+    count = 1
+
+    def look_up(owner: int, rows: Ints) -> None:
+        nonlocal count
+        rows = rows[place[rows] == 0]
+        if owner not in trees or not len(rows):
+            return
+        innermost = trees[owner].innermost_at(times_ns[rows])
+        if (inside := innermost != NO_RANGE).any():
+            found.append(trees[owner].paths(innermost[inside], trees[owner].ranges["name"]))
+            place[rows[inside]] = count + np.arange(inside.sum())
+            count += len(found[-1])
+
+    for owner, rows in groups(thread):
+        look_up(owner, rows)
+    leaders = dict(detail.threads.select("thread", "leader").drop_nulls().iter_rows())
+    unplaced = np.flatnonzero(place == 0)
+    by_leader = dict(groups(translated(thread[unplaced], leaders, _NOBODY, np.int64)))
+    for member, leader in leaders.items():
+        if leader in by_leader:
+            look_up(member, unplaced[by_leader[leader]])
+    return pl.concat(found).gather(place)
+
+
+def _with_places(detail: Detail, events: pl.DataFrame) -> pl.DataFrame:
+    """From `thread` and `at_ns`, which are null where there is no launch record."""
+    known = events.select(pl.col("thread", "at_ns").fill_null(_NOBODY))
+    paths = _range_paths(detail, column(known, "thread"), column(known, "at_ns"))
+    events = events.join(detail.threads.select("thread", "pid", "tid"), on="thread", how="left", maintain_order="left")
+    return events.with_columns(range=paths.list.last(), range_path=paths)
+
+
+def _calls_at(detail: Detail, rows: Ints) -> pl.DataFrame:
+    wanted = pl.Series(rows)
+    return detail.calls.select(pl.col("start_ns", "end_ns", "thread", "name").gather(wanted.set(wanted < 0, None)))
+
+
+def _step_at(gpu: GpuDetail, times_ns: Ints) -> pl.Series:
+    after = pl.Series(np.searchsorted(gpu.step_edges_ns, times_ns, "right"))
+    return after.set((after == 0) | (after == len(gpu.step_edges_ns)), None) - 1 + gpu.first_step
+
+
+def _dimensions(name: str, factors: tuple[int, ...]) -> pl.Expr:
+    packed, limits = pl.col(name), (*factors[1:], 2**63 - 1)
+    sizes = [packed % above // factor for factor, above in zip(factors[:3], limits, strict=False)]
+    return pl.when(sizes[0] > 0).then(pl.concat_list(sizes)).alias(name)
+
+
+def _in_schema(detail: Detail, parts: list[pl.DataFrame], schema: pl.Schema) -> pl.DataFrame:
+    if not parts:
+        return pl.DataFrame(schema=schema)
+    events = _with_places(detail, pl.concat(parts)).select(*schema).cast(schema)
+    return events.sort("device", "start_ns", maintain_order=True)
+
+
+def launches_frame(detail: Detail) -> pl.DataFrame:
+    parts, kinds = [], pl.Series([kind.name.lower() for kind in OpKind])
+    for gpu in detail.gpus:
+        ops, calls = gpu.ops, _calls_at(detail, column(gpu.ops, "call"))
+        launches = ops.select(
+            "start_ns",
+            "stream",
+            "size_bytes",
+            _dimensions("grid", GRID_FACTORS),
+            _dimensions("block", BLOCK_FACTORS),
+            *detail.op_names[ops["name"]],
+            calls["thread"],
+            device=pl.lit(gpu.key),
+            duration_ns=pl.col("end_ns") - pl.col("start_ns"),
+            kind=kinds.gather(ops["kind"]),
+            step=_step_at(gpu, column(ops, "start_ns")),
+            in_window=pl.col("start_ns").is_between(*gpu.window, "left"),
+            launch_call=calls["name"],
+            launch_start_ns=calls["start_ns"],
+            launch_duration_ns=calls["end_ns"] - calls["start_ns"],
+            at_ns=calls["start_ns"],
+        )
+        parts.append(launches)
+    return _in_schema(detail, parts, _LAUNCHES)
+
+
+def gaps_frame(detail: Detail) -> pl.DataFrame:
+    parts = []
+    for gpu in detail.gpus:
+        for reason in IDLE_REASONS:
+            if not len(gaps := gpu.ledger.pieces[reason].clip(gpu.window)):
+                continue
+            calls = _calls_at(detail, gpu.ledger.calls_behind(reason, gaps, gpu.ops))
+            frame = pl.DataFrame({"start_ns": gaps.start_ns, "duration_ns": gaps.length_ns}).with_columns(
+                calls["thread"],
+                device=pl.lit(gpu.key),
+                cause=pl.lit(reason.cause.value),
+                evidence=pl.lit(reason.text),
+                step=_step_at(gpu, gaps.start_ns),
+                next_operation=detail.op_names["short_name"].gather(column(gpu.ops, "name")[gaps.tag]),
+                at_ns=calls["start_ns"] if reason in PLACED_BY_CALL else pl.Series(gaps.start_ns + gaps.length_ns // 2),
+            )
+            parts.append(frame)
+    return _in_schema(detail, parts, _GAPS)
+
+
+def steps_frame(detail: Detail) -> pl.DataFrame:
+    if (steps := detail.steps) is None:
+        return pl.DataFrame(schema={"step": pl.Int64, **_TIMES, **{f"{cause}_ns": pl.Int64 for cause in Cause}})
+    times_ns = {f"{cause}_ns": time_ns for cause, time_ns in steps.times_ns.items()}
+    frame = pl.DataFrame({"start_ns": steps.start_ns, "duration_ns": steps.duration_ns, **times_ns})
+    return frame.select((pl.int_range(pl.len()) + steps.first).alias("step"), pl.all())

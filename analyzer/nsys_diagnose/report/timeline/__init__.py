@@ -1,0 +1,1 @@
+"""The events of a diagnosis as lanes: for the page's timeline, and for Perfetto."""

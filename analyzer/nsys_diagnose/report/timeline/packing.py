@@ -1,0 +1,239 @@
+"""The timeline's data for the page: a JSON description, and columns of integers that gzip well.
+
+`templates/timeline/data.js` reads it. Times count from `origin_s`; those in columns are in ticks.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core import parallel, units
+from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.detail import Detail
+from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.report import words
+from nsys_diagnose.report.page import pack, pack_json
+from nsys_diagnose.report.timeline import places
+from nsys_diagnose.report.timeline.density import Bins, Density, densities, density_series, metric_means
+from nsys_diagnose.report.timeline.sources import (
+    GPU_TABLES,
+    HOST_TABLES,
+    Look,
+    Source,
+    Table,
+    lane_name,
+    process_title,
+    sources_of,
+    thread_title,
+)
+from nsys_diagnose.report.timeline.thinning import Crowding, detailed_stretches, kept_rows
+
+MAX_EVENTS = 700_000  # at up to 2.5 bytes each, what fits beside plotly.js in 4 MB; a browser draws them all at once
+MIN_EVENTS = 500  # if not even these fit, the page goes without a timeline
+EXACT_EVENTS = 100_000  # up to here times are exact; beyond, rounding them nearly halves the bytes
+COARSE_TICK_NS = 100  # a tenth of the shortest kernels
+MAX_BINS = 4_000  # of density: a few for each pixel
+MAX_DENSITY_CELLS = 200_000  # over all lanes; likewise for sampled metrics
+MAX_DENSITY_SERIES = 64  # of one source, the busiest: more lanes than anyone reads
+RETRY_MARGIN = 0.93  # a second try aims this far under the room, so that it is usually the last
+
+
+class PackedTimeline(NamedTuple):
+    description: str
+    columns: str
+    kept_count: int
+    event_count: int
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.description) + len(self.columns)
+
+
+class _Columns:
+    """Signed integers as zigzag codes, with all lowest bytes first, then all second bytes, and so on."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def add(self, values: Ints) -> dict[str, int]:
+        values = values.astype(np.int64, copy=False)
+        codes = ((values << 1) ^ (values >> 63)).astype("<u8")
+        width = (int(codes.max(initial=0)).bit_length() + 7) // 8
+        place = {"offset": len(self.data), "count": len(values), "width": width}
+        self.data += codes.view(np.uint8).reshape(-1, 8)[:, :width].T.tobytes()
+        return place
+
+    def add_steps(self, values: Ints) -> dict[str, int]:
+        return self.add(np.diff(values, prepend=0))
+
+
+def _joined(parts: list[tuple[Source, Ints]]) -> tuple[pl.DataFrame, list[Look]]:
+    """One table's events, lane by lane, with `row`: each one's place in its source."""
+    frames, numbers = [], dict[Look, int]()
+    for source, rows in parts:
+        events, looks = source.described(rows)
+        shared = pl.Series([numbers.setdefault(look, len(numbers)) for look in looks], dtype=pl.Int64)
+        frames.append(events.with_columns(look=shared.gather(events["look"]), row=pl.Series(rows, dtype=pl.Int64)))
+    events = pl.concat(frames)
+    return events[np.lexsort([column(events, name) for name in ("start_ns", "lane", "owner")])], list(numbers)
+
+
+class _Packer:
+    def __init__(self, diagnosis: DiagnosisFields, detail: Detail) -> None:
+        self._diagnosis, self._detail = diagnosis, detail
+        # The system calls of threads that have nothing else to show are left to the Perfetto file.
+        silent = detail.threads.filter(pl.col("role").is_in(["", "main thread"]))["thread"]
+        self._sources = [
+            source._replace(events=source.events.filter(~pl.col("thread").is_in(silent.implode())).rechunk())
+            if source.table in (Table.OS, Table.OVERHEAD) and len(silent)
+            else source
+            for source in sources_of(diagnosis, detail)
+        ]
+        self._sources = [source for source in self._sources if source.events.height]
+        self.crowding = Crowding(self._sources)
+        first_ns = min(int(source.start_ns[0]) for source in self._sources)
+        self._run = Span(first_ns, max(int(source.end_ns.max()) for source in self._sources) + 1)
+        self._origin_ns = first_ns // units.SECOND * units.SECOND
+        self._window = Span(
+            min(gpu.window.start_ns for gpu in detail.gpus), max(gpu.window.end_ns for gpu in detail.gpus)
+        )
+        self._densities: tuple[Bins, dict[Table, list[Density]]] | None = None
+
+    def _relative(self, span: tuple[int, int]) -> list[int]:
+        return [int(time_ns) - self._origin_ns for time_ns in span]
+
+    def _bins(self, bins: Bins) -> dict[str, int]:
+        return {"start": bins.start_ns - self._origin_ns, "width": bins.width_ns}
+
+    def _density(self) -> tuple[Bins, dict[Table, list[Density]]]:
+        """Ranges nest, so no one share describes their lane."""
+        if self._densities is None:
+            sources = [source for source in self._sources if source.table not in (Table.RANGES, Table.SEGMENTS)]
+            series = [rows.head(MAX_DENSITY_SERIES) for rows in parallel.each(density_series, sources)]
+            number = min(MAX_BINS, MAX_DENSITY_CELLS // sum(map(len, series)) + 1)
+            bins, by_table = Bins(self._run.start_ns, self._run.length_ns // number + 1, number), defaultdict(list)
+            for source, rows in zip(sources, series, strict=True):
+                by_table[source.table] += densities(source, rows, bins)
+            self._densities = bins, by_table
+        return self._densities
+
+    def _stretches(self, budget: int) -> Spans:
+        leader = self._diagnosis.steps.device if self._diagnosis.steps else self._detail.gpus[0].key
+        edges_ns = next(gpu.step_edges_ns for gpu in self._detail.gpus if gpu.key == leader)
+        evidence = places.evidence(self._diagnosis, self._detail)
+        return detailed_stretches(self.crowding, self._run, self._window, edges_ns, evidence, budget)
+
+    def _lanes(self, table: Table, events: pl.DataFrame, density: list[Density], out: _Columns) -> list[dict[str, Any]]:
+        counts = {(owner, lane): count for owner, lane, count in events.group_by("owner", "lane").len().iter_rows()}
+        series = defaultdict(list)
+        for owner, lane, style, percent in density:
+            series[owner, lane].append({"style": style, "percent": out.add(percent)})
+        range_word = words.range_name(self._diagnosis)
+        return [
+            {"owner": owner, "name": lane_name(table, lane, range_word), "count": counts.get((owner, lane), 0)}
+            | {"density": series[owner, lane]}
+            for owner, lane in sorted({*counts, *series})
+        ]
+
+    def _gpus(self, out: _Columns) -> list[dict[str, Any]]:
+        devices, gpus = {device.key: device for device in self._diagnosis.devices}, self._detail.gpus
+        most_bins = MAX_DENSITY_CELLS // 16 // len(gpus) + 1
+        return [
+            {
+                "key": gpu.key,
+                "name": devices[gpu.key].name,
+                "shift": devices[gpu.key].shift_ns,
+                "extent": self._relative(gpu.extent),
+                "window": self._relative(gpu.window),
+                "metrics": [
+                    {"name": name, "bins": self._bins(bins), "percent": out.add(percent)}
+                    for name, bins, percent in metric_means(gpu, most_bins)
+                ],
+            }
+            for gpu in gpus
+        ]
+
+    def _threads(self, tables: dict[str, Any]) -> list[dict[str, Any]]:
+        """Those that have a lane. Lanes then name their thread by its place here, since its id is too wide for JSON."""
+        lanes = [lane for table in HOST_TABLES if table in tables for lane in tables[table]["lanes"]]
+        shown = self._detail.threads.filter(pl.col("thread").is_in([lane["owner"] for lane in lanes]))
+        numbers = {thread: number for number, thread in enumerate(shown["thread"])}
+        for lane in lanes:
+            lane["owner"] = numbers[lane["owner"]]
+        return [
+            {"title": thread_title(row), "process": process_title(row), "role": row["role"]}
+            | {"leader": numbers.get(row["leader"])}
+            for row in shown.iter_rows(named=True)
+        ]
+
+    def _views(self) -> dict[str, list[int]]:
+        gpus = self._detail.gpus
+        spans = {
+            "run": Span(min(gpu.extent.start_ns for gpu in gpus), max(gpu.extent.end_ns for gpu in gpus)),
+            "window": self._window,
+            "step": places.typical_step(self._detail),
+            "path": places.path_span(self._detail),
+        }
+        return {name: self._relative(span) for name, span in spans.items() if span and span.length_ns}
+
+    def pack(self, budget: int) -> PackedTimeline:
+        sources, whole = self._sources, self.crowding.total <= budget
+        stretches = Spans.of([self._run.start_ns], [self._run.end_ns]) if whole else self._stretches(budget)
+        rows = (
+            [np.arange(s.events.height) for s in sources] if whole else kept_rows(sources, stretches, self._run, budget)
+        )
+        bins, density = (None, {}) if whole else self._density()
+        tick_ns = 1 if self.crowding.total <= min(budget, EXACT_EVENTS) else COARSE_TICK_NS
+        parts = defaultdict(list)
+        for source, own in zip(sources, rows, strict=True):
+            parts[source.table].append((source, own))
+        joined = dict(zip(parts, parallel.each(_joined, parts.values()), strict=True))
+
+        out, tables = _Columns(), dict[str, Any]()
+        for table, (events, looks) in joined.items():
+            start, end = (
+                (column(events, name) - self._origin_ns + tick_ns // 2) // tick_ns for name in ("start_ns", "end_ns")
+            )
+            nested = table == Table.RANGES  # these begin near the start of the one before, and others near its end
+            tables[table] = {
+                "scope": "gpu" if table in GPU_TABLES else "thread" if table in HOST_TABLES else "run",
+                "lanes": self._lanes(table, events, density.get(table, []), out),
+                "looks": looks,
+                "nested": nested,
+                "start": out.add(start - np.append(0, start if nested else end)[:-1]),
+                "length": out.add(end - start),
+                "look": out.add(column(events, "look")),
+            }
+            if table == Table.STEPS:
+                tables[table]["number"] = out.add_steps(column(events, "number"))
+            elif table == Table.OPS:
+                place = np.full(self._detail.calls.height + 1, -1, dtype=np.int32)  # the last is for no launch record
+                if Table.CALLS in joined:
+                    place[column(joined[Table.CALLS][0], "row")] = np.arange(joined[Table.CALLS][0].height)
+                tables[table]["call"] = out.add_steps(place[column(events, "call")])
+        description = {
+            "origin_s": self._origin_ns // units.SECOND,
+            "tick_ns": tick_ns,
+            "bounds": self._relative(self._run),
+            "views": self._views(),
+            "detailed": list(map(self._relative, zip(stretches.start_ns, stretches.end_ns, strict=True))),
+            "bins": bins and self._bins(bins),
+            "gpus": self._gpus(out),
+            "threads": self._threads(tables),
+            "tables": tables,
+        }
+        return PackedTimeline(pack_json(description), pack(bytes(out.data)), sum(map(len, rows)), self.crowding.total)
+
+
+def pack_timeline(diagnosis: DiagnosisFields, detail: Detail, room_bytes: int) -> PackedTimeline | None:
+    """As many events as fit."""
+    packer = _Packer(diagnosis, detail)
+    budget = min(MAX_EVENTS, packer.crowding.total)
+    while (packed := packer.pack(budget)).size_bytes > room_bytes:
+        budget = int(budget * RETRY_MARGIN * room_bytes / packed.size_bytes)
+        if budget < MIN_EVENTS:
+            return None
+    return packed

@@ -1,0 +1,179 @@
+"""Each kind of event in one form, so that it can be counted, thinned and drawn without asking what it is."""
+
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.model.causes import CAUSES, Cause, Reason
+from nsys_diagnose.model.detail import ON_HOST, Detail, GpuDetail, range_name
+from nsys_diagnose.model.redaction import clipped
+from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind, unpack_block, unpack_grid
+from nsys_diagnose.report import words
+
+
+class Table(StrEnum):
+    SEGMENTS = "segments"
+    STEPS = "steps"
+    PATH = "path"
+    CAUSES = "causes"  # all of a GPU's time but compute
+    OPS = "ops"
+    CALLS = "calls"
+    MPI = "mpi"
+    OS = "os"
+    OVERHEAD = "overhead"
+    RANGES = "ranges"
+
+
+RUN_TABLES = (Table.SEGMENTS, Table.STEPS, Table.PATH)
+GPU_TABLES = (Table.CAUSES, Table.OPS)
+HOST_TABLES = (Table.CALLS, Table.MPI, Table.OS, Table.OVERHEAD, Table.RANGES)
+
+
+class Look(NamedTuple):
+    name: str
+    style: str
+    """A cause, or one of call, blocked, system, range, step, segment and judged."""
+    note: str = ""
+
+
+class Source(NamedTuple):
+    table: Table
+    events: pl.DataFrame
+    """Sorted by start_ns, with end_ns."""
+    owner: pl.Expr
+    """A GPU's number or a thread. Owner and lane are integers."""
+    lane: pl.Expr
+    keys: list[pl.Expr]
+    """What tells events apart, besides their times. The first is enough to give the style."""
+    look: Callable[..., Look]
+    """From the values of `keys`."""
+
+    @property
+    def start_ns(self) -> Ints:
+        return column(self.events, "start_ns")
+
+    @property
+    def end_ns(self) -> Ints:
+        return column(self.events, "end_ns")
+
+    def described(self, rows: Ints | slice) -> tuple[pl.DataFrame, list[Look]]:
+        """Those events with owner, lane and `look`, which is a place in the list."""
+        names = [f"key{number}" for number in range(len(self.keys))]
+        events = self.events[rows].with_columns(
+            **dict(zip(names, self.keys, strict=True)), owner=self.owner.cast(pl.Int64), lane=self.lane.cast(pl.Int64)
+        )
+        distinct = events.select(names).unique(maintain_order=True)
+        events = events.join(distinct.with_row_index("look"), on=names, how="left", maintain_order="left")
+        linked = [name for name in ("call", "number") if name in events.columns]
+        return events.select("start_ns", "end_ns", "owner", "lane", "look", *linked), [
+            self.look(*row) for row in distinct.iter_rows()
+        ]
+
+
+_ONE = pl.lit(0)
+
+
+def _times(start_ns: Any, end_ns: Any, **values: Any) -> pl.DataFrame:
+    return pl.DataFrame({"start_ns": np.asarray(start_ns, np.int64), "end_ns": np.asarray(end_ns, np.int64), **values})
+
+
+def _constant(table: Table, events: pl.DataFrame, look: Look, owner: int = 0) -> Source:
+    return Source(table, events, pl.lit(owner), _ONE, [_ONE], lambda _: look)
+
+
+def _op_note(kind: int, grid: int, block: int, size_bytes: int, pageable: bool) -> str:
+    if kind in KERNEL_KINDS and grid:
+        shapes = (
+            " \N{MULTIPLICATION SIGN} ".join(map(str, sizes)) for sizes in (unpack_grid(grid), unpack_block(block)[0])
+        )
+        return "grid {}, block {}".format(*shapes)
+    return (units.size(size_bytes) + ", pageable host memory" * pageable) if size_bytes else ""
+
+
+def _gpu_sources(number: int, gpu: GpuDetail, names: list[str]) -> Iterator[Source]:
+    def look(kind: int, name: int, *shape: Any) -> Look:
+        return Look(clipped(names[name]), OpKind(kind).reason.cause.value, _op_note(kind, *shape))
+
+    # Two processes can use the same number for a stream.
+    stream = pl.col("pid").cast(pl.Int64) * 2**32 + pl.col("stream").cast(pl.Int64) % 2**32
+    keys = [pl.col(name) for name in ("kind", "name", "grid", "block", "size_bytes", "pageable")]
+    yield Source(Table.OPS, gpu.ops, pl.lit(number), stream, keys, look)
+    for reason, spans in gpu.ledger.pieces.items():
+        if reason != Reason.COMPUTE and len(spans):
+            cause = Look(reason.cause.label, reason.cause.value, reason.text)
+            yield _constant(Table.CAUSES, _times(spans.start_ns, spans.end_ns), cause, number)
+
+
+def _host_sources(detail: Detail) -> Iterator[Source]:
+    def call_look(blocking: bool, name: str) -> Look:
+        return Look(clipped(name), "blocked", "waits for the GPU") if blocking else Look(clipped(name), "call")
+
+    thread, name = pl.col("thread"), pl.col("name")
+    yield Source(Table.CALLS, detail.calls, thread, _ONE, [pl.col("blocking"), name], call_look)
+    for table, events in (
+        (Table.MPI, detail.mpi_calls),
+        (Table.OS, detail.os_calls),
+        (Table.OVERHEAD, detail.overhead),
+    ):
+        style = {Table.MPI: Cause.COMMUNICATION.value, Table.OVERHEAD: Cause.PROFILER.value}.get(table, "system")
+        yield Source(table, events, thread, _ONE, [_ONE, name], lambda _, text, style=style: Look(clipped(text), style))
+    yield Source(
+        Table.RANGES, detail.ranges, thread, _ONE, [_ONE, range_name()], lambda _, text: Look(clipped(text), "range")
+    )
+
+
+def _run_sources(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[Source]:
+    def segment_look(row: int) -> Look:
+        segment = segments[row]
+        note = ", ".join(filter(None, (words.segment_steps(segment), words.label(segment.bottleneck))))
+        return Look(words.segment_name(segment), "judged" if segment.judged else "segment", note)
+
+    def path_look(cause: str, gpu: int) -> Look:
+        return Look(CAUSES[cause].label, cause, "on the host" if gpu == ON_HOST else f"on {detail.gpus[gpu].key}")
+
+    segments = words.shown_segments(diagnosis)
+    times = _times([row.start_ns for row in segments], [row.end_ns for row in segments]).with_row_index()
+    yield Source(Table.SEGMENTS, times, _ONE, _ONE, [pl.col("index")], segment_look)
+    if steps := detail.steps:
+        numbers = steps.first + np.arange(len(steps.start_ns))
+        times = _times(steps.start_ns, steps.start_ns + steps.duration_ns, number=numbers)
+        yield _constant(Table.STEPS, times, Look("step", "step"))
+    yield Source(Table.PATH, detail.path, _ONE, _ONE, [pl.col("cause"), pl.col("gpu")], path_look)
+
+
+def sources_of(diagnosis: DiagnosisFields, detail: Detail) -> list[Source]:
+    names = detail.op_names["short_name"].to_list()
+    on_gpus = (source for number, gpu in enumerate(detail.gpus) for source in _gpu_sources(number, gpu, names))
+    every = (*_run_sources(diagnosis, detail), *on_gpus, *_host_sources(detail))
+    return [source for source in every if source.events.height]
+
+
+def lane_name(table: Table, lane: int, range_word: str) -> str:
+    if table == Table.OPS:
+        return f"Stream {lane % 2**32}"
+    return {
+        Table.SEGMENTS: "Segments",
+        Table.STEPS: "Steps",
+        Table.PATH: "Critical path",
+        Table.CAUSES: "GPU time by cause",
+        Table.CALLS: "CUDA calls",
+        Table.MPI: "MPI calls",
+        Table.OS: "OS calls",
+        Table.OVERHEAD: "Profiler overhead",
+        Table.RANGES: words.sentence_case(f"{range_word}s"),
+    }[table]
+
+
+def thread_title(thread: dict[str, Any]) -> str:
+    """As in: pt_autograd_0, tid 4211."""
+    return f"{thread['name']}, tid {thread['tid']}" if thread["name"] else f"Thread {thread['tid']}"
+
+
+def process_title(thread: dict[str, Any]) -> str:
+    return f"pid {thread['pid']}" + (f" ({thread['process']})" if thread["process"] else "")
