@@ -9,7 +9,7 @@ import pytest
 from builders import Builder, codes, facts, finding, ns
 from nsys_diagnose import InputError, OutputError, batch, compare, diagnose
 from nsys_diagnose.model.operators import Signature
-from nsys_diagnose.readers.kineto import stream, trace
+from nsys_diagnose.readers.kineto import stream
 from nsys_diagnose.readers.kineto.operators import parse_signature
 from nsys_diagnose.report.files import check_outputs
 from sample_traces.simulator.counters import write_counters
@@ -183,10 +183,9 @@ def test_refusals_name_the_cause_in_one_line(document, tmp_path, change, cause):
         diagnose(path)
 
 
-def test_a_trace_that_does_not_fit_is_refused(document, tmp_path, monkeypatch):
-    monkeypatch.setattr(trace, "free_memory_bytes", lambda: 1000)
-    with pytest.raises(InputError, match="record fewer steps"):
-        diagnose(save(document, tmp_path / "t.json"))
+def test_a_trace_that_does_not_fit_is_refused(document, tmp_path):
+    with pytest.raises(InputError, match=r"300 MB of --memory-gb.*record fewer steps"):
+        diagnose(save(document, tmp_path / "t.json"), memory_gb=0.3)
 
 
 def test_long_waits_inside_a_graph_that_was_launched_ahead_promise_no_gain(tmp_path):

@@ -24,10 +24,17 @@ from nsys_diagnose.results import Comparison, Diagnosis, comparison_with_views, 
 
 PathLike = str | os.PathLike[str]
 MAX_TITLE_CHARS = 300  # a heading, not a description
+MAX_MEMORY_GB = 10**6  # more is a number of bytes, given by mistake
 
 
 def _one_line(text: str | None) -> str | None:
     return " ".join(text.encode(errors="replace").decode().split())[:MAX_TITLE_CHARS] or None if text else None
+
+
+def _memory_bytes(memory_gb: float | None) -> int | None:
+    if memory_gb is not None and not (isinstance(memory_gb, int | float) and 0 < memory_gb < MAX_MEMORY_GB):
+        raise OptionError(f"--memory-gb is {memory_gb!r}; give a positive number of gigabytes")
+    return None if memory_gb is None else round(memory_gb * 10**9)
 
 
 def diagnose(
@@ -43,6 +50,7 @@ def diagnose(
     title: str | None = None,
     ticket: str | None = None,
     redact: bool = False,
+    memory_gb: float | None = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Diagnosis:
     """Diagnose traces from Nsight Systems or the PyTorch profiler, Nsight Compute files, or both.
@@ -68,7 +76,17 @@ def diagnose(
         naming_options |= {name: "(redacted)" for name in quoting if naming_options[name]} | {"redact": "true"}
     given = {**naming_options, "device": ",".join(selection.devices), **job._options()}
     options = {name: text for name, value in given.items() if (text := _one_line(value))}
-    request = Request(selection, user_patterns, fixes, job, redact, options, _one_line(title), _one_line(ticket))
+    request = Request(
+        selection,
+        user_patterns,
+        fixes,
+        job,
+        redact,
+        options,
+        _one_line(title),
+        _one_line(ticket),
+        _memory_bytes(memory_gb),
+    )
 
     baseline = None
     if gate and gate.baseline is not None:
@@ -77,6 +95,7 @@ def diagnose(
             "data_patterns": data_patterns,
             "collective_patterns": collective_patterns,
             "devices": selection.devices,
+            "memory_gb": memory_gb,
         }
         baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
     with ExitStack() as scratch:
@@ -106,6 +125,7 @@ def compare(
     title: str | None = None,
     ticket: str | None = None,
     redact: bool = False,
+    memory_gb: float | None = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Comparison:
     """Compare two runs, each a trace, a saved JSON result or a `Diagnosis`.
@@ -122,6 +142,7 @@ def compare(
         "devices": texts(devices),
         "data_patterns": texts(data_patterns),
         "collective_patterns": texts(collective_patterns),
+        "memory_gb": memory_gb,
     }
     earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
     comparison = compare_results(earlier, later, items_per_step, redact)

@@ -24,6 +24,7 @@ from nsys_diagnose.analysis.ranks.merging import merge
 from nsys_diagnose.analysis.replay.critical_path import CriticalPath
 from nsys_diagnose.analysis.replay.loader_limits import loader_limits
 from nsys_diagnose.analysis.replay.predict import Replay
+from nsys_diagnose.analysis.sampling.joining import join_stretches
 from nsys_diagnose.analysis.structure.choice import choose_window
 from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
 from nsys_diagnose.analysis.structure.window import unnamed_request_waits
@@ -41,6 +42,8 @@ from nsys_diagnose.findings.loader_advice import loader_advice
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ranking import rank
 from nsys_diagnose.findings.rules.registry import run_rules
+from nsys_diagnose.findings.sampled.events import at_recorded_times
+from nsys_diagnose.findings.sampled.result import of_the_whole_run
 from nsys_diagnose.findings.sections import kernels as kernel_sections
 from nsys_diagnose.findings.sections.breakdown import compute_breakdown
 from nsys_diagnose.findings.sections.communication import communication_table
@@ -66,7 +69,8 @@ from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.result import DiagnosisFields, Input
 from nsys_diagnose.model.selection import Selection
 from nsys_diagnose.model.trace import Trace
-from nsys_diagnose.readers.inputs import LoadedInputs, load
+from nsys_diagnose.readers.inputs import LoadedInputs, Wanted, load
+from nsys_diagnose.readers.memory import Allowance
 from nsys_diagnose.readers.nsys.budget import TimeRange
 
 Progress = Callable[[str], object]
@@ -83,12 +87,17 @@ class Request:
     """As they are to be recorded in the result."""
     title: str | None
     ticket: str | None
+    memory_bytes: int | None
 
 
-def _read(paths: list[Path], scratch: ExitStack, request: Request) -> tuple[Trace, list[Shift], LoadedInputs]:
+def _read(
+    paths: list[Path], scratch: ExitStack, request: Request, progress: Progress
+) -> tuple[Trace, list[Shift], LoadedInputs]:
     selection = request.selection
     asked = TimeRange(selection.start_ns, selection.end_ns) if selection.kind == "time" else None
-    traces, loaded = load(paths, scratch, asked)
+    traces, loaded = load(paths, scratch, Wanted(asked, Allowance(request.memory_bytes), progress))
+    if loaded.plan:
+        traces = [join_stretches(traces.pop(), loaded.plan)]
     traces = [with_collectives(trace, request.user_patterns.collectives) for trace in traces]
     return *merge(traces, loaded.trace_names), loaded
 
@@ -100,7 +109,7 @@ def _shown_inputs(loaded: LoadedInputs, redact: bool) -> tuple[Input, ...]:
 
 def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progress) -> tuple[DiagnosisFields, Detail]:
     progress("Reading the inputs")
-    trace, shifts, loaded = _read(paths, scratch, request)
+    trace, shifts, loaded = _read(paths, scratch, request, progress)
 
     progress("Explaining idle time")
     timeline, capture = build_timeline(trace), trace.capture
@@ -109,11 +118,11 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     ledgers = build_ledgers(timeline, activity)
 
     progress("Finding steps")
-    window = choose_window(timeline, ledgers, request.selection, capture.partial)
+    window = choose_window(timeline, ledgers, request.selection, capture)
     if len(between_requests := unnamed_request_waits(window)) and timeline.host.os_calls.height:
         activity = HostActivity(timeline, request.user_patterns, between_requests)
         ledgers = build_ledgers(timeline, activity)
-        window = choose_window(timeline, ledgers, request.selection, capture.partial)
+        window = choose_window(timeline, ledgers, request.selection, capture)
 
     progress("Predicting gains")
     with parallel.threads() as pool:
@@ -201,4 +210,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         capture=capture_verdict(window, timeline, capture, lost, kernels, operators, framework, checks),
         warnings=warnings,
     )
-    return diagnosis, event_detail(window, timeline, capture, path, steps, names)
+    if sample := capture.sample:
+        diagnosis = of_the_whole_run(diagnosis, sample, window, names)
+    detail = event_detail(window, timeline, capture, path, steps, names)
+    return diagnosis, at_recorded_times(detail, sample) if sample else detail

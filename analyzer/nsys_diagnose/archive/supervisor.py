@@ -97,7 +97,7 @@ class Supervisor:
             self.close()
         worker = self._worker = self._worker or _Worker(self._threads)
         with suppress(OSError):  # a worker that died meanwhile shows as the end of its output
-            print(json.dumps(task), file=worker.process.stdin, flush=True)
+            print(json.dumps(task | {"memory_gb": memory_bytes / 10**9}), file=worker.process.stdin, flush=True)
         outcome = self._await(worker, timeout_s, memory_bytes)
         if isinstance(outcome, str) or worker.memory_bytes() > KEPT_WORKER_BYTES:
             self.close()

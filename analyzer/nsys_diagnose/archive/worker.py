@@ -23,7 +23,9 @@ CATALOGUED_KERNELS = 100  # of each profile, by time
 def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
     """What the catalogue keeps of a diagnosis."""
     devices = diagnosis.devices
-    window_ns = sum(device.window_ns for device in devices)
+    analysed_ns = sum(device.window_ns for device in devices)
+    window_ns = diagnosis.sampling.window_ns if diagnosis.sampling else analysed_ns
+    growth = window_ns / analysed_ns if analysed_ns else 1  # from a sample to the time that it stands for
     top = next((finding for finding in diagnosis.findings if finding.worth_fixing), None)
     # A ceiling is a bound and no prediction, so it must not lift a profile above those with a real gain.
     speedup = diagnosis.plan[-1].speedup.expected if diagnosis.plan else None
@@ -46,9 +48,9 @@ def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
             else 0,
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },
-        "causes": {cause: time_ns for cause, time_ns in causes.items() if time_ns},
+        "causes": {cause: round(time_ns * growth) for cause, time_ns in causes.items() if time_ns},
         "kernels": [
-            (kernel.name, kernel.count, kernel.total_ns)
+            (kernel.name, round(kernel.count * growth), round(kernel.total_ns * growth))
             for kernel in diagnosis.kernels[:CATALOGUED_KERNELS]
             if kernel.count
         ],
@@ -58,7 +60,8 @@ def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
 def run_task(task: dict[str, Any]) -> dict[str, Any]:
     """Safe to repeat: a cluster may run a task more than once."""
     try:
-        diagnosis = diagnose(*task["paths"], **{**task["options"], "job": Job(**task["options"]["job"])})
+        options = task["options"] | {"job": Job(**task["options"]["job"]), "memory_gb": task.get("memory_gb")}
+        diagnosis = diagnose(*task["paths"], **options)
         write_outputs({Path(task["html"]): diagnosis.to_html(), Path(task["json"]): diagnosis.to_json()})
     except DiagnoseError as error:
         # A file that could not be opened may open next time; one that is not a profile will not become one.

@@ -7,7 +7,7 @@ import click
 
 from nsys_diagnose.cli.common import HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
-from nsys_diagnose.cli.options import quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.options import memory_option, quiet_option, window_arguments, window_options
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
 from nsys_diagnose.report.files import check_outputs
 
@@ -24,6 +24,7 @@ Examples:
 @view_options("comparison.html")
 @click.option("--items-per-step", type=float, nargs=2, metavar="BEFORE AFTER", help="Compare throughput instead.")
 @window_options
+@memory_option
 @config_option
 @quiet_option
 def compare_command(before: Path, after: Path, config: Path | None, quiet: bool, **options: Any) -> None:
@@ -33,7 +34,7 @@ def compare_command(before: Path, after: Path, config: Path | None, quiet: bool,
         with progress(quiet) as stage:
             from nsys_diagnose.api import compare
 
-            arguments = window_arguments(options) | view_arguments(options)
+            arguments = window_arguments(options) | view_arguments(options) | {"memory_gb": options["memory_gb"]}
             comparison = compare(before, after, items_per_step=options["items_per_step"], progress=stage, **arguments)
             write_views(comparison, options)
         if not quiet:

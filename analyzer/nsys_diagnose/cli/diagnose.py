@@ -10,7 +10,15 @@ from nsys_diagnose._version import __version__
 from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.limits import gate_of, gate_options
-from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.options import (
+    CHANGES,
+    job_of,
+    job_options,
+    memory_option,
+    quiet_option,
+    window_arguments,
+    window_options,
+)
 from nsys_diagnose.cli.tuning import prepare_process
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
 from nsys_diagnose.report.files import check_outputs
@@ -41,6 +49,7 @@ Exit status: 0 a report was written, 1 a gate failed, 2 unusable input or usage.
 @click.option("--what-if", multiple=True, metavar="CHANGE", help="Predict a change (see below); repeat to combine.")
 @job_options
 @gate_options
+@memory_option
 @config_option
 @quiet_option
 @click.version_option(__version__, message="nsys-diagnose %(version)s")
@@ -60,7 +69,9 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
             prepare_process()
             from nsys_diagnose.api import diagnose
 
-            diagnosis = diagnose(*inputs, what_if=options["what_if"], progress=stage, **arguments)
+            diagnosis = diagnose(
+                *inputs, what_if=options["what_if"], memory_gb=options["memory_gb"], progress=stage, **arguments
+            )
             stage("Writing the report")
             write_views(diagnosis, options)
         if not quiet:

@@ -67,6 +67,7 @@ job_options = option_group(
     _number("--allocated-share", "The share of paid hours in which a job holds the GPU."),
     _number("--restart-loss", "The share of work lost to restarts."),
 )
+memory_option = _number("--memory-gb", "A trace that needs more memory is sampled. By default, what is free.")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
 
 

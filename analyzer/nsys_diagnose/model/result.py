@@ -15,6 +15,7 @@ from nsys_diagnose.model.exchange import Exchange
 from nsys_diagnose.model.explanation import KernelExplanation
 from nsys_diagnose.model.host_results import HostThread, StepPath
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
+from nsys_diagnose.model.sampling import Sampling
 
 SCHEMA_VERSION = 1
 
@@ -529,3 +530,5 @@ class DiagnosisFields:
     threads: tuple[HostThread, ...] = ()
     """The launching threads and the busiest others, where the trace has scheduling events."""
     communication: tuple[Exchange, ...] = ()
+    sampling: Sampling | None = None
+    """Null where every event of the window was analysed."""

@@ -13,6 +13,7 @@ import polars as pl
 from nsys_diagnose.model import schemas
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.stretches import JoinedSample
 
 THREADS_PER_PID = 1 << 24
 PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
@@ -228,6 +229,12 @@ class CaptureInfo:
     profiler_options: tuple[str, ...] | None = None
     on_windows: bool = False
     """Whether Windows schedules the GPU, as it also does under WSL."""
+    sample: JoinedSample | None = None
+    """Set if the trace is stretches of a longer one, joined end to end."""
+
+    def recorded_ns(self, time_ns: int, gpu: Gpu) -> int:
+        """A time of this GPU's work, as its own file has it."""
+        return (self.sample.device.at(time_ns) if self.sample else time_ns) - gpu.shift_ns
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

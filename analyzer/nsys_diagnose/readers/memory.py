@@ -6,11 +6,14 @@ from pathlib import Path
 
 import psutil
 
+from nsys_diagnose.core import units
+
 if sys.platform != "win32":
     import resource
 
 # `ulimit` counts memory that is only reserved: threads' stacks, and the allocators' spare room.
 RESERVED_BYTES, USED_SHARE = 300 * 10**6, 0.8
+LOADED_BYTES = 300 * 10**6  # of the command with its libraries, on a trace of no size
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -25,3 +28,19 @@ def free_memory_bytes() -> int:
             if (limit := resource.getrlimit(kind)[0]) > 0:
                 limits.append(int((limit - held_bytes - RESERVED_BYTES) * USED_SHARE))
     return max(min(limits), 0)
+
+
+class Allowance:
+    """The memory that the traces of one diagnosis may still take, within a limit on the whole command.
+
+    The limit does not count what a program that calls the library holds already.
+    """
+
+    def __init__(self, limit_bytes: int | None) -> None:
+        self.left_bytes = free_memory_bytes()
+        self.limit = f"the {units.size(self.left_bytes)} of memory that is free"
+        """In words, for an error."""
+        if limit_bytes is not None and limit_bytes - LOADED_BYTES < self.left_bytes:
+            self.left_bytes = max(limit_bytes - LOADED_BYTES, 0)
+            self.limit = f"the {units.size(limit_bytes)} of --memory-gb, of which the libraries take "
+            self.limit += units.size(LOADED_BYTES)

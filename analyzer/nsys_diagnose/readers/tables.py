@@ -19,6 +19,8 @@ Source = str | Packed
 Columns = Mapping[str, tuple[Source, type[pl.DataType]]]
 """Our name for each column, to its source in the file and the type that we want."""
 Shape = Callable[[pl.DataFrame], pl.DataFrame]
+Chunk = Callable[[], pl.DataFrame]
+"""Reads some of a table's rows, each time that it is called."""
 
 
 def unchanged(chunk: pl.DataFrame) -> pl.DataFrame:
@@ -34,6 +36,10 @@ class Tables(Protocol):
     def columns(self, table: str) -> frozenset[str]: ...
 
     def count(self, table: str, where: str | None = None) -> int: ...
+
+    def chunks(self, table: str, columns: Columns, where: str | None = None) -> list[Chunk]:
+        """The table in parts of bounded size. Without `where`, any columns that exist give the same parts."""
+        ...
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         """`where` is an SQL condition. `shape` runs on each chunk, so wide rows never exist all at once."""

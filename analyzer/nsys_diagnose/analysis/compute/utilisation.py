@@ -58,7 +58,9 @@ def sampled_means(window: Window) -> dict[str, float]:
 def in_use_share(window: Window, capture: CaptureInfo) -> float | None:
     if not (capture_ns := capture.duration_ns):
         return None
-    return min(sum(gpu.timeline.extent.length_ns for gpu in window.gpus) / len(window.gpus) / capture_ns, 1)
+    extents = [gpu.timeline.extent for gpu in window.gpus]
+    extents = list(map(capture.sample.device.span, extents)) if capture.sample else extents
+    return min(sum(extent.length_ns for extent in extents) / len(extents) / capture_ns, 1)
 
 
 def matrix_coverage(operators: Operators, kernels: Kernels) -> float:

@@ -1,5 +1,6 @@
 """Choose the part of each GPU's time that the diagnosis is about."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.selection import Selection
+from nsys_diagnose.model.stretches import JoinedSample
+from nsys_diagnose.model.trace import CaptureInfo
 
 
 def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
@@ -159,13 +162,27 @@ def _gpu_window(
     )
 
 
-def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selection, partial_read: bool) -> Window:
+def _in_sample(timeline: Timeline, selection: Selection, sample: JoinedSample) -> Selection:
+    """The selection in joined time. A range that it names may lie between the stretches."""
+    for name in filter(None, (selection.range_name, selection.step_marker)):
+        try:
+            ranges_called(timeline.host.ranges, name, "window" if name == selection.range_name else "step marker")
+        except OptionError as error:
+            only = "only a sample of the trace fits in memory, so if it lies elsewhere give --window START:END"
+            raise OptionError(f"{error}; {only}") from error
+    times_ns = (selection.start_ns, selection.end_ns)
+    start_ns, end_ns = (None if time_ns is None else sample.joined_ns(time_ns) for time_ns in times_ns)
+    return replace(selection, start_ns=start_ns, end_ns=end_ns)
+
+
+def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selection, capture: CaptureInfo) -> Window:
+    selection = _in_sample(timeline, selection, capture.sample) if capture.sample else selection
     chosen = _chosen_gpus(timeline, selection.devices)
     spans = [(gpu, span) for gpu in chosen if (span := _asked_window(timeline, gpu, selection))]
     if chosen and not spans:
         first_ns, last_ns = min(gpu.extent.start_ns for gpu in chosen), max(gpu.extent.end_ns for gpu in chosen)
         raise OptionError(
-            f"the window holds no GPU time; {'near it, ' if partial_read else ''}"
+            f"the window holds no GPU time; {'near it, ' if capture.partial else ''}"
             f"the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
         )
     structure_of = partial(_structure, timeline, ledgers, selection.step_marker)

@@ -16,6 +16,7 @@ from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.trace import CaptureInfo
 
 SUSPECT_LENGTHENING = 0.05  # like kernels differ by less between the two ends of a steady run
 
@@ -35,7 +36,7 @@ def _lost_ns(window: Window) -> int:
     return sum(map(throttled_ns, window.gpus))
 
 
-def _draft(window: Window) -> Draft:
+def _draft(window: Window, capture: CaptureInfo) -> Draft:
     falls = [(gpu, fall) for gpu in window.gpus if (fall := clock_fall(gpu))]
     gpu, fall = max(falls, key=lambda pair: pair[1].lost_ns)
     lost_ns = {one.index: its.lost_ns for one, its in falls}
@@ -47,7 +48,7 @@ def _draft(window: Window) -> Draft:
     steps = (
         f", and steps went from {units.duration(fast_ns)} to {units.duration(slow_ns)}" if fast_ns and slow_ns else ""
     )
-    since = units.timestamp(fall.first_ns - gpu.device.shift_ns)
+    since = units.timestamp(capture.recorded_ns(fall.first_ns, gpu.device))
     measured = all(its.measured for _, its in falls)
     return Draft(
         title="Keep the GPU's clock from falling",

@@ -12,6 +12,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords, too_many_lost
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.sections.devices import named_ledger
 from nsys_diagnose.findings.verdict import INCONCLUSIVE, bottleneck_of
@@ -22,6 +23,10 @@ from nsys_diagnose.model.result import Generation, Phase, Segment
 def _seconds(time_ns: int) -> str:
     """Exact, so that pasting it selects the same operations."""
     return f"{Decimal(time_ns).scaleb(-9).normalize():f}s"
+
+
+def window_option(span: Span) -> str:
+    return f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}"
 
 
 def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment:
@@ -36,7 +41,7 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
         bottleneck=INCONCLUSIVE if too_many_lost(timeline, gpu.timeline, span) else bottleneck_of(times_ns),
         ledger_ns=named_ledger(times_ns),
         judged=2 * (span & gpu.span).length_ns >= min(span.length_ns, gpu.span.length_ns),
-        window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",
+        window=window_option(span),
     )
 
 

@@ -17,7 +17,7 @@ from nsys_diagnose.readers.kineto.columns import Category, EventColumns
 from nsys_diagnose.readers.kineto.operators import read_signatures
 from nsys_diagnose.readers.kineto.stacks import PythonCalls
 from nsys_diagnose.readers.kineto.stream import Device, Document, Event, not_kineto, read_events
-from nsys_diagnose.readers.memory import free_memory_bytes
+from nsys_diagnose.readers.memory import Allowance
 
 EVENT_BYTES = 400  # at the peak of an analysis, for each event that is kept; measured with benchmarks/kineto.py
 EPOCH_FROM_NS = 10**18  # September 2001; an earlier time counts from a machine's start, not from 1970
@@ -64,20 +64,22 @@ def _gpu(ordinal: int, document: Document, pid: int, rank: int | None) -> Gpu:
     )
 
 
-def _columns(path: Path, shown: Path) -> tuple[Document, EventColumns]:
-    columns, free_bytes = EventColumns(), free_memory_bytes()
+def _columns(path: Path, shown: Path, allowance: Allowance) -> tuple[Document, EventColumns]:
+    columns = EventColumns()
 
     def take(events: list[Event]) -> None:
         columns.add(events)
-        if columns.count * EVENT_BYTES > free_bytes:
-            message = f"{shown} has more events than fit in the {units.size(free_bytes)} of memory that is free"
+        if columns.count * EVENT_BYTES > allowance.left_bytes:
+            message = f"{shown} has more events than fit in {allowance.limit}"
             raise InputError(f"{message}; record fewer steps, or leave out with_stack") from MemoryError()
 
-    return read_events(path, shown, take), columns
+    document = read_events(path, shown, take)
+    allowance.left_bytes -= columns.count * EVENT_BYTES
+    return document, columns
 
 
-def read_kineto(path: Path, shown: Path) -> Trace:
-    document, columns = _columns(path, shown)
+def read_kineto(path: Path, shown: Path, allowance: Allowance) -> Trace:
+    document, columns = _columns(path, shown, allowance)
     frames, origin_us = columns.frames()
     _refuse_others(shown, document, columns.categories, frames[Category.CALL])
     pids = (frames[key]["pid"].head(1) for key in (Category.CALL, Category.OPERATOR, Category.ANNOTATION))

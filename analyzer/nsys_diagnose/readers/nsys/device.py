@@ -8,8 +8,8 @@ from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, kernel_kind, 
 from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns, Packed
 
-_ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
-_PLACE: Columns = {**_ORDINAL, "stream": ("streamId", pl.Int32), "correlation": ("correlationId", pl.UInt32)}
+ORDINAL: Columns = {**PROCESS, "ordinal": ("deviceId", pl.Int16)}
+_PLACE: Columns = {**ORDINAL, "stream": ("streamId", pl.Int32), "correlation": ("correlationId", pl.UInt32)}
 _BLOCK_SOURCES = ("blockX", "blockY", "blockZ", "registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
 _LAUNCH: Columns = {
     "grid": (Packed(tuple(zip(("gridX", "gridY", "gridZ"), GRID_FACTORS, strict=True))), pl.Int64),
@@ -30,18 +30,28 @@ _BLOCKING_STREAM, _LEGACY_STREAM = 1, 3
 _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 
 
-def _sized(chunk: pl.DataFrame) -> pl.DataFrame:
+def sized(chunk: pl.DataFrame) -> pl.DataFrame:
     size = pl.col("size_bytes")
     return (
         chunk.with_columns(pl.when(size.is_between(0, MAX_COPY_BYTES)).then(size)) if "size_bytes" in chunk else chunk
     )
 
 
+def copy_kinds() -> pl.Expr:
+    """The OpKind for the column `copy`, which holds the export's copyKind."""
+    kinds = {code: int(kind) for code, kind in _COPY_KINDS.items()}
+    return pl.col("copy").replace_strict(kinds, default=int(OpKind.DEVICE_COPY))
+
+
+def kernel_name_column(export: Export) -> str:
+    return "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
+
+
 def read_ops(export: Export) -> pl.DataFrame:
     """`Trace.ops`, unsorted and with `ordinal` in place of `gpu`."""
 
     def read(table: str, columns: Columns, *expected: str) -> pl.DataFrame:
-        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, ("ordinal",), _sized, expected)
+        return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, ("ordinal",), sized, expected)
 
     def of_kind(frame: pl.DataFrame, kind: pl.Expr) -> pl.DataFrame:
         # Operations that are not kernels borrow negative string ids, so that one lookup names them all.
@@ -49,15 +59,8 @@ def read_ops(export: Export) -> pl.DataFrame:
 
     size: Columns = {"size_bytes": ("bytes", pl.Int64)}
     ends: Columns = {"copy": ("copyKind", pl.Int64), "source": ("srcKind", pl.Int64), "target": ("dstKind", pl.Int64)}
-    copy_kinds = {code: int(kind) for code, kind in _COPY_KINDS.items()}
-    copies = of_kind(
-        read("MEMCPY", {**size, **ends}, "size_bytes", "copy"),
-        pl.col("copy").replace_strict(copy_kinds, default=int(OpKind.DEVICE_COPY)),
-    )
+    copies = of_kind(read("MEMCPY", {**size, **ends}, "size_bytes", "copy"), copy_kinds())
     host_side = pl.when(pl.col("kind") == OpKind.H2D).then("source").when(pl.col("kind") == OpKind.D2H).then("target")
-    name_column = (
-        "demangledName" if "demangledName" in export.file.columns("CUPTI_ACTIVITY_KIND_KERNEL") else "shortName"
-    )
     graphs = of_kind(read("GRAPH_TRACE", {"graph": ("graphId", pl.Int64)}), pl.lit(int(OpKind.GRAPH)))
     # By rank, because a graph's id can be too large for a string id.
     name_id = _FIRST_GRAPH_NAME - pl.col("graph").rank("dense").cast(pl.Int32)
@@ -66,7 +69,7 @@ def read_ops(export: Export) -> pl.DataFrame:
     graph_names = {key: f"{GRAPH_NAME} {graph}" for key, graph in distinct_graphs.iter_rows()}
     ops = pl.concat(
         [
-            read("KERNEL", {"name": (name_column, pl.Int32), **_LAUNCH}, "stream"),
+            read("KERNEL", {"name": (kernel_name_column(export), pl.Int32), **_LAUNCH}, "stream"),
             graphs.drop("graph"),
             copies.with_columns(pageable=host_side == _PAGEABLE).drop(list(ends)),
             of_kind(read("MEMSET", size), pl.lit(int(OpKind.MEMSET))),
@@ -85,7 +88,7 @@ def read_ops(export: Export) -> pl.DataFrame:
 
 
 def read_faults(export: Export) -> pl.DataFrame:
-    return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", _ORDINAL, required=("ordinal",))
+    return export.events("CUDA_UM_GPU_PAGE_FAULT_EVENTS", ORDINAL, required=("ordinal",))
 
 
 def read_blocking_streams(export: Export) -> pl.DataFrame:

@@ -5,6 +5,7 @@ import polars as pl
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.events import in_time_order, kinds_of, without_inner_calls
+from nsys_diagnose.readers.nsys.budget import OVERHEAD_TABLES
 from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
@@ -33,7 +34,7 @@ def read_os_calls(export: Export) -> pl.DataFrame:
 
 
 def read_overhead(export: Export) -> pl.DataFrame:
-    records = _named_events(export, "an overhead record", ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD"))
+    records = _named_events(export, "an overhead record", OVERHEAD_TABLES)
     records = records.filter(~catalogue.matches("name", catalogue.NOT_OVERHEAD))
     return records.with_columns(setup=catalogue.matches("name", catalogue.SETUP_OVERHEAD))
 

@@ -4,16 +4,10 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.readers.events import MAX_COPY_BYTES, in_time_order, usable_times
+from nsys_diagnose.readers.nsys.budget import MPI_TABLES
 from nsys_diagnose.readers.nsys.export import THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
-_MPI_TABLES = (
-    "MPI_P2P_EVENTS",
-    "MPI_COLLECTIVES_EVENTS",
-    "MPI_START_WAIT_EVENTS",
-    "MPI_OTHER_EVENTS",
-    "MPI_RMA_EVENTS",
-)
 _MPI_COLUMNS: Columns = {**THREAD, "name": ("textId", pl.Int32), "size_bytes": ("size", pl.Int64)}
 _SIZE = pl.when(pl.col("size_bytes").is_between(0, MAX_COPY_BYTES)).then("size_bytes")
 
@@ -28,7 +22,7 @@ def _from_ranges(ranges: pl.DataFrame) -> pl.DataFrame | None:
 
 
 def read_mpi_calls(export: Export, ranges: pl.DataFrame) -> pl.DataFrame:
-    rows = pl.concat(export.events(table, _MPI_COLUMNS, ("thread",)) for table in _MPI_TABLES)
+    rows = pl.concat(export.events(table, _MPI_COLUMNS, ("thread",)) for table in MPI_TABLES)
     if rows.is_empty() and (older := _from_ranges(ranges)) is not None:
         return older
     # A wait has a row for each request, and a send-and-receive one for each direction.

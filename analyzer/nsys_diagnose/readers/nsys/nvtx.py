@@ -12,7 +12,7 @@ from nsys_diagnose.readers.nsys.operators import OPERATOR_SUFFIX, read_operators
 from nsys_diagnose.readers.tables import Columns
 
 _NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT forms
-_NVTX_THREAD_NAME = 39
+NVTX_THREAD_NAME = 39
 
 
 class Nvtx(NamedTuple):
@@ -59,7 +59,7 @@ def read_nvtx(export: Export) -> Nvtx:
     closed = pl.col("type").is_in(_NVTX_RANGE_TYPES) & pl.all_horizontal(pl.col(*TIMES, "thread").is_not_null())
 
     def shape(chunk: pl.DataFrame) -> pl.DataFrame:
-        chunk = unpack_ids(chunk).filter(closed | (pl.col("type") == _NVTX_THREAD_NAME))
+        chunk = unpack_ids(chunk).filter(closed | (pl.col("type") == NVTX_THREAD_NAME))
         return chunk.with_columns(pl.col("text").cast(texts), pl.col("domain").fill_null(0) != 0, closed=closed).drop(
             "type"
         )

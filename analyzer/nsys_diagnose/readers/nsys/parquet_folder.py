@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Chunk, Columns, Shape, selected, typed, unchanged
+
+CHUNK_ROWS = 250_000  # about as many as writers put in a row group, which is decoded whole
 
 
 class ParquetFolder:
@@ -34,11 +37,13 @@ class ParquetFolder:
         with self._reading(table):
             return frozenset(self._scan(table).collect_schema()) if table in self._files else frozenset()
 
-    def _select(self, table: str, columns: Columns, condition: pl.Expr) -> pl.DataFrame:
+    def _select(self, table: str, columns: Columns, condition: pl.Expr, first: int | None = None) -> pl.DataFrame:
+        """With `first`, only among the chunk of rows that begins there."""
         if not (wanted := selected(columns, self.columns(table))):
             return typed(None, columns)
         with self._reading(table):
-            rows = self._scan(table).with_row_index("rowid", 1)
+            rows = self._scan(table) if first is None else self._scan(table).slice(first, CHUNK_ROWS)
+            rows = rows.with_row_index("rowid", (first or 0) + 1)
             rows = rows.with_columns(pl.selectors.integer().cast(pl.Int64, strict=False)).filter(condition)
             return typed(rows.select(pl.sql_expr(sql).alias(name) for name, sql in wanted.items()).collect(), columns)
 
@@ -48,6 +53,11 @@ class ParquetFolder:
         with self._reading(table):
             rows = self._scan(table).filter(pl.sql_expr(where) if where else True)
             return int(rows.select(pl.len()).collect().item())
+
+    def chunks(self, table: str, columns: Columns, where: str | None = None) -> list[Chunk]:
+        condition = pl.sql_expr(where) if where else pl.lit(True)
+        firsts = range(0, self.count(table) if selected(columns, self.columns(table)) else 0, CHUNK_ROWS)
+        return [partial(self._select, table, columns, condition, first) for first in firsts]
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         return shape(self._select(table, columns, pl.sql_expr(where) if where else pl.lit(True)))

@@ -8,7 +8,7 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, OpKind, Trace
 from nsys_diagnose.readers.events import MAX_TIME_NS, in_time_order
 from nsys_diagnose.readers.nsys import device, host
-from nsys_diagnose.readers.nsys.budget import TimeRange, time_range_to_read
+from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.nsys.capture_options import read_capture_options
 from nsys_diagnose.readers.nsys.contexts import read_contexts
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
@@ -84,8 +84,8 @@ def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     )
 
 
-def read_trace(tables: Tables, asked: TimeRange | None = None) -> Trace:
-    export = Export(tables, time_range_to_read(tables, asked))
+def read_trace(tables: Tables, time_range: TimeRange | None = None) -> Trace:
+    export = Export(tables, time_range)
     with parallel.threads(TABLES_AT_ONCE) as pool:
         nvtx, work = pool.submit(read_nvtx, export), pool.submit(_read_work, export)
         api, system = pool.submit(host.read_calls, export), pool.submit(host.read_os_calls, export)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import adbc_driver_manager
 import adbc_driver_sqlite
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -17,12 +18,11 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.sqlite.pages import FILE_HEADER_BYTES, Leaves, NotPlain, Pages, page_bytes
 from nsys_diagnose.readers.sqlite.records import to_frame
-from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
+from nsys_diagnose.readers.tables import EXPORT_AGAIN, Chunk, Columns, Shape, selected, typed, unchanged
 
 MIN_ROW_BYTES = 16  # no event is stored in less, which bounds how many a file can hold
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 CHUNK_BYTES = 6 * 2**20  # of pages: about as many rows, and they stay in the processor's cache
-MAX_BATCH_ROWS = 2**21  # more than either kind of chunk can hold
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
 
@@ -96,37 +96,39 @@ class SqliteFile:
                 return int(high - low + 1)
             return int(connection.execute(f'SELECT count(*) FROM "{table}" WHERE {where or 1}').fetchone()[0])
 
-    def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
+    def chunks(self, table: str, columns: Columns, where: str | None = None) -> list[Chunk]:
         wanted = selected(columns, self.columns(table))
         present = {name: columns[name] for name in wanted}
 
         def select(low: int, high: int) -> pl.DataFrame:
             if where is None:
                 self._check_pages(table)
-            return self._select(table, wanted, f"rowid BETWEEN {low} AND {high} AND ({where or 1})")
+            ids = f"rowid BETWEEN {low} AND {high}"
+            most_rows = high - low + 1 if high - low < CHUNK_ROWS else self.count(table, ids)
+            return typed(self._select(table, wanted, f"{ids} AND ({where or 1})", most_rows), columns)
 
         def decode(leaves: Leaves) -> pl.DataFrame:
             try:
-                return to_frame(self._pages.records(leaves), self._columns[table], present)
+                return typed(to_frame(self._pages.records(leaves), self._columns[table], present), columns)
             except NotPlain:
                 return select(leaves.first_id, leaves.last_id)
 
         if not wanted:
-            chunks = []
-        elif where is None and (leaves := self._leaves(table)):
-            chunks = [partial(decode, chunk_leaves) for chunk_leaves in leaves]
-        else:
-            chunks = [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
-        frames = parallel.each(lambda chunk: shape(typed(chunk(), columns)), chunks, MAX_READ_THREADS)
+            return []
+        if where is None and (leaves := self._leaves(table)):
+            return [partial(decode, chunk_leaves) for chunk_leaves in leaves]
+        return [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
+
+    def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
+        frames = parallel.each(lambda chunk: shape(chunk()), self.chunks(table, columns, where), MAX_READ_THREADS)
         return pl.concat(frames) if frames else shape(typed(None, columns))
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
         listed = ",".join(str(int(value)) for value in sorted(set(values)))
         wanted = selected(columns, self.columns(table))
         usable = listed and wanted and key in self.columns(table) | {"rowid"}
-        return typed(
-            self._select(table, wanted, f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}") if usable else None, columns
-        )
+        condition = f"{key} IN ({listed}) LIMIT {CHUNK_ROWS}"
+        return typed(self._select(table, wanted, condition, CHUNK_ROWS) if usable else None, columns)
 
     def _check_pages(self, table: str) -> None:
         """A query on a damaged B-tree can skip rows and raise no error."""
@@ -146,10 +148,10 @@ class SqliteFile:
                 return self._pages.leaves(self._roots[table], CHUNK_BYTES)
         return None
 
-    def _select(self, table: str, wanted: dict[str, str], condition: str) -> pl.DataFrame:
+    def _select(self, table: str, wanted: dict[str, str], condition: str, most_rows: int) -> pl.DataFrame:
         # The prefix keeps our names for columns from shadowing the table's own in a condition.
         listed = ", ".join(f'{sql} AS "our {name}"' for name, sql in wanted.items())
-        rows = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}')
+        rows = self._fetch(f'SELECT {listed} FROM "{table}" WHERE {condition}', most_rows)
         return rows.rename(lambda name: name.removeprefix("our "))
 
     def _row_ranges(self, table: str) -> list[tuple[int, int]]:
@@ -165,7 +167,7 @@ class SqliteFile:
                     raise self._damaged(f"the rows of {table} are out of order")
         return ranges
 
-    def _fetch(self, query: str) -> pl.DataFrame:
+    def _fetch(self, query: str, most_rows: int) -> pl.DataFrame:
         try:
             with (
                 adbc_driver_sqlite.connect(self._uri) as database,
@@ -173,13 +175,15 @@ class SqliteFile:
                 adbc_driver_manager.AdbcStatement(connection) as statement,
             ):
                 # The driver infers types from the first batch, so the whole range must be one batch.
-                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(MAX_BATCH_ROWS)})
+                # It also reserves room for a whole batch, which counts against `ulimit`, so that is no larger.
+                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(most_rows + 1)})
                 statement.set_sql_query(query)
                 stream, _ = statement.execute_query()
                 table = pa.RecordBatchReader.from_stream(stream).read_all()
             table.validate(full=True)
             if not any(pa.types.is_binary(field.type) for field in table.schema):
-                return pl.DataFrame(table)
+                # A copy lets go of the room that a condition left unused.
+                return pl.DataFrame(table if table.num_rows == most_rows else table.take(np.arange(table.num_rows)))
         except (adbc_driver_manager.Error, pa.ArrowException, OSError, UnicodeDecodeError):
             pass  # The slow path either copes (broken UTF-8, blobs) or names the damage.
         return self._fetch_as_text(query)

@@ -1,0 +1,1 @@
+"""Join the stretches of a sampled run into one trace."""

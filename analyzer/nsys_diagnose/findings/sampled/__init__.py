@@ -1,0 +1,1 @@
+"""Turn the diagnosis of joined stretches into one of the run that they were taken from."""

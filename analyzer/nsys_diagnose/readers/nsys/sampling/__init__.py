@@ -1,0 +1,1 @@
+"""Read a sample of an export that does not fit in memory."""

@@ -1,0 +1,122 @@
+"""Choose the stretches of a sample, so that it is the run in miniature.
+
+The run is cut into strata of equally many operations, and each gives one stretch. Where in its stratum a stretch lies
+is chosen so that the sample has the run's own shares of busy time, of each kind of work, and of short and long gaps.
+The first and last stretches are the run's own beginning and end, which tell set-up and tear-down from the workload.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from nsys_diagnose.core.arrays import Floats, Ints
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.model.stretches import Edge, SamplePlan, Survey
+from nsys_diagnose.readers.nsys.sampling.survey import ELAPSED, FIRST_GAP_CLASS, Profile, gap_classes
+
+STRETCH_OPS = 60_000  # some twenty steps of a large model; shorter stretches would be mostly seams
+MIN_STRATA, MAX_STRATA = 3, 40
+SLACK_SHARE = 1 / 8  # of a stretch, read beyond each of its ends, so that it can be cut at the same point of a step
+MIN_STRETCH_CELLS = 4  # and as many operations, however small the cells
+MAX_SHARE = 0.6  # of a stratum; a longer stretch has too few places to choose from
+LENGTH_SHARES = (1, 0.96, 0.92, 0.88, 0.84, 0.8)  # a stall that recurs fits a sample only so many whole times
+SHORTER_COST = 0.01  # a sample shorter by a tenth must fit the run better by a tenth of this, in shares
+SWEEPS = 4  # of moving each stretch in turn; later ones change next to nothing
+MIN_GAP_WEIGHT = 0.02  # of the sample; a gap that would weigh less cannot move a share by two points
+MIN_EXPECTED_GAPS = 2  # with fewer of its size due in the sample, whether it holds one would decide the verdict
+
+
+class _Fit(NamedTuple):
+    firsts: Ints
+    length: int
+    share: float
+    misfit: float
+
+
+def _rare_gaps(profile: Profile, share: float) -> Spans:
+    length_ns = profile.gaps.length_ns
+    as_long = len(length_ns) - np.searchsorted(np.sort(length_ns), length_ns // 2)
+    weighty = length_ns >= MIN_GAP_WEIGHT * share * profile.cells_ns[:, ELAPSED].sum()
+    return profile.gaps[weighty & (as_long * share < MIN_EXPECTED_GAPS)]
+
+
+def _places(stratum: tuple[int, int], length: int, rare: Spans) -> Ints:
+    """The cells at which a stratum's stretch may begin. It holds the longest rare gap, well away from its ends."""
+    low, high = stratum[0], stratum[1] - length
+    if len(inside := rare[(rare.tag >= stratum[0]) & (rare.tag < stratum[1])]):
+        cell = int(inside.longest(1).tag[0])
+        low, high = np.clip([cell - 3 * length // 4, cell - length // 4], low, high).tolist()
+    return np.arange(low, high + 1)
+
+
+def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, rare: Spans) -> _Fit:
+    """Keeps the running error small too, so that one phase of the run does not make up for another."""
+    share = length * len(strata) / (strata[-1][1] - strata[0][0])
+    places = [_places(stratum, length, rare) for stratum in strata]
+    errors_ns = [
+        before_ns[firsts + length] - before_ns[firsts] - share * (before_ns[end] - before_ns[first])
+        for firsts, (first, end) in zip(places, strata, strict=True)
+    ]
+    weights = np.append(np.full(len(strata) - 1, 1 / len(strata)), 1)
+    rows, chosen_ns = [0] * len(strata), np.zeros((len(strata), before_ns.shape[1]))
+    for _ in range(SWEEPS):
+        for number, options_ns in enumerate(errors_ns):
+            chosen_ns[number] = 0
+            others_ns = np.average(np.cumsum(chosen_ns, axis=0)[number:], axis=0, weights=weights[number:])
+            rows[number] = int(np.argmin(np.square(options_ns + others_ns).sum(axis=1)))
+            chosen_ns[number] = options_ns[rows[number]]
+    misfit = np.abs(chosen_ns.sum(axis=0)).max() / max(share * before_ns[-1, ELAPSED], 1)
+    return _Fit(np.array([firsts[row] for firsts, row in zip(places, rows, strict=True)]), length, share, misfit)
+
+
+def _cut_idle(rare: Spans, stretches: list[tuple[int, int]], strata: list[tuple[int, int]], share: float) -> Spans:
+    """The rare gaps of a stretch keep as much as stands for all those of its stratum."""
+    cuts = []
+    for stretch, stratum in zip(stretches, strata, strict=True):
+        own, every = (rare[(rare.tag >= first) & (rare.tag < end)] for first, end in (stretch, stratum))
+        kept_ns = (own.length_ns * min(share * every.total_ns / max(own.total_ns, 1), 1)).astype(np.int64)
+        cuts.append(Spans.of(own.start_ns + (kept_ns + 1) // 2, own.end_ns - (kept_ns + 1) // 2))
+    return Spans.merge(cuts)
+
+
+def _edge(edges_ns: Ints, cell: int, slack: int, rare: Spans) -> Edge:
+    """It may not move across a rare gap."""
+    time_ns = int(edges_ns[cell])
+    low_ns, high_ns = edges_ns[np.clip([cell - slack, cell + slack], 0, len(edges_ns) - 1)].tolist()
+    low_ns = int(rare.end_ns[rare.end_ns <= time_ns].max(initial=low_ns))
+    return Edge(time_ns, Span(low_ns, int(rare.start_ns[rare.start_ns >= time_ns].min(initial=high_ns))))
+
+
+def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns: int | None) -> SamplePlan | None:
+    """None if there are too few operations to sample.
+
+    `margin_ns` is read before the first operation and after the last. With None, the slack of a stretch is.
+    """
+    cell_count, edges_ns = len(profile.cells_ns), survey.edges_ns
+    wanted = min(read_share / (1 + 2 * SLACK_SHARE), MAX_SHARE) * cell_count
+    count = int(np.clip(wanted * profile.cell_ops // STRETCH_OPS, MIN_STRATA, MAX_STRATA))
+    if (length := int(wanted / (count + 1))) < MIN_STRETCH_CELLS:
+        return None
+    end_length, slack = length // 2, max(round(SLACK_SHARE * length), 1)
+    strata = list(pairwise(np.linspace(end_length, cell_count - end_length, count + 1).astype(np.int64).tolist()))
+
+    rare, cells_ns = _rare_gaps(profile, wanted / cell_count), profile.cells_ns.copy()
+    for columns in (ELAPSED, FIRST_GAP_CLASS + gap_classes(rare.length_ns)):
+        np.subtract.at(cells_ns, (rare.tag, columns), rare.length_ns)
+    before_ns = np.pad(np.cumsum(cells_ns, axis=0), ((1, 0), (0, 0)))
+    fits = (_fit(before_ns, strata, round(length * part), rare) for part in LENGTH_SHARES)
+    fit = min(fits, key=lambda fit: fit.misfit - SHORTER_COST * fit.length / length)
+
+    head, tail = (0, end_length), (cell_count - end_length, cell_count)
+    stretches = [head, *((first, first + fit.length) for first in fit.firsts.tolist()), tail]
+    cut_idle = _cut_idle(rare, stretches, [head, *strata, tail], fit.share)
+    seams = tuple(
+        (_edge(edges_ns, end, slack, rare), _edge(edges_ns, first, slack, rare))
+        for (_, end), (first, _) in pairwise(stretches)
+        if end < first
+    )
+    lead_ns, trail_ns = (margin_ns or int(edges_ns[cell + slack] - edges_ns[cell]) for cell in (0, cell_count - slack))
+    starts_ns = [edges_ns[0] - lead_ns, *(edges_ns[max(first - slack, 0)] for first, _ in stretches[1:])]
+    ends_ns = [*(edges_ns[min(end + slack, cell_count)] for _, end in stretches[:-1]), edges_ns[-1] + trail_ns + 1]
+    return SamplePlan(survey, Spans.union(np.array(starts_ns), np.array(ends_ns)) - cut_idle, seams, cut_idle)
