@@ -83,6 +83,12 @@ class JoinedSample:
     device: Axis
     """At a seam the GPU still works on what was launched before it, so its parts begin later than the host's."""
 
+    def meets_a_seam(self, span: Span) -> bool:
+        """Whether a joined span is made of two stretches, and so never happened."""
+        opens = np.flatnonzero(np.diff(self.kept.tag)) + 1
+        seams_ns = np.append(self.host.from_ns[opens], self.device.from_ns[opens])
+        return bool(((seams_ns > span.start_ns) & (seams_ns <= span.end_ns)).any())
+
     def joined_ns(self, time_ns: int) -> int:
         """A time between two parts goes to their seam."""
         time_ns = min(max(time_ns, int(self.kept.start_ns[0])), int(self.kept.end_ns[-1]))

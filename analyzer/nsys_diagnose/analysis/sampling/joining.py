@@ -9,11 +9,22 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.sampling.seams import Cut, busiest_launches, find_cuts
-from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls, with_calls
+from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls, call_rows, with_calls
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, sorting_order
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.model.stretches import Axis, JoinedSample, SamplePlan
-from nsys_diagnose.model.trace import ISSUE_KINDS, GpuEvents, HostEvents, Stack, Stacks, Trace
+from nsys_diagnose.model.trace import (
+    ISSUE_KINDS,
+    SYNC_KINDS,
+    THREADS_PER_PID,
+    CallKind,
+    GpuEvents,
+    HostEvents,
+    OpKind,
+    Stack,
+    Stacks,
+    Trace,
+)
 
 # What makes an event that one stretch leaves open the same as one that the next finds open.
 _IDENTITY = ("thread", "gpu", "context", "signature", "state", "label", "name")
@@ -23,10 +34,10 @@ def _stretches(ops: pl.DataFrame, calls: pl.DataFrame, plan: SamplePlan) -> tupl
     """The host time of each stretch, tagged with its number, and when the GPU begins and ends its work."""
     launches, whole = busiest_launches(ops, calls), plan.read.hull
     firsts, lasts = [Cut(whole.start_ns, -FOREVER_NS)], []
-    for end, beginning in plan.seams:
-        last, first = find_cuts(launches, end, beginning)
-        # Stretches that lie close together can meet, and all between them was read.
-        if firsts[-1].host_ns < last.host_ns < first.host_ns < whole.end_ns:
+    for last, first in find_cuts(launches, plan):
+        if last.host_ns <= firsts[-1].host_ns:  # nothing is left of this stretch
+            firsts[-1] = max(firsts[-1], first)
+        elif last.host_ns < first.host_ns:  # otherwise the two stretches meet, and all between them was read
             lasts.append(last)
             firsts.append(first)
     lasts.append(Cut(whole.end_ns, FOREVER_NS))
@@ -38,6 +49,19 @@ def _stretch_of(start_ns: Ints, end_ns: Ints, times_ns: Ints) -> Ints:
     """For each time the stretch that holds it, or -1."""
     number = np.searchsorted(start_ns, times_ns, "right") - 1
     return np.where(times_ns < end_ns[number], number, -1)
+
+
+def _launched_unseen(ops: pl.DataFrame, calls: pl.DataFrame, read: Spans) -> Flags:
+    """For operations without a call, whether its id shows that it was made between two of the spans that were read."""
+    calls = calls.select("start_ns", "correlation", pid=(pl.col("thread") // THREADS_PER_PID).cast(pl.Int32))
+    spans = pl.Series(np.searchsorted(read.end_ns, column(calls, "start_ns")))
+    ids = calls.with_columns(span=spans).filter(pl.col("correlation") > 0).group_by("pid", "span")
+    ends = ids.agg(first=pl.min("correlation"), last=pl.max("correlation")).sort("pid", "first")
+    holes = ends.select("pid", "last", next=pl.col("first").shift(-1).over("pid")).drop_nulls()
+    keys = (column(ops, "pid").astype(np.int64) << 32) + column(ops, "correlation")
+    process = column(holes, "pid").astype(np.int64) << 32
+    unseen = Spans.union(process + column(holes, "last") + 1, process + column(holes, "next"))
+    return unseen.contains(keys) & (column(ops, "kind") != OpKind.MIGRATION)
 
 
 def _pushes_ns(ops: pl.DataFrame, stretch: Ints, stretches: Spans) -> Ints:
@@ -138,6 +162,18 @@ def _whole_calls(calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
     return calls.filter(~parted & (column(calls, "end_ns") <= stretches.end_ns[-1]))
 
 
+def _without_first_waits(refs: pl.DataFrame, calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
+    """A stretch's first sync on a stream may have waited for work that is cut out, so it says nothing of the clocks."""
+    rows = call_rows(calls, column(refs, "pid"), column(refs, "correlation"))
+    refs = refs.with_columns(
+        kind=pl.Series(at_calls(calls, "kind", rows, CallKind.OTHER)), end_ns=pl.Series(at_calls(calls, "end_ns", rows))
+    )
+    refs = refs.with_columns(stretch=pl.Series(np.searchsorted(stretches.end_ns, column(refs, "end_ns"))))
+    sync = pl.col("kind").is_in(SYNC_KINDS)
+    first = pl.col("end_ns") == pl.col("end_ns").min().over("stretch", "kind", "pid", "gpu", "stream")
+    return refs.filter(~(sync & first & (pl.col("stretch") > 0))).drop("kind", "end_ns", "stretch")
+
+
 def _frames(events: GpuEvents | HostEvents, joiner: _Joiner, other_than: str) -> dict[str, Any]:
     return {
         name: joiner.events(frame)
@@ -153,6 +189,8 @@ def join_stretches(trace: Trace, plan: SamplePlan) -> Trace:
     stretch = _stretch_of(stretches.start_ns, stretches.end_ns, at_calls(calls, "start_ns", column(ops, "call")))
     unlaunched = np.flatnonzero(column(ops, "call") == NO_CALL)
     stretch[unlaunched] = _stretch_of(gpu_start_ns, gpu_end_ns, column(ops, "start_ns")[unlaunched])
+    if 2 * len(unlaunched) < ops.height:  # otherwise launches were not traced, and their ids prove nothing
+        stretch[unlaunched[_launched_unseen(trace.device.ops[unlaunched], calls, plan.read)]] = -1
 
     kept = stretches - plan.cut_idle
     joiner = _Joiner(kept, _pushes_ns(ops, stretch, stretches))
@@ -164,13 +202,15 @@ def join_stretches(trace: Trace, plan: SamplePlan) -> Trace:
         rows, shifts_ns = rows[order], shifts_ns[order]
     ops = trace.device.ops[rows].with_columns(pl.col("start_ns", "end_ns") + pl.Series(shifts_ns))
 
+    calls = _whole_calls(calls, stretches)
     frames = _frames(trace.device, joiner, "ops") | {"ops": ops}
+    frames["stream_refs"] = _without_first_waits(trace.device.stream_refs, calls, stretches)
     if len(gpus) < len(trace.gpus):
         index = pl.col("gpu").replace_strict(gpus, np.arange(len(gpus)), default=None, return_dtype=pl.Int16)
         frames = {name: frame.with_columns(index) if "gpu" in frame else frame for name, frame in frames.items()}
     host = HostEvents(
         **_frames(trace.host, joiner, "calls"),
-        calls=joiner.events(_whole_calls(calls, stretches), stitch=False),
+        calls=joiner.events(calls, stitch=False),
         stacks=_JoinedStacks(trace.host.stacks, joiner),
     )
     from_ns = kept.start_ns + joiner.shifts_ns

@@ -4,6 +4,7 @@ Nothing is known of steps yet. The launches around the two edges are laid over e
 and the cut is made where the host is least far ahead of the GPU, so that one shift in time fits both.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, in_launch_order
 from nsys_diagnose.core.arrays import Ints, column, run_starts
+from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.core.units import US
-from nsys_diagnose.model.stretches import Edge
+from nsys_diagnose.model.stretches import Edge, SamplePlan
 
 MAX_COMPARED = 2**16  # launches on each side of an edge; the longest real steps have about as many
-MOVE_COST = 0.05  # moving an edge through all its slack must gain this share of agreeing launches
+MOVE_COST = 0.05  # of moving an edge, against the disagreeing launches or the surplus time that it saves
+FALSE_IDLE_COST = 4  # against surplus time, which the next seam can still make up for
 CONTEXT = 9  # launches around a cut that must agree, so that it parts no kernel from its neighbours
 LEAD_SLACK_NS = 50 * US  # leads that differ by less than this are equally good
 _GOLDEN_TURN = 2 * np.pi * (5**0.5 - 1) / 2  # spreads the codes of names evenly around a circle
@@ -35,8 +38,8 @@ class Launches(NamedTuple):
     names: Ints
     host_ns: Ints
     gpu_ns: Ints
-    reach_ns: Ints
-    """The latest start so far, which unlike `gpu_ns` is sorted."""
+    lead_ns: Ints
+    """How far the host is ahead, beyond the least, which is the difference between their clocks."""
 
 
 def busiest_launches(ops: pl.DataFrame, calls: pl.DataFrame) -> Launches:
@@ -47,13 +50,20 @@ def busiest_launches(ops: pl.DataFrame, calls: pl.DataFrame) -> Launches:
     own = in_launch_order(own, pid, "name", "start_ns")
     first = run_starts(column(own, "call"))
     names, call, gpu_ns = (column(own, name)[first] for name in ("name", "call", "start_ns"))
-    return Launches(names, column(calls, "start_ns")[call], gpu_ns, np.maximum.accumulate(gpu_ns))
+    host_ns = column(calls, "start_ns")[call]
+    return Launches(names, host_ns, gpu_ns, gpu_ns - host_ns - (gpu_ns - host_ns).min(initial=FOREVER_NS))
 
 
-def _around(launches: Launches, edge: Edge) -> tuple[Ints, int]:
-    """The positions within an edge's slack, and its own place among them."""
-    low, high = np.searchsorted(launches.reach_ns, (edge.slack.start_ns, edge.slack.end_ns + 1)).tolist()
-    at = int(np.searchsorted(launches.reach_ns, edge.time_ns))
+def _around(launches: Launches, edge: Edge, read: Spans) -> tuple[Ints, int]:
+    """The positions within an edge's slack, and its own place among them.
+
+    A host that is far ahead may launch nothing there, and then the nearest launches that were read with it serve.
+    """
+    at = int(np.searchsorted(launches.host_ns, edge.time_ns))
+    low, high = np.searchsorted(launches.host_ns, edge.slack).tolist()
+    if low == high:
+        same = read[read.touches(Spans.of([edge.slack.start_ns], [edge.slack.end_ns]))]
+        low, high = np.searchsorted(launches.host_ns, same.hull).tolist()
     low = max(low, at - MAX_COMPARED)
     return np.arange(low, min(high, at + MAX_COMPARED)), min(at, high - 1) - low
 
@@ -72,20 +82,39 @@ def _best_offset(ours: Ints, theirs: Ints, nominal: int) -> int:
     return int(offsets[np.argmin(np.where(2 * overlap >= shorter, cost, np.inf))])
 
 
-def find_cuts(launches: Launches, end: Edge, beginning: Edge) -> tuple[Cut, Cut]:
-    """The first launch that the earlier stretch leaves out, and the one of the later stretch that takes its place."""
-    (ours, our_edge), (theirs, their_edge) = _around(launches, end), _around(launches, beginning)
-    if not len(ours) or not len(theirs):
-        return Cut(end.time_ns, end.time_ns), Cut(beginning.time_ns, beginning.time_ns)
-    offset = _best_offset(launches.names[ours], launches.names[theirs], their_edge - our_edge)
+def _fitting_pairs(launches: Launches, ours: Ints, theirs: Ints, nominal: int) -> tuple[Ints, Ints]:
+    """Positions on the two sides that lie among the same launches, with the host as little ahead as it gets."""
+    offset = _best_offset(launches.names[ours], launches.names[theirs], nominal)
     places = np.arange(max(-offset, 0), min(len(ours), len(theirs) - offset))
     ours, theirs = ours[places], theirs[places + offset]
     differing = np.convolve(launches.names[ours] != launches.names[theirs], np.ones(CONTEXT))
     differing = differing[CONTEXT // 2 :][: len(places)]
-    lead_ns = np.maximum(*(launches.gpu_ns[rows] - launches.host_ns[rows] for rows in (ours, theirs)))
+    lead_ns = np.maximum(*(launches.lead_ns[rows] for rows in (ours, theirs)))
     fitting = differing == differing.min()
     least_ns = lead_ns[fitting].min()
-    rows = np.flatnonzero(fitting & (lead_ns <= least_ns + max(least_ns, LEAD_SLACK_NS)))
-    row = rows[np.argmin(np.abs(2 * places[rows] - our_edge - their_edge + offset))]
-    left, right = (Cut(int(launches.host_ns[at]), int(launches.gpu_ns[at])) for at in (ours[row], theirs[row]))
-    return left, right
+    fitting &= lead_ns <= least_ns + max(least_ns, LEAD_SLACK_NS)
+    return ours[fitting], theirs[fitting]
+
+
+def find_cuts(launches: Launches, plan: SamplePlan) -> Iterator[tuple[Cut, Cut]]:
+    """For each seam, the first launch that the earlier stretch leaves out, and the later one's that takes its place.
+
+    Moving an edge takes in or leaves out more time than so many launches usually take. Each seam makes up for that.
+    """
+    whole = Span(*plan.survey.edges_ns[[0, -1]].tolist())
+    pace_ns, surplus_ns = plan.read.clip(whole).total_ns / max(len(launches.names), 1), 0.0
+    for end, beginning in plan.seams:
+        (ours, our_edge), (theirs, their_edge) = (_around(launches, edge, plan.read) for edge in (end, beginning))
+        if not len(ours) or not len(theirs):
+            yield Cut(end.time_ns, end.time_ns), Cut(beginning.time_ns, beginning.time_ns)
+            continue
+        between = theirs[their_edge] - ours[our_edge]
+        ours, theirs = _fitting_pairs(launches, ours, theirs, their_edge - our_edge)
+        moves_ns = launches.host_ns[ours] - end.time_ns, launches.host_ns[theirs] - beginning.time_ns
+        surpluses_ns = surplus_ns + moves_ns[0] - moves_ns[1] - pace_ns * (between - (theirs - ours))
+        # What the two leads differ by becomes idle time that the run did not have.
+        false_ns = np.abs(launches.lead_ns[ours] - launches.lead_ns[theirs])
+        row = np.argmin(np.abs(surpluses_ns) + FALSE_IDLE_COST * false_ns + MOVE_COST * np.abs(moves_ns).sum(axis=0))
+        surplus_ns = surpluses_ns[row]
+        last, first = (Cut(int(launches.host_ns[at]), int(launches.gpu_ns[at])) for at in (ours[row], theirs[row]))
+        yield last, first

@@ -13,7 +13,7 @@ from nsys_diagnose.model.stretches import Axis, JoinedSample
 
 
 def _parted(axis: Axis, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints, Ints]:
-    """Intervals cut at every seam, so that none covers time which was not read: the row, start and end of each piece."""
+    """Intervals cut at every seam, so that none covers time which was not read: each piece's row, start and end."""
     first = axis.parts(start_ns)
     counts = axis.parts(np.maximum(end_ns - 1, start_ns)) - first + 1
     rows = np.repeat(np.arange(len(first)), counts)

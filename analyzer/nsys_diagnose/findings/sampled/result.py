@@ -86,15 +86,16 @@ def _warnings(sampling: Sampling) -> Iterator[DataWarning]:
         message=f"The trace does not fit in memory, so {units.percent(sampling.operation_share)} of its GPU work was "
         f"diagnosed, in {stretches} across the run. These totals are exact: {kernels}, {units.size(copied_bytes)} "
         f"copied or set, and the {'GPU' if len(devices) == 1 else 'average GPU'} busy for "
-        f"{units.percent(busy_ns / max(length_ns, 1))} of {units.duration(length_ns / len(devices))}. All other shares, "
-        "counts, costs and gains are the sample's. Timestamps are the trace's own. Raise --memory-gb to read more.",
+        f"{units.percent(busy_ns / max(length_ns, 1))} of {units.duration(length_ns / len(devices))}. All other "
+        "shares, counts, costs and gains are the sample's. Timestamps are the trace's own. "
+        "Raise --memory-gb to read more.",
     )
     if abs(sampling.busy_share - sampling.sampled_busy_share) > MAX_BUSY_ERROR:
         yield DataWarning(
             code="unrepresentative_sample",
             message=f"The sample is unlike the run: the GPU is busy for {units.percent(sampling.sampled_busy_share)} "
-            f"of it, but for {units.percent(sampling.busy_share)} of the time that it stands for. The shares are off by "
-            "at least as much, and the verdict may be wrong. Raise --memory-gb, or choose a part with --window.",
+            f"of it, but for {units.percent(sampling.busy_share)} of the time that it stands for. The shares are off "
+            "by as much, and the verdict may be wrong. Raise --memory-gb, or choose a part with --window.",
         )
 
 
@@ -132,11 +133,12 @@ def _device(device: Device, axis: Axis) -> Device:
     )
 
 
-def _instance(instance: Instance, sample: JoinedSample) -> Instance:
-    """One that holds a shortened gap gets its real length back."""
-    span = sample.device.span(Span(instance.start_ns, instance.start_ns + instance.duration_ns - 1))
-    cut_ns = (sample.plan.cut_idle.clip(span)).total_ns
-    return replace(instance, start_ns=span.start_ns, duration_ns=instance.duration_ns + cut_ns)
+def _instances(instances: tuple[Instance, ...], sample: JoinedSample) -> Iterator[Instance]:
+    """Those that can be found in the trace. One that holds a shortened gap gets its real length back."""
+    for instance in instances:
+        if not sample.meets_a_seam(joined := Span(instance.start_ns, instance.start_ns + instance.duration_ns)):
+            span = sample.device.span(joined)
+            yield replace(instance, start_ns=span.start_ns, duration_ns=span.length_ns)
 
 
 def _window_text(window: Window, axis: Axis) -> str:
@@ -169,7 +171,6 @@ def of_the_whole_run(
             slow=tuple(replace(slow, start_ns=axis.at(slow.start_ns)) for slow in steps.slow),
         ),
         findings=tuple(
-            replace(finding, instances=tuple(_instance(instance, sample) for instance in finding.instances))
-            for finding in result.findings
+            replace(finding, instances=tuple(_instances(finding.instances, sample))) for finding in result.findings
         ),
     )

@@ -19,17 +19,18 @@ MAX_SAMPLE_BYTES = 1_200 * 10**6  # more makes the shares no better, and would m
 SAMPLE_ROOM_SHARE = 0.85  # a sample's host events are known only on average, so they need room to vary
 
 WORK = tuple(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE"))
+CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
+STREAM_REFS = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
 MPI_TABLES = tuple(f"MPI_{kind}_EVENTS" for kind in ("P2P", "COLLECTIVES", "START_WAIT", "OTHER", "RMA"))
 OVERHEAD_TABLES = ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD")
 # The tables that grow with a run's length, and the bytes that a row takes at the peak of an analysis.
 # Those down to OSRT_API are measured with benchmarks/speed.py; the others follow from the width of their frames.
 ROW_BYTES = {
     **dict.fromkeys(WORK, 210),
-    "CUPTI_ACTIVITY_KIND_RUNTIME": 60,
+    CALLS: 60,
     "NVTX_EVENTS": 130,
     "OSRT_API": 40,
-    "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION": 100,
-    "CUPTI_ACTIVITY_KIND_CUDA_EVENT": 100,
+    **dict.fromkeys(STREAM_REFS, 100),
     "SCHED_EVENTS": 100,
     "GPU_CONTEXT_SWITCH_EVENTS": 100,
     "COMPOSITE_EVENTS": 60,

@@ -5,6 +5,7 @@ import polars as pl
 from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
 from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, kernel_kind, kinds_of
+from nsys_diagnose.readers.nsys.budget import STREAM_REFS
 from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns, Packed
 
@@ -114,8 +115,7 @@ def _on_context_device(export: Export, refs: pl.DataFrame) -> pl.DataFrame:
 def read_stream_refs(export: Export) -> pl.DataFrame:
     events: Columns = {"event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
     columns: Columns = {**_PLACE, **events, "context": ("contextId", pl.Int64)}
-    tables = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
-    refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in tables)
+    refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in STREAM_REFS)
     # 0 and the largest 32-bit value both stand for "none".
     return (
         _on_context_device(export, refs)

@@ -1,6 +1,7 @@
 """Read as much of an export as the memory allows."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from nsys_diagnose.core.intervals import FOREVER_NS, Span
@@ -12,9 +13,11 @@ from nsys_diagnose.readers.nsys.budget import MARGIN_NS, WORK, TimeRange, plan_r
 from nsys_diagnose.readers.nsys.export import Export
 from nsys_diagnose.readers.nsys.sampling.choice import choose_sample
 from nsys_diagnose.readers.nsys.sampling.survey import survey_work
-from nsys_diagnose.readers.nsys.sampling.tables import SampledTables
+from nsys_diagnose.readers.nsys.sampling.tables import SampledTables, SampleTooLarge
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.tables import Tables
+
+SHRINKAGES = (1, 1 / 2, 1 / 8)  # of the sample, tried in turn where the host's events crowd into its stretches
 
 
 def _span(asked: TimeRange) -> Span:
@@ -34,11 +37,19 @@ def read_export(
     surveyed = survey_work(Export(tables, None), reading, _span(asked or TimeRange(None, None)))
     if surveyed is None and asked:
         raise OptionError(f"no GPU work starts in the window in {tables.path}; choose another")
-    plan = surveyed and choose_sample(surveyed.survey, surveyed.profile, reading.share, None if asked else MARGIN_NS)
-    if not surveyed or not plan:
+    if surveyed is None:
         raise InputError(reading.refusal) from MemoryError()
     progress("Reading a sample of it")
-    trace = read_trace(SampledTables(tables, plan.read, surveyed.chunk_spans, reading))
-    dropped = {table: count for table, count in trace.capture.dropped_rows.items() if table not in WORK}
-    capture = replace(trace.capture, dropped_rows=dropped | dict(surveyed.dropped_rows))
-    return replace(trace, capture=replace(capture, duration_ns=None) if asked else capture), plan
+    for shrinkage in SHRINKAGES:
+        plan = choose_sample(
+            surveyed.survey, surveyed.profile, reading.share * shrinkage, None if asked else MARGIN_NS * shrinkage
+        )
+        if plan is None:
+            break
+        with suppress(SampleTooLarge):
+            trace = read_trace(SampledTables(tables, plan.read, surveyed.bounds, reading))
+            dropped = {table: count for table, count in trace.capture.dropped_rows.items() if table not in WORK}
+            duration_ns = None if asked else trace.capture.duration_ns
+            capture = replace(trace.capture, dropped_rows=dropped | surveyed.dropped_rows, duration_ns=duration_ns)
+            return replace(trace, capture=capture), plan
+    raise InputError(reading.refusal) from MemoryError()

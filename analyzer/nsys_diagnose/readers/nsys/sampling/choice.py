@@ -15,13 +15,15 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.model.stretches import Edge, SamplePlan, Survey
 from nsys_diagnose.readers.nsys.sampling.survey import ELAPSED, FIRST_GAP_CLASS, Profile, gap_classes
 
-STRETCH_OPS = 60_000  # some twenty steps of a large model; shorter stretches would be mostly seams
-MIN_STRATA, MAX_STRATA = 3, 40
+STRETCH_OPS = 250_000  # a hundred steps of a large model, so that what recurs every few steps shows between two seams
+MIN_STRATA = 3
+END_OPS = 30_000  # in the first stretch, enough for set-up and warm-up; as many are in the last
 SLACK_SHARE = 1 / 8  # of a stretch, read beyond each of its ends, so that it can be cut at the same point of a step
-MIN_STRETCH_CELLS = 4  # and as many operations, however small the cells
+MIN_STRETCH_CELLS = 16  # fewer are no stretch: in a short trace a cell is one operation
 MAX_SHARE = 0.6  # of a stratum; a longer stretch has too few places to choose from
 LENGTH_SHARES = (1, 0.96, 0.92, 0.88, 0.84, 0.8)  # a stall that recurs fits a sample only so many whole times
 SHORTER_COST = 0.01  # a sample shorter by a tenth must fit the run better by a tenth of this, in shares
+EDGE_RISK = 0.25  # the chance that moving an edge takes in, or leaves out, a stall that lies in its slack
 SWEEPS = 4  # of moving each stretch in turn; later ones change next to nothing
 MIN_GAP_WEIGHT = 0.02  # of the sample; a gap that would weigh less cannot move a share by two points
 MIN_EXPECTED_GAPS = 2  # with fewer of its size due in the sample, whether it holds one would decide the verdict
@@ -50,12 +52,29 @@ def _places(stratum: tuple[int, int], length: int, rare: Spans) -> Ints:
     return np.arange(low, high + 1)
 
 
-def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, rare: Spans) -> _Fit:
-    """Keeps the running error small too, so that one phase of the run does not make up for another."""
-    share = length * len(strata) / (strata[-1][1] - strata[0][0])
+def _edge_risks(before_ns: Floats, firsts: Ints, length: int, slack: int) -> Floats:
+    """The square of the error to expect from cutting a stretch not quite at its edges."""
+    edges = np.array([firsts, firsts + length])
+    low, high = (before_ns[np.clip(edges + by, 0, len(before_ns) - 1), ELAPSED] for by in (-slack, slack))
+    risks: Floats = EDGE_RISK * np.square(high - low - np.median(high - low)).sum(axis=0)
+    return risks
+
+
+def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, slack: int, rare: Spans) -> _Fit:
+    """Keeps the running error small too, so that one phase of the run does not make up for another.
+
+    The others make up for the inner halves of the first and last stretches. The outer ones may not be the workload.
+    """
+    (low, _), (_, high), half = strata[0], strata[-1], strata[0][0] // 2
+    share = (length * len(strata) + 2 * half) / (high - low + 2 * half)
+    ends_ns = (1 - share) * (before_ns[low] - before_ns[low - half] + before_ns[high + half] - before_ns[high])
     places = [_places(stratum, length, rare) for stratum in strata]
+    risks = [_edge_risks(before_ns, firsts, length, slack) for firsts in places]
     errors_ns = [
-        before_ns[firsts + length] - before_ns[firsts] - share * (before_ns[end] - before_ns[first])
+        before_ns[firsts + length]
+        - before_ns[firsts]
+        - share * (before_ns[end] - before_ns[first])
+        + ends_ns / len(strata)
         for firsts, (first, end) in zip(places, strata, strict=True)
     ]
     weights = np.append(np.full(len(strata) - 1, 1 / len(strata)), 1)
@@ -64,9 +83,10 @@ def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, rare: Sp
         for number, options_ns in enumerate(errors_ns):
             chosen_ns[number] = 0
             others_ns = np.average(np.cumsum(chosen_ns, axis=0)[number:], axis=0, weights=weights[number:])
-            rows[number] = int(np.argmin(np.square(options_ns + others_ns).sum(axis=1)))
+            rows[number] = int(np.argmin(np.square(options_ns + others_ns).sum(axis=1) + risks[number]))
             chosen_ns[number] = options_ns[rows[number]]
-    misfit = np.abs(chosen_ns.sum(axis=0)).max() / max(share * before_ns[-1, ELAPSED], 1)
+    square = np.square(chosen_ns.sum(axis=0)).sum() + sum(own[row] for own, row in zip(risks, rows, strict=True))
+    misfit = np.sqrt(square) / max(share * before_ns[-1, ELAPSED], 1)
     return _Fit(np.array([firsts[row] for firsts, row in zip(places, rows, strict=True)]), length, share, misfit)
 
 
@@ -88,24 +108,25 @@ def _edge(edges_ns: Ints, cell: int, slack: int, rare: Spans) -> Edge:
     return Edge(time_ns, Span(low_ns, int(rare.start_ns[rare.start_ns >= time_ns].min(initial=high_ns))))
 
 
-def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns: int | None) -> SamplePlan | None:
+def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns: float | None) -> SamplePlan | None:
     """None if there are too few operations to sample.
 
     `margin_ns` is read before the first operation and after the last. With None, the slack of a stretch is.
     """
     cell_count, edges_ns = len(profile.cells_ns), survey.edges_ns
     wanted = min(read_share / (1 + 2 * SLACK_SHARE), MAX_SHARE) * cell_count
-    count = int(np.clip(wanted * profile.cell_ops // STRETCH_OPS, MIN_STRATA, MAX_STRATA))
-    if (length := int(wanted / (count + 1))) < MIN_STRETCH_CELLS:
+    count = max(int(wanted * profile.cell_ops // STRETCH_OPS), MIN_STRATA)
+    end_length = min(int(wanted / (count + 1) / 2), -(-END_OPS // profile.cell_ops))
+    if (length := int((wanted - 2 * end_length) / count)) < MIN_STRETCH_CELLS or not end_length:
         return None
-    end_length, slack = length // 2, max(round(SLACK_SHARE * length), 1)
+    slack = max(round(SLACK_SHARE * length), 1)
     strata = list(pairwise(np.linspace(end_length, cell_count - end_length, count + 1).astype(np.int64).tolist()))
 
     rare, cells_ns = _rare_gaps(profile, wanted / cell_count), profile.cells_ns.copy()
     for columns in (ELAPSED, FIRST_GAP_CLASS + gap_classes(rare.length_ns)):
         np.subtract.at(cells_ns, (rare.tag, columns), rare.length_ns)
     before_ns = np.pad(np.cumsum(cells_ns, axis=0), ((1, 0), (0, 0)))
-    fits = (_fit(before_ns, strata, round(length * part), rare) for part in LENGTH_SHARES)
+    fits = (_fit(before_ns, strata, round(length * part), slack, rare) for part in LENGTH_SHARES)
     fit = min(fits, key=lambda fit: fit.misfit - SHORTER_COST * fit.length / length)
 
     head, tail = (0, end_length), (cell_count - end_length, cell_count)
@@ -116,7 +137,7 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
         for (_, end), (first, _) in pairwise(stretches)
         if end < first
     )
-    lead_ns, trail_ns = (margin_ns or int(edges_ns[cell + slack] - edges_ns[cell]) for cell in (0, cell_count - slack))
+    lead_ns, trail_ns = (int(margin_ns or edges_ns[cell + slack] - edges_ns[cell]) for cell in (0, cell_count - slack))
     starts_ns = [edges_ns[0] - lead_ns, *(edges_ns[max(first - slack, 0)] for first, _ in stretches[1:])]
     ends_ns = [*(edges_ns[min(end + slack, cell_count)] for _, end in stretches[:-1]), edges_ns[-1] + trail_ns + 1]
     return SamplePlan(survey, Spans.union(np.array(starts_ns), np.array(ends_ns)) - cut_idle, seams, cut_idle)

@@ -47,17 +47,26 @@ class Profile(NamedTuple):
     """The longest in which no GPU works, each tagged with its cell."""
 
 
+class Bounds(NamedTuple):
+    """The times and the correlation ids that a chunk covers."""
+
+    start_ns: int
+    end_ns: int
+    first_id: int
+    last_id: int
+
+
 class Surveyed(NamedTuple):
     survey: Survey
     profile: Profile
-    chunk_spans: dict[str, list[Span | None]]
-    """By table, the times that each chunk covers."""
+    bounds: dict[str, list[Bounds | None]]
+    """By table, for each chunk."""
     dropped_rows: Counter[str]
 
 
 class _Summary(NamedTuple):
     totals: pl.DataFrame
-    span: Span | None
+    bounds: Bounds | None
     dropped: int
 
 
@@ -76,7 +85,7 @@ def _columns(export: Export, table: str) -> Columns:
         _COPIES: {**size, "copy": ("copyKind", pl.Int64)},
         _MEMSETS: size,
     }
-    return {**TIMES, **ORDINAL, **own.get(table, {})}
+    return {**TIMES, **ORDINAL, "id": ("correlationId", pl.UInt32), **own.get(table, {})}
 
 
 def _operations(table: str, chunk: Chunk) -> tuple[pl.DataFrame, int]:
@@ -90,7 +99,7 @@ def _operations(table: str, chunk: Chunk) -> tuple[pl.DataFrame, int]:
     else:
         name, size = pl.lit(-int(OpKind.GRAPH)), pl.lit(0)
     ops = usable.with_columns(name=name.cast(pl.Int32), size_bytes=size.fill_null(0).cast(pl.Int64))
-    return ops.select(*TIMES, *ORDINAL, "name", "size_bytes"), rows.height - usable.height
+    return ops.select(*TIMES, *ORDINAL, pl.col("id").fill_null(0), "name", "size_bytes"), rows.height - usable.height
 
 
 def _starting_in(ops: pl.DataFrame, span: Span) -> pl.DataFrame:
@@ -99,7 +108,7 @@ def _starting_in(ops: pl.DataFrame, span: Span) -> pl.DataFrame:
 
 def _summary(table: str, within: Span, chunk: Chunk) -> _Summary:
     ops, dropped = _operations(table, chunk)
-    span = Span(int(column(ops, "start_ns").min()), int(column(ops, "end_ns").max())) if ops.height else None
+    ends = ops.select(pl.min("start_ns"), pl.max("end_ns"), first=pl.min("id"), last=pl.max("id"))
     totals = (
         _starting_in(ops, within)
         .group_by(*ORDINAL, "name")
@@ -111,7 +120,7 @@ def _summary(table: str, within: Span, chunk: Chunk) -> _Summary:
             total_ns=(pl.col("end_ns") - pl.col("start_ns")).sum(),
         )
     )
-    return _Summary(totals, span, dropped)
+    return _Summary(totals, Bounds(*ends.row(0)) if ops.height else None, dropped)
 
 
 def _summed(totals: pl.DataFrame, *keys: str) -> pl.DataFrame:
@@ -174,12 +183,12 @@ class _SecondPass:
     kinds: dict[int, int]
     """By the id of a name."""
 
-    def _read(self, source: tuple[Span, str, Chunk]) -> pl.DataFrame:
+    def _read(self, source: tuple[Bounds, str, Chunk]) -> pl.DataFrame:
         ops = self.gpus.with_gpu_column(_starting_in(_operations(*source[1:])[0], self.within))
         kind = translated(column(ops, "name"), self.kinds, OpKind.KERNEL, np.uint8)
         return ops.select(*TIMES, "gpu", kind=pl.Series(kind))
 
-    def in_order(self, sources: list[tuple[Span, str, Chunk]]) -> Iterator[pl.DataFrame]:
+    def in_order(self, sources: list[tuple[Bounds, str, Chunk]]) -> Iterator[pl.DataFrame]:
         """A row is due once no chunk that is still unread begins before it."""
         sources = sorted((source for source in sources if self._reaches(source[0])), key=lambda source: source[0])
         waiting: list[pl.DataFrame] = []
@@ -195,19 +204,19 @@ class _SecondPass:
                 order = sorting_order(column(due, "start_ns"))
                 yield due if order is None else due[order]
 
-    def _reaches(self, span: Span) -> bool:
-        return span.start_ns < self.within.end_ns and span.end_ns >= self.within.start_ns
+    def _reaches(self, bounds: Bounds) -> bool:
+        return bounds.start_ns < self.within.end_ns and bounds.end_ns >= self.within.start_ns
 
 
 def survey_work(export: Export, reading: Reading, within: Span) -> Surveyed | None:
     """Of the operations that start in `within`. None if there is none."""
-    chunk_spans, dropped, sources, parts = {}, Counter[str](), [], []
+    bounds, dropped, sources, parts = {}, Counter[str](), [], []
     for table in WORK:
         chunks = export.file.chunks(table, _columns(export, table))
         summaries = parallel.each(partial(_summary, table, within), chunks, thread_count(reading))
-        chunk_spans[table] = [summary.span for summary in summaries]
+        bounds[table] = [summary.bounds for summary in summaries]
         dropped[table] = sum(summary.dropped for summary in summaries)
-        sources += [(span, table, chunk) for span, chunk in zip(chunk_spans[table], chunks, strict=True) if span]
+        sources += [(own, table, chunk) for own, chunk in zip(bounds[table], chunks, strict=True) if own]
         parts += [summary.totals for summary in summaries if summary.totals.height]
     if not parts:
         return None
@@ -231,4 +240,4 @@ def survey_work(export: Export, reading: Reading, within: Span) -> Surveyed | No
         own = _summed(named.filter(gpu=index), "name", "kind")
         extent = Span(int(column(own, "start_ns").min()), int(column(own, "end_ns").max()))
         surveys.append(GpuSurvey(gpu.key, extent, busy_before_ns[index], own.drop(*TIMES)))
-    return Surveyed(Survey(tuple(surveys), edges_ns), profile, chunk_spans, +dropped)
+    return Surveyed(Survey(tuple(surveys), edges_ns), profile, bounds, +dropped)

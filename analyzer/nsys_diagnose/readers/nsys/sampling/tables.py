@@ -1,4 +1,7 @@
-"""An export that shows only the events of some stretches of time."""
+"""An export that shows only the events of some stretches of time, and the GPU work that was launched in them.
+
+Work goes with its launch because it can run much later, and because a GPU's clock can be far from the host's.
+"""
 
 import threading
 from collections.abc import Iterable
@@ -9,27 +12,45 @@ import polars as pl
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, column
-from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
-from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.nsys.budget import ROW_BYTES, Reading
+from nsys_diagnose.core.intervals import FOREVER_NS, Spans
+from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.readers.nsys.budget import CALLS, ROW_BYTES, STREAM_REFS, WORK, Reading
 from nsys_diagnose.readers.nsys.nvtx import NVTX_THREAD_NAME
-from nsys_diagnose.readers.nsys.sampling.survey import thread_count
+from nsys_diagnose.readers.nsys.sampling.survey import Bounds, thread_count
 from nsys_diagnose.readers.tables import Chunk, Columns, Shape, Tables, typed, unchanged
 
 # Their events change a state, so a stretch also needs the last before it and the first after, of each thread or GPU.
 _STATE_OWNERS = {"SCHED_EVENTS": "globalTid", "GPU_CONTEXT_SWITCH_EVENTS": "gpuId"}
-_CALLS, _UNTIMED = "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+_NVTX = "NVTX_EVENTS"
+
+
+class SampleTooLarge(Exception):
+    """The stretches hold more host events than their share of the GPU's work suggested."""
+
+
+def _times(rows: pl.DataFrame) -> tuple[Ints, Ints]:
+    times = rows.select("_from", _to=pl.coalesce("_to", "_from")).fill_null(FOREVER_NS)
+    return column(times, "_from"), column(times, "_to")
+
+
+def _call_keys(rows: pl.DataFrame) -> Ints:
+    """The correlation id above the process id, so that sorted keys also tell which ids there are."""
+    pid = pl.col("_process").fill_null(0) // THREADS_PER_PID % THREADS_PER_PID
+    return rows.select(pl.col("_id").fill_null(0) % 2**32 * THREADS_PER_PID + pid).to_series().to_numpy()
 
 
 class SampledTables:
-    """Implements `Tables`. `chunk_spans` has, for some tables, the times that each chunk covers."""
+    """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Reading can raise `SampleTooLarge`."""
 
-    def __init__(self, whole: Tables, read: Spans, chunk_spans: dict[str, list[Span | None]], reading: Reading) -> None:
+    def __init__(self, whole: Tables, read: Spans, bounds: dict[str, list[Bounds | None]], reading: Reading) -> None:
         self.path, self.tables = whole.path, whole.tables
-        self._whole, self._read, self._chunk_spans, self._reading = whole, read, chunk_spans, reading
+        self._whole, self._read, self._reading = whole, read, reading
         self._edges_ns = np.column_stack([read.start_ns, read.end_ns]).ravel()
-        self._held_bytes, self._counted, self._counting = 0, set[str](), threading.Lock()
-        self._call_ids: list[Ints] = []
+        self._held_bytes, self._counted, self._counting = 0, {CALLS}, threading.Lock()
+        calls = parallel.each(self._calls_in, whole.chunks(CALLS, self._deciding(CALLS)), thread_count(reading))
+        self._bounds = bounds | {CALLS: [own for own, _ in calls]}
+        self._calls = np.concatenate([*(keys for _, keys in calls), [FOREVER_NS]])
+        self._calls.sort()
 
     def columns(self, table: str) -> frozenset[str]:
         return self._whole.columns(table)
@@ -43,50 +64,65 @@ class SampledTables:
     def _overlap(self, start_ns: Ints, end_ns: Ints) -> Flags:
         return np.searchsorted(self._read.start_ns, end_ns, "right") > np.searchsorted(self._read.end_ns, start_ns)
 
-    def _deciding_columns(self, table: str) -> Columns:
+    def _hold(self, size_bytes: int) -> None:
+        with self._counting:
+            self._held_bytes += size_bytes
+            if self._held_bytes > self._reading.room_bytes:
+                raise SampleTooLarge
+
+    def _deciding(self, table: str) -> Columns:
+        """The columns that say whether a row is wanted."""
         sources = {"_from": "start" if "start" in self.columns(table) else "timestamp", "_to": "end"}
-        if table in (_CALLS, _UNTIMED):
-            sources["_id"] = "correlationId"
-        if table in _STATE_OWNERS:
+        if table in (CALLS, *WORK, *STREAM_REFS):
+            sources |= {"_id": "correlationId", "_process": "globalTid" if table == CALLS else "globalPid"}
+        elif table in _STATE_OWNERS:
             sources["_owner"] = _STATE_OWNERS[table]
-        if table == "NVTX_EVENTS":
+        elif table == _NVTX:
             sources["_type"] = "eventType"
         return {name: (source, pl.Int64) for name, source in sources.items()}
 
+    def _calls_in(self, chunk: Chunk) -> tuple[Bounds | None, Ints]:
+        rows = chunk()
+        start_ns, end_ns = _times(rows)
+        keys = _call_keys(rows.filter(self._overlap(start_ns, end_ns)))
+        self._hold(len(keys) * ROW_BYTES[CALLS])
+        bounds = Bounds(int(start_ns.min()), int(end_ns.max()), 0, -1) if len(keys) else None
+        return bounds, keys[keys >= THREADS_PER_PID]  # the id 0 stands for none
+
+    def _may_hold(self, bounds: Bounds | None) -> bool:
+        if bounds is None:
+            return False
+        ids = np.searchsorted(self._calls, np.array([bounds.first_id, bounds.last_id + 1]) * THREADS_PER_PID)
+        return bool(ids[0] < ids[1] or self._overlap(np.array([bounds.start_ns]), np.array([bounds.end_ns]))[0])
+
     def _wanted(self, table: str, rows: pl.DataFrame) -> Flags:
-        if table == _UNTIMED:  # these go with their calls, which are read before them
-            ids = rows["_id"].fill_null(0).to_numpy()
-            low, high = ids.min(initial=FOREVER_NS), ids.max(initial=0)
-            return np.isin(ids, np.concatenate([[0], *(own[(own >= low) & (own <= high)] for own in self._call_ids)]))
-        times = rows.select(pl.col("_from"), pl.coalesce("_to", "_from")).fill_null(FOREVER_NS)
-        wanted = self._overlap(column(times, "_from"), column(times, "_to"))
-        if table == "NVTX_EVENTS":
+        start_ns, end_ns = _times(rows)
+        wanted = self._overlap(start_ns, end_ns)
+        if table in (*WORK, *STREAM_REFS):
+            keys = _call_keys(rows)
+            launched: Flags = self._calls[np.searchsorted(self._calls, keys)] == keys
+            return launched | wanted if table in WORK else launched  # some work has no launch
+        if table == _NVTX:
             wanted |= (rows["_type"] == NVTX_THREAD_NAME).fill_null(False).to_numpy()
         elif table in _STATE_OWNERS:
-            zoned = rows.with_columns(_zone=pl.Series(np.searchsorted(self._edges_ns, column(times, "_from"))))
+            zoned = rows.with_columns(_zone=pl.Series(np.searchsorted(self._edges_ns, start_ns)))
             time_ns = pl.col("_from")
             outermost = ((time_ns == time_ns.min()) | (time_ns == time_ns.max())).over("_owner", "_zone")
             wanted |= zoned.select(outermost.fill_null(False)).to_series().to_numpy()
-        elif table == _CALLS and _UNTIMED in self.tables:
-            self._call_ids.append(rows["_id"].filter(wanted).drop_nulls().to_numpy())
         return wanted
 
     def _kept(self, table: str, columns: Columns, row_bytes: int, chunk: Chunk) -> pl.DataFrame:
         rows = chunk()
         kept = rows.select(list(columns)).filter(self._wanted(table, rows))
-        with self._counting:
-            self._held_bytes += kept.height * row_bytes
-            if self._held_bytes > self._reading.room_bytes:
-                raise InputError(self._reading.refusal) from MemoryError()
+        self._hold(kept.height * row_bytes)
         return kept
 
     def chunks(self, table: str, columns: Columns, where: str | None = None) -> list[Chunk]:
         if table not in ROW_BYTES:
             return self._whole.chunks(table, columns, where)
-        chunks = self._whole.chunks(table, {**columns, **self._deciding_columns(table)}, where)
-        if where is None and len(spans := self._chunk_spans.get(table, [])) == len(chunks):
-            pairs = zip(chunks, spans, strict=True)
-            chunks = [chunk for chunk, span in pairs if span and self._overlap(*np.array([span]).T)[0]]
+        chunks = self._whole.chunks(table, {**columns, **self._deciding(table)}, where)
+        if where is None and len(bounds := self._bounds.get(table, [])) == len(chunks):
+            chunks = [chunk for chunk, own in zip(chunks, bounds, strict=True) if self._may_hold(own)]
         row_bytes = 0 if table in self._counted else ROW_BYTES[table]  # a table can be read for several purposes
         self._counted.add(table)
         return [partial(self._kept, table, columns, row_bytes, chunk) for chunk in chunks]
