@@ -7,6 +7,7 @@ import pytest
 from builders import codes, facts, finding, ns
 from conftest import sample
 from nsys_diagnose import Job, OptionError, diagnose
+from nsys_diagnose.report.timeline.density import metric_means
 from sample_traces.simulator.recording import Shape
 from test_ncu_reader import one_launch, text_of
 
@@ -243,7 +244,7 @@ def test_gpu_metrics_fill_their_rungs_and_check_mfu(trace):
     ]
     assert found["sm_active"].reading.startswith("Poor")
     assert codes(diagnosis) == {"mfu_disagrees"}
-    assert "SM activity" in diagnosis._detail.excerpts[0].metrics
+    assert "SM activity" in [name for name, _, _ in metric_means(diagnosis._detail.gpus[0], 10)]
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,9 @@ def hostile(trace):
     return trace
 
 
-def axis_range(page):
-    return page.evaluate("document.getElementById('timeline-chart').layout.xaxis.range")
-
-
 def test_charts_are_drawn_with_no_error_and_no_request(show, stalled):
     with show(stalled.to_html()) as page:
-        assert page.locator("#timeline-chart .js-line").count() > 20
+        assert page.locator("#timeline-canvas").is_visible()
         assert page.locator("#steps-chart .point").count() >= stalled.steps.count
         assert page.locator("[data-title*='Share']").count() == 0
 
@@ -45,20 +41,6 @@ def test_the_first_screen_has_verdict_ledger_and_fixes(show, stalled):
         for selector in ("h1", "#ledger .bar", ".cards"):
             box = page.locator(selector).bounding_box()
             assert box["y"] + box["height"] < 720
-
-
-def test_a_click_on_evidence_zooms_to_it(show, stalled):
-    instance = stalled.findings[0].instances[1]
-    with show(stalled.to_html()) as page:
-        page.locator("#data-stall a[data-view]").nth(1).click()
-        page.wait_for_selector("#timeline-chart[data-view='data-stall-2']")
-        low, high = axis_range(page)
-        assert low < instance.start_ns / 1e9 < high
-        assert high - low <= 2.01 * instance.duration_ns / 1e9
-
-        page.get_by_text("Zoom in").press("Enter")
-        zoomed = axis_range(page)
-        assert zoomed[1] - zoomed[0] == pytest.approx((high - low) / 2)
 
 
 def test_tables_sort_and_filter(show, stalled):
@@ -81,14 +63,13 @@ def test_it_reads_with_scripts_off(show, stalled):
 
 def test_names_stay_text(show, trace):
     with show(hostile(trace).diagnose().to_html()) as page:
-        page.select_option("#timeline-view", "step")
-        page.wait_for_selector("#timeline-chart[data-view='step']")
-        labels = page.locator("#timeline-chart .annotation-text").all_text_contents()
         for name in HOSTILE:
             assert name in page.locator("#kernels").inner_text()
             assert name in page.locator("#nvtx").inner_text()
-            assert any(label.startswith(name[:12]) for label in labels)
-        assert page.locator("a[href*='//'], #timeline-chart svg a").count() == 0
+            page.fill("#timeline-search", name)
+            page.press("#timeline-search", "Enter")
+            assert page.locator("#timeline-chosen b").all_inner_texts() == [name]
+        assert page.locator("a[href*='//']").count() == 0
 
 
 def test_a_trace_with_no_gpu_work_still_gets_a_report(show, trace):

@@ -1,14 +1,14 @@
 // Which lanes stand where: groups that fold, each with a strip for every row of its lanes.
 
-const STRIP_PX = { heading: 22, row: 17, band: 40, metric: 26 };
+const STRIP_PX = { heading: 22, row: 17, stream: 24, band: 40, metric: 26 };
 const OPEN_GPUS = 4; // with more, each shows only its time by cause until it is opened
 const OPEN_STREAMS = 8; // of one GPU, the busiest
-const OPEN_THREADS = 3;
+const OPEN_THREADS = 4;
 const THREAD_TABLES = ["calls", "mpi", "os", "overhead", "ranges"];
 
 function laneStrips(lane) {
   if (lane.table.name === "causes") return [{ kind: "band", lane, row: lane.rows[0], label: lane.name, gpu: lane.owner }];
-  return lane.rows.map((row, depth) => ({ kind: "row", lane, row, depth, label: depth ? "" : lane.name }));
+  return lane.rows.map((row, depth) => ({ kind: lane.table.name === "ops" && !depth ? "stream" : "row", lane, row, depth, label: depth ? "" : lane.name }));
 }
 
 function gpuGroups(data, gpu, number) {
@@ -24,7 +24,7 @@ function gpuGroups(data, gpu, number) {
 
 function threadGroup(data, thread, number) {
   const strips = THREAD_TABLES.flatMap((name) => data.lanes(name, number)).flatMap(laneStrips);
-  const open = number < OPEN_THREADS && (thread.leader !== null || thread.role.includes("loads data") || !number);
+  const open = number < OPEN_THREADS && (thread.leader !== null || !number);
   return { title: thread.title, note: [thread.role, thread.process].filter(Boolean).join("; "), open, strips };
 }
 

@@ -4,9 +4,11 @@ const LABELS_PX = 150; // the column of lane names
 const RULER_PX = 38; // the map of the whole run, above the times
 const MAP_PX = 12;
 const BOX_PX = 3; // a narrower event could not be told from its border
-const TEXT_PX = 24; // a narrower box has no room for a name
+const TEXT_PX = 40; // a narrower box has no room for a name
+const DIGIT_PX = 7;
 const TICK_PX = 130; // between times on the ruler, at least
 const HATCH_PX = 8;
+const PATH_ELSEWHERE = "The critical path is worked out only for a typical stretch of the analysed window";
 const HOST_STYLES = {
   call: { label: "CUDA call", colour: "#8fa0b3", ink: "#000" },
   blocked: { label: "CUDA call that waits for the GPU", colour: "#4a5d8f", ink: "#fff" },
@@ -174,14 +176,19 @@ class Painting {
     if (this.data.bins) this.useDensity(strip);
     if (isBand) this.addCompute(strip.gpu);
     this.stack(top, bottom);
+    const [pathFrom, pathTo] = this.data.views.path ?? [];
+    if (strip.lane?.table.name === "path" && (pathTo < this.view[0] || pathFrom > this.view[1])) {
+      this.texts.push({ text: PATH_ELSEWHERE, left: 0, right: this.width, y: (top + bottom) / 2, ink: this.theme.muted });
+    }
     for (const { index, left, right } of boxes) {
       const { table } = strip.lane;
       const colour = table.boxed[table.look[index]];
       this.fill(left, right, top, bottom, this.palette.pixels[colour]);
       if (!isBand && right - left > 2 * BOX_PX * this.scale) this.fill(right - 1, right, top, bottom, 0);
-      if (right - left < TEXT_PX * this.scale) continue;
+      const brief = table.number && right - left < 2 * TEXT_PX * this.scale && String(table.number[index]);
+      if (right - left < (brief ? DIGIT_PX * (brief.length + 1) : TEXT_PX) * this.scale) continue;
       const ink = this.palette.inks[colour] ?? this.theme.muted;
-      this.texts.push({ text: this.data.event(table, index).text, left, right, y: (top + bottom) / 2, ink });
+      this.texts.push({ text: brief || this.data.event(table, index).text, left, right, y: (top + bottom) / 2, ink });
     }
   }
 

@@ -49,7 +49,8 @@ class Detail:
     """name and short_name."""
     threads: pl.DataFrame
     """Those with an event, launching threads first: thread, pid, tid, name, role, `process` (the keys of the GPUs
-    that its process uses) and `leader` (the first thread of its stream group, or null if it launches nothing)."""
+    that its process uses), `leader` (the first thread of its stream group, or null if it launches nothing) and
+    `system_only` (whether all its events are OS calls and the profiler's)."""
     calls: pl.DataFrame
     """With `blocking`."""
     ranges: pl.DataFrame

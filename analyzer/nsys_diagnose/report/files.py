@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, is_kineto_text, is
 
 # Nobody means to replace a profile with a report, even one that this run does not read.
 _PROFILE_HEADS = tuple(MAGIC)
+PERFETTO_HEAD = b'{"otherData":{"tool":"nsys-diagnose"'  # tells our own earlier output from a profile
+GZIP_WINDOW_BITS = zlib.MAX_WBITS + 16  # how zlib is asked for gzip's header
 
 
 def _same(one: Path, other: Path) -> bool:
@@ -21,6 +24,11 @@ def _same(one: Path, other: Path) -> bool:
 def _holds_profile(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(SNIFF_BYTES)
+    with suppress(zlib.error):
+        if zlib.decompressobj(GZIP_WINDOW_BITS).decompress(head, len(PERFETTO_HEAD)) == PERFETTO_HEAD:
+            return False
+    if head.startswith(PERFETTO_HEAD):
+        return False
     return head.startswith(_PROFILE_HEADS) or is_ncu_text(head) or is_kineto_text(head)
 
 

@@ -17,6 +17,7 @@ from nsys_diagnose.model.nesting import RangeTree
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.report import words
+from nsys_diagnose.report.files import GZIP_WINDOW_BITS, PERFETTO_HEAD
 from nsys_diagnose.report.timeline.sources import (
     GPU_TABLES,
     RUN_TABLES,
@@ -31,7 +32,7 @@ from nsys_diagnose.report.timeline.sources import (
 
 CHUNK_EVENTS = 100_000  # some 15 MB of text at a time
 MAX_EXACT_NS = 2**50  # 13 days; later times, as of an export in UTC, lose their nanoseconds as a float of microseconds
-GZIP_LEVEL = 3  # level 6 takes twice as long, for a file that is a tenth smaller
+GZIP_LEVEL = 3  # the file is large and is read once, so speed counts for more than size
 
 
 def _clashing(events: pl.DataFrame, nested: bool) -> Ints:
@@ -150,16 +151,14 @@ def _text(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[bytes]:
     launches = np.full(detail.calls.height + 1, -1)
     for gpu in detail.gpus:
         launches[column(gpu.ops, "call")] = column(gpu.ops, "call")
-    yield b'{"traceEvents":[\n'
+    yield PERFETTO_HEAD + f',"origin_ns":{origin_ns}}},"displayTimeUnit":"ns","traceEvents":[\n'.encode()
     for source in sources:
         yield from _slices(source, tracks, launches[:-1], origin_ns)
     for number, gpu in enumerate(detail.gpus):
         for samples in gpu.metrics.filter(pl.col("start_ns") >= origin_ns).iter_slices(CHUNK_EVENTS):
             counters = {"ph": pl.lit("C"), "pid": tracks.gpu(number), "name": "metric", "args": pl.struct("value")}
             yield _lines(samples.select(**counters, ts=_microseconds(origin_ns)))
-    other = {"tool": f"nsys-diagnose {diagnosis.tool_version}", "origin_ns": origin_ns}
-    yield ",\n".join(map(json.dumps, tracks.metadata)).encode()
-    yield f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(other)}}}\n'.encode()
+    yield ",\n".join(map(json.dumps, tracks.metadata)).encode() + b"\n]}\n"
 
 
 def trace_events(diagnosis: DiagnosisFields, detail: Detail, gzipped: bool) -> Iterator[bytes]:
@@ -167,6 +166,6 @@ def trace_events(diagnosis: DiagnosisFields, detail: Detail, gzipped: bool) -> I
     if not gzipped:
         yield from _text(diagnosis, detail)
         return
-    packer = zlib.compressobj(GZIP_LEVEL, wbits=zlib.MAX_WBITS + 16)  # 16 asks for a gzip header
+    packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_WINDOW_BITS)
     yield from map(packer.compress, _text(diagnosis, detail))
     yield packer.flush()

@@ -19,6 +19,7 @@ _THREADS = {
     **dict.fromkeys(("thread", "pid", "tid"), pl.Int64),
     **dict.fromkeys(("name", "role", "process"), pl.String),
     "leader": pl.Int64,
+    "system_only": pl.Boolean,
 }
 LISTED_GPUS = 4  # in the name of a process; more are counted
 
@@ -72,15 +73,17 @@ def _threads(window: Window, timeline: Timeline, capture: CaptureInfo, redact: b
     leaders, given = timeline.threads.group_leaders, {} if redact else dict(timeline.host.thread_names.iter_rows())
     keys = defaultdict(list)
     for gpu in window.gpus:
-        for pid in gpu.timeline.pids:
+        for pid in sorted(gpu.timeline.pids):
             keys[pid].append(gpu.device.key)
+    places = {pid: place for place, pid in enumerate(keys)}
+    launchers = sorted(leaders, key=lambda thread: places.get(thread // THREADS_PER_PID, 0))
     rows = []
-    for thread, role in _roles(timeline.host, list(leaders)).items():
+    for thread, role in _roles(timeline.host, launchers).items():
         pid, tid = divmod(thread, THREADS_PER_PID)
         process = ", ".join(keys[pid]) if len(keys[pid]) <= LISTED_GPUS else f"{len(keys[pid])} GPUs"
         pid = capture.recorded_pid(pid)
-        role = ", ".join(filter(None, ("main thread" * (tid == pid), role)))
-        rows.append((thread, pid, tid, clipped(given.get(thread, "")), role, process, leaders.get(thread)))
+        roles = ", ".join(filter(None, ("main thread" * (tid == pid), role)))
+        rows.append((thread, pid, tid, clipped(given.get(thread, "")), roles, process, leaders.get(thread), not role))
     return pl.DataFrame(rows, _THREADS, orient="row")
 
 

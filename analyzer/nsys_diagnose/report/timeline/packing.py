@@ -85,7 +85,7 @@ class _Packer:
     def __init__(self, diagnosis: DiagnosisFields, detail: Detail) -> None:
         self._diagnosis, self._detail = diagnosis, detail
         # The system calls of threads that have nothing else to show are left to the Perfetto file.
-        silent = detail.threads.filter(pl.col("role").is_in(["", "main thread"]))["thread"]
+        silent = detail.threads.filter("system_only")["thread"]
         self._sources = [
             source._replace(events=source.events.filter(~pl.col("thread").is_in(silent.implode())).rechunk())
             if source.table in (Table.OS, Table.OVERHEAD) and len(silent)
