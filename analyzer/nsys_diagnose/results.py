@@ -47,9 +47,9 @@ class Diagnosis(DiagnosisFields):
     def to_json(self) -> str:
         return _as_json(self)
 
-    def to_html(self) -> str:
-        """The self-contained report."""
-        return html.render_report(self, self._events)
+    def to_html(self, *, in_archive: bool = False) -> str:
+        """The self-contained report. With `in_archive`, it links to the index in the folder above its own."""
+        return html.render_report(self, self._events, in_archive)
 
     def to_markdown(self) -> str:
         """A summary to paste into a ticket."""

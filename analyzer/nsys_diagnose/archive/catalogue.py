@@ -8,10 +8,12 @@ from typing import Any
 
 import sqlite_utils
 
+from nsys_diagnose.core.units import HOUR
 from nsys_diagnose.model.errors import OutputError
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"nsdg")
+REDACTED_MARK = "redacted"  # an empty table, there from the start in the catalogue of a redacted batch
 BUSY_S = 30  # to outwait a user's own query on the catalogue
 
 PROFILE_COLUMNS: dict[str, type] = {
@@ -19,6 +21,10 @@ PROFILE_COLUMNS: dict[str, type] = {
     **dict.fromkeys(("gpu_count", "window_ns", "step_ns", "recoverable_ns"), int),
     **dict.fromkeys(("idle_share", "speedup", "recoverable_cost"), float),
     **dict.fromkeys(("top_fix", "warnings", "signature"), str),
+    # Added within format 1: a catalogue that lacks them gains them when it is opened.
+    **dict.fromkeys(("saving_per_gpu_hour", "top_fix_speedup"), float),
+    **dict.fromkeys(("currency", "top_fix_method"), str),
+    "plan_fixes": int,
 }
 _PARTS: dict[str, dict[str, type]] = {
     "causes": {"key": str, "cause": str, "time_ns": int},
@@ -27,7 +33,7 @@ _PARTS: dict[str, dict[str, type]] = {
 
 
 class Catalogue:
-    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+    def __init__(self, path: Path, connection: sqlite3.Connection, redacted: bool) -> None:
         self._database = sqlite_utils.Database(connection, execute_plugins=False)
         application, version = (
             self._database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
@@ -38,13 +44,35 @@ class Catalogue:
             raise OutputError(
                 f"{path} is a catalogue of format {version}; upgrade nsys-diagnose, or choose another folder"
             )
+        # Even a catalogue with no rows can have names in its free pages, and reports beside it.
+        if (tables := self._database.table_names()) and (REDACTED_MARK in tables) != redacted:
+            raise OutputError(
+                f"{path.parent} holds an earlier batch that is not redacted; choose another folder"
+                if redacted
+                else f"{path.parent} holds a redacted batch; add --redact, or choose another folder"
+            )
         if application != APPLICATION_ID:
             self._database.executescript(
                 f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}"
             )
+        if redacted:
+            self._database.table(REDACTED_MARK).create({"unused": int}, if_not_exists=True)
         self._database.table("profiles").create(PROFILE_COLUMNS, pk="key", if_not_exists=True)
+        self._add_missing_columns()
         for table, columns in _PARTS.items():
             self._database.table(table).create(columns, pk=("key", list(columns)[1]), if_not_exists=True)
+
+    def _add_missing_columns(self) -> None:
+        table = self._database.table("profiles")
+        present = table.columns_dict
+        with self._database.atomic():
+            for name, kind in PROFILE_COLUMNS.items():
+                if name not in present:
+                    table.add_column(name, kind)
+            if "saving_per_gpu_hour" not in present:
+                self._database.execute(
+                    "UPDATE profiles SET saving_per_gpu_hour = recoverable_cost * ? / window_ns", [HOUR]
+                )
 
     def profiles(self) -> list[dict[str, Any]]:
         """The most recoverable first, and failures last."""
@@ -77,10 +105,10 @@ class Catalogue:
 
 
 @contextmanager
-def open_catalogue(path: Path) -> Iterator[Catalogue]:
+def open_catalogue(path: Path, redacted: bool = False) -> Iterator[Catalogue]:
     try:
         with closing(sqlite3.connect(path, timeout=BUSY_S)) as connection:
-            yield Catalogue(path, connection)
+            yield Catalogue(path, connection, redacted)
     except sqlite3.Error as error:
         raise OutputError(
             f"cannot use the catalogue {path} ({error}); free some space, or choose another folder"

@@ -34,21 +34,29 @@ class Item:
     """Absolute: the profile, then its ncu files."""
     name: str
     """The profile's path below the folder that was searched."""
+    redacted: bool = False
+
+    def numbered(self, number: int) -> "Item":
+        """With a number for a name. A hash of its path would let a reader test guesses."""
+        return Item(self.paths, f"profile {number}", redacted=True)
 
     @property
     def key(self) -> str:
         """Names the item's outputs. Equal names in different folders differ in their hash."""
+        if self.redacted:
+            return self.name.replace(" ", "-")
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", _stem(self.paths[0]))[:MAX_STEM_CHARS].strip("_-") or "profile"
         return f"{stem}-{hashlib.sha256(os.fsencode(self.paths[0])).hexdigest()[:10]}"
 
     @property
     def stamps(self) -> list[tuple[str, int, int]]:
-        """The name, size and time of each file, to tell whether any has changed."""
+        """The name, size and time of each file, to tell whether any has changed. If redacted, the inode names it."""
         files = [file for path in self.paths for file in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
         try:
-            return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+            stats = [(file.name, file.stat()) for file in files]
         except OSError:
             return []
+        return [(str(stat.st_ino) if self.redacted else name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
 
 
 def _stem(path: Path) -> str:

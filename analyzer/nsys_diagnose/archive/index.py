@@ -37,19 +37,21 @@ def _parquet(rows: list[dict[str, Any]]) -> bytes:
     return data.getvalue()
 
 
-def write_index(catalogue: Catalogue, folder: Path, title: str | None) -> None:
+def write_index(catalogue: Catalogue, folder: Path, title: str | None, redacted: bool) -> None:
     rows, kernels = catalogue.profiles(), catalogue.top_kernels(TOP_KERNELS)
-    done, shorts = [row for row in rows if row["status"] == "ok"], short_names(kernel["name"] for kernel in kernels)
+    done, names = [row for row in rows if row["status"] == "ok"], [kernel["name"] for kernel in kernels]
+    shorts = {name: name for name in names} if redacted else short_names(names)
     page = render_page(
         "index.html.j2",
-        (),
+        ("index.js",),
         charts=False,
         title=title or "GPU profiles",
         version=__version__,
         profiles=done,
         failures=[row for row in rows if row["status"] != "ok"],
         recoverable_ns=sum(row["recoverable_ns"] for row in done),
-        priced=any(row["recoverable_cost"] is not None for row in done),
+        priced=any(row["saving_per_gpu_hour"] is not None for row in done),
+        redacted=redacted,
         causes=catalogue.cause_totals(),
         kernels=[{**kernel, "short_name": shorts[kernel["name"]]} for kernel in kernels],
     )

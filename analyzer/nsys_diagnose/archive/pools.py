@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import psutil
+
 from nsys_diagnose._version import __version__
 from nsys_diagnose.archive.supervisor import Outcome, Supervisor, failure
 from nsys_diagnose.model.errors import OptionError
 
+DEFAULT_MEMORY_SHARE = 0.75  # of what is free, which leaves room for the rest of the machine
 CONNECT_S = 15  # a wrong address should fail while the user still watches
 STALL_MARGIN_S = 120  # beyond an item's own time limit, for a cluster to replace a lost worker
 
@@ -26,8 +29,12 @@ class Task:
 @dataclass(frozen=True)
 class Limits:
     jobs: int
-    memory_bytes: int
+    memory_bytes: int | None
+    """None for the default, which only the machine that runs a task can know."""
     timeout_s: float
+
+    def memory_bytes_here(self) -> int:
+        return self.memory_bytes or round(DEFAULT_MEMORY_SHARE * psutil.virtual_memory().available)
 
 
 def run_locally(tasks: list[Task], limits: Limits) -> Generator[tuple[str, Outcome], None, None]:
@@ -35,15 +42,15 @@ def run_locally(tasks: list[Task], limits: Limits) -> Generator[tuple[str, Outco
     everyone = [Supervisor(max((os.cpu_count() or 1) // limits.jobs, 1)) for _ in range(limits.jobs)]
     idle, waiting = list(everyone), sorted(tasks, key=lambda task: task.expected_bytes)
     running: dict[Future[Outcome], tuple[Task, Supervisor]] = {}
-    threads = ThreadPoolExecutor(limits.jobs)
+    threads, memory_bytes = ThreadPoolExecutor(limits.jobs), limits.memory_bytes_here()
     try:
         while waiting or running:
-            free_bytes = limits.memory_bytes - sum(task.expected_bytes for task, _ in running.values())
+            free_bytes = memory_bytes - sum(task.expected_bytes for task, _ in running.values())
             fitting = [task for task in waiting if task.expected_bytes <= free_bytes] if running else waiting
             if idle and fitting:
                 task, supervisor = fitting[-1], idle.pop()
                 waiting.remove(task)
-                running[threads.submit(supervisor.run, task.payload, limits.timeout_s, limits.memory_bytes)] = (
+                running[threads.submit(supervisor.run, task.payload, limits.timeout_s, memory_bytes)] = (
                     task,
                     supervisor,
                 )
@@ -69,7 +76,7 @@ def _run_on_worker(payload: dict[str, Any], limits: Limits, version: str) -> Out
         return failure(f"the worker has nsys-diagnose {__version__}, not {version}; install the same on both")
     if not hasattr(_on_this_thread, "supervisor"):
         _on_this_thread.supervisor = Supervisor(threads=1)
-    outcome: Outcome = _on_this_thread.supervisor.run(payload, limits.timeout_s, limits.memory_bytes)
+    outcome: Outcome = _on_this_thread.supervisor.run(payload, limits.timeout_s, limits.memory_bytes_here())
     return outcome
 
 
@@ -99,7 +106,11 @@ def run_on_cluster(client: Any, tasks: list[Task], limits: Limits) -> Generator[
                 error = "it was cancelled" if future.cancelled() else future.exception()
                 yield (
                     running.pop(future),
-                    failure(f"the cluster failed it ({str(error)[:150]}); run again") if error else future.result(),
+                    failure(
+                        f"the cluster failed it ({str(error)[:150]}); run again", "the cluster failed it; run again"
+                    )
+                    if error
+                    else future.result(),
                 )
         for key in running.values():
             yield key, failure("the cluster stopped making progress; check its workers, and run again")

@@ -22,9 +22,9 @@ KEPT_WORKER_BYTES = 600 * 10**6  # a worker that has grown past this is replaced
 Outcome = dict[str, Any]
 
 
-def failure(reason: str) -> Outcome:
-    """The outcome of a failed task that a later run should try again."""
-    return {"error": reason, "settled": False}
+def failure(reason: str, nameless: str | None = None) -> Outcome:
+    """The outcome of a failed task that a later run should try again. A reason that may quote names needs both."""
+    return {"error": reason, "nameless_error": nameless or reason, "settled": False}
 
 
 def _forward(lines: IO[str], sink: "queue.Queue[str]") -> None:

@@ -8,19 +8,39 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from nsys_diagnose.api import diagnose
-from nsys_diagnose.model.errors import DiagnoseError, OutputError
+from nsys_diagnose.archive.supervisor import failure
+from nsys_diagnose.model.errors import DiagnoseError, OptionError, OutputError
 from nsys_diagnose.model.job import Job
 from nsys_diagnose.report.files import write_outputs
 from nsys_diagnose.results import Diagnosis
 
 CATALOGUED_KERNELS = 100  # of each profile, by time
+# An error's own text can quote paths, ranges and kernels, so a redacted batch gives only its kind.
+_NAMELESS_ERRORS = {
+    OptionError: "an option matches nothing in it",
+    OutputError: "its report cannot be written",
+}
+_FOR_DETAILS = "for the details, run the batch without --redact into another folder"
 
 
-def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
+def _kernel_rows(diagnosis: Diagnosis, redacted: bool) -> list[tuple[str, int, int]]:
+    """Each redacted profile numbers its kernels anew, so only their families can be summed over profiles."""
+    traced = [kernel for kernel in diagnosis.kernels if kernel.count]
+    if not redacted:
+        return [(kernel.name, kernel.count, kernel.total_ns) for kernel in traced[:CATALOGUED_KERNELS]]
+    counts, times_ns = Counter[str](), Counter[str]()
+    for kernel in traced:
+        counts[kernel.family] += kernel.count
+        times_ns[kernel.family] += kernel.total_ns
+    return [(family, counts[family], time_ns) for family, time_ns in times_ns.items()]
+
+
+def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     """What the catalogue keeps of a diagnosis."""
     devices = diagnosis.devices
     window_ns = sum(device.window_ns for device in devices)
@@ -40,18 +60,17 @@ def _entry(diagnosis: Diagnosis) -> dict[str, Any]:
             "idle_share": diagnosis.verdict.idle_share if devices else None,
             "step_ns": diagnosis.steps.mean_ns if diagnosis.steps else None,
             "top_fix": top.title if top else None,
+            "top_fix_speedup": top.speedup.expected if top and top.speedup else None,
+            "top_fix_method": top.speedup.method if top and top.speedup else None,
             "speedup": speedup,
+            "plan_fixes": len(diagnosis.plan),
             "recoverable_ns": round(window_ns * (diagnosis.verdict.duty_cycle or 1) * (1 - 1 / speedup))
             if speedup
             else 0,
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },
         "causes": {cause: time_ns for cause, time_ns in causes.items() if time_ns},
-        "kernels": [
-            (kernel.name, kernel.count, kernel.total_ns)
-            for kernel in diagnosis.kernels[:CATALOGUED_KERNELS]
-            if kernel.count
-        ],
+        "kernels": _kernel_rows(diagnosis, redacted),
     }
 
 
@@ -59,7 +78,7 @@ def run_task(task: dict[str, Any]) -> dict[str, Any]:
     """Safe to repeat: a cluster may run a task more than once."""
     try:
         diagnosis = diagnose(*task["paths"], **{**task["options"], "job": Job(**task["options"]["job"])})
-        write_outputs({Path(task["html"]): diagnosis.to_html(), Path(task["json"]): diagnosis.to_json()})
+        write_outputs({Path(task["html"]): diagnosis.to_html(in_archive=True), Path(task["json"]): diagnosis.to_json()})
     except DiagnoseError as error:
         # A file that could not be opened may open next time; one that is not a profile will not become one.
         passing = (
@@ -70,12 +89,14 @@ def run_task(task: dict[str, Any]) -> dict[str, Any]:
         needs_tool = any(
             re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path) for path in task["paths"]
         )  # which may be installed by then
-        return {"error": str(error), "settled": not passing and not needs_tool}
+        nameless = f"{_NAMELESS_ERRORS.get(type(error), 'it cannot be read as a profile')}; {_FOR_DETAILS}"
+        return failure(str(error), nameless) | {"settled": not passing and not needs_tool}
     except BaseException as error:  # polars' panics are not Exceptions; whatever it is, it fails this item alone
         if isinstance(error, KeyboardInterrupt):
             raise
-        return {"error": f"internal error, {type(error).__name__}: {str(error)[:200]}", "settled": False}
-    return _entry(diagnosis)
+        kind = f"internal error, {type(error).__name__}"
+        return failure(f"{kind}: {str(error)[:200]}", f"{kind}; {_FOR_DETAILS}")
+    return _entry(diagnosis, task["options"]["redact"])
 
 
 def main() -> None:

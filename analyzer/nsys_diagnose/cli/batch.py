@@ -8,7 +8,7 @@ import click
 
 from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
-from nsys_diagnose.cli.options import price_option, quiet_option, window_arguments, window_options
+from nsys_diagnose.cli.options import price_options, quiet_option, redact_option, window_arguments, window_options
 from nsys_diagnose.core import units
 
 EXAMPLES = """\b
@@ -25,12 +25,13 @@ Exit status: 0 all profiles have a report, 1 some failed, 2 unusable input or us
 @click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
 @click.option("-o", "--output", "folder", type=PATH, required=True, help="The folder for reports, index and catalogue.")
 @click.option("--title", metavar="TEXT", help="A title for the index page.")
+@redact_option
 @click.option("-j", "--jobs", type=int, metavar="N", help="Profiles at a time. By default, one for each core.")
 @click.option("--memory-gb", type=float, metavar="N", help="The memory budget. By default, 75% of what is free.")
 @click.option("--timeout-s", type=float, default=1800, show_default=True, metavar="N", help="For each profile.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster, not locally.")
 @window_options
-@price_option
+@price_options
 @config_option
 @quiet_option
 def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, quiet: bool, **options: Any) -> None:
@@ -44,7 +45,16 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
 
             batch_options = {
                 name: options[name]
-                for name in ("jobs", "memory_gb", "timeout_s", "scheduler", "gpu_hour_price", "title")
+                for name in (
+                    "jobs",
+                    "memory_gb",
+                    "timeout_s",
+                    "scheduler",
+                    "gpu_hour_price",
+                    "currency",
+                    "title",
+                    "redact",
+                )
             }
             result = batch(*paths, output=folder, progress=stage, **batch_options, **window_arguments(options))
         for name, reason in result.failures.items():

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from nsys_diagnose.model.job import PRECISIONS, Job
+from nsys_diagnose.model.job import DEFAULT_CURRENCY, PRECISIONS, Job
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,7 +51,12 @@ window_options = option_group(
         "--collective-pattern", multiple=True, metavar="REGEX", help="More kernel or NVTX names of collectives."
     ),
 )
-price_option = _number("--gpu-hour-price", "The price of one GPU for an hour, to give costs in money.")
+price_options = option_group(
+    _number("--gpu-hour-price", "The price of one GPU for an hour, to give costs in money."),
+    click.option(
+        "--currency", metavar="CODE", help=f"Of that price, as a code or a sign. By default, {DEFAULT_CURRENCY}."
+    ),
+)
 job_options = option_group(
     _number("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
     _number("--parameters", "The model's parameters: with --tokens-per-step, gives the FLOPs."),
@@ -63,9 +68,12 @@ job_options = option_group(
     click.option("--precision", type=click.Choice(PRECISIONS), help="For MFU's peak. By default, from kernel names."),
     _number("--peak-tflops", "One GPU's dense peak, for a model that is not known."),
     _number("--peak-gb-per-s", "One GPU's memory bandwidth, likewise."),
-    price_option,
+    price_options,
     _number("--allocated-share", "The share of paid hours in which a job holds the GPU."),
     _number("--restart-loss", "The share of work lost to restarts."),
+)
+redact_option = click.option(
+    "--redact", is_flag=True, help="Replace kernel, NVTX, function and file names in every output."
 )
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
 

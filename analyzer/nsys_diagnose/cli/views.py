@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nsys_diagnose.cli.common import PATH, discarded
-from nsys_diagnose.cli.options import Function, option_group
+from nsys_diagnose.cli.options import Function, option_group, redact_option
 from nsys_diagnose.model.errors import OutputError
 from nsys_diagnose.report.files import write_outputs
 
@@ -24,7 +24,7 @@ def view_options(default_name: str) -> Callable[[Function], Function]:
         click.option("--markdown", type=PATH, help="Also write a summary to paste into a ticket."),
         click.option("--title", metavar="TEXT", help="A title for the report."),
         click.option("--ticket", metavar="TEXT", help="A ticket reference to show in it."),
-        click.option("--redact", is_flag=True, help="Replace kernel, NVTX, function and file names in every output."),
+        redact_option,
     )
 
 

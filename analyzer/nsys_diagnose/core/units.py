@@ -3,6 +3,7 @@
 US = 1_000
 MS = 1_000_000
 SECOND = 1_000_000_000
+HOUR = 3600 * SECOND
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:
@@ -54,6 +55,8 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
 
 
-def money(amount: float) -> str:
-    """In whatever currency the user's price was."""
-    return f"{amount:,.2f}"
+def money(amount: float, currency: str | None = None) -> str:
+    """A sign goes before the number, and a code after it. Small amounts keep two significant digits."""
+    number = f"{amount:,.2f}" if not 0 < amount < 0.0995 else f"{amount:#.2g}" if amount >= 0.001 else "0.001"
+    text = number if not currency else f"{number} {currency}" if currency[-1].isalpha() else f"{currency}{number}"
+    return f"under {text}" if 0 < amount < 0.001 else text

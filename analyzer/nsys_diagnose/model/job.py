@@ -1,6 +1,7 @@
 """What the user knows about the job, and no trace records."""
 
 import math
+import unicodedata
 from dataclasses import dataclass, fields
 
 from nsys_diagnose.model.errors import OptionError
@@ -8,6 +9,16 @@ from nsys_diagnose.model.errors import OptionError
 PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
 _SHARES = ("allocated_share", "restart_loss")
 VALUE_RANGE = (1e-6, 1e30)  # wide enough for any job, narrow enough that results stay finite
+DEFAULT_CURRENCY = "USD"  # in which clouds list GPU prices
+MAX_CURRENCY_CHARS = 12  # a code, a sign, or a word such as "credits"
+
+
+def _is_currency(text: object) -> bool:
+    return (
+        isinstance(text, str)
+        and 0 < len(text) <= MAX_CURRENCY_CHARS
+        and all(char.isalpha() or unicodedata.category(char) == "Sc" for char in text)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +36,8 @@ class Job:
     peak_tflops: float | None = None
     peak_gb_per_s: float | None = None
     gpu_hour_price: float | None = None
+    currency: str | None = None
+    """Of the price: a code such as EUR, or a sign. USD if not given. Nothing is converted."""
     allocated_share: float | None = None
     restart_loss: float | None = None
 
@@ -33,7 +46,9 @@ class Job:
             flag = f"--{name.replace('_', '-')}"
             if name == "precision" and value not in PRECISIONS:
                 raise OptionError(f"{flag} is {value!r}; use one of {', '.join(PRECISIONS)}")
-            if name in ("precision", "inference", "recompute") or (
+            if name == "currency" and not _is_currency(value):
+                raise OptionError(f"{flag} is {value!r}; give a code such as EUR, or a sign such as $")
+            if name in ("precision", "currency", "inference", "recompute") or (
                 value == 0 and name in ("restart_loss", "kv_cache_bytes")
             ):
                 continue

@@ -422,6 +422,8 @@ class Cost:
     gpu_hour_price: float
     useful_share: float
     per_useful_hour: float | None
+    currency: str | None = None
+    """Also of each finding's `saving_per_hour`. Null in results that were saved without one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,7 +96,7 @@ def _operator_roofline(diagnosis: DiagnosisFields) -> dict[str, Any] | None:
     }
 
 
-def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
+def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive: bool = False) -> str:
     views = _views(detail)
     series = diagnosis.steps.series if diagnosis.steps else ()
     chart_data = {
@@ -117,6 +117,7 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None) -> str:
         ("tree.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
         charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
+        in_archive=in_archive,
         views=views,
         view_ids={excerpt.id for excerpt, _ in views},
         evidence_id=evidence_id,

@@ -292,8 +292,18 @@ def asked_for(diagnosis: DiagnosisFields) -> list[str]:
         for rung in ladder.rungs
         if wanted.get(rung.id, set()) & diagnosis.options.keys()
     ]
-    cost = ladder.cost and ladder.cost.per_useful_hour
-    return [*lines, *([f"A useful GPU hour costs {units.money(cost)}."] if cost else [])]
+    if (priced := ladder.cost) and priced.per_useful_hour:
+        lines.append(f"A useful GPU-hour costs {units.money(priced.per_useful_hour, priced.currency)}.")
+    return lines
+
+
+def saving(diagnosis: DiagnosisFields, finding: Finding) -> str:
+    """What a fix saves in money, with its currency and its period."""
+    priced = diagnosis.utilisation.cost if diagnosis.utilisation else None
+    amount = units.money(finding.saving_per_hour or 0, priced.currency if priced else None)
+    bound = "at most " if finding.speedup and finding.speedup.method == "ceiling" else ""
+    gpus = "this GPU runs" if len(diagnosis.devices) == 1 else f"these {len(diagnosis.devices):,} GPUs run"
+    return f"{bound}{amount} for each hour that {gpus} now"
 
 
 def rates_by_device(transfer: Transfer) -> str:

@@ -18,7 +18,7 @@ from nsys_diagnose.findings.rules import memory_bound_decode
 from nsys_diagnose.findings.sections.ladder import measured_rungs, rung
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.job import PRECISIONS, Job
+from nsys_diagnose.model.job import DEFAULT_CURRENCY, PRECISIONS, Job
 from nsys_diagnose.model.result import Cost, DataWarning, Rung, Utilisation
 from nsys_diagnose.model.trace import CaptureInfo
 
@@ -149,7 +149,12 @@ def _cost(window: Window, job: Job) -> Cost | None:
     if not job.gpu_hour_price:
         return None
     per_useful_hour = round(job.gpu_hour_price / useful, 4) if useful else None
-    return Cost(gpu_hour_price=job.gpu_hour_price, useful_share=round(useful, 6), per_useful_hour=per_useful_hour)
+    return Cost(
+        gpu_hour_price=job.gpu_hour_price,
+        useful_share=round(useful, 6),
+        per_useful_hour=per_useful_hour,
+        currency=job.currency or DEFAULT_CURRENCY,
+    )
 
 
 def utilisation(
