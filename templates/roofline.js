@@ -1,105 +1,138 @@
-// The roofline for one memory level, or Speed of Light where there are no FLOP counts.
+// The roofline for one memory level, or Speed of Light. A click on a point or its name shows its advice.
 
-const LEVEL_NAMES = { dram: "DRAM", l2: "L2", l1: "L1", sol: "Speed of Light" };
 const SERIES_SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
 const TERA = 1e12;
+const ROOFLINE_HEIGHT_PX = 500;
+const LATENCY_BELOW = 0.6;
 
-function percentText(share) {
-  return `${Number((share * 100).toPrecision(2))}%`;
-}
-
-function pointTrace(name, series, points, x, y, longestNs) {
+function pointTrace(name, series, points, modelled) {
   return {
     name,
-    x: points.map(x),
-    y: points.map(y),
+    x: points.map((point) => point.x),
+    y: points.map((point) => point.y),
+    customdata: points.map((point) => point.number),
     mode: "markers",
     cliponaxis: false,
     marker: {
       color: SERIES_COLOURS[series % SERIES_COLOURS.length],
-      symbol: SERIES_SYMBOLS[series % SERIES_SYMBOLS.length] + (points[0].modelled ? "-open" : ""),
-      size: points.map((point) => 8 + 24 * Math.sqrt(point.time_ns / longestNs)),
-      opacity: 0.75,
-      line: { width: points[0].modelled ? 2 : 1, color: themeColour("--text") },
+      symbol: SERIES_SYMBOLS[series % SERIES_SYMBOLS.length] + (modelled ? "-open" : ""),
+      size: points.map((point) => point.size),
+      opacity: 0.7,
+      line: { width: modelled ? 2 : 1, color: themeColour("--text") },
     },
     hoverinfo: "text",
-    hovertext: points.map((point) =>
-      [
-        plain(point.kernel),
-        `${duration(point.time_ns)} in all`,
-        point.bound && `bound by ${point.bound}; busiest unit ${percentText(point.bound_share)}`,
-        point.flops_per_s && `${Number((point.flops_per_s / TERA).toPrecision(3))} TFLOP/s${point.modelled ? ", modelled" : point.estimated ? ", estimated" : ""}`,
-        point.roof_share && `${percentText(point.roof_share)} of its roof`,
-      ].filter(Boolean).join("<br>"),
-    ),
+    hovertext: points.map((point) => [`${point.number}. ${point.name}`, ...point.figures.map((pair) => pair.join(": "))].map(plain).join("<br>")),
   };
 }
 
-function roofChart(roofline, level, longestNs) {
-  const points = roofline.points.filter((point) => point.flops_per_byte[level]);
-  const [peaks, bandwidth] = [roofline.peak_flops_per_s, roofline.peak_bytes_per_s[level]];
+function roofChart({ level, bandwidth, peaks, modelled }, points) {
   const ridges = bandwidth ? Object.values(peaks).map((peak) => peak / bandwidth) : [];
-  const intensities = [...points.map((point) => point.flops_per_byte[level]), ...ridges];
+  const intensities = [...points.map((point) => point.x), ...ridges];
   const [left, right] = [Math.min(...intensities) / 4, Math.max(...intensities) * 8];
-  const keys = [...new Set([...points.map((point) => point.precision), ...Object.keys(peaks)])];
-  const traces = [];
-  const line = (name, x, y, colour, dash) => ({ name, x, y, mode: "lines", line: { color: colour, width: 2, dash }, hoverinfo: "name" });
+  const [roofs, markers] = [[], []];
+  const line = (name, x, y, colour, dash) => ({ name, x, y, mode: "lines", line: { color: colour, width: 2, dash }, hoverinfo: "skip" });
   if (bandwidth) {
     const end = ridges.length ? Math.max(...ridges) : right;
-    const name = `${LEVEL_NAMES[level]}, ${Math.round(bandwidth / 1e9).toLocaleString("en")} GB/s`;
-    traces.push(line(name, [left, end], [(left * bandwidth) / TERA, (end * bandwidth) / TERA], themeColour("--text")));
+    const name = `${level} roof, ${Math.round(bandwidth / 1e9).toLocaleString("en")} GB/s`;
+    roofs.push(line(name, [left, end], [(left * bandwidth) / TERA, (end * bandwidth) / TERA], themeColour("--text")));
   }
-  keys.forEach((key, series) => {
-    const own = points.filter((point) => point.precision === key);
-    const peak = peaks[key] / TERA;
+  [...new Set([...points.map((point) => point.series), ...Object.keys(peaks)])].forEach((key, series) => {
+    const [own, peak] = [points.filter((point) => point.series === key), peaks[key] / TERA];
     if (peak) {
-      const name = `${roofline.names[key]} roof, ${Number(peak.toPrecision(3))} TFLOP/s`;
+      const name = `${key} roof, ${Number(peak.toPrecision(3))} TFLOP/s`;
       const colour = SERIES_COLOURS[series % SERIES_COLOURS.length];
-      traces.push(line(name, [bandwidth ? peaks[key] / bandwidth : left, right], [peak, peak], colour, own.length ? "solid" : "dot"));
+      roofs.push(line(name, [bandwidth ? peaks[key] / bandwidth : left, right], [peak, peak], colour, own.length ? "solid" : "dot"));
     }
-    if (own.length) {
-      const [x, y] = [(point) => point.flops_per_byte[level], (point) => point.flops_per_s / TERA];
-      traces.push(pointTrace(`${roofline.names[key]} ${own[0].modelled ? "operators, modelled" : "kernels"}`, series, own, x, y, longestNs));
-    }
+    if (own.length) markers.push(pointTrace(`${key} ${modelled ? "operators, modelled" : "kernels"}`, series, own, modelled));
   });
   const axis = (text, range) => themedAxis({ type: "log", title: { text }, range, dtick: 1, tickformat: "~g" });
-  return [traces, { xaxis: axis(`FLOP a byte of ${LEVEL_NAMES[level]} traffic`, [left, right].map(Math.log10)), yaxis: axis("TFLOP/s") }];
+  const intensity = `Arithmetic intensity (FLOP/byte of ${modelled ? "the least " : ""}${level} traffic)`;
+  return [[...roofs, ...markers], { xaxis: axis(intensity, [left, right].map(Math.log10)), yaxis: axis("TFLOP/s") }];
 }
 
-function speedOfLightChart(roofline, longestNs) {
-  const points = roofline.points.filter((point) => point.compute_share !== null && point.memory_share !== null);
-  const traces = [...new Set(points.map((point) => point.bound))].map((bound, series) => {
-    const own = points.filter((point) => point.bound === bound);
-    return pointTrace(`bound by ${bound}`, series, own, (point) => point.memory_share, (point) => point.compute_share, longestNs);
-  });
+function speedOfLightChart(points) {
+  const keys = [...new Set(points.map((point) => point.series))];
+  const traces = keys.map((key, series) => pointTrace(key, series, points.filter((point) => point.series === key)));
   const axis = (text) => themedAxis({ title: { text }, range: [0, 1.03], tickformat: ".0%" });
-  const latency = { type: "rect", x0: 0, y0: 0, x1: 0.6, y1: 0.6, layer: "below", fillcolor: themeColour("--panel"), line: { width: 0 } };
-  const label = { x: 0.01, y: 0.57, xanchor: "left", text: "latency-bound", showarrow: false };
-  return [traces, { xaxis: axis("Busiest memory unit"), yaxis: axis("Busiest compute unit"), shapes: [latency], annotations: [label] }];
+  const label = { text: "latency-bound", textposition: "top left", font: { color: themeColour("--muted") } };
+  const latency = { type: "rect", x0: 0, y0: 0, x1: LATENCY_BELOW, y1: LATENCY_BELOW, layer: "below", fillcolor: themeColour("--panel"), line: { width: 0 }, label };
+  return [traces, { xaxis: axis("Busiest memory unit, share of its peak"), yaxis: axis("Busiest compute unit, share of its peak"), shapes: [latency] }];
 }
 
-async function drawOperatorRoofline(roofline) {
-  const chart = document.getElementById("operator-chart");
-  const [traces, settings] = roofChart(roofline, "dram", Math.max(1, ...roofline.points.map((point) => point.time_ns)));
-  settings.xaxis.title.text = "FLOP a byte of the least DRAM traffic";
-  chart.style.height = "460px";
-  await Plotly.newPlot(chart, traces, themedLayout({ height: 460, hovermode: "closest", ...settings }), CHART_CONFIG);
+function withChildren(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }
 
-function setUpRoofline(roofline) {
-  const [select, chart] = ["roofline-level", "roofline-chart"].map((id) => document.getElementById(id));
-  const shows = (level) => (point) => (level === "sol" ? point.compute_share !== null && point.memory_share !== null : point.flops_per_byte[level]);
-  const levels = Object.keys(LEVEL_NAMES).filter((level) => roofline.points.some(shows(level)));
-  select.append(...levels.map((level) => new Option(LEVEL_NAMES[level], level)));
-  select.closest("p").hidden = levels.length < 2;
-  const longestNs = Math.max(1, ...roofline.points.map((point) => point.time_ns));
-  const draw = async () => {
-    if (!levels.length) return;
-    const [traces, settings] = select.value === "sol" ? speedOfLightChart(roofline, longestNs) : roofChart(roofline, select.value, longestNs);
-    chart.style.height = "460px";
-    await Plotly.newPlot(chart, traces, themedLayout({ height: 460, hovermode: "closest", ...settings }), CHART_CONFIG);
-    chart.dataset.level = select.value;
+function pointAdvice(point) {
+  const link = ([anchor, text], className = "") => withChildren("a", { href: `#${anchor}`, className }, text);
+  const line = (...children) => withChildren("p", {}, ...children);
+  const findings = point.findings.flatMap((found, index) => [index ? "; " : "Findings about its kernel: ", link(found)]);
+  return withChildren(
+    "div",
+    { className: "callout" },
+    line(withChildren("b", { className: "name" }, `${point.number}. ${point.name}`)),
+    line(point.figures.map((pair) => pair.join(": ")).join(" · ")),
+    line(...(findings.length ? [...findings, "."] : ["No finding would change its kernel."])),
+    ...(point.next_step ? [line(point.next_step)] : []),
+    ...(point.kernel ? [line("Launches and callers: ", link(point.kernel, "name"))] : []),
+  );
+}
+
+async function drawPoints(chart, panel, view) {
+  Plotly.purge(chart);
+  panel.replaceChildren();
+  chart.hidden = !view.points.length;
+  if (chart.hidden) return;
+  const longestNs = Math.max(1, ...view.points.map((point) => point.time_ns));
+  // Points come with the longest first, so a small one is drawn over a large one.
+  const points = view.points.map((point) => ({ ...point, y: view.level ? point.y / TERA : point.y, size: 7 + 13 * Math.sqrt(point.time_ns / longestNs) }));
+  const [traces, settings] = view.level ? roofChart(view, points) : speedOfLightChart(points);
+  chart.style.height = `${ROOFLINE_HEIGHT_PX}px`;
+  await Plotly.newPlot(chart, traces, themedLayout({ height: ROOFLINE_HEIGHT_PX, hovermode: "closest", ...settings }), CHART_CONFIG);
+  panel.append(withChildren("p", { className: "note" }, "Click a point, or open its name in the table, for its advice. Drag to zoom in on a crowd."));
+
+  const shown = () => points.filter((point) => chart.data.some((trace) => trace.visible !== "legendonly" && trace.customdata?.includes(point.number)));
+  const choose = (number) => {
+    const spot = spotsOf(chart, shown()).find((own) => own.points.some((point) => point.number === number));
+    panel.replaceChildren(...(spot?.points ?? []).map(pointAdvice));
+    panel.firstElementChild?.scrollIntoView({ block: "nearest" });
   };
-  select.addEventListener("change", draw);
+  // Zooming, resizing and the legend all move the points, and each ends in a new plot.
+  let placed = null;
+  const label = () => {
+    const annotations = pointLabels(chart, shown());
+    if (placed === (placed = JSON.stringify(annotations))) return null;
+    return Plotly.relayout(chart, { annotations });
+  };
+  await label();
+  for (const event of ["plotly_afterplot", "plotly_relayout"]) chart.on(event, label);
+  chart.on("plotly_click", (event) => choose(event.points[0].customdata));
+  chart.on("plotly_clickannotation", (event) => choose(Number(event.annotation.name)));
+}
+
+function drawOperatorRoofline(view) {
+  return drawPoints(document.getElementById("operator-chart"), document.getElementById("operator-choice"), view);
+}
+
+function setUpRoofline(views) {
+  const [select, chart, panel] = ["level", "chart", "choice"].map((part) => document.getElementById(`roofline-${part}`));
+  const draw = async () => {
+    const level = select?.value ?? Object.keys(views)[0];
+    for (const table of document.querySelectorAll("#roofline .level")) table.hidden = table.dataset.level !== level;
+    await drawPoints(chart, panel, views[level]);
+    chart.dataset.level = level;
+  };
+  select?.addEventListener("change", draw);
   return draw;
 }
+
+// A link to a kernel's row opens its launches and callers.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest?.("a[href^='#kernel-']");
+  const row = link && document.getElementById(link.hash.slice(1));
+  if (!row) return;
+  row.hidden = false;
+  row.querySelector("details")?.setAttribute("open", "");
+});

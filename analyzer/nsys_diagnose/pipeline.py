@@ -48,6 +48,7 @@ from nsys_diagnose.findings.sections.communication import communication_table
 from nsys_diagnose.findings.sections.critical_path import path_table
 from nsys_diagnose.findings.sections.devices import device_table
 from nsys_diagnose.findings.sections.explanations import explain_kernels
+from nsys_diagnose.findings.sections.kernel_findings import KernelFindings
 from nsys_diagnose.findings.sections.operators import operator_roofline, operator_table
 from nsys_diagnose.findings.sections.ranges import range_table
 from nsys_diagnose.findings.sections.ranks import rank_table
@@ -168,6 +169,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
             *kernel_sections.mismatch_warnings(timeline, kernels, names),
             *usage_warnings,
         )
+    kernel_findings = KernelFindings(gains.findings, detections)
     diagnosis = DiagnosisFields(
         tool_version=__version__,
         title=request.title,
@@ -195,9 +197,9 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         compute=compute_breakdown(breaking_down.result(), window, kernels, names),
         kernels=kernel_sections.kernel_table(kernels, names, breaking_down.result()),
         counter_coverage=kernel_sections.coverage(kernels, names),
-        roofline=kernel_sections.roofline_of(kernels, names),
+        roofline=kernel_sections.roofline_of(kernels, names, kernel_findings),
         utilisation=used,
-        operators=operator_table(operators, names),
+        operators=operator_table(operators, names, kernel_findings),
         operator_roofline=operator_roofline(operators),
         transfers=transfers.result(),
         nvtx_ranges=ranges,

@@ -76,6 +76,12 @@ class Operator:
     """Null if it runs above its roof."""
     upper_bound: bool
     """Whether it may do less than `flops`: attention of which the trace does not say whether it is causal."""
+    kernel: str | None = None
+    """The short name of the kernel that does most of its work."""
+    findings: tuple[str, ...] = ()
+    """The ids of those that would change that kernel, in rank order."""
+    next_step: str | None = None
+    """What its place under the roof suggests."""
 
 
 @dataclass(frozen=True, kw_only=True)

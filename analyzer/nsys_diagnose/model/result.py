@@ -359,6 +359,18 @@ class Kernel:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LevelTraffic:
+    """A kernel against one memory level. Shares are null where a peak that they need is not known."""
+
+    bytes_per_s: float
+    bandwidth_share: float | None
+    """Of this level's peak."""
+    roof: Literal["compute", "bandwidth"] | None
+    """The lower of the two at the kernel's arithmetic intensity for this level."""
+    roof_share: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RooflinePoint:
     """One kernel in one configuration."""
 
@@ -379,6 +391,12 @@ class RooflinePoint:
     """These two are Nsight Compute's Speed of Light."""
     bound: str | None
     bound_share: float | None
+    levels: dict[str, LevelTraffic] = field(default_factory=dict, hash=False)
+    """By dram, l2 and l1."""
+    findings: tuple[str, ...] = ()
+    """The ids of those that would change this kernel, in rank order."""
+    next_step: str | None = None
+    """What its counters suggest."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,21 +1,18 @@
 """The HTML report."""
 
-from dataclasses import asdict
 from typing import Any
 
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
-from nsys_diagnose.model.result import DiagnosisFields, Roofline
-from nsys_diagnose.report import operator_words, words
+from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.report import operator_words, roofline
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
 
 # plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
 MAX_CHART_DATA_BYTES = 900_000
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
-SHOWN_OPERATOR_POINTS = 150  # more would hide each other
-MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
 SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
@@ -56,46 +53,6 @@ def _views(detail: Detail | None) -> list[tuple[Excerpt, str]]:
     return views
 
 
-def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
-    if roofline is None:
-        return None
-    data = asdict(roofline)
-    for point in data["points"]:
-        point["bound"] = point["bound"] and words.label(point["bound"])
-    keys = [*roofline.peak_flops_per_s, *(point.precision for point in roofline.points if point.precision)]
-    return data | {"names": {key: words.precision(key) for key in keys}}
-
-
-def _operator_roofline(diagnosis: DiagnosisFields) -> dict[str, Any] | None:
-    """In the form of the kernels' roofline."""
-    roofs, rows = (
-        diagnosis.operator_roofline,
-        [row for row in diagnosis.operators if row.flops_per_byte and row.share >= MIN_POINT_SHARE],
-    )
-    if roofs is None or not rows:
-        return None
-    points = [
-        {
-            "kernel": f"{row.name} {operator_words.shapes(row)}",
-            "time_ns": row.total_ns,
-            "precision": row.precision or "",
-            "modelled": True,
-            "flops_per_s": row.flops_per_s,
-            "flops_per_byte": {"dram": row.flops_per_byte},
-            "roof_share": row.roof_share,
-        }
-        for row in rows[:SHOWN_OPERATOR_POINTS]
-    ]
-    return {
-        "points": points,
-        "peak_flops_per_s": roofs.peak_flops_per_s,
-        "peak_bytes_per_s": {"dram": roofs.peak_bytes_per_s},
-        "names": {
-            key: words.precision(key) for key in (*roofs.peak_flops_per_s, *(row.precision or "" for row in rows))
-        },
-    }
-
-
 def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive: bool = False) -> str:
     views = _views(detail)
     series = diagnosis.steps.series if diagnosis.steps else ()
@@ -108,13 +65,13 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
             }
             for cause in Cause
         },
-        "roofline": _roofline(diagnosis.roofline),
-        "operators": _operator_roofline(diagnosis),
+        "roofline": roofline.kernel_charts(diagnosis, SHOWN_ROWS),
+        "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
     return render_page(
         "report.html.j2",
-        ("tree.js", "charts.js", "timeline.js", "steps.js", "roofline.js", "report.js"),
+        ("tree.js", "charts.js", "timeline.js", "steps.js", "point_labels.js", "roofline.js", "report.js"),
         charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
         in_archive=in_archive,
@@ -123,6 +80,7 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
         evidence_id=evidence_id,
         chart_data=pack_json(chart_data),
         operator_words=operator_words,
+        roofline=roofline,
         matrix_families=MATRIX_FAMILIES,
         shown_rows=SHOWN_ROWS,
         first_screen_devices=FIRST_SCREEN_DEVICES,

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.profile import Profile
+from nsys_diagnose.model.result import LevelTraffic
 from nsys_diagnose.model.trace import Gpu
 
 LEVELS = ("dram", "l2", "l1")
@@ -102,6 +103,20 @@ def arithmetic_share(profile: Profile) -> float | None:
 def level_share(profile: Profile, level: str) -> float | None:
     measured = _rate_share(profile.moved_bytes.get(level), profile.peak_bytes_per_s.get(level), profile.duration_ns)
     return profile.speed_of_light.get(level, measured)
+
+
+def level_traffic(profile: Profile, level: str) -> LevelTraffic | None:
+    """Against this level's roof alone: its bandwidth, or the peak of the kernel's precision if that is lower."""
+    if level not in profile.moved_bytes or not profile.duration_ns:
+        return None
+    bytes_per_s, peak = profile.moved_bytes[level] / profile.duration_ns * SECOND, profile.peak_bytes_per_s.get(level)
+    bandwidth, arithmetic = min(bytes_per_s / peak, 1) if peak else None, arithmetic_share(profile)
+    traffic = LevelTraffic(bytes_per_s=bytes_per_s, bandwidth_share=bandwidth, roof=None, roof_share=None)
+    if bandwidth is None or not arithmetic:
+        return traffic
+    # The share of the lower roof is the larger of the two shares.
+    roof: Literal["compute", "bandwidth"] = "compute" if arithmetic >= bandwidth else "bandwidth"
+    return replace(traffic, roof=roof, roof_share=min(max(arithmetic, bandwidth), 1))
 
 
 def bound(profile: Profile) -> Bound | None:

@@ -115,7 +115,7 @@ def _occupancy_text(group: KernelGroup, profile: Profile) -> str | None:
     return text + ("; the grid is under one wave." if (group.waves or 1) < 1 else ".")
 
 
-def _next_step(group: KernelGroup, profile: Profile) -> str | None:
+def counter_advice(group: KernelGroup, profile: Profile) -> str | None:
     """For a kernel that no finding names."""
     limit = roofline.bound(profile)
     # Stalls tell what to do only while issue slots stay empty, which they do not in a compute-bound kernel.
@@ -169,7 +169,7 @@ def explain_kernels(
             kernel=name,
             share=round(share, DIGITS),
             summary=" ".join(filter(None, sentences)),
-            next_step=_advised(findings, name) or _next_step(group, profile),
+            next_step=_advised(findings, name) or counter_advice(group, profile),
             traced_ns=round(group.total_ns / group.count) if group.count else None,
             profiled_ns=round(profile.duration_ns) if profile.duration_ns else None,
             bound=limit.by if limit else None,

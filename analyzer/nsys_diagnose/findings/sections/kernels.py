@@ -1,7 +1,8 @@
 """The table of kernels, the roofline, and the Nsight Compute command that would fill their gaps."""
 
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from nsys_diagnose.analysis.compute import roofline
 from nsys_diagnose.analysis.compute.breakdown import Breakdown
@@ -12,11 +13,21 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.ncu_command import ncu_command
+from nsys_diagnose.findings.sections.explanations import counter_advice
 from nsys_diagnose.findings.sections.kernel_detail import kernel_callers, launch_shapes, main_kernels
+from nsys_diagnose.findings.sections.kernel_findings import KernelFindings
 from nsys_diagnose.findings.slowdowns import both_times
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.profile import Profile
-from nsys_diagnose.model.result import CounterCoverage, Counters, DataWarning, Kernel, Roofline, RooflinePoint
+from nsys_diagnose.model.result import (
+    CounterCoverage,
+    Counters,
+    DataWarning,
+    Kernel,
+    LevelTraffic,
+    Roofline,
+    RooflinePoint,
+)
 
 MAX_POINTS = 150  # on the roofline; more would hide each other
 LISTED_MISMATCHES = 3  # a warning stays one sentence
@@ -101,7 +112,20 @@ def kernel_table(kernels: Kernels, names: ProgramNames, breakdown: Breakdown | N
     return tuple(sorted(rows, key=lambda kernel: (-kernel.total_ns, -kernel.share, kernel.name)))
 
 
-def _point(names: ProgramNames, group: KernelGroup, profile: Profile) -> RooflinePoint:
+def _levels(profile: Profile) -> dict[str, LevelTraffic]:
+    return {
+        level: replace(
+            traffic,
+            bytes_per_s=_significant(traffic.bytes_per_s) or 0,
+            bandwidth_share=_significant(traffic.bandwidth_share),
+            roof_share=_significant(traffic.roof_share),
+        )
+        for level in roofline.LEVELS
+        if (traffic := roofline.level_traffic(profile, level))
+    }
+
+
+def _point(names: ProgramNames, findings: KernelFindings, group: KernelGroup, profile: Profile) -> RooflinePoint:
     key, limit = roofline.main_precision(profile), roofline.bound(profile)
     flops = profile.flops[key] if key and profile.duration_ns else None
     intensity = {level: flops / moved for level, moved in profile.moved_bytes.items() if flops and moved}
@@ -126,6 +150,9 @@ def _point(names: ProgramNames, group: KernelGroup, profile: Profile) -> Rooflin
         memory_share=_significant(profile.speed_of_light.get("memory")),
         bound=limit.by if limit else None,
         bound_share=_significant(limit.share) if limit else None,
+        levels=_levels(profile),
+        findings=findings.of(group.name, group.packed),
+        next_step=counter_advice(group, profile),
     )
 
 
@@ -134,28 +161,30 @@ def _main_first(kernels: Kernels) -> list[tuple[KernelGroup, Profile]]:
     return sorted(profiled, key=lambda item: (-item[0].total_ns, -item[0].profiled_ns, item[0].name))
 
 
-def roofline_of(kernels: Kernels, names: ProgramNames) -> Roofline | None:
+def roofline_of(kernels: Kernels, names: ProgramNames, findings: KernelFindings) -> Roofline | None:
     profiled = _main_first(kernels)
-    points = [(profile, _point(names, group, profile)) for group, profile in profiled]
+    points = [(profile, _point(names, findings, group, profile)) for group, profile in profiled]
     points = [(profile, point) for profile, point in points if point.flops_per_s or point.bound or point.compute_share]
     if not points:
         return None
     main = next((profile for profile, point in points if point.flops_per_s), points[0][0])
     # Roofs belong to one GPU, so the profiles of another cannot share the chart.
     same = [
-        point
+        (candidate, point)
         for candidate, point in points
         if (candidate.capability, candidate.sm_count) == (main.capability, main.sm_count) or not candidate.sm_count
     ]
-    used = {point.precision for point in same} | {"fp64", "fp32", "tensor_fp16"}
-    if "tensor_bf16" in used and not any(point.precision == "tensor_fp16" for point in same):
+    # The main kernel's export may lack a level's peak that another's has.
+    bandwidths = ChainMap(main.peak_bytes_per_s, *(profile.peak_bytes_per_s for profile, _ in same))
+    used = {point.precision for _, point in same} | {"fp64", "fp32", "tensor_fp16"}
+    if "tensor_bf16" in used and not any(point.precision == "tensor_fp16" for _, point in same):
         used.remove("tensor_fp16")
     return Roofline(
         gpu=main.gpu_name,
         clock_hz=round(main.clock_hz) if main.clock_hz and not kernels.peaks_given else None,
         peak_flops_per_s={key: _significant(peak) or 0 for key, peak in sorted(main.peak_flops.items()) if key in used},
-        peak_bytes_per_s={level: _significant(peak) or 0 for level, peak in main.peak_bytes_per_s.items()},
-        points=tuple(same[:MAX_POINTS]),
+        peak_bytes_per_s={level: _significant(peak) or 0 for level, peak in sorted(bandwidths.items())},
+        points=tuple(point for _, point in same[:MAX_POINTS]),
         point_count=len(points),
     )
 

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from nsys_diagnose.analysis.compute.operators import OperatorGroup, Operators, kind_of, summed
+from nsys_diagnose.analysis.compute.roofline import LATENCY_BELOW
 from nsys_diagnose.core import units
+from nsys_diagnose.findings.names import ProgramNames
+from nsys_diagnose.findings.sections.kernel_findings import KernelFindings
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
-from nsys_diagnose.model.redaction import Names
 
 MAX_SHAPED_ROWS = 1_000  # with shapes that vary from step to step, smaller rows are summed by operator
 MAX_SHAPES = 8  # an optimizer's operator has one for each parameter
@@ -16,7 +18,20 @@ def _ratio(amount: float | None, over: float | None) -> float | None:
     return float(f"{amount / over:.5g}") if amount and over else None
 
 
-def _row(group: OperatorGroup, all_ns: int, names: Names) -> Operator:
+def _next_step(group: OperatorGroup) -> str | None:
+    if group.roof_share is None:
+        return None
+    if group.roof_share < LATENCY_BELOW:
+        return (
+            "It is far below its roof. Give each call more work, or profile its kernel with Nsight Compute to see "
+            "whether it moves more bytes than it must."
+        )
+    if group.bound == "dram":
+        return "It is near the DRAM roof, so move fewer bytes: use narrower types, or fuse it with its neighbours."
+    return "It is near the compute roof, so do less arithmetic, or a faster kind of it."
+
+
+def _row(group: OperatorGroup, all_ns: int, names: ProgramNames, findings: KernelFindings) -> Operator:
     time_s = group.total_ns / units.SECOND
     return Operator(
         name=names.range(group.name),
@@ -34,15 +49,20 @@ def _row(group: OperatorGroup, all_ns: int, names: Names) -> Operator:
         bound=group.bound,
         roof_share=_ratio(group.roof_share, 1),
         upper_bound=group.upper_bound,
+        kernel=names.short_names.get(group.kernel),
+        findings=findings.of(group.kernel),
+        next_step=_next_step(group),
     )
 
 
-def operator_table(operators: Operators, names: Names) -> tuple[Operator, ...]:
+def operator_table(operators: Operators, names: ProgramNames, findings: KernelFindings) -> tuple[Operator, ...]:
     small = defaultdict(list)
     for group in operators.groups[MAX_SHAPED_ROWS:]:
         small[kind_of(group)].append(group)
     groups = [*operators.groups[:MAX_SHAPED_ROWS], *(replace(summed(alike), shapes=None) for alike in small.values())]
-    return tuple(_row(group, operators.all_ns, names) for group in sorted(groups, key=lambda group: -group.total_ns))
+    return tuple(
+        _row(group, operators.all_ns, names, findings) for group in sorted(groups, key=lambda group: -group.total_ns)
+    )
 
 
 def operator_roofline(operators: Operators) -> OperatorRoofline | None:

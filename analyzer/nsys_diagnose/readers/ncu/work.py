@@ -7,6 +7,7 @@ from nsys_diagnose.readers.ncu.values import Values, first, product, ratio, tota
 
 SECTOR_BYTES = 32
 L1_WRITEBACK_BYTES = 128
+MIN_PEAK_SHARE = 0.005  # percentages have two decimals, so a smaller one gives the peak to worse than 1%
 
 # FLOPs for each instruction: add, multiply, fused multiply-add. Half precision works on two lanes.
 _SCALAR = {"fp64": ("d", (1, 1, 2)), "fp32": ("f", (1, 1, 2)), "fp16": ("h", (2, 2, 4))}
@@ -92,13 +93,19 @@ def _dram(values: Values) -> tuple[float | None, float | None]:
 
 
 def _cache(values: Values, unit: str, counters: tuple[str, ...], width_bytes: int) -> tuple[float | None, float | None]:
-    """Writeback traffic where the report has it with its peak; else all requested bytes, which have no roof."""
+    """Writeback traffic where the report has it with its peak; else all requested bytes, with the peak of those."""
     clock_hz = values(f"{unit}__cycles_elapsed.avg.per_second") or (values.clock_hz if unit == "l1tex" else None)
     moved_bytes = product(values.summed(*counters), width_bytes)
     peak = product(values(*(f"{counter}.sum.peak_sustained" for counter in counters)), width_bytes, clock_hz)
     if moved_bytes is not None and peak:
         return moved_bytes, peak
-    return first(values(f"{unit}__t_bytes.sum"), product(values(f"{unit}__t_sectors.sum"), SECTOR_BYTES)), None
+    moved_bytes = first(values(f"{unit}__t_bytes.sum"), product(values(f"{unit}__t_sectors.sum"), SECTOR_BYTES))
+    # A counter's mean over the units, and its sum, are the same share of their peaks.
+    names = (
+        f"{unit}__t_{what}.{end}" for what in ("sectors", "bytes") for end in (ELAPSED, ELAPSED.replace("avg", "sum"))
+    )
+    share = values.share(*names) or 0
+    return moved_bytes, ratio(ratio(moved_bytes, values.time_s), share) if share >= MIN_PEAK_SHARE else None
 
 
 def traffic(values: Values) -> tuple[dict[str, float], dict[str, float]]:

@@ -1,0 +1,226 @@
+"""The rooflines' tables and chart data. Each memory level is a view of its own, with its own roof and figures."""
+
+from typing import Any, NamedTuple
+
+from nsys_diagnose.core import units
+from nsys_diagnose.model.operators import Operator
+from nsys_diagnose.model.result import DiagnosisFields, Roofline, RooflinePoint
+from nsys_diagnose.report import operator_words, words
+
+LEVEL_NAMES = {"dram": "DRAM", "l2": "L2", "l1": "L1"}
+SPEED_OF_LIGHT = "sol"
+MARKDOWN_ROWS = 5  # for each level
+SHOWN_OPERATOR_POINTS = 150  # more would hide each other
+MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
+_PEAK_METRICS = {
+    "dram": "give --peak-gb-per-s",
+    "l2": "profile with --set full, and export with --page raw",
+    "l1": "add l1tex__t_sectors.sum.pct_of_peak_sustained_elapsed to ncu's --metrics",
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    value: float | None = None
+    """What a numeric column sorts by."""
+
+
+class Row(NamedTuple):
+    number: int
+    """The same in every view, and on the chart."""
+    point: RooflinePoint
+    cells: dict[str, Cell]
+    """By heading. Those of numeric columns begin with #."""
+
+
+class View(NamedTuple):
+    id: str
+    name: str
+    summary: str
+    rows: list[Row]
+
+
+class Link(NamedTuple):
+    anchor: str
+    text: str
+
+
+def _figure(value: float | None, unit: float = 1) -> Cell:
+    if not value:
+        return Cell("")
+    return Cell(
+        units.figure(value / unit) if value / unit >= operator_words.MIN_TFLOPS else f"<{operator_words.MIN_TFLOPS}",
+        value,
+    )
+
+
+def _share(share: float | None) -> Cell:
+    return Cell("" if share is None else units.percent(share), share)
+
+
+def _launch_cells(point: RooflinePoint) -> dict[str, Cell]:
+    return {
+        "#Blocks": Cell(f"{point.blocks:,}" if point.blocks else "", point.blocks),
+        "#Time": Cell(units.duration(point.time_ns) if point.time_ns else "", point.time_ns),
+    }
+
+
+def _level_cells(point: RooflinePoint, level: str) -> dict[str, Cell]:
+    name, traffic, precision = LEVEL_NAMES[level], point.levels.get(level), words.precision(point.precision)
+    roof = Cell("")
+    if traffic and traffic.roof_share is not None:
+        peak = f"the {precision} peak" if traffic.roof == "compute" else f"{name} bandwidth"
+        roof = Cell(f"{units.percent(traffic.roof_share)} of {peak}", traffic.roof_share)
+    return _launch_cells(point) | {
+        "Precision": Cell(precision + (", estimated" if point.estimated else "")),
+        "#TFLOP/s": _figure(point.flops_per_s, 1e12),
+        f"#{name} FLOP/byte": _figure(point.flops_per_byte.get(level)),
+        f"#{name} GB/s": _figure(traffic.bytes_per_s if traffic else None, 1e9),
+        f"#Share of {name} bandwidth": _share(traffic.bandwidth_share if traffic else None),
+        "#Against its roof": roof,
+    }
+
+
+def _speed_of_light_cells(point: RooflinePoint) -> dict[str, Cell]:
+    return _launch_cells(point) | {
+        "Bound by": Cell(words.label(point.bound) if point.bound else ""),
+        "#Busiest unit, of its peak": _share(point.bound_share),
+        "#Compute, of its peak": _share(point.compute_share),
+        "#Memory, of its peak": _share(point.memory_share),
+    }
+
+
+def _without_empty_columns(rows: list[Row]) -> list[Row]:
+    filled = {heading for row in rows for heading, cell in row.cells.items() if cell.text}
+    return [row._replace(cells={key: cell for key, cell in row.cells.items() if key in filled}) for row in rows]
+
+
+def _level_summary(roofline: Roofline, level: str) -> str:
+    name = LEVEL_NAMES[level]
+    if not (bandwidth := roofline.peak_bytes_per_s.get(level)):
+        return f"The profile does not give the peak of {name}, so there is no {name} roof. For one, {_PEAK_METRICS[level]}."
+    used = {point.precision for point in roofline.points}
+    ridges = [
+        f"{words.precision(key)} peak ({units.figure(peak / 1e12)} TFLOP/s) from {units.figure(peak / bandwidth)} FLOP/byte"
+        for key, peak in roofline.peak_flops_per_s.items()
+        if key in used
+    ]
+    reach = f" A kernel can reach the {', and the '.join(ridges)}." if ridges else ""
+    return f"{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{reach}"
+
+
+def views(roofline: Roofline) -> list[View]:
+    """One for each memory level that has FLOP and byte counts, then Speed of Light."""
+    numbered, found = list(enumerate(roofline.points, 1)), []
+    for level, name in LEVEL_NAMES.items():
+        if any(point.flops_per_byte.get(level) for point in roofline.points):
+            rows = [
+                Row(number, point, _level_cells(point, level))
+                for number, point in numbered
+                if level in point.levels or level in point.flops_per_byte
+            ]
+            found.append(View(level, name, _level_summary(roofline, level), _without_empty_columns(rows)))
+    rows = [Row(number, point, _speed_of_light_cells(point)) for number, point in numbered]
+    if not found or any(point.bound or point.compute_share for point in roofline.points):
+        summary = "Each figure is the busiest compute or memory unit's share of its own peak."
+        found.append(View(SPEED_OF_LIGHT, "Speed of Light", summary, _without_empty_columns(rows)))
+    return found
+
+
+def finding_links(diagnosis: DiagnosisFields, subject: RooflinePoint | Operator) -> list[Link]:
+    return [
+        Link(finding.id, finding.title + ("" if finding.worth_fixing else " (minor)"))
+        for finding in diagnosis.findings
+        if finding.id in subject.findings
+    ]
+
+
+def kernel_link(diagnosis: DiagnosisFields, subject: RooflinePoint | Operator, shown_rows: int) -> Link | None:
+    """To its row in the table of top kernels, if it has one."""
+    listed = enumerate(diagnosis.kernels[:shown_rows], 1)
+    return next(
+        (Link(f"kernel-{number}", own.short_name) for number, own in listed if own.short_name == subject.kernel), None
+    )
+
+
+def _advice(diagnosis: DiagnosisFields, subject: RooflinePoint | Operator, shown_rows: int) -> dict[str, Any]:
+    return {
+        "findings": finding_links(diagnosis, subject),
+        "kernel": kernel_link(diagnosis, subject, shown_rows),
+        "next_step": subject.next_step,
+    }
+
+
+def _roofs(peak_flops_per_s: dict[str, float]) -> dict[str, float]:
+    return {words.precision(key): peak for key, peak in peak_flops_per_s.items()}
+
+
+def _charted(view: View, row: Row) -> dict[str, Any]:
+    point, plain = row.point, view.id == SPEED_OF_LIGHT
+    return {
+        "number": row.number,
+        "name": point.kernel,
+        "time_ns": point.time_ns,
+        "series": f"bound by {words.label(point.bound or 'unknown')}" if plain else words.precision(point.precision),
+        "x": point.memory_share if plain else point.flops_per_byte.get(view.id) or None,
+        "y": point.compute_share if plain else point.flops_per_s,
+        "figures": [(heading.lstrip("#"), cell.text) for heading, cell in row.cells.items() if cell.text],
+    }
+
+
+def kernel_charts(diagnosis: DiagnosisFields, shown_rows: int) -> dict[str, Any] | None:
+    """By view."""
+    if (roofline := diagnosis.roofline) is None:
+        return None
+    advice = [_advice(diagnosis, point, shown_rows) for point in roofline.points]
+    charts = {}
+    for view in views(roofline):
+        points = [_charted(view, row) | advice[row.number - 1] for row in view.rows]
+        charts[view.id] = {
+            "level": LEVEL_NAMES.get(view.id),
+            "bandwidth": roofline.peak_bytes_per_s.get(view.id),
+            "peaks": _roofs(roofline.peak_flops_per_s),
+            "points": [point for point in points if point["x"] is not None and point["y"] is not None],
+        }
+    return charts
+
+
+def charted_operators(diagnosis: DiagnosisFields) -> list[tuple[int, Operator]]:
+    """With the number of each one's row."""
+    numbered = enumerate(diagnosis.operators, 1)
+    return [(number, row) for number, row in numbered if row.flops_per_byte and row.share >= MIN_POINT_SHARE][
+        :SHOWN_OPERATOR_POINTS
+    ]
+
+
+def _operator_figures(row: Operator) -> list[tuple[str, str]]:
+    figures = {
+        "Input shapes": operator_words.shapes(row),
+        "Time": units.duration(row.total_ns),
+        "TFLOP/s, modelled": operator_words.tflops(row),
+        "FLOP/byte": _figure(row.flops_per_byte).text,
+        "Against its roof": operator_words.roof(row),
+    }
+    return [(heading, text) for heading, text in figures.items() if text]
+
+
+def operator_chart(diagnosis: DiagnosisFields, shown_rows: int) -> dict[str, Any] | None:
+    """In the form of one of the kernels' charts."""
+    roofs, charted = diagnosis.operator_roofline, charted_operators(diagnosis)
+    if roofs is None or not charted:
+        return None
+    points = [
+        {
+            "number": number,
+            "name": row.name,
+            "time_ns": row.total_ns,
+            "series": words.precision(row.precision) or "unknown precision",
+            "x": row.flops_per_byte,
+            "y": row.flops_per_s,
+            "figures": _operator_figures(row),
+            **_advice(diagnosis, row, shown_rows),
+        }
+        for number, row in charted
+    ]
+    peaks = _roofs(roofs.peak_flops_per_s)
+    return {"level": "DRAM", "modelled": True, "bandwidth": roofs.peak_bytes_per_s, "peaks": peaks, "points": points}
