@@ -1,4 +1,4 @@
-"""The join, the roofline, kernel findings and the utilisation ladder."""
+"""The join, the roofline, kernel findings and the utilisation table."""
 
 import shlex
 

@@ -141,7 +141,7 @@ def test_pages_pass_axe_and_fit_800_pixels(show, simulated, rich_diagnosis, sche
 
 
 def test_printing_opens_folded_sections(show, rich_diagnosis):
-    with show(rich_diagnosis.to_html()) as page:
+    with show(rich_diagnosis.to_html(), folded=True) as page:
         folded = page.locator("#checks details dd").first
         assert not folded.evaluate("element => element.checkVisibility()")
         page.emulate_media(media="print")

@@ -28,6 +28,7 @@ MARKDOWN_ROWS = 5  # of a table that only backs up the findings
 LISTED_RATES = 8  # the GPUs of one machine
 MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
 LOADER_PACED_EXCESS = 0.1  # of a step; a smaller difference between the two views needs no explaining
+MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -161,7 +162,7 @@ def generation_lines(generation: Generation | None) -> list[str]:
         return []
     mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
     lines = [
-        f"Decode: {mean} per token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
+        f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
         f"sequence, over {units.count(generation.decode_steps, 'step')}; {label(generation.decode_bottleneck)}."
     ]
     if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
@@ -237,7 +238,7 @@ def top_fixes(diagnosis: DiagnosisFields) -> list[Finding]:
 
 
 def first_findings(diagnosis: DiagnosisFields) -> list[Finding]:
-    """What every view opens with: the top fixes and, gain or no gain, the finding that ranks first or is the verdict."""
+    """What every view opens with: the top fixes and, even with no gain, the first finding and the verdict's."""
     findings = diagnosis.findings
     behind_verdict = [finding for finding in findings if finding.cause == diagnosis.verdict.bottleneck]
     unpriced = [finding for finding in (*findings[:1], *behind_verdict[:1]) if finding.speedup is None]

@@ -118,7 +118,7 @@ def measured_rungs(window: Window, kernels: Kernels) -> list[Rung]:
             "SM fill",
             "Share of the SMs that get a block, averaged over the window.",
             fill,
-            "an estimate from grid sizes",
+            "grid sizes, as an estimate",
             "trace graphs by node, in an export that has the GPU's properties",
         ),
         *_sampled_rungs(sampled),
