@@ -35,8 +35,8 @@ def test_the_critical_path_adds_up_to_a_step_by_cause_and_by_range(trace):
         ("check", "host_code", 4.0),
     ]
     assert (
-        "**Critical path of a step,** as shares of its 10 ms: compute 60%, host code 40%. By innermost range: `solve` 60%"
-        in diagnosis.to_markdown()
+        "**Critical path of a step,** as shares of its 10 ms: compute 60%, host code 40%. "
+        "By innermost range: `solve` 60%" in diagnosis.to_markdown()
     )
 
 

@@ -81,7 +81,8 @@ def test_a_chart_fits_its_fold_though_the_window_changed_while_it_was_shut(show,
 
 
 def test_a_bar_s_label_is_whole_or_absent(show, pages):
-    shown = """labels => labels.map(label => [label.getBoundingClientRect(), label.parentElement.getBoundingClientRect()])
+    shown = """labels => labels
+        .map(label => [label.getBoundingClientRect(), label.parentElement.getBoundingClientRect()])
         .filter(([own, part]) => own.top < part.bottom - 1)
         .map(([own, part]) => own.left >= part.left - 0.5 && own.right <= part.right + 0.5)"""
     for (name, html), width in product(pages.items(), (500, 800)):
@@ -126,10 +127,10 @@ def test_a_dark_page_prints_dark_on_white_and_no_wider_than_the_paper(show, page
 
 
 def test_charts_are_ready_for_paper_by_the_time_the_browser_prints(show, pages):
-    """The browser waits for nothing after `beforeprint`, so the charts are measured as printing ends."""
-    record = f"""addEventListener("afterprint", () => (window.printed = [...document.querySelectorAll("{CHARTS}")].map(
+    """The browser waits for nothing after `beforeprint`, so the charts are measured by its last listener."""
+    record = f"""addEventListener("beforeprint", () => (window.printed = [...document.querySelectorAll("{CHARTS}")].map(
         chart => [chart.querySelector("svg").getAttribute("width"), chart.querySelector(".xtick text").style.fill]
-    )), true)"""
+    )))"""
     with show(pages["report"], folded=True, color_scheme="dark", viewport={"width": 1600, "height": 900}) as page:
         page.evaluate(record)
         assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) > 3

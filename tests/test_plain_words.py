@@ -15,7 +15,8 @@ from sample_traces.simulator.scenarios import SAMPLES
 from sample_traces.simulator.workload import MS, Workload
 
 JARGON = re.compile(
-    r"\b(?:rungs?|ladder|ledgers?|judged|gives up a lead|FLOP a (?:\w+ )?byte|validated in simulation)\b", re.IGNORECASE
+    r"\b(?:rungs?|ladder|ledgers?|(?<!be )judged|gives up a lead|FLOP a (?:\w+ )?byte|validated in simulation)\b",
+    re.IGNORECASE,
 )
 COUNTERS = sample("data-stall").with_suffix(".ncu.csv")
 
@@ -32,8 +33,8 @@ def readable(html):
     return unescape(" ".join([re.sub(r"<[^>]*>", " ", html), *labels]))
 
 
-def printed(write, result):
-    console = Console(file=io.StringIO(), width=400)
+def printed(write, result, width=400):
+    console = Console(file=io.StringIO(), width=width)
     write(console, result)
     return console.file.getvalue()
 
@@ -125,6 +126,43 @@ def test_a_fix_has_one_labelled_gain(stalled, alone, added, labels):
         assert label.startswith("predicted speed-up")
         assert kind in label
         assert "\N{MULTIPLICATION SIGN}" not in re.sub(r"\(range.*\)", "", label)
+
+
+def test_a_card_is_no_surer_than_the_plan(stalled):
+    first = stalled.findings[0]
+    findings = [replace(first, id=f"fix-{n}", speedup=replace(first.speedup, expected=1.1)) for n in (0, 1)]
+    ceiling = replace(first.speedup, expected=8.0, low=1.0, high=8.0, method="ceiling")
+    plan = (
+        replace(stalled.plan[0], finding="fix-0", added=1.1),
+        replace(stalled.plan[0], finding="fix-1", added=5.0, speedup=ceiling),
+    )
+    diagnosis = replace(stalled, findings=tuple(findings), plan=plan)
+
+    expected = "roughly 5.0\N{MULTIPLICATION SIGN} predicted speed-up after fix 1 (too uncertain for a range)"
+    assert words.labelled_gain(diagnosis, findings[1]) == expected
+
+
+def test_a_list_of_shares_names_its_whole(stalled):
+    fact = next(fact for fact in stalled.findings[0].facts if len(fact.shares) == 1)
+    assert f"{fact.value} of this time" in stalled.to_markdown()
+    assert f"{fact.value} of this time" in readable(stalled.to_html())
+
+
+def test_the_terminal_gives_a_fix_in_whole_sentences(stalled):
+    finding = stalled.findings[0]
+    text = " ".join(printed(terminal.print_summary, stalled, width=60).split())
+    assert f"1. {finding.title} ({words.cost(stalled, finding)})" in text
+    assert f"{words.labelled_gain(stalled, finding)}, if {finding.assumption}." in text
+
+
+def test_a_comparison_says_what_its_times_and_colours_are():
+    comparison = compare(sample("data-stall"), sample("healthy"))
+    html = comparison.to_html()
+
+    assert f"The times below are {words.comparison_basis(comparison)}." in comparison.to_markdown()
+    assert "step" in words.comparison_basis(comparison)
+    legend = readable(re.search(r'<ul class="legend">.*?</ul>', html, re.DOTALL)[0])
+    assert all(cause in legend for cause in ("Compute", "Data stall"))
 
 
 def test_the_utilisation_table_opens_with_the_share_that_computes(trace):

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 # Only our templates can write these tags, since every name in them is escaped. Sections do not nest.
 _SECTION = re.compile(r'(<section id="([\w-]+)"[^>]*>)\s*(<h2[^>]*>(.*?)</h2>)(.*?)</section>', re.DOTALL)
+MIN_LISTED_SECTIONS = 4  # fewer are taken in at a glance
 UNFOLDED = ("findings", "timeline")  # the advice and its evidence; the rest is for looking things up
 
 

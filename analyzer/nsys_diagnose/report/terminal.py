@@ -4,12 +4,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import words
 
-SHARE_COLUMN_WIDTH = 11  # its heading wraps, which leaves the room to the sentences
+
+def _first_findings(diagnosis: DiagnosisFields) -> Table:
+    """Whole sentences, which can be copied into a message."""
+    table = Table.grid(padding=(0, 1))
+    for finding in words.first_findings(diagnosis):
+        condition = f", if {finding.assumption}" if finding.speedup else ""
+        title = Text.assemble((finding.title, "bold"), f" ({words.cost(diagnosis, finding)})")
+        table.add_row(f"{words.number(diagnosis, finding)}.", title)
+        table.add_row("", Text(f"{words.sentence_case(words.labelled_gain(diagnosis, finding))}{condition}."))
+    return table
 
 
 def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
@@ -31,18 +39,8 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
         console.print(Text(diagnosis.ranks.summary))
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
-    if first := words.first_findings(diagnosis):
-        table = Table("", "Fix", f"Share of {words.whole(diagnosis)}", "Gain", "If", box=None, pad_edge=False)
-        table.columns[2].max_width = SHARE_COLUMN_WIDTH
-        for finding in first:
-            table.add_row(
-                f"{words.number(diagnosis, finding)}.",
-                Text(finding.title),
-                units.percent(finding.share),
-                words.labelled_gain(diagnosis, finding),
-                Text((finding.speedup and finding.assumption) or ""),
-            )
-        console.print("", table, "", sep="")
+    if words.first_findings(diagnosis):
+        console.print("", _first_findings(diagnosis), "", sep="")
     for line in words.asked_for(diagnosis):
         console.print(Text(line))
     if what_if := diagnosis.what_if:

@@ -13,9 +13,11 @@ from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import (
     DiagnosisFields,
+    Fact,
     Finding,
     Generation,
     Instance,
+    PlanStep,
     Segment,
     SlowSteps,
     Speedup,
@@ -73,8 +75,13 @@ def whole(diagnosis: DiagnosisFields) -> str:
 
 
 def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
-    what = "kernel time at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
+    what = "at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
     return f"{what}: {units.percent(finding.share)} of {whole(diagnosis)}"
+
+
+def fact_value(fact: Fact) -> str:
+    """A list of names and shares divides the time that its finding is about."""
+    return fact.value + ("" if not fact.shares else " of this time" if len(fact.shares) == 1 else " (of this time)")
 
 
 def precision(key: str | None) -> str:
@@ -203,19 +210,29 @@ def _numbers(diagnosis: DiagnosisFields) -> dict[str, int]:
     return {finding.id: position for position, finding in enumerate(diagnosis.findings, 1)}
 
 
+def _fixes(diagnosis: DiagnosisFields, steps: Sequence[PlanStep]) -> str:
+    numbers = _numbers(diagnosis)
+    return f"fix{'es' * (len(steps) > 1)} " + " and ".join(str(numbers[step.finding]) for step in steps)
+
+
 def joint_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str] | None:
     """The gain and its label, for a fix that pays only with others."""
-    numbers = _numbers(diagnosis)
-    for first, second in pairwise(diagnosis.plan):
+    plan = diagnosis.plan
+    for first, second in pairwise(plan):
         if first.finding == finding.id and first.added < WORTHWHILE:
-            together = f"predicted speed-up, together with fix {numbers[second.finding]}"
-            return units.factor(first.added * second.added), together
+            return _plan_gain(first.added * second.added, second, f"together with {_fixes(diagnosis, [second])}")
     alone = finding.speedup.expected if finding.speedup else 1
-    for position, step in enumerate(diagnosis.plan[1:], 1):
+    for position, step in enumerate(plan[1:], 1):
         if step.finding == finding.id and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
-            earlier = " and ".join(str(numbers[made.finding]) for made in diagnosis.plan[:position])
-            return units.factor(step.added), f"predicted speed-up, after fix{'es' * (position > 1)} {earlier}"
+            return _plan_gain(step.added, step, f"after {_fixes(diagnosis, plan[:position])}")
     return None
+
+
+def _plan_gain(factor: float, last: PlanStep, when: str) -> tuple[str, str]:
+    """Where the plan gives only a ceiling, a card must not seem surer."""
+    if last.speedup.method == "ceiling":
+        return f"roughly {units.factor(factor)}", f"predicted speed-up {when} (too uncertain for a range)"
+    return units.factor(factor), f"predicted speed-up {when}"
 
 
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
@@ -225,8 +242,9 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     if joint := joint_gain(diagnosis, finding):
         return joint
     apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)
-    spread = "" if speedup.method == "ceiling" else f" (range {gain_range(speedup)})"
-    return gain(speedup), f"predicted speed-up{spread}{', not on top of the plan' if apart else ''}"
+    remarks = [] if speedup.method == "ceiling" else [f"range {gain_range(speedup)}"]
+    remarks += ["not part of the plan"] if apart else []
+    return gain(speedup), "predicted speed-up" + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
@@ -317,6 +335,16 @@ def finding_costs(change: FindingChange) -> list[tuple[int | None, str]]:
         (cost_ns, "not known" if cost_ns is None else units.duration(cost_ns) if cost_ns else "none")
         for cost_ns in costs_ns
     ]
+
+
+def comparison_basis(comparison: ComparisonFields) -> str:
+    """What the times of causes, kernels and findings are for."""
+    if not comparison.speedup:
+        return ""
+    if comparison.basis == "step":
+        matched = comparison.work and comparison.work.status == "matched"
+        return "for the work of an earlier step" if matched else "for one step"
+    return "for the same items" if comparison.basis == "item" else "for the analysed window"
 
 
 def comparison_lines(comparison: ComparisonFields) -> list[str]:
