@@ -6,7 +6,7 @@ const FOLDS = "details:not(td > details)"; // full kernel names would only fill 
 function revealTarget(target) {
   if (!target) return;
   for (let fold = target.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
-  target.querySelector(":scope > details")?.setAttribute("open", "");
+  target.querySelector(":scope > details, :scope > td > details")?.setAttribute("open", "");
   if (target.closest("tr[hidden]")) clearFilter(target.closest("table"));
 }
 

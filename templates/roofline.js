@@ -2,7 +2,7 @@
 
 const SERIES_SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
 const TERA = 1e12;
-const ROOFLINE_HEIGHT_PX = 500;
+const ROOFLINE_HEIGHT_PX = 540;
 const LATENCY_BELOW = 0.6;
 
 function pointTrace(name, series, points, modelled) {
@@ -46,8 +46,11 @@ function roofChart({ level, bandwidth, peaks, modelled }, points) {
     if (own.length) markers.push(pointTrace(`${key} ${modelled ? "operators, modelled" : "kernels"}`, series, own, modelled));
   });
   const axis = (text, range) => themedAxis({ type: "log", title: { text }, range, dtick: 1, tickformat: "~g" });
-  const intensity = `Arithmetic intensity (FLOP/byte of ${modelled ? "the least " : ""}${level} traffic)`;
-  return [[...roofs, ...markers], { xaxis: axis(intensity, [left, right].map(Math.log10)), yaxis: axis("TFLOP/s") }];
+  // With room for names below the lowest point, and above the highest roof.
+  const rates = [...points.map((point) => point.y), ...Object.values(peaks).map((peak) => peak / TERA)];
+  const [bottom, top] = [Math.min(...rates) / 5, Math.max(...rates) * 3];
+  const intensity = `Arithmetic intensity (FLOP/byte of ${modelled ? "modelled " : ""}${level} traffic)`;
+  return [[...roofs, ...markers], { xaxis: axis(intensity, [left, right].map(Math.log10)), yaxis: axis("TFLOP/s", [bottom, top].map(Math.log10)) }];
 }
 
 function speedOfLightChart(points) {
@@ -65,18 +68,19 @@ function withChildren(tag, properties, ...children) {
   return element;
 }
 
-function pointAdvice(point) {
+// Of points that share a spot, only the one that was clicked starts open.
+function pointAdvice(point, open) {
   const link = ([anchor, text], className = "") => withChildren("a", { href: `#${anchor}`, className }, text);
   const line = (...children) => withChildren("p", {}, ...children);
-  const findings = point.findings.flatMap((found, index) => [index ? "; " : "Findings about its kernel: ", link(found)]);
+  const findings = point.findings.flatMap((found, index) => [index ? "; " : "Findings that would change it: ", link(found)]);
   return withChildren(
-    "div",
-    { className: "callout" },
-    line(withChildren("b", { className: "name" }, `${point.number}. ${point.name}`)),
-    line(point.figures.map((pair) => pair.join(": ")).join(" · ")),
-    line(...(findings.length ? [...findings, "."] : ["No finding would change its kernel."])),
+    "details",
+    { open },
+    withChildren("summary", {}, withChildren("b", { className: "name" }, `${point.number}. ${point.name}`)),
+    withChildren("p", { className: "note" }, point.figures.map((pair) => pair.join(": ")).join(" · ")),
+    line(...(findings.length ? [...findings, "."] : ["No finding would change it."])),
     ...(point.next_step ? [line(point.next_step)] : []),
-    ...(point.kernel ? [line("Launches and callers: ", link(point.kernel, "name"))] : []),
+    ...(point.kernel ? [line("In the table of kernels: ", link(point.kernel, "name"))] : []),
   );
 }
 
@@ -96,14 +100,16 @@ async function drawPoints(chart, panel, view) {
   const shown = () => points.filter((point) => chart.data.some((trace) => trace.visible !== "legendonly" && trace.customdata?.includes(point.number)));
   const choose = (number) => {
     const spot = spotsOf(chart, shown()).find((own) => own.points.some((point) => point.number === number));
-    panel.replaceChildren(...(spot?.points ?? []).map(pointAdvice));
-    panel.firstElementChild?.scrollIntoView({ block: "nearest" });
+    if (!spot) return;
+    panel.replaceChildren(withChildren("div", { className: "callout" }, ...spot.points.map((point) => pointAdvice(point, point.number === number))));
+    panel.querySelector("[open]").scrollIntoView({ block: "nearest" });
   };
   // Zooming, resizing and the legend all move the points, and each ends in a new plot.
   let placed = null;
   const label = () => {
     const annotations = pointLabels(chart, shown());
-    if (placed === (placed = JSON.stringify(annotations))) return null;
+    if (placed === JSON.stringify(annotations)) return null;
+    placed = JSON.stringify(annotations);
     return Plotly.relayout(chart, { annotations });
   };
   await label();
@@ -127,12 +133,3 @@ function setUpRoofline(views) {
   select?.addEventListener("change", draw);
   return draw;
 }
-
-// A link to a kernel's row opens its launches and callers.
-document.addEventListener("click", (event) => {
-  const link = event.target.closest?.("a[href^='#kernel-']");
-  const row = link && document.getElementById(link.hash.slice(1));
-  if (!row) return;
-  row.hidden = false;
-  row.querySelector("details")?.setAttribute("open", "");
-});

@@ -1,5 +1,8 @@
+import base64
 import csv
+import gzip
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -8,17 +11,21 @@ import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import polars as pl
 import psutil
 import pytest
 from distributed import LocalCluster
 
+from browser import HANG_MS
 from conftest import sample
-from nsys_diagnose import OptionError, OutputError, batch
+from nsys_diagnose import Diagnosis, OptionError, OutputError, batch, diagnose
 from nsys_diagnose.archive import pools, supervisor
 from nsys_diagnose.archive.catalogue import open_catalogue
 from nsys_diagnose.archive.discovery import find_items
+from nsys_diagnose.core import units
 from sample_traces.simulator.scenarios import SAMPLES
 from test_cli import foreign_database
 from test_sharing import serious_violations
@@ -97,6 +104,117 @@ def test_the_index_links_filters_and_keeps_names_as_text(clean, show):
         page.locator("#profiles input").fill("=1+1 <b>")
         assert page.locator("#profiles tbody tr:visible a[href^='reports/']").count() == 5
         assert page.locator("#failures tbody tr").count() == 3
+
+
+def test_the_index_gives_money_per_gpu_hour_and_the_first_fix_its_own_gain(clean, show):
+    row = pl.read_parquet(clean[1] / "profiles.parquet").row(0, named=True)
+    result = Diagnosis.from_json((clean[1] / row["report"]).with_suffix(".json").read_bytes())
+    plan, first = result.plan[-1].speedup.expected, result.findings[0].speedup.expected
+    assert plan > first
+    assert row["saving_per_gpu_hour"] == pytest.approx(4 * (1 - 1 / plan))
+    with show((clean[1] / "index.html").read_text(encoding="utf-8"), viewport={"width": 800, "height": 900}) as page:
+        cells = [
+            " ".join(text.split()) for text in page.locator("#profiles tbody tr").first.locator("td").all_inner_texts()
+        ]
+        assert page.locator("#profiles .scroll").evaluate("(box) => box.scrollWidth <= box.clientWidth")
+    assert (cells[0], cells[3]) == ("1 of 10", f"{4 * (1 - 1 / plan):.2f} USD")
+    assert cells[4] == f"{units.factor(plan)} {len(result.plan)} fixes"
+    assert cells[-1] == f"{result.findings[0].title} {units.factor(first)} on its own"
+
+
+def test_the_filter_and_sort_survive_back_and_a_report_s_link_to_the_index(clean, browser):
+    with browser.new_context(offline=True) as context:
+        context.set_default_timeout(HANG_MS)
+        page = context.new_page()
+        page.goto((clean[1] / "index.html").as_uri())
+        page.locator("#profiles input").fill("run.sqlite")
+        for _ in range(2):
+            page.locator("#profiles th button", has_text="Profile").click()
+        links = page.locator("#profiles tbody tr:visible a")
+        for leave in (page.go_back, page.get_by_role("link", name="All profiles").click):
+            links.first.click()
+            page.wait_for_selector("#contents")
+            leave()
+            page.wait_for_selector("body[data-ready] #profiles")
+            assert links.all_inner_texts() == [f"{name}/run.sqlite" for name in sorted(SAMPLES, reverse=True)]
+    assert "All profiles" not in diagnose(sample("healthy")).to_html()
+
+
+def everything_in(folder):
+    """Names and contents of all files, with what is packed in pages and Parquet unpacked."""
+    parts = [pl.read_parquet(folder / "profiles.parquet").write_csv().encode()]
+    for path in filter(Path.is_file, folder.rglob("*")):
+        content = path.read_bytes()
+        packed = re.findall(rb'type="application/gzip" id="(?!plotly)[^"]*">([^<]*)', content)
+        parts += [path.name.encode(), content, *(gzip.decompress(base64.b64decode(data)) for data in packed)]
+    return b"\n".join(parts)
+
+
+def test_a_redacted_batch_holds_no_name_of_a_file_a_kernel_or_a_range(command, trace, tmp_path):
+    source = tmp_path / "planted-folder"
+    source.mkdir()
+    for start in range(0, 6000, 1000):
+        trace.range("planted-range", start, start + 900)
+        trace.kernel(start + 1, start + 10, start + 500, "planted-kernel")
+    shutil.copy(trace.write(), source / "planted-run.sqlite")
+    (source / "planted-bad.sqlite").write_text("no profile")
+    (source / "planted-counters").mkdir()
+    counters = sample("data-stall").with_suffix(".ncu.csv").read_text().replace("softmax", "planted-counted")
+    (source / "planted-counters" / "planted.csv").write_text(counters)
+    (tmp_path / "s.toml").write_text("redact = true")
+
+    batch(source, output=tmp_path / "plain", jobs=1)
+    plain = everything_in(tmp_path / "plain")
+    assert all(f"planted-{name}".encode() in plain for name in ("folder", "range", "kernel", "run", "bad", "counted"))
+    # The second fails on its option, and that error lists the ranges that there are.
+    for folder, options in {"a": ["--config", "s.toml"], "b": ["--redact", "--step-marker", "nope"]}.items():
+        done = command("batch", source, "-o", folder, "-j", "1", *options)
+        assert (done.returncode, "Failed: profile 1" in done.stderr) == (1, True)
+        assert b"planted" not in everything_in(tmp_path / folder) + (done.stdout + done.stderr).encode()
+    assert sorted(path.name for path in tmp_path.glob("a/reports/*.html")) == ["profile-2.html", "profile-3.html"]
+
+
+def test_redacted_and_plain_batches_never_share_a_folder(clean, tmp_path):
+    with pytest.raises(OutputError, match="is not redacted"):
+        batch(sample("healthy"), output=clean[1], redact=True)
+    batch(sample("healthy"), output=tmp_path, redact=True)
+    with pytest.raises(OutputError, match="add --redact"):
+        batch(sample("healthy"), output=tmp_path)
+
+
+def test_a_redacted_rerun_follows_a_number_to_its_new_profile(tmp_path):
+    source, folder = tmp_path / "in", tmp_path / "out"
+    source.mkdir()
+    first, _ = (shutil.copy(sample(name), source) for name in ("data-stall", "healthy"))
+    assert [batch(source, output=folder, jobs=1, redact=True).analysed for _ in range(2)] == [2, 0]
+    Path(first).unlink()
+    batch(source, output=folder, jobs=1, redact=True)
+    assert pl.read_parquet(folder / "profiles.parquet").select("name", "bottleneck").rows() == [
+        ("profile 1", "gpu_bound")
+    ]
+    assert sorted(path.name for path in folder.glob("reports/*")) == ["profile-1.html", "profile-1.json"]
+
+
+@pytest.mark.parametrize(("memory_gb", "limit_bytes"), [(None, 48 * 10**9), (7, 7 * 10**9)])
+def test_a_cluster_s_default_memory_limit_is_that_of_the_worker_s_machine(
+    tmp_path, monkeypatch, memory_gb, limit_bytes
+):
+    machine, limits = SimpleNamespace(available=10**9), []
+
+    def on_a_larger_machine(client, tasks, given):
+        machine.available = 64 * 10**9
+        yield from ((task.key, pools._run_on_worker(task.payload, given, pools.__version__)) for task in tasks)
+
+    def run(self, payload, timeout_s, memory_bytes):
+        limits.append(memory_bytes)
+        return supervisor.failure("not run")
+
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    monkeypatch.setattr(pools, "connect", lambda address: SimpleNamespace(close=lambda: None))
+    monkeypatch.setattr(pools, "run_on_cluster", on_a_larger_machine)
+    monkeypatch.setattr(supervisor.Supervisor, "run", run)
+    batch(sample("healthy"), output=tmp_path, scheduler="mock", memory_gb=memory_gb)
+    assert limits == [limit_bytes]
 
 
 def test_a_name_is_no_formula_in_the_csv(archive, tmp_path):

@@ -173,8 +173,3 @@ def test_a_finding_that_went_out_of_sight_is_not_resolved(simulated):
     comparison = compare(simulated(Workload()), simulated(Workload(graph=True, graph_nodes=False)))
     assert {own.id: own.status for own in comparison.findings}["no-tensor-cores"] == "not_checkable"
     assert (comparison.prediction, comparison.caveats[0][:18]) == (None, "After: CUDA graphs")
-
-
-def test_batch_refuses_to_pretend_that_it_redacts(command, tmp_path):
-    (tmp_path / "s.toml").write_text("redact = true")
-    assert "cannot redact" in command("batch", HEALTHY, "-o", "out", "--config", "s.toml").stderr

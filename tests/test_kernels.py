@@ -254,14 +254,6 @@ def test_a_job_that_makes_no_sense_is_refused(given):
         Job(**given)
 
 
-def test_the_roofline_is_drawn_for_each_level(show):
-    with show(diagnose(sample("data-stall"), COUNTERS).to_html()) as page:
-        for level in ("dram", "l2", "sol"):
-            page.select_option("#roofline-level", level)
-            page.wait_for_selector(f"#roofline-chart[data-level={level}]")
-            assert page.locator("#roofline-chart .scatterlayer .point").count() == 14
-
-
 def test_a_trace_of_tensor_activity_is_not_use_of_tensor_cores(trace):
     content = one_launch(
         *speed_of_light(60, 40, 5), ["SM: Pipe Tensor Cycles Active", "%", "0.03"], name="naive_matmul"

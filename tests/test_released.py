@@ -190,6 +190,16 @@ def test_a_stored_catalogue_opens_whole(tmp_path):
     assert "simulated-healthy.sqlite" in result.index.read_text(encoding="utf-8")
 
 
+def test_a_stored_catalogue_s_costs_become_savings_per_gpu_hour(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "catalogue.sqlite")) as database:
+        database.executescript(stored("catalogue-1.sql"))
+        database.executescript("UPDATE profiles SET recoverable_cost = 4 * recoverable_ns / 3600e9")
+        index = batch(STALLED, output=tmp_path).index.read_text(encoding="utf-8")
+        rows = database.execute("SELECT saving_per_gpu_hour, currency FROM profiles WHERE name NOT LIKE '%stall%'")
+        assert list(rows) == [(pytest.approx(4 * 9_042_720 / 147_522_359), None)]
+    assert ">0.25</td>" in index  # its currency was never given
+
+
 @pytest.fixture
 def with_stored_settings(command, tmp_path):
     """From a copy, since the file's paths are relative to it."""

@@ -47,9 +47,9 @@ class Diagnosis(DiagnosisFields):
     def to_json(self) -> str:
         return _as_json(self)
 
-    def to_html(self, *, in_archive: bool = False) -> str:
-        """The self-contained report. With `in_archive`, it links to the index in the folder above its own."""
-        return html.render_report(self, self._events, in_archive)
+    def to_html(self) -> str:
+        """The self-contained report."""
+        return html.render_report(self, self._events)
 
     def to_markdown(self) -> str:
         """A summary to paste into a ticket."""
@@ -89,6 +89,11 @@ class Comparison(ComparisonFields):
     def to_markdown(self) -> str:
         """A summary to paste into a ticket."""
         return markdown.render_markdown("comparison.md.j2", self)
+
+
+def report_in_archive(diagnosis: Diagnosis) -> str:
+    """The report, with a link to the index in the folder above its own."""
+    return html.render_report(diagnosis, diagnosis._events, in_archive=True)
 
 
 def diagnosis_with_views(result: DiagnosisFields, detail: Detail | None = None) -> Diagnosis:

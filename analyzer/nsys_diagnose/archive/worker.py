@@ -17,7 +17,7 @@ from nsys_diagnose.archive.supervisor import failure
 from nsys_diagnose.model.errors import DiagnoseError, OptionError, OutputError
 from nsys_diagnose.model.job import Job
 from nsys_diagnose.report.files import write_outputs
-from nsys_diagnose.results import Diagnosis
+from nsys_diagnose.results import Diagnosis, report_in_archive
 
 CATALOGUED_KERNELS = 100  # of each profile, by time
 # An error's own text can quote paths, ranges and kernels, so a redacted batch gives only its kind.
@@ -78,7 +78,7 @@ def run_task(task: dict[str, Any]) -> dict[str, Any]:
     """Safe to repeat: a cluster may run a task more than once."""
     try:
         diagnosis = diagnose(*task["paths"], **{**task["options"], "job": Job(**task["options"]["job"])})
-        write_outputs({Path(task["html"]): diagnosis.to_html(in_archive=True), Path(task["json"]): diagnosis.to_json()})
+        write_outputs({Path(task["html"]): report_in_archive(diagnosis), Path(task["json"]): diagnosis.to_json()})
     except DiagnoseError as error:
         # A file that could not be opened may open next time; one that is not a profile will not become one.
         passing = (

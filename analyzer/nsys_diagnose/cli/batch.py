@@ -27,7 +27,12 @@ Exit status: 0 all profiles have a report, 1 some failed, 2 unusable input or us
 @click.option("--title", metavar="TEXT", help="A title for the index page.")
 @redact_option
 @click.option("-j", "--jobs", type=int, metavar="N", help="Profiles at a time. By default, one for each core.")
-@click.option("--memory-gb", type=float, metavar="N", help="The memory budget. By default, 75% of what is free.")
+@click.option(
+    "--memory-gb",
+    type=float,
+    metavar="N",
+    help="The memory budget. By default, 75% of what is free where profiles run.",
+)
 @click.option("--timeout-s", type=float, default=1800, show_default=True, metavar="N", help="For each profile.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster, not locally.")
 @window_options

@@ -43,7 +43,7 @@ def coverage(diagnosis: DiagnosisFields) -> str:
     share = units.percent(roofs.modelled_share)
     text = f"FLOPs and bytes are modelled from shapes, for {share} of the GPU's working time."
     if roofs.outside_share >= MIN_NAMED_SHARE:
-        text += f" No operator launched {units.percent(roofs.outside_share)}."
+        text += f" {units.percent(roofs.outside_share)} of the working time is launched outside any operator."
     if not roofs.peak_flops_per_s or not roofs.peak_bytes_per_s:
         text += " For roofs, give --peak-tflops and --peak-gb-per-s."
     return text

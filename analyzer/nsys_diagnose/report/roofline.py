@@ -10,7 +10,6 @@ from nsys_diagnose.report import operator_words, words
 LEVEL_NAMES = {"dram": "DRAM", "l2": "L2", "l1": "L1"}
 SPEED_OF_LIGHT = "sol"
 MARKDOWN_ROWS = 5  # for each level
-SHOWN_OPERATOR_POINTS = 150  # more would hide each other
 MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
 _PEAK_METRICS = {
     "dram": "give --peak-gb-per-s",
@@ -67,7 +66,7 @@ def _launch_cells(point: RooflinePoint) -> dict[str, Cell]:
 
 def _level_cells(point: RooflinePoint, level: str) -> dict[str, Cell]:
     name, traffic, precision = LEVEL_NAMES[level], point.levels.get(level), words.precision(point.precision)
-    roof = Cell("")
+    roof = Cell("" if point.flops_per_s else "no FLOPs counted")
     if traffic and traffic.roof_share is not None:
         peak = f"the {precision} peak" if traffic.roof == "compute" else f"{name} bandwidth"
         roof = Cell(f"{units.percent(traffic.roof_share)} of {peak}", traffic.roof_share)
@@ -76,7 +75,7 @@ def _level_cells(point: RooflinePoint, level: str) -> dict[str, Cell]:
         "#TFLOP/s": _figure(point.flops_per_s, 1e12),
         f"#{name} FLOP/byte": _figure(point.flops_per_byte.get(level)),
         f"#{name} GB/s": _figure(traffic.bytes_per_s if traffic else None, 1e9),
-        f"#Share of {name} bandwidth": _share(traffic.bandwidth_share if traffic else None),
+        f"#Share of {name} peak": _share(traffic.bandwidth_share if traffic else None),
         "#Against its roof": roof,
     }
 
@@ -98,14 +97,17 @@ def _without_empty_columns(rows: list[Row]) -> list[Row]:
 def _level_summary(roofline: Roofline, level: str) -> str:
     name = LEVEL_NAMES[level]
     if not (bandwidth := roofline.peak_bytes_per_s.get(level)):
-        return f"The profile does not give the peak of {name}, so there is no {name} roof. For one, {_PEAK_METRICS[level]}."
+        return (
+            f"The profile does not give {name}'s peak bandwidth, so it has no roof. To get one, {_PEAK_METRICS[level]}."
+        )
     used = {point.precision for point in roofline.points}
     ridges = [
-        f"{words.precision(key)} peak ({units.figure(peak / 1e12)} TFLOP/s) from {units.figure(peak / bandwidth)} FLOP/byte"
+        f"{words.precision(key)} peak ({units.figure(peak / 1e12)} TFLOP/s)"
+        f" takes at least {units.figure(peak / bandwidth)} FLOP/byte"
         for key, peak in roofline.peak_flops_per_s.items()
         if key in used
     ]
-    reach = f" A kernel can reach the {', and the '.join(ridges)}." if ridges else ""
+    reach = f" Reaching the {'; the '.join(ridges)}." if ridges else ""
     return f"{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{reach}"
 
 
@@ -185,12 +187,16 @@ def kernel_charts(diagnosis: DiagnosisFields, shown_rows: int) -> dict[str, Any]
     return charts
 
 
-def charted_operators(diagnosis: DiagnosisFields) -> list[tuple[int, Operator]]:
+def charted_operators(diagnosis: DiagnosisFields, shown_rows: int) -> list[tuple[int, Operator]]:
     """With the number of each one's row."""
     numbered = enumerate(diagnosis.operators, 1)
-    return [(number, row) for number, row in numbered if row.flops_per_byte and row.share >= MIN_POINT_SHARE][
-        :SHOWN_OPERATOR_POINTS
-    ]
+    return [item for item in numbered if item[1].flops_per_byte and item[1].share >= MIN_POINT_SHARE][:shown_rows]
+
+
+def listed_operators(diagnosis: DiagnosisFields, shown_rows: int) -> list[tuple[int, Operator]]:
+    """The longest, and any other that is on the chart, so that every point has its row."""
+    later = [item for item in charted_operators(diagnosis, shown_rows) if item[0] > shown_rows]
+    return [*enumerate(diagnosis.operators[:shown_rows], 1), *later]
 
 
 def _operator_figures(row: Operator) -> list[tuple[str, str]]:
@@ -206,7 +212,7 @@ def _operator_figures(row: Operator) -> list[tuple[str, str]]:
 
 def operator_chart(diagnosis: DiagnosisFields, shown_rows: int) -> dict[str, Any] | None:
     """In the form of one of the kernels' charts."""
-    roofs, charted = diagnosis.operator_roofline, charted_operators(diagnosis)
+    roofs, charted = diagnosis.operator_roofline, charted_operators(diagnosis, shown_rows)
     if roofs is None or not charted:
         return None
     points = [

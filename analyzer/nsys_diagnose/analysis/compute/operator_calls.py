@@ -86,7 +86,7 @@ def calls_by_thread(host: HostEvents) -> dict[int, pl.DataFrame]:
 
 def timed_work(gpu: GpuWindow) -> pl.DataFrame:
     """The work that stays on one GPU, with `time_ns`, and `inside_ns` for its part in the window."""
-    ops = gpu.timeline.ops.select("start_ns", "end_ns", "kind", "name", "size_bytes", "call")
+    ops = gpu.timeline.ops.select("start_ns", "end_ns", "kind", "name", "size_bytes", "call", "grid", "block")
     start_ns, end_ns = pl.col("start_ns"), pl.col("end_ns")
     ops = ops.filter(pl.col("kind").is_in([*COMPUTE_KINDS, *COPY_KINDS]))
     return ops.with_columns(time_ns=end_ns - start_ns, inside_ns=end_ns.clip(*gpu.span) - start_ns.clip(*gpu.span))
@@ -97,6 +97,7 @@ def like_calls(ops: pl.DataFrame, host: HostEvents, by_thread: dict[int, pl.Data
 
     `calls` is their number, and `whole_calls` counts one at the window's edge by the part of its time inside.
     `copied_bytes` is the traffic of those that are plain copies or memsets, which the trace records.
+    `grid` and `block` are those of the main kernel in the longest call.
     """
     names, code = categories(ops["name"]), column(ops, "name")
     gradients = np.array([catalogue.gradient(name) for name in names], dtype=np.uint8)
@@ -122,7 +123,7 @@ def like_calls(ops: pl.DataFrame, host: HostEvents, by_thread: dict[int, pl.Data
             .filter(pl.col("owner") != NO_RANGE)
             .group_by("owner")
             .agg(
-                pl.col("name", "kind").get(pl.col("rank").arg_max()),
+                pl.col("name", "kind", "grid", "block").get(pl.col("rank").arg_max()),
                 pl.col("time_ns", "inside_ns", "copied_bytes").sum(),
                 pl.col("gradients").bitwise_or(),
             )
@@ -135,6 +136,7 @@ def like_calls(ops: pl.DataFrame, host: HostEvents, by_thread: dict[int, pl.Data
             .group_by(*keys, "name", "gradients", is_copy.alias("is_copy"), maintain_order=True)
             .agg(
                 pl.col("inside_ns").sum(),
+                pl.col("grid", "block").get(pl.col("inside_ns").arg_max()),
                 (pl.col("copied_bytes") * part).sum(),
                 calls=pl.len(),
                 whole_calls=part.sum(),

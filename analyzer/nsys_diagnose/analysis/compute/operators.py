@@ -32,6 +32,8 @@ class OperatorGroup:
     gpu: Gpu
     kernel: str
     """The full name of the kernel that does most of its work."""
+    packed: tuple[int, int]
+    """That kernel's `grid` and `block`."""
     count: int
     total_ns: int
     flops: int | None
@@ -168,6 +170,7 @@ def _group(call: Call, row: dict[str, Any], gpu: Gpu) -> OperatorGroup:
         precision=_precision(call, family) if work.flops or family in MATRIX_OPERATORS else None,
         gpu=gpu,
         kernel=call.kernel,
+        packed=(row["grid"], row["block"]),
         count=row["calls"],
         total_ns=row["inside_ns"],
         flops=work.flops,

@@ -81,6 +81,11 @@ def main_precision(profile: Profile) -> str | None:
     return max(sorted(done), key=lambda key: done[key] / (profile.peak_flops[key] if known else 1), default=None)
 
 
+def lacks_tensor_flops(profile: Profile) -> bool:
+    """Whether it runs on tensor cores with only its scalar FLOPs known, which are a trifle of its work."""
+    return bool(on_tensor_cores(profile)) and not any(key.startswith("tensor") for key in profile.flops)
+
+
 def with_given_peaks(profile: Profile, job: Job, main: Profile) -> Profile:
     """With the user's peaks as its roofs. That of FLOPs is for `--precision`, or else for the `main` kernel's."""
     key = _ROOF_KEYS.get(job.precision, job.precision) if job.precision else main_precision(main)
@@ -112,7 +117,7 @@ def level_traffic(profile: Profile, level: str) -> LevelTraffic | None:
     bytes_per_s, peak = profile.moved_bytes[level] / profile.duration_ns * SECOND, profile.peak_bytes_per_s.get(level)
     bandwidth, arithmetic = min(bytes_per_s / peak, 1) if peak else None, arithmetic_share(profile)
     traffic = LevelTraffic(bytes_per_s=bytes_per_s, bandwidth_share=bandwidth, roof=None, roof_share=None)
-    if bandwidth is None or not arithmetic:
+    if bandwidth is None or not arithmetic or lacks_tensor_flops(profile):
         return traffic
     # The share of the lower roof is the larger of the two shares.
     roof: Literal["compute", "bandwidth"] = "compute" if arithmetic >= bandwidth else "bandwidth"

@@ -126,7 +126,8 @@ def _levels(profile: Profile) -> dict[str, LevelTraffic]:
 
 
 def _point(names: ProgramNames, findings: KernelFindings, group: KernelGroup, profile: Profile) -> RooflinePoint:
-    key, limit = roofline.main_precision(profile), roofline.bound(profile)
+    key = None if roofline.lacks_tensor_flops(profile) else roofline.main_precision(profile)
+    limit = roofline.bound(profile)
     flops = profile.flops[key] if key and profile.duration_ns else None
     intensity = {level: flops / moved for level, moved in profile.moved_bytes.items() if flops and moved}
     rate = flops / profile.duration_ns * units.SECOND if flops and profile.duration_ns else None
@@ -164,7 +165,14 @@ def _main_first(kernels: Kernels) -> list[tuple[KernelGroup, Profile]]:
 def roofline_of(kernels: Kernels, names: ProgramNames, findings: KernelFindings) -> Roofline | None:
     profiled = _main_first(kernels)
     points = [(profile, _point(names, findings, group, profile)) for group, profile in profiled]
-    points = [(profile, point) for profile, point in points if point.flops_per_s or point.bound or point.compute_share]
+    points = [
+        (profile, point)
+        for profile, point in points
+        if point.flops_per_s
+        or point.bound
+        or point.compute_share
+        or (profile.duration_ns and any(profile.flops.values()))
+    ]
     if not points:
         return None
     main = next((profile for profile, point in points if point.flops_per_s), points[0][0])

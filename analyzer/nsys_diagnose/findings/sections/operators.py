@@ -12,6 +12,7 @@ from nsys_diagnose.model.operators import Operator, OperatorRoofline
 
 MAX_SHAPED_ROWS = 1_000  # with shapes that vary from step to step, smaller rows are summed by operator
 MAX_SHAPES = 8  # an optimizer's operator has one for each parameter
+SMALL_CALL_NS = 10 * units.US  # with less work at the roof, a kernel's start and drain take much of its time
 
 
 def _ratio(amount: float | None, over: float | None) -> float | None:
@@ -22,10 +23,10 @@ def _next_step(group: OperatorGroup) -> str | None:
     if group.roof_share is None:
         return None
     if group.roof_share < LATENCY_BELOW:
-        return (
-            "It is far below its roof. Give each call more work, or profile its kernel with Nsight Compute to see "
-            "whether it moves more bytes than it must."
-        )
+        if group.roof_share * group.total_ns / group.count < SMALL_CALL_NS:
+            return "Each call is too small to reach the roof. Batch the calls, or fuse them with their neighbours."
+        doubt = "moves more bytes than it must" if group.bound == "dram" else "has tiles that suit these shapes"
+        return f"It is well below its roof. Profile its kernel with Nsight Compute, to see whether it {doubt}."
     if group.bound == "dram":
         return "It is near the DRAM roof, so move fewer bytes: use narrower types, or fuse it with its neighbours."
     return "It is near the compute roof, so do less arithmetic, or a faster kind of it."
@@ -50,7 +51,7 @@ def _row(group: OperatorGroup, all_ns: int, names: ProgramNames, findings: Kerne
         roof_share=_ratio(group.roof_share, 1),
         upper_bound=group.upper_bound,
         kernel=names.short_names.get(group.kernel),
-        findings=findings.of(group.kernel),
+        findings=findings.of(group.kernel, group.packed),
         next_step=_next_step(group),
     )
 
