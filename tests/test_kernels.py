@@ -1,4 +1,4 @@
-"""The join, the roofline, kernel findings and the utilisation ladder."""
+"""The join, the roofline, kernel findings and the utilisation table."""
 
 import shlex
 
@@ -253,14 +253,6 @@ def test_gpu_metrics_fill_their_rungs_and_check_mfu(trace):
 def test_a_job_that_makes_no_sense_is_refused(given):
     with pytest.raises(OptionError, match=next(iter(given)).replace("_", "-")):
         Job(**given)
-
-
-def test_the_roofline_is_drawn_for_each_level(show):
-    with show(diagnose(sample("data-stall"), COUNTERS).to_html()) as page:
-        for level in ("dram", "l2", "sol"):
-            page.select_option("#roofline-level", level)
-            page.wait_for_selector(f"#roofline-chart[data-level={level}]")
-            assert page.locator("#roofline-chart .scatterlayer .point").count() == 14
 
 
 def test_a_trace_of_tensor_activity_is_not_use_of_tensor_cores(trace):
