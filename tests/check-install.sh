@@ -10,9 +10,9 @@ cp sample_traces/simulated-data-stall.sqlite "$scratch"
 cd "$scratch"
 venv/bin/python -m pip install --quiet --constraint "$root/constraints.txt" dist/*.whl
 venv/bin/nsys-diagnose simulated-data-stall.sqlite -o report.html
-grep -q "Feed the GPU in time" report.html
+grep -q "Speed up data loading" report.html
 if [ -d "$root/.git" ]; then
   venv/bin/python -m pip install --quiet --force-reinstall --no-deps "git+file://$root"
   venv/bin/nsys-diagnose batch simulated-data-stall.sqlite -o audit
-  grep -q "Feed the GPU in time" audit/index.html
+  grep -q "Speed up data loading" audit/index.html
 fi

@@ -7,7 +7,7 @@ import pytest
 
 from builders import Builder
 from conftest import sample
-from nsys_diagnose import diagnose
+from nsys_diagnose import Job, diagnose
 from nsys_diagnose.model.catalogue.kernel_names import short_names
 from sample_traces.simulator.program import simulate
 from sample_traces.simulator.recording import PID, Shape
@@ -169,6 +169,37 @@ def test_the_autograd_threads_work_lies_under_the_range_that_waits_for_it(trace)
         (2, "autograd_thread", 20, 10),
         (3, "autograd::engine::evaluate_function: GeluBackward0", 10, 10),
     ]
+
+
+def test_an_operator_of_the_waiting_thread_does_not_hold_the_autograd_threads_work(trace):
+    trace.range("backward", 30, 200)
+    run(trace, 0, [GEMM, FILL])
+    trace.range("torch::autograd::AccumulateGrad", 38, 44)
+    trace.range("GeluBackward0", 39, 55, tid=AUTOGRAD)
+    trace.range("MmBackward0", 55, 70, tid=AUTOGRAD)
+    run(trace, 40, [GELU_BACKWARD, GEMM], AUTOGRAD)
+    assert [row[:3] for row in outline(trace.diagnose().compute)[1:]] == [
+        (1, "backward", 20),
+        (2, "GeluBackward0", 10),
+        (2, "MmBackward0", 10),
+    ]
+
+
+def test_a_product_under_a_convolution_operator_is_convolution(trace):
+    trace.range("aten::conv2d", -2, 39)
+    trace.range("aten::addmm", -1, 19)
+    trace.range("aten::convert_element_type", 39, 60)
+    run(trace, 0, [GEMM] * 3)
+    assert by(trace.diagnose().compute, "family") == {"convolution": 20, "matrix multiply": 10}
+
+
+@pytest.mark.parametrize(("last", "trains"), [(ADD, False), (GELU_BACKWARD, True)])
+def test_only_training_is_held_to_the_mfu_of_training(trace, last, trains):
+    for step in range(6):
+        trace.range("step", step * 100 - 1, step * 100 + 90)
+        run(trace, step * 100, ["ampere_bf16_s16816gemm_128x128_nn", last])
+    rungs = trace.diagnose(window="auto", job=Job(flops_per_step=1e9)).utilisation.rungs
+    assert ("healthy for training" in next(row.reading for row in rungs if row.id == "mfu")) == trains
 
 
 @pytest.mark.parametrize(

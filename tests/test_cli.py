@@ -32,7 +32,7 @@ def test_the_main_job(command, tmp_path):
 
     assert done.returncode == 0
     assert done.stdout.startswith("Data stall. The GPU waits for input data")
-    assert "Feed the GPU in time" in done.stdout
+    assert "Speed up data loading" in done.stdout
     assert done.stdout.endswith("Report: out.html\n")
     assert (result["schema_version"], result["options"]) == (1, {"what-if": "kernels=2"})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.html", "out.json"]

@@ -44,7 +44,7 @@ def test_the_late_mpi_rank_is_named_or_there_is_none(tmp_path, seed):
         run(exchange_faults.halo_exchange(seed, kind="direct", late_ns=time), tmp_path) for time in (2 * MS, 0)
     )
     assert late.ranks.straggler.device == late.devices[-1].key
-    assert finding(late, "communication").title == "Make the ranks arrive together"
+    assert finding(late, "communication").title == "Remove the wait for straggler ranks"
     assert even.ranks.straggler is None
     assert even.ranks.summary.endswith("in MPI calls is spent waiting for a later rank, and no one rank is the cause.")
 
@@ -114,4 +114,4 @@ def test_a_model_without_peer_access_is_not_told_to_use_it(tmp_path):
     for gpu in job.out.rows["TARGET_INFO_GPU"]:
         gpu["name"] = "NVIDIA GeForce RTX 4090"
     found = finding(run(job, tmp_path), "staged-communication")
-    assert (found.title, found.speedup.method) == ("Send less between the GPUs", "ceiling")
+    assert (found.title, found.speedup.method) == ("Reduce GPU-to-GPU traffic", "ceiling")

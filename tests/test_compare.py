@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from builders import Builder
 from conftest import sample
 from nsys_diagnose import Diagnosis, Gate, InputError, Job, compare, diagnose
 from sample_traces.simulator.workload import MS, Machine, Workload
@@ -178,3 +179,18 @@ def test_a_finding_that_went_out_of_sight_is_not_resolved(simulated):
 def test_batch_refuses_to_pretend_that_it_redacts(command, tmp_path):
     (tmp_path / "s.toml").write_text("redact = true")
     assert "cannot redact" in command("batch", HEALTHY, "-o", "out", "--config", "s.toml").stderr
+
+
+@pytest.mark.parametrize(("slow_steps", "is_noise"), [([4], True), (range(10), False)])
+def test_one_outlying_launch_is_no_change_in_its_kernel(tmp_path, slow_steps, is_noise):
+    def run(name, slow):
+        (tmp_path / name).mkdir()
+        trace = Builder(tmp_path / name)
+        for step in range(10):
+            trace.range("step", at := step * 1000, at + 990)
+            trace.kernel(at + 1, at + 10, at + 500, "large")
+            trace.kernel(at + 20, at + 500, at + (700 if step in slow else 510), "small")
+        return trace.write()
+
+    changes = compare(run("before", []), run("after", slow_steps)).kernels
+    assert (changes[0].name, changes[0].is_noise) == ("small", is_noise)

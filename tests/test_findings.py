@@ -75,7 +75,7 @@ def test_a_harmless_sync_is_cleared_with_the_reason(simulated):
 def test_launch_advice_has_numbers():
     found = facts(diagnose(sample("launch-bound-decode")).findings[0])
     assert found["Kernels"] == "74 a step"
-    assert "74 (" in found["Runs a graph could capture"]
+    assert "74 (" in found["Capturable launch sequences"]
     assert found["A larger batch"].startswith("would help")
 
 

@@ -85,7 +85,7 @@ def test_a_jetson_is_told_to_share_buffers_and_nothing_of_a_link(trace):
         trace.sync(start + 1010, start + 1995)
     found = finding(trace.diagnose(), "h2d-transfer")
 
-    assert found.title == "Share buffers in place of the uploads"
+    assert found.title == "Use zero-copy memory in place of the uploads"
     assert found.speedup.expected == pytest.approx(2, rel=0.05)
     assert not any("link" in text for text in (found.assumption, *(fact.value for fact in found.facts)))
     assert trace.diagnose(what_if=["pin"]).what_if.speedup.expected == pytest.approx(1, abs=0.02)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from builders import Builder, codes, facts, finding, ns
-from nsys_diagnose import InputError, OutputError, batch, compare, diagnose
+from nsys_diagnose import InputError, OptionError, OutputError, batch, compare, diagnose
 from nsys_diagnose.model.operators import Signature
 from nsys_diagnose.readers.kineto import stream, trace
 from nsys_diagnose.readers.kineto.operators import parse_signature
@@ -194,5 +194,66 @@ def test_long_waits_inside_a_graph_that_was_launched_ahead_promise_no_gain(tmp_p
     place = b.out.place(b.call("cudaGraphLaunch", 0, 20))
     for start in (30, 20_000, 40_000):
         b.out.kernel("work", ns(start), ns(start + 5000), place)
-    found = finding(diagnose(with_events(b), window="full"), "device-wait")
-    assert (found.title, found.speedup) == ("Check whether the trace lacks kernels of CUDA graphs", None)
+    diagnosis = diagnose(with_events(b), window="full")
+    found = diagnosis.findings[0]
+    assert (found.title, found.speedup) == ("Check for CUDA graph kernels missing from the trace", None)
+    assert diagnosis.verdict.bottleneck == "inconclusive" and "for 67% of the time" in diagnosis.verdict.summary
+    assert {segment.bottleneck for segment in diagnosis.segments} == {"inconclusive"}
+    assert "Incomplete graphs" in [note.label for note in diagnosis.capture.notes]
+    with pytest.raises(OptionError, match="probably missing"):
+        diagnose(with_events(b), window="full", what_if=["graph"])
+
+
+@pytest.mark.parametrize(("loads", "cause"), [(True, "initialization"), (False, "host_code")])
+def test_an_operators_first_call_is_initialisation_if_it_loads_its_kernel(tmp_path, loads, cause):
+    b = Builder(tmp_path)
+    b.kernel(0, 10, 20, "first")
+    b.kernel(5000, 5010, 5020, "second")
+    load = [host("overhead", "Lazy Function Loading", 4800, 4900)] if loads else []
+    diagnosis = diagnose(with_events(b, host("cpu_op", "aten::mm", 20, 5008), *load), window="full")
+    assert diagnosis.devices[0].ledger_ns[cause] == pytest.approx(4_980_000, abs=10_000)
+
+
+def test_work_that_was_launched_before_the_capture_is_not_the_workload(tmp_path):
+    b = Builder(tmp_path)
+    for number, start in enumerate(range(0, 1000, 100)):
+        b.kernel(None if number < 3 else start - 20, start, start + 90, f"step_{'abcdefghij'[number]}")
+    diagnosis = diagnose(with_events(b))
+    assert sum(kernel.count for kernel in diagnosis.kernels) == 7
+    assert [segment.kind for segment in diagnosis.segments] == ["warmup", "pass"]
+
+
+def test_a_shim_is_not_the_hottest_code(tmp_path):
+    b = Builder(tmp_path)
+    b.kernel(0, 10, 20)
+    b.kernel(5000, 5010, 5020)
+    caller = host("python_function", "model.py(7): route", 6, 4990)
+    shim = host("python_function", "lib/parameter.py(90): __torch_function__", 7, 4980)
+    frame = finding(diagnose(with_events(b, caller, shim), window="full"), "host-code").frames[0]
+    assert (frame.function, frame.source) == ("route", "Python stacks")
+
+
+def test_a_trace_of_the_cpu_alone_does_not_say_that_the_gpu_was_unused(tmp_path):
+    document = {"schemaVersion": 1, "traceEvents": [host("cpu_op", "aten::mm", 0, 10)]}
+    diagnosis = diagnose(save(document, tmp_path / "t.json"))
+    assert diagnosis.verdict.bottleneck == "no_gpu_activity" and "either not traced" in diagnosis.verdict.summary
+    check = next(check for check in diagnosis.checks if check.id == "launch-overhead")
+    assert check.capture_flag is None and "ProfilerActivity.CUDA" in check.reason
+
+
+def test_an_option_of_another_profiler_comes_with_its_name(tmp_path):
+    out = simulate(replace(SMALL, load_ns=20 * MS)).recording
+    flagged = [check for check in diagnose(write_kineto(out, tmp_path / "t.json")).checks if check.capture_flag]
+    assert flagged and all("Nsight Systems" in check.reason for check in flagged)
+
+
+def test_a_kernel_with_a_lambda_meets_its_counters(tmp_path):
+    traced = "void at::native::k<4, at::native::run<float>(at::Iter&, float const&)::{lambda(int)#1}>(int, float)"
+    profiled = "void k<4, void run<float>(Iter &, const T1 &)::[lambda(int) (instance 1)]>(int, T2)"
+    b = Builder(tmp_path)
+    b.kernel(0, 10, 110, traced)
+    (counters := tmp_path / "t.csv").write_text(
+        '"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"\n'
+        f'"0","{profiled}","gpu__time_duration.sum","us","100"\n'
+    )
+    assert diagnose(with_events(b), counters).counter_coverage.share == 1

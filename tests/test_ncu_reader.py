@@ -172,10 +172,24 @@ def test_tensor_work_is_estimated_from_the_pipe_and_marked(read):
             "void k<f::operator ()() const::[lambda(int) (instance 1)]>(int)",
             "void k<operator ()() lambda(int) (instance 1)]>(int)",
         ),
+        (
+            "void a::k<4, a::run<a::Add<float> >(a::Iter&, a::Add<float> const&)::{lambda(int)#2}>(int, a::Add<float>)",
+            "void k<4, void run<Add<float>>(Iter &, const T1 &)::[lambda(int) (instance 2)]>(int, T3)",
+        ),
+        (
+            "std::enable_if<!(false), void>::type a::kernel<float, false>(a::Params<float>)",
+            "enable_if<!T2, void>::type kernel<float, 0>(T3)",
+        ),
     ],
 )
 def test_shortened_names_meet_their_originals(traced, profiled):
     assert join_key(traced) == join_key(profiled) != join_key(traced.replace(">(", ", float>("))
+
+
+def test_two_lambdas_of_one_function_are_two_kernels():
+    assert join_key("void k<f(Iter&)::{lambda()#1}>(int)") != join_key(
+        "void k<f(Iter &)::[lambda() (instance 2)]>(int)"
+    )
 
 
 def test_a_report_is_read_through_the_optional_package(read, monkeypatch):

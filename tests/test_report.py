@@ -74,7 +74,7 @@ def test_tables_sort_and_filter(show, stalled):
 def test_it_reads_with_scripts_off(show, stalled):
     with show(stalled.to_html(), java_script_enabled=False) as page:
         text = page.locator("main").inner_text()
-        for words in (stalled.verdict.summary, "Feed the GPU in time", "num_workers", "ampere_sgemm_128x64_nn"):
+        for words in (stalled.verdict.summary, "Speed up data loading", "num_workers", "ampere_sgemm_128x64_nn"):
             assert words in text
         assert page.locator("button:visible, select:visible").count() == 0
 

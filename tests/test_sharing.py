@@ -101,7 +101,7 @@ def test_names_stay_text_in_markdown_and_comparisons(trace, show):
 def test_a_notebook_gets_a_view_and_frames(rich_diagnosis):
     device, gaps, steps = rich_diagnosis.devices[0], rich_diagnosis.gaps_frame(), rich_diagnosis.steps_frame()
 
-    assert "Feed the GPU in time" in rich_diagnosis._repr_html_()
+    assert "Speed up data loading" in rich_diagnosis._repr_html_()
     assert gaps["duration_ns"].sum() == device.window_ns - device.busy_ns
     assert (
         gaps.filter(cause="data_stall")["duration_ns"].sum()

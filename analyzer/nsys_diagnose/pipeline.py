@@ -18,6 +18,7 @@ from nsys_diagnose.analysis.compute.round_trips import find_round_trips
 from nsys_diagnose.analysis.compute.traits import program_traits
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.ledger import build_ledgers
+from nsys_diagnose.analysis.idle.queued import missing_records
 from nsys_diagnose.analysis.ranks.alignment import Shift
 from nsys_diagnose.analysis.ranks.collectives import match_collectives
 from nsys_diagnose.analysis.ranks.merging import merge
@@ -28,10 +29,9 @@ from nsys_diagnose.analysis.structure.choice import choose_window
 from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
 from nsys_diagnose.analysis.structure.window import unnamed_request_waits
 from nsys_diagnose.analysis.timeline.build import build_timeline, with_collectives
-from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core import parallel
 from nsys_diagnose.findings import verdict
-from nsys_diagnose.findings.capture.notes import capture_verdict
+from nsys_diagnose.findings.capture.notes import capture_verdict, in_profiler_terms
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.excerpts.views import idle_gaps, overviews, zooms
 from nsys_diagnose.findings.framework import detect_framework
@@ -126,7 +126,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         patterns = [pool.submit(find, window) for find in (find_round_trips, find_chains)]
         breaking_down = pool.submit(break_down, timeline, window)
         collectives, steps = match_collectives(timeline, window), step_ledgers(window.leader)
-        lost = count_lost_records(timeline, [(gpu.timeline, gpu.span) for gpu in window.gpus])
+        lost = missing_records(timeline, [(gpu.timeline, gpu.ledger, gpu.span) for gpu in window.gpus])
     replay, kernels = replaying.result() if replaying else None, grouping.result()
     operators = modelling.result()
     names = ProgramNames(request.redact, timeline, kernels)
@@ -134,7 +134,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     ranks = rank_table(window, collectives, timeline, activity, shifts)
     asked = what_if(window, lost, replay, names, request.fixes)
 
-    evidence, code = Evidence(window, timeline, capture, names), HotFrames(timeline, names)
+    evidence, code = Evidence(window, timeline, capture, names), HotFrames(timeline, names, capture.profiler)
     path = replay.critical_path() if replay and not lost.too_many else CriticalPath()
     loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
@@ -148,7 +148,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         idle_outcomes = pool.submit(run_rules, stages, window, collectives, evidence, thread_count)
         kernel_outcomes = pool.submit(run_kernel_rules, stages, kernels)
     outcomes = [*idle_outcomes.result(), *kernel_outcomes.result(), stages.call(check_slowdowns)]
-    checks = tuple(outcome.check for outcome in outcomes)
+    checks = tuple(in_profiler_terms(outcome.check, capture) for outcome in outcomes)
     detections = [outcome.detection for outcome in outcomes if outcome.detection]
 
     with parallel.threads(thread_count) as pool:
@@ -161,7 +161,9 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     progress("Summing up")
     with parallel.threads(thread_count) as pool:
         close_ups = pool.submit(zooms, window, timeline, names, gains.findings)
-        used, usage_warnings = utilisation(window, capture, kernels, operators, replay, request.job, gains)
+        used, usage_warnings = utilisation(
+            window, capture, kernels, operators, replay, request.job, gains, breaking_down.result()
+        )
         warnings = (
             *trace_warnings(window, timeline, capture, lost, replay),
             *loaded.warnings,

@@ -17,6 +17,7 @@ class Totals(NamedTuple):
     launches: int
     time_ns: int
     threads: int | None
+    longest_ns: int | None
 
 
 class Pair(NamedTuple):
@@ -44,6 +45,7 @@ def _totals(kernels: list[Kernel]) -> Totals:
         sum(kernel.count for kernel in kernels),
         sum(kernel.total_ns for kernel in kernels),
         sum(threads) if len(threads) == len(kernels) else None,
+        max((kernel.longest_ns or 0 for kernel in kernels), default=0) or None,
     )
 
 

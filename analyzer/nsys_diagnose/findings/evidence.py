@@ -50,16 +50,44 @@ class Evidence:
                     if thread != NO_THREAD:
                         yield thread, spans if len(rows) == len(spans) else spans[rows]
 
+    def _launches(self, reason: Reason) -> pl.DataFrame:
+        """For running work: the `thread` and `start_ns` of the call behind each piece, and the piece's `time_ns`."""
+        parts = []
+        for gpu in self._window.gpus:
+            spans = gpu.pieces(reason)
+            call = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
+            calls = self._timeline.host.calls.select("thread", "start_ns")[call[call != NO_CALL]]
+            parts.append(calls.with_columns(time_ns=pl.Series(spans.length_ns[call != NO_CALL])))
+        return pl.concat(parts)
+
+    def launched_in_ns(self, ranges: pl.DataFrame, reason: Reason) -> int:
+        """The time for `reason` of the running work that threads launched inside their own `ranges`."""
+        launches = self._launches(reason)
+        start_ns, time_ns = column(launches, "start_ns"), column(launches, "time_ns")
+        return sum(
+            int(time_ns[rows][Spans.cover(ranges.filter(thread=thread)).contains(start_ns[rows])].sum())
+            for thread, rows in groups(column(launches, "thread"))
+        )
+
+    def _time_by_label(self, reason: Reason) -> Counter[str]:
+        threads = self._timeline.threads
+        if reason not in BUSY_REASONS:
+            return sum((threads.time_by_label(*late) for late in self.idle_by_thread([reason])), Counter[str]())
+        launches = self._launches(reason)
+        labels = threads.labels_at(column(launches, "thread"), column(launches, "start_ns"))
+        times_ns = launches.select(labels.alias("label"), "time_ns").drop_nulls().group_by("label").sum()
+        return Counter(dict(times_ns.iter_rows()))
+
     def by_range(self, *reasons: Reason) -> Fact | None:
-        """How the idle time for `reasons` divides among the ranges of the threads that caused it."""
-        times_ns: Counter[str] = Counter()
-        if not self._timeline.host.ranges.is_empty():
-            for thread, spans in self.idle_by_thread(reasons):
-                times_ns.update(self._timeline.threads.time_by_label(thread, spans))
+        """How the time for `reasons` divides among the ranges that a late thread was in, or that launched the work."""
+        has_ranges = not self._timeline.host.ranges.is_empty()
+        times_ns = sum(map(self._time_by_label, reasons if has_ranges else ()), Counter[str]())
         ranked = sorted(times_ns.items(), key=lambda item: item[::-1])
         shown_ns = {self._names.range(name): time_ns for name, time_ns in ranked}
         label = f"{self._capture.profiler.range_name}s"
-        return breakdown(label[0].upper() + label[1:], shown_ns, sum(map(self._window.time_ns, reasons)), quote=True)
+        whole = "the exposed time" if any(reason in BUSY_REASONS for reason in reasons) else "this wait"
+        total_ns = sum(map(self._window.time_ns, reasons))
+        return breakdown(label[0].upper() + label[1:], shown_ns, total_ns, whole, quote=True)
 
     def by_event(self, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
         """Likewise among the named `events` of those threads."""

@@ -37,8 +37,10 @@ def time_fact(label: str, window: Window, time_ns: int, remark: str = "") -> Fac
     return fact(label, value, time_ns=time_ns, per_step_ns=window.per_step(time_ns), share=time_ns / window.total_ns)
 
 
-def breakdown(label: str, times_ns: Mapping[str, int], total_ns: int, quote: bool = False) -> Fact | None:
-    """As in "read 61%; open 20%"."""
+def breakdown(
+    label: str, times_ns: Mapping[str, int], total_ns: int, whole: str = "this wait", quote: bool = False
+) -> Fact | None:
+    """As in "read 61% of this wait; open 20%". `whole` names what `total_ns` is."""
     ranked = sorted(times_ns.items(), key=lambda item: (-item[1], item[0]))[:LISTED]
     shares = [
         (clipped(name), min(time_ns / total_ns, 1))
@@ -46,5 +48,8 @@ def breakdown(label: str, times_ns: Mapping[str, int], total_ns: int, quote: boo
         if time_ns >= MIN_LISTED_SHARE * total_ns > 0
     ]
     marks = "\u201c\u201d" if quote else ("", "")
-    value = "; ".join(f"{marks[0]}{name}{marks[1]} {units.percent(share)}" for name, share in shares)
-    return Fact(label=label, value=value, shares={name: _rounded(share) for name, share in shares}) if shares else None
+    if not shares:
+        return None
+    first, *others = (f"{marks[0]}{name}{marks[1]} {units.percent(share)}" for name, share in shares)
+    value = "; ".join([f"{first} of {whole}", *others])
+    return Fact(label=label, value=value, shares={name: _rounded(share) for name, share in shares})

@@ -12,6 +12,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.catalogue.kernel_names import function_name
+from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import HotFrame
 from nsys_diagnose.model.trace import Frame, Stack
@@ -29,12 +30,14 @@ _SYSTEM = re.compile(
 )
 _FRAMEWORK = re.compile(r"^(libtorch|libc10|libtensorflow|_pywrap|xla_|libjax|libcu|libnccl|libmpi|libmkl|_multiarray)")
 _PLUMBING = re.compile(r"^(0x|\[|_init$|thread_main|std::|c10::|pybind11::|at::(TensorIter|internal|_ops|parallel))|^$")
+# Python functions that only pass a call on. Their caller is the line to look at.
+_SHIM = re.compile(r"__torch_(function|dispatch)__|_*wrap(per|ped)(_fn|_func)?|decorate_(context|autocast)")
 
 
 def _telling_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code or, failing that, the innermost one that names an operation."""
     if stack and stack[0].library is not None:
-        return next((frame for frame in stack if not frame.library), stack[0])
+        return next((frame for frame in stack if not frame.library and not _SHIM.fullmatch(frame.function)), stack[0])
     named = [
         Frame(function_name(frame.function), frame.place, None) for frame in stack if not _SYSTEM.match(frame.place)
     ]
@@ -67,6 +70,7 @@ class HotFrames:
 
     _timeline: Timeline
     _names: Names
+    _profiler: Profiler
 
     def during(self, host_time: Iterable[tuple[int, Spans]], helpers: bool = False) -> tuple[HotFrame, ...]:
         """The hottest frames of each thread during its spans or, with `helpers`, of the threads that launch nothing."""
@@ -76,8 +80,9 @@ class HotFrames:
         host_time = list(host_time)
         launchers = list(timeline.threads.group_leaders)
         whose = "other threads' " if helpers else ""
+        python = "samples" if self._profiler == Profiler.NSYS else "stacks"  # the PyTorch profiler traces every call
         for samples, fetch, source in (
-            (timeline.python_samples, stacks.python_stacks, f"{whose}Python samples"),
+            (timeline.python_samples, stacks.python_stacks, f"{whose}Python {python}"),
             (timeline.cpu_samples, stacks.cpu_stacks, f"{whose}CPU samples"),
         ):
             inside = np.zeros(samples.height, dtype=np.bool_)

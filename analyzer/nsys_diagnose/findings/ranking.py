@@ -134,7 +134,8 @@ def _in_order(
             saved = min(1 - 1 / speedup.expected, first)
         else:
             # Such time has no gain, but the more there is, the less the rest can be trusted.
-            saved = 1 if lost.too_many and detection.cause == Cause.UNEXPLAINED else window.share(detection.cause) / 2
+            missing = Cause.DEVICE_WAIT if lost.lacks_graph_nodes else Cause.UNEXPLAINED
+            saved = 1 if lost.too_many and detection.cause == missing else window.share(detection.cause) / 2
         return -round(saved, 3), positions.get(detection.id, len(plan)), -detection.cost_ns
 
     return sorted(gains, key=order)

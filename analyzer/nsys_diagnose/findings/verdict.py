@@ -47,7 +47,11 @@ def _counters_only(groups: list[KernelGroup]) -> str:
     return f"{share} of the profiled kernel time is bound by {BOUND_LABELS[by]}. {no_trace}"
 
 
-def _judgement(window: Window, lost: LostRecords, kernels: Kernels) -> tuple[str, str]:
+def _judgement(window: Window, timeline: Timeline, lost: LostRecords, kernels: Kernels) -> tuple[str, str]:
+    if lost.lacks_graph_nodes:
+        unrecorded = "the GPU was probably running kernels of CUDA graphs that were not recorded"
+        share = units.percent(lost.graph_node_share)
+        return INCONCLUSIVE, f"This trace cannot tell: for {share} of the time, {unrecorded}."
     if lost.too_many:
         share = units.percent(lost.share)
         return INCONCLUSIVE, f"This trace cannot tell: the GPU records of {share} of the launches are missing."
@@ -55,6 +59,8 @@ def _judgement(window: Window, lost: LostRecords, kernels: Kernels) -> tuple[str
         return INCONCLUSIVE, _counters_only(groups)
     if not window.gpus and lost.launch_count:
         return INCONCLUSIVE, "This trace cannot tell: the program launched work, but none of it was recorded on a GPU."
+    if not window.gpus and timeline.host.calls.is_empty():
+        return NO_GPU_ACTIVITY, "This trace holds no CUDA events: CUDA was either not traced or not used."
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
     bottleneck, summary = _from_ledger(window)
@@ -78,7 +84,7 @@ def _while_working(window: Window) -> str:
     if bottleneck not in CAUSES:
         return f"it {compute} of the time"
     cause = CAUSES[bottleneck]
-    return f"it {cause.phrase} {units.percent(window.time_ns(cause) / working_ns)} of the time, and {compute}"
+    return f"it {cause.phrase} {units.percent(window.time_ns(cause) / working_ns)} of the time, and {compute} of it"
 
 
 def _from_ledger(window: Window) -> tuple[str, str]:
@@ -86,10 +92,8 @@ def _from_ledger(window: Window) -> tuple[str, str]:
     subject = "The GPU" if len(window.gpus) == 1 else "The average GPU"
     compute = units.percent(window.share(Cause.COMPUTE))
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
-        return (
-            bottleneck,
-            f"{subject} runs kernels {compute} of the time, but {units.percent(faulting)} is spent in page faults.",
-        )
+        faults = f"{units.percent(faulting)} of the time is spent in page faults"
+        return bottleneck, f"{subject} runs kernels {compute} of the time, but {faults}."
     if bottleneck == GPU_BOUND:
         return (
             bottleneck,
@@ -105,12 +109,12 @@ def _from_ledger(window: Window) -> tuple[str, str]:
         return bottleneck, f"{waits} While it has one, {_while_working(window)}."
     return (
         bottleneck,
-        f"{subject} {cause.phrase} {units.percent(window.share(cause))} of the time, and computes {compute}.",
+        f"{subject} {cause.phrase} {units.percent(window.share(cause))} of the time, and computes {compute} of it.",
     )
 
 
 def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
-    """What the trace shows behind the ledger's entry, as a sentence that follows the summary."""
+    """What the trace shows behind the cause, as a sentence that follows the summary."""
     for detection in detections:
         if detection.explains.get(cause, 0) > MOSTLY * window.time_ns(cause):
             return f" Most of the lost time is {detection.explanation}."
@@ -147,7 +151,9 @@ def _window_text(window: Window, timeline: Timeline, selection: Selection) -> st
         selection.range_name
         and (count := ranges_called(timeline.host.ranges, selection.range_name, "window").height) > 1
     ):
-        chosen = f"the first of {count:,} ranges to the last, with all between (Phases has the ranges alone)"
+        chosen = (
+            f"the first of {count:,} ranges to the last, with all between (the table of phases has the ranges alone)"
+        )
     return f"{units.timestamp(gpu.span.start_ns)} to {units.timestamp(gpu.span.end_ns)}, {chosen}"
 
 
@@ -159,7 +165,7 @@ def verdict(
     selection: Selection,
     detections: list[Detection],
 ) -> Verdict:
-    bottleneck, summary = _judgement(window, lost, kernels)
+    bottleneck, summary = _judgement(window, timeline, lost, kernels)
     summary += _behind(window, CAUSES[bottleneck], detections) if bottleneck in CAUSES else ""
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not lost.too_many
     return Verdict(

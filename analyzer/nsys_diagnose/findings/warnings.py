@@ -137,11 +137,11 @@ def _problems(
         yield "partial_read", message
     if may_hide_mpi(window, timeline):
         message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
-        yield "untraced_communication", f"{message} Capture with --trace=cuda,mpi."
+        yield "untraced_communication", f"{message} Capture with nsys profile --trace=cuda,mpi."
     if replay and not replay.trusted and not lost.too_many:
         yield (
             "replay_mismatch",
-            "The recorded dependencies do not reproduce this trace, so gains are only rough bounds.",
+            "Replaying the recorded dependencies does not reproduce this trace, so gains are only rough bounds.",
         )
 
 

@@ -36,6 +36,8 @@ def what_if(
         return None
     if replay is None:
         raise OptionError("a what-if needs a trace with GPU work; run without it to see how to capture again")
+    if lost.lacks_graph_nodes:
+        raise OptionError("a what-if cannot be predicted: kernels of CUDA graphs are probably missing; capture again")
     if lost.too_many:
         raise OptionError(
             f"a what-if cannot be predicted: {units.percent(lost.share)} of the records are lost; capture again"

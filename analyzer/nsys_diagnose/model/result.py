@@ -353,6 +353,8 @@ class Kernel:
     counters: Counters | None
     threads: int | None = None
     """Grid size times block size, summed over its launches in the window."""
+    longest_ns: int | None = None
+    """Its longest launch in the window."""
     shapes: tuple[LaunchShape, ...] = ()
     callers: tuple[Caller, ...] = ()
     """Of the main kernels, the few shapes and callers with most time."""

@@ -20,17 +20,28 @@ from nsys_diagnose.core.arrays import Ints, among, column, groups, translated
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 
+_KEYS = ("name", "pass", "node", "convolves")
 _SUMS = ("compute_ns", "launches", "duration_ns")
 
 
 @dataclass(frozen=True)
 class Breakdown:
     work: pl.DataFrame
-    """For each kernel `name`, `pass` and `node` of the tree: compute_ns, launches and duration_ns."""
+    """For each kernel `name`, `pass` and `node` of the tree: compute_ns, launches and duration_ns.
+
+    `convolves` says whether a convolution operator launched it.
+    """
     overlapped_ns: int
     evidence: dict[Pass, set[PassEvidence]]
     forest: RangeForest
     tree: FoldedRanges
+
+    @property
+    def is_inference(self) -> bool:
+        """Whether the window shows a model, and no training of it."""
+        generates = bool(self.evidence.keys() & {Pass.PREFILL, Pass.DECODE})
+        forward_only = "no_backward" in self.evidence.get(Pass.FORWARD, ())
+        return (generates or forward_only) and Pass.BACKWARD not in self.evidence
 
 
 class _Launched(NamedTuple):
@@ -95,8 +106,8 @@ def _add_idle(idle_ns: Ints, timeline: Timeline, forest: RangeForest, gpu: GpuWi
 def _summed(kernels: pl.DataFrame) -> pl.DataFrame:
     """In slices, because grouping millions of rows at once takes more memory than the rows themselves."""
     sums = pl.col(*_SUMS).cast(pl.Int64).sum()
-    parts = parallel.in_slices(lambda rows: kernels[rows].group_by("name", "pass", "node").agg(sums), kernels.height)
-    return pl.concat(parts).group_by("name", "pass", "node").agg(sums)
+    parts = parallel.in_slices(lambda rows: kernels[rows].group_by(*_KEYS).agg(sums), kernels.height)
+    return pl.concat(parts).group_by(*_KEYS).agg(sums)
 
 
 def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
@@ -121,7 +132,8 @@ def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
         told = tell_passes(launched.gpu, kernels, group, on_autograd, forest.passes[row], traits)
         for each, kinds in told.evidence.items():
             evidence[each] |= kinds
-        placed.append((kernels.select("name", *_SUMS, pl.Series("pass", told.passes)), row))
+        keys = pl.Series("pass", told.passes), pl.Series("convolves", forest.in_convolution[row])
+        placed.append((kernels.select("name", *_SUMS, *keys), row))
     tree = fold(forest, compute_ns, launches, idle_ns)
     work = _summed(pl.concat(kernels.with_columns(node=pl.Series(tree.node_of[row])) for kernels, row in placed))
     return Breakdown(work, sum(launched.overlapped_ns for launched in gpus), dict(evidence), forest, tree)

@@ -9,11 +9,11 @@ import polars as pl
 from nsys_diagnose.analysis.compute.passes import Passes
 from nsys_diagnose.analysis.compute.repeated_blocks import repeated_blocks
 from nsys_diagnose.analysis.timeline.threads import Threads
-from nsys_diagnose.core.arrays import Ints, categories, column, groups
+from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.catalogue.matching import matches
-from nsys_diagnose.model.catalogue.passes import OPERATOR_RANGE, PASS_RANGES
+from nsys_diagnose.model.catalogue.passes import CONVOLUTION_RANGE, OPERATOR_RANGE, PASS_RANGES
 from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 
 ROOT = 0  # the row that stands for all time outside ranges
@@ -117,11 +117,36 @@ class RangeForest:
         label, start_ns, source = (column(ranges, name) for name in ("label", "start_ns", "source"))
         return self._add(parent, label, start_ns, source, step)[np.flatnonzero(outermost)]
 
+    def _labelled(self, by_label: Flags) -> Flags:
+        flags: Flags = np.append(by_label, False)[np.maximum(self.label, -1)]
+        return flags
+
+    @cached_property
+    def in_convolution(self) -> Flags:
+        """Whether each row is a convolution operator, or lies in one."""
+        labels = pl.Series(self.labels, dtype=pl.String)
+        flags = self._labelled(labels.str.contains(CONVOLUTION_RANGE).to_numpy())
+        for rows in self.levels if flags.any() else ():
+            flags[rows] |= flags[self.parent[rows]]
+        return flags
+
+    def _outside_operators(self, rows: Ints) -> Ints:
+        """Each row or, if it is or lies in an operator, the row around the outermost such operator."""
+        is_operator, outside = self._labelled(self.is_operator), rows.copy()
+        places, above = np.arange(len(rows)), rows
+        while len(places):
+            outside[places[is_operator[above]]] = self.parent[above[is_operator[above]]]
+            places, above = places[above != ROOT], self.parent[above[above != ROOT]]
+        return outside
+
     def _hang_autograd(self, thread: int, waiting: Spans, outermost: Ints | None) -> None:
-        """Under the range that the waiting thread is in, with a row between unless that range says backward."""
+        """Under the range that the waiting thread is in, with a row between unless that range says backward.
+
+        That thread runs the backward pass's CPU operators meanwhile. They are beside autograd's work, not around it.
+        """
         outside = waiting.complement(_ALWAYS)
         hosts = Spans.merge([waiting, Spans.of(outside.start_ns, outside.end_ns, ROOT)])
-        rows, places = np.unique(hosts.tag.astype(np.int64), return_inverse=True)
+        rows, places = np.unique(self._outside_operators(hosts.tag.astype(np.int64)), return_inverse=True)
         unnamed = self._own_passes(rows) != Pass.BACKWARD
         rows[unnamed] = self._add_unrecorded(rows[unnamed], AUTOGRAD_LABEL)
         self._join()

@@ -14,6 +14,7 @@ from nsys_diagnose.analysis.idle.silences import (
     DOUBTFUL_GAP_NS,
     compilations,
     dispatch_line_ns,
+    first_calls,
     longer_than,
     waits_for_loader_threads,
 )
@@ -154,6 +155,17 @@ class HostActivity:
             queues[rows] = prompt & (launching[thread].covered_between(start_ns, end_ns) > 0)
         return ranges.filter(~(pl.col("library") & pl.Series(queues)))
 
+    def _with_first_calls(self, setup: defaultdict[int, Spans], launches: pl.DataFrame) -> defaultdict[int, Spans]:
+        """`launches` are the first of each kernel."""
+        for thread, loads in _by_thread(self._host.overhead.filter("setup")).items():
+            if thread in self._silence:
+                launches_ns = column(launches.filter(thread=thread), "start_ns")
+                found = first_calls(
+                    self._silence[thread], loads, launches_ns, self._host.operators.filter(thread=thread)
+                )
+                setup[thread] = Spans.merge([setup[thread] - found, found])
+        return setup
+
     def _build_layers(
         self, ops: pl.DataFrame, launch_times_ns: dict[int, Ints]
     ) -> dict[Reason, defaultdict[int, Spans]]:
@@ -172,6 +184,15 @@ class HostActivity:
 
         first_launches = calls[ops.filter(pl.col("name").is_first_distinct().over("gpu"), pl.col("call") >= 0)["call"]]
         is_setup = catalogue.matches("name", catalogue.SETUP_RANGE)
+        setup = layer(
+            host.overhead.filter("setup"),
+            host.mpi_calls.filter(is_setup),
+            catalogue.named(host.ranges, "label", catalogue.SETUP_RANGE),
+            calls.filter(kind=int(CallKind.INITIALIZE)),
+            first_launches.filter(
+                pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
+            ),
+        )
         return {
             Reason.PROFILER: layer(host.overhead.filter(~pl.col("setup"))),
             Reason.REQUEST_WAIT: layer(self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns)),
@@ -183,15 +204,7 @@ class HostActivity:
                 *user_ranges(self._user_patterns.collectives),
                 self._communicating(ops, self._ranges(catalogue.COLLECTIVE_RANGE, launch_times_ns).filter(~is_setup)),
             ),
-            Reason.INITIALIZATION: layer(
-                host.overhead.filter("setup"),
-                host.mpi_calls.filter(is_setup),
-                catalogue.named(host.ranges, "label", catalogue.SETUP_RANGE),
-                calls.filter(kind=int(CallKind.INITIALIZE)),
-                first_launches.filter(
-                    pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
-                ),
-            ),
+            Reason.INITIALIZATION: self._with_first_calls(setup, first_launches),
             Reason.ALLOCATION: layer(calls.filter(pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))),
             Reason.H2D_STAGING: layer(copy_calls(OpKind.H2D)),
             Reason.D2H_STAGING: layer(copy_calls(OpKind.D2H)),

@@ -1,17 +1,21 @@
 """What launched work was waiting for, while the GPU ran nothing."""
 
 from collections import Counter
+from dataclasses import replace
 from enum import Enum, auto
 
 import numpy as np
 
+from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
+from nsys_diagnose.analysis.timeline.lost_records import LostRecords, count_lost_records
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
-from nsys_diagnose.core.intervals import Spans, first_after
+from nsys_diagnose.core.intervals import Span, Spans, first_after
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.calls import GRAPH_LAUNCH_CALL, HOST_CALLBACK_CALL
+from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, THREADS_PER_PID
 
 SIGNAL_NS = 20 * US  # work starts within this of the event that it waited for
@@ -74,3 +78,14 @@ def queued_time(timeline: Timeline, gpu: GpuTimeline, waits: Spans) -> Counter[A
         times_ns[awaited] = int(left_ns[flags].sum())
         left_ns[flags] = 0
     return times_ns
+
+
+def missing_records(timeline: Timeline, parts: list[tuple[GpuTimeline, Ledger, Span]]) -> LostRecords:
+    """In these spans: the launches that have no record, and the time of graph nodes that probably have none."""
+    time_ns = 0
+    for gpu, ledger, span in parts:
+        waits = ledger.pieces[Reason.QUEUED].clip(span)
+        if (waits.length_ns > MAX_GRAPH_START_NS).any():
+            time_ns += queued_time(timeline, gpu, waits)[Awaited.UNRECORDED_NODES]
+    lost = count_lost_records(timeline, [(gpu, span) for gpu, _, span in parts])
+    return replace(lost, graph_node_share=time_ns / max(sum(span.length_ns for *_, span in parts), 1))

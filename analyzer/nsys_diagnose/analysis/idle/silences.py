@@ -48,6 +48,15 @@ def compilations(silence: Spans, loads: pl.DataFrame, os_calls: pl.DataFrame) ->
     return long[np.isin(long.end_ns, made) | (forked & np.isin(long.end_ns, column(loads, "start_ns")))]
 
 
+def first_calls(silence: Spans, loads: Spans, first_launches_ns: Ints, operators: pl.DataFrame) -> Spans:
+    """Where one of a thread's `operators` loads a kernel and then launches it for the first time.
+
+    The load itself is short. The rest is the library reading its tables and choosing the kernel, also done only once.
+    """
+    silence = _bounded(silence)
+    return silence[silence.touches(loads) & np.isin(silence.end_ns, first_launches_ns)] & Spans.cover(operators)
+
+
 def waits_for_loader_threads(silence: Spans, loading: list[Spans]) -> Spans:
     """Silences that end just as another thread's `loading` does, for as long as any such thread was at work."""
     if not loading:

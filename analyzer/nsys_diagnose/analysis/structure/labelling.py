@@ -178,10 +178,18 @@ class Labeller:
         steady = int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first
         yield from (Piece(Kind.WARMUP, loop.first, steady), Piece(Kind.LOOP, steady, end, loop))
 
+    def _left_over_end(self) -> int:
+        """Where the rest of an earlier pass ends, which the GPU still had queued when the capture began.
+
+        It stays in the workload if it is most of the work. In a loop, it is steps like any others.
+        """
+        end, count = self._sequence.count(Role.LEFT_OVER), len(self._sequence)
+        return end if not self._loops and self.busy_ns(0, end) <= self.busy_ns(end, count) else 0
+
     def pieces(self) -> list[Piece]:
         """In order. Together they hold every launch."""
-        pieces: list[Piece] = []
-        first, limits = 0, [*(loop.first for loop in self._loops), len(self._sequence)]
+        first, limits = self._left_over_end(), [*(loop.first for loop in self._loops), len(self._sequence)]
+        pieces = [Piece(Kind.WARMUP, 0, first)]
         for number, (before, after) in enumerate(pairwise([None, *self._loops, None])):
             pieces += self._between(first, limits[number], before, after)
             if after:

@@ -33,6 +33,7 @@ class Role(IntFlag):
     AUTOTUNER = auto()
     DECODING = auto()
     BACKWARD = auto()
+    LEFT_OVER = auto()  # launched before the capture began
 
 
 _FAMILY_ROLES = {
@@ -189,13 +190,16 @@ def launch_sequence(ops: pl.DataFrame, calls: pl.DataFrame, blocking: Flags) -> 
     hands_over = after_sync[:-1] | among(kinds, (OpKind.GRAPH, *HOST_COPY_KINDS))
     # The nodes of a graph share one launch.
     hands_over[:-1] |= run_starts(call)[:-1] & (call[1:] == call[:-1]) & (call[1:] != NO_CALL)
+    roles = _roles(names, kinds, texts)
+    if (launched := call != NO_CALL).any():
+        roles[: np.argmax(launched)] |= int(Role.LEFT_OVER)
     return LaunchSequence(
         pid=pid,
         texts=texts,
         names=names,
         shapes=_shapes(ops)[rows],
         kinds=kinds,
-        roles=_roles(names, kinds, texts),
+        roles=roles,
         size_bytes=size_bytes,
         launch_ns=launch_ns,
         start_ns=start_ns,

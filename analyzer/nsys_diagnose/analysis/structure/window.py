@@ -105,9 +105,11 @@ class Window:
 
     @property
     def is_cold(self) -> bool:
-        """Whether the capture holds only set-up and a pass that nothing warmed up. Such a pass has to allocate."""
+        """Whether the capture holds only set-up and a pass that nothing warmed up. Such a pass allocates or loads."""
         return any(
-            segment.cold and segment.span == gpu.span and gpu.ledger.by_cause(gpu.timeline.extent)[Cause.ALLOCATION] > 0
+            segment.cold
+            and segment.span == gpu.span
+            and gpu.ledger.by_cause(gpu.timeline.extent)[Cause.ALLOCATION] + gpu.by_cause[Cause.INITIALIZATION] > 0
             for gpu in self.gpus
             for segment in gpu.segments
         )

@@ -12,7 +12,7 @@ from nsys_diagnose.core.arrays import Flags, column
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.model.trace import THREADS_PER_PID, EventCounts, OpKind
 
-MAX_LOST_SHARE = 0.1  # of the launches; with more of their records lost, any ledger is a guess
+MAX_LOST_SHARE = 0.1  # of the launches or the time; with more of the records lost, any ledger is a guess
 WHOLESALE_SHARE = 0.5  # with most of a run missing, what is left need not be its workload
 # The profiler also produces events that it never keeps: up to 10 for each one collected, in 93 sound traces.
 WHOLESALE_EVENT_RATIO = 20
@@ -26,6 +26,8 @@ class LostRecords:
     """Calls that should have left a GPU record."""
     events: EventCounts | None = None
     """The profiler's counts, where they show that most launch calls are missing as well."""
+    graph_node_share: float = 0.0
+    """Of the time, that in which the GPU probably ran nodes of CUDA graphs that have no record."""
 
     @property
     def share(self) -> float:
@@ -34,9 +36,13 @@ class LostRecords:
         return self.count / max(self.launch_count, 1)
 
     @property
+    def lacks_graph_nodes(self) -> bool:
+        return self.graph_node_share > MAX_LOST_SHARE
+
+    @property
     def too_many(self) -> bool:
         """Whether so many are lost that the time cannot be judged."""
-        return self.share > MAX_LOST_SHARE
+        return self.share > MAX_LOST_SHARE or self.lacks_graph_nodes
 
     @property
     def wholesale(self) -> bool:
@@ -87,8 +93,3 @@ def count_lost_records(timeline: Timeline, judged: Sequence[tuple[GpuTimeline, S
         inside[rows] |= _for_gpu(timeline, gpu, rows)
     lost = inside[np.searchsorted(timeline.launch_calls, timeline.lost_calls)]
     return LostRecords(int(lost.sum()), int(inside.sum()))
-
-
-def too_many_lost(timeline: Timeline, gpu: GpuTimeline, span: Span) -> bool:
-    """Whether this span of one GPU cannot be judged."""
-    return count_lost_records(timeline, [(gpu, span)]).too_many

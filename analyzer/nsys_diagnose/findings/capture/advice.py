@@ -9,6 +9,7 @@ class Need(Enum):
     ALL_RECORDS = auto()
     GPU_WORK = auto()
     GRAPH_NODES = auto()
+    WHOLE_GRAPHS = auto()
     LESS_OVERHEAD = auto()
     CUDA_CALLS = auto()
     RANGES = auto()

@@ -56,7 +56,7 @@ def _length_notes(window: Window) -> Iterator[_Note]:
             yield _Note("Too short", f"It holds only {units.count(gpu.step_count, 'steady step')}.", Need.WARM_STEPS)
         extent = gpu.timeline.extent
         if (before := (gpu.edges_ns[0] - extent.start_ns) / extent.length_ns) > 1 - MIN_STEADY_SHARE:
-            message = f"{units.percent(before)} of the GPU's span comes before the steady steps."
+            message = f"{units.percent(before)} of the run comes before the steady steps."
             yield _Note("Mostly start-up", message, None if short else Need.WARM_STEPS)
 
 
@@ -65,7 +65,7 @@ def _host_notes(window: Window, timeline: Timeline, capture: CaptureInfo, framew
     if host.calls.is_empty():
         yield _Note("No CUDA calls", "Without them, no gap can be given a cause.", Need.CUDA_CALLS)
     if host.ranges.is_empty():
-        message = "Ranges around the step and around data loading would turn inference into evidence."
+        message = "Ranges around the step and around data loading would confirm what is now inferred."
         yield _Note("No ranges", message, Need.RANGES)
     if host_is_slowed(window, capture):
         yield _Note("Slowed host", "Stacks, shapes and memory records add work to every operator.", Need.PLAIN_HOST)
@@ -94,18 +94,26 @@ def _notes(
         yield _Note("Lost records", "", Need.ALL_RECORDS)
     if not window.gpus:
         no_trace = _Note("No trace", "Only a trace shows idle time, and how much each kernel matters.")
-        yield no_trace if kernels.groups else _Note("No GPU work", "", Need.GPU_WORK)
+        yield no_trace if kernels.groups else _Note("No GPU work recorded", "", Need.GPU_WORK)
         return
     yield from _length_notes(window)
     if share := _graph_share(window):
         yield _Note("Opaque graphs", f"CUDA graphs hide {units.percent(share)} of the window.", Need.GRAPH_NODES)
+    if lost.lacks_graph_nodes:
+        yield _Note("Incomplete graphs", "Some kernels of CUDA graphs probably have no record.", Need.WHOLE_GRAPHS)
     if (share := window.share(Cause.PROFILER)) >= HIGH_PROFILER_SHARE:
-        yield _Note("High overhead", f"The profiler itself takes {units.percent(share)}.", Need.LESS_OVERHEAD)
+        yield _Note(
+            "High overhead", f"The profiler itself takes {units.percent(share)} of the window.", Need.LESS_OVERHEAD
+        )
     yield from _host_notes(window, timeline, capture, framework)
     if framework.name == "PyTorch" and not operators.has_shapes and window.time_ns(Cause.COMPUTE):
         gives = "They would give each operator's FLOPs and bytes, a roofline and MFU."
         message = f"{gives} Recording them slows the host, so take idle time from this capture."
         yield _Note("No operator shapes", message, Need.SHAPES)
+
+
+def in_profiler_terms(check: Check, capture: CaptureInfo) -> Check:
+    return check if capture.profiler == Profiler.NSYS else pytorch.explained(check)
 
 
 def capture_verdict(

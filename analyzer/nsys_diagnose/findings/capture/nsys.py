@@ -20,6 +20,7 @@ _REMEDIES = {
         ("--trace-fork-before-exec=true",),
     ),
     Need.GRAPH_NODES: Remedy(options=("--cuda-graph-trace=node",)),
+    Need.WHOLE_GRAPHS: Remedy("Time each graph whole.", ("--cuda-graph-trace=graph",)),
     Need.LESS_OVERHEAD: Remedy(options=_WARM),
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),

@@ -1,6 +1,9 @@
 """How to record a better capture with `torch.profiler`."""
 
+from dataclasses import replace
+
 from nsys_diagnose.findings.capture.advice import Need, Remedy
+from nsys_diagnose.model.result import Check
 from nsys_diagnose.model.trace import CaptureInfo
 
 _SLOWING = ("with_stack", "record_shapes", "profile_memory")
@@ -12,6 +15,7 @@ REMEDIES = {
         "GPU buffer is full."
     ),
     Need.GPU_WORK: Remedy("Include ProfilerActivity.CUDA, and profile the process that uses the GPU."),
+    Need.WHOLE_GRAPHS: Remedy("Record a few steps with CUDA graphs turned off, or time each graph whole with nsys."),
     Need.LESS_OVERHEAD: Remedy("Give the schedule some warmup steps."),
     Need.CUDA_CALLS: Remedy("Include ProfilerActivity.CUDA."),
     Need.RANGES: Remedy("Include ProfilerActivity.CPU, and use torch.profiler.record_function."),
@@ -27,6 +31,14 @@ REMEDIES = {
 def slowing_options(capture: CaptureInfo) -> list[str]:
     """Those that add work to every operator or Python call."""
     return [option for option in _SLOWING if option in (capture.profiler_options or ())]
+
+
+def explained(check: Check) -> Check:
+    """A rule names the option of Nsight Systems that would let it check. Only one has an equivalent here."""
+    if check.capture_flag == "--trace=cuda":
+        return replace(check, reason=f"{check.reason} {REMEDIES[Need.CUDA_CALLS].text}", capture_flag=None)
+    other = "This needs Nsight Systems: the PyTorch profiler cannot record it."
+    return replace(check, reason=f"{check.reason} {other}") if check.capture_flag else check
 
 
 def command(options: list[str], capture: CaptureInfo, plain_host: bool) -> str:

@@ -48,6 +48,6 @@ class KernelRule:
     confirm: str
     judge: Callable[..., Headroom | None]
     """Takes a `KernelGroup`, then any stage results. None if nothing that is known about the launches can tell."""
-    assumption: str = "tuning wins half of what these kernels could save at best"
+    assumption: str = "tuning achieves half of the largest possible saving"
     launches_go: bool = False
     """Whether the change does away with launches, rather than shortening them."""

@@ -4,7 +4,7 @@ from nsys_diagnose.analysis.compute import roofline
 from nsys_diagnose.analysis.compute.chains import Chains
 from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.framework import PLAIN_CUDA
+from nsys_diagnose.findings.framework import PLAIN_CUDA, VLLM
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
 from nsys_diagnose.model.catalogue.families import Family
 from nsys_diagnose.model.catalogue.kernels import INDUCTOR_PREFIX
@@ -37,11 +37,12 @@ RULE = KernelRule(
     name="Memory-bound chains",
     title="Fuse chains of pointwise kernels",
     seen="in chains of pointwise operations",
-    why="Each link of a chain moves its tensors through memory again. Fused, they move once, if one feeds the next.",
+    why="Each kernel of a chain moves its tensors through memory again. Fused, they move once, if one feeds the next.",
     advice={
         "PyTorch": (
             "Wrap the module in `torch.compile` (PyTorch 2), which fuses such chains, or use a fused operator.",
         ),
+        VLLM: ("Leave `enforce_eager` off, so that vLLM compiles the model and fuses such chains.",),
         "JAX": ("Bring the operations under one `jax.jit`, so that XLA can fuse them.",),
         "TensorFlow": ("Use `tf.function(jit_compile=True)`, so that XLA can fuse them.",),
         PLAIN_CUDA: ("Merge the kernels, and keep intermediate values in registers.",),

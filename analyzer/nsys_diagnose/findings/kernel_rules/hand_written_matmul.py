@@ -22,7 +22,7 @@ def _judge(group: KernelGroup) -> Headroom:
         return NO_HEADROOM  # whoever writes and profiles such a kernel knows of cuBLAS, and wants its faults
     if group.profile and (reached := roofline.arithmetic_share(group.profile)):
         left = min(reached / roofline.PRACTICAL_TOP, 1)
-        note = f"it reaches {units.percent(reached)} of the peak"
+        note = f"it reaches {units.percent(reached)} of the peak FLOP/s"
         return Headroom.leaving(
             Outcomes(min(left / LIBRARY_AT_LEAST, 1), min(left / LIBRARY_USUALLY, 1), left), note, peak_share=reached
         )
@@ -34,7 +34,7 @@ def _judge(group: KernelGroup) -> Headroom:
 RULE = KernelRule(
     id="hand-written-matmul",
     name="Hand-written matrix products",
-    title="Call a library for the matrix product",
+    title="Replace the hand-written matrix multiply with a library's",
     seen="named as a matrix product, and from no known library",
     why="A library's product is tiled and pipelined for each GPU, which a hand-written one seldom matches.",
     advice={

@@ -24,7 +24,7 @@ def _judge(group: KernelGroup) -> Headroom | None:
         return NO_HEADROOM
     held_by = " and ".join(limiters(group.block_limits, occupancy)) or "an unrecorded resource"
     note = f"theoretical occupancy {units.percent(occupancy)}, limited by {held_by}"
-    note += f"; busiest unit {units.percent(limit.share)}"
+    note += f"; busiest unit at {units.percent(limit.share)} of its peak"
     return Headroom(
         min(1 - occupancy / ENOUGH_OCCUPANCY, roofline.headroom(group.profile)),
         note,

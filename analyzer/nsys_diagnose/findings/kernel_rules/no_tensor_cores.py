@@ -89,8 +89,8 @@ def _judge(group: KernelGroup, program: ProgramTraits, framework: Framework) -> 
 
 RULE = KernelRule(
     id="no-tensor-cores",
-    name="Matrix work off the tensor cores",
-    title="Put matrix work on tensor cores",
+    name="Unused tensor cores",
+    title="Use tensor cores for matrix operations",
     seen="doing matrix work without tensor cores",
     why="The tensor pipe is idle in these kernels or, where there are no counters, their names say so.",
     advice=_16_BITS,

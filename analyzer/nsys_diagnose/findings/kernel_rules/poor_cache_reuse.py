@@ -23,11 +23,11 @@ def _judge(group: KernelGroup) -> Headroom | None:
         return NO_HEADROOM
     note = (
         f"a launch moves {units.size(moved_bytes)} through DRAM, {ratio:,.0f} times the {units.size(size_bytes)} that "
-        f"its matrices hold if the result is square; DRAM is {units.percent(dram)} busy"
+        f"its matrices hold if the result is square; DRAM runs at {units.percent(dram)} of its peak"
     )
     numbers = {"dram_bytes": moved_bytes, "data_bytes": size_bytes, "traffic_ratio": ratio, "dram_share": dram}
     if (hits := profile.hit_rates.get("l2")) is not None:
-        note += f", and L2 hits {units.percent(hits)}"
+        note += f", and the L2 hit rate is {units.percent(hits)}"
         numbers["l2_hit_share"] = hits
     arithmetic = max(roofline.arithmetic_share(profile) or 0, profile.tensor_active or 0)
     # What is left is the arithmetic, or the traffic that no order of tiles avoids.
@@ -38,7 +38,7 @@ def _judge(group: KernelGroup) -> Headroom | None:
 RULE = KernelRule(
     id="poor-cache-reuse",
     name="Poor cache reuse",
-    title="Reuse the operands while they are in cache",
+    title="Improve L2 cache reuse",
     seen="reading the same data from DRAM many times over",
     why="When the blocks that run together touch more than L2 holds, each part of an operand is evicted before the "
     "next block needs it.",

@@ -10,8 +10,12 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.framework import PLAIN_CUDA
 from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
 from nsys_diagnose.model.catalogue import families
+from nsys_diagnose.model.catalogue.families import Family
 
 MIN_WASTE = 0.15  # blocks never take exactly equal time, which fills in smaller holes
+# These wait for DRAM, which all SMs share, so a partial wave runs faster than a full one.
+_STREAMING = (Family.OPTIMIZER, Family.POINTWISE, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.POOLING)
+_WHOLE_WAVES = {PLAIN_CUDA: ("Make the number of blocks a multiple of the SM count, or many times it.",)}
 # PyTorch's emit_nvtx(record_shapes=True) gives the operands: the last two are [..., m, k] and [..., k, n].
 _OPERANDS = re.compile(r"^aten::(?:add|b|badd)?b?mm\b.*\[(?:\d+, )?(\d+), (\d+)\], \[(?:\d+, )?\2, (\d+)\]")
 
@@ -37,13 +41,14 @@ def _tile_loss(group: KernelGroup, timeline: Timeline) -> Headroom:
     waste = 1 - rows * columns / max(padded, 1)
     return Headroom(
         waste,
-        f"a {rows} by {columns} result in tiles of {tile[0]} by {tile[1]}: {units.percent(waste)} is padding",
+        f"a {rows} by {columns} result in tiles of {tile[0]} by {tile[1]}: "
+        f"{units.percent(waste)} of the work is padding",
         {"padding_share": waste},
     )
 
 
 def _wave_loss(group: KernelGroup) -> Headroom:
-    if not group.blocks or not group.sm_count or group.blocks <= group.sm_count:
+    if not group.blocks or not group.sm_count or group.blocks <= group.sm_count or group.family in _STREAMING:
         return NO_HEADROOM
     if group.family not in families.MATRIX_FAMILIES and (group.waves or 2) <= 1:
         return NO_HEADROOM  # all its blocks are resident at once, and rarely keep an SM busy alone
@@ -52,8 +57,9 @@ def _wave_loss(group: KernelGroup) -> Headroom:
     waste = 1 - each / math.ceil(each)
     return Headroom(
         waste,
-        f"{group.blocks:,} blocks on {group.sm_count} SMs: the last round leaves {units.percent(waste)} unused",
+        f"{group.blocks:,} blocks on {group.sm_count} SMs: the last wave wastes {units.percent(waste)} of SM time",
         {"block_count": group.blocks, "sm_count": group.sm_count, "unused_share": waste},
+        advice=None if group.family in families.MATRIX_FAMILIES else _WHOLE_WAVES,
     )
 
 
@@ -67,7 +73,7 @@ def _judge(group: KernelGroup, timeline: Timeline) -> Headroom | None:
 RULE = KernelRule(
     id="quantisation",
     name="Wave and tile quantisation",
-    title="Choose sizes that fill whole waves and tiles",
+    title="Avoid wave and tile quantisation",
     seen="with a partly empty last wave or edge tiles",
     why="A partial wave of blocks takes as long as a full one, and a partial tile as long as a whole one.",
     advice={

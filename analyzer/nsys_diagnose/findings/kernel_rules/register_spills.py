@@ -24,7 +24,7 @@ def _judge(group: KernelGroup) -> Headroom | None:
 RULE = KernelRule(
     id="register-spills",
     name="Register spills",
-    title="Keep values out of local memory",
+    title="Remove register spills to local memory",
     seen="spilling to local memory",
     why="Spilled registers, and arrays that are indexed at run time, are loaded and stored like global memory.",
     advice={

@@ -80,6 +80,10 @@ def _losses(
     return sorted(losses, key=lambda item: -item[1].share * kernels.weight_ns(item[0])), unjudged_ns
 
 
+def _in_words(share: float, kernels: Kernels) -> str:
+    return f"{units.percent(share)} of the {'window' if kernels.traced else 'profiled time'}"
+
+
 def _detection(
     rule: KernelRule,
     losses: list[tuple[KernelGroup, Headroom]],
@@ -102,12 +106,9 @@ def _detection(
     def share_of(time_ns: float) -> float:
         return min(time_ns, busy_ns) / kernels.judged_ns
 
-    def in_words(share: float) -> str:
-        return f"{units.percent(share)} of the {'window' if kernels.traced else 'profiled time'}"
-
     def kernel_fact(shapes: list[tuple[KernelGroup, Headroom]]) -> Fact | None:
         (main, loss), share = shapes[0], share_of(sum(kernels.weight_ns(group) for group, _ in shapes))
-        return fact(names.kernel(main.name), f"{in_words(share)}; {loss.note}", share=share, **loss.numbers)
+        return fact(names.kernel(main.name), f"{_in_words(share, kernels)}; {loss.note}", share=share, **loss.numbers)
 
     savings = tuple(
         KernelSaving(group.name, *group.packed, loss.won.times(loss.share), rule.launches_go) for group, loss in losses
@@ -115,14 +116,16 @@ def _detection(
     advice = [shapes[0][1].advice or rule.advice for shapes in worst]
     draft = Draft(
         title=rule.title,
-        seen=f"{in_words(share_of(affected_ns))} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
+        seen=f"{_in_words(share_of(affected_ns), kernels)} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
         why=rule.why,
         confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
         facts=tuple(map(kernel_fact, worst)),
         actions=tuple(dict.fromkeys(action for by_framework in advice for action in framework.actions(by_framework))),
         confirm=rule.confirm,
         fixes=(Fix(FixKind.KERNELS, savings=savings),),
-        assumption=(losses[0][1].assumption or rule.assumption) if kernels.traced else "all the headroom is won",
+        assumption=(losses[0][1].assumption or rule.assumption)
+        if kernels.traced
+        else "tuning achieves the largest possible saving",
     )
     launches = filter(None, (evidence.longest_launch(shapes[0][0]) for shapes in worst))
     instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
@@ -137,7 +140,7 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
     losses, unjudged_ns = _losses(rule, stages, kernels, judged)
     detection = stages.bind(_detection)(rule, losses) if losses else None
     share = detection.cost_ns / kernels.judged_ns if detection else 0
-    cost = f"At most {units.percent(share)} of the time." if share else "None seen."
+    cost = f"At most {_in_words(share, kernels)}." if share else "None seen."
     if share >= MIN_FINDING_SHARE:
         return RuleOutcome(ended("found", cost), detection)
     if kernels.mostly_opaque_graphs:

@@ -24,7 +24,9 @@ def _judge(group: KernelGroup) -> Headroom | None:
     if (busy := profile.fp64_active or counted or 0) < MIN_PIPE_SHARE:
         return NO_HEADROOM
     memory = profile.speed_of_light.get("memory", roofline.level_share(profile, "dram")) or 0
-    note = f"FP64 pipe {units.percent(busy)} busy, at 1/{rates['fp32'] // rates['fp64']} of the FP32 rate"
+    note = (
+        f"FP64 pipe at {units.percent(busy)} of its peak, which is 1/{rates['fp32'] // rates['fp64']} of the FP32 rate"
+    )
     # A pipe that is the limit holds up everything else too, so then all but the memory's part is at stake.
     at_stake = 1 - rates["fp64"] / rates["fp32"] if busy >= roofline.LATENCY_BELOW else busy
     return Headroom(max(min(at_stake, 1 - memory / roofline.PRACTICAL_TOP), 0), note, {"fp64_pipe_share": busy})
@@ -33,7 +35,7 @@ def _judge(group: KernelGroup) -> Headroom | None:
 RULE = KernelRule(
     id="slow-fp64",
     name="FP64 on a GPU that is slow at it",
-    title="Get out of double precision",
+    title="Replace FP64 with FP32",
     seen="held up by FP64 arithmetic",
     why="This GPU has very few FP64 units, and these kernels keep them busy.",
     advice={

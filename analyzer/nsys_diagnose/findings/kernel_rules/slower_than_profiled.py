@@ -29,7 +29,7 @@ def check_slowdowns(window: Window, kernels: Kernels, names: ProgramNames, evide
             ended("clear", "Only by page faults." if kernels.slowdowns and not cost_ns else "None seen.")
         )
     draft = Draft(
-        title="Find out why kernels are slower in the run than alone",
+        title="Find why kernels run slower than under Nsight Compute",
         seen=f"Kernels took longer than the same launches under Nsight Compute, by {amount(window, cost_ns)}.",
         why="Nsight Compute runs a kernel alone, with its data on the GPU. Either something held these up in the run, "
         "or the profile is of a smaller problem with the same grid. The trace does not show which.",
@@ -45,5 +45,5 @@ def check_slowdowns(window: Window, kernels: Kernels, names: ProgramNames, evide
         assumption="the kernels run as fast as they do under Nsight Compute",
     )
     instances = tuple(filter(None, (evidence.longest_launch(own.group) for own in slowdowns[:LISTED])))
-    found = ended("found", f"{units.percent(cost_ns / window.total_ns)} of the time.")
+    found = ended("found", f"{units.percent(cost_ns / window.total_ns)} of the window.")
     return RuleOutcome(found, Detection(ID, Cause.COMPUTE, cost_ns, draft, instances))

@@ -25,7 +25,7 @@ def _judge(group: KernelGroup) -> Headroom | None:
 RULE = KernelRule(
     id="small-grid",
     name="Grids too small",
-    title="Give small grids more blocks",
+    title="Launch enough blocks to fill the GPU",
     seen="with fewer blocks than the GPU has SMs",
     why="A block runs on one SM, so the other SMs have nothing of this kernel to run.",
     advice={

@@ -26,9 +26,9 @@ def _judge(group: KernelGroup, chains: Chains) -> Headroom | None:
 
 RULE = KernelRule(
     id="unfused-attention",
-    name="Attention in pieces",
+    name="Unfused attention",
     title="Use a fused attention kernel",
-    seen="of attention that is written out in pieces",
+    seen="of unfused attention",
     why=(
         "In every layer, a matrix product is followed by a softmax and another product. Each piece reads and writes "
         "all the scores, whose number grows with the square of the sequence length."

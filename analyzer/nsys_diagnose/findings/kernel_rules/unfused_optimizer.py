@@ -26,9 +26,9 @@ def _judge(group: KernelGroup, program: ProgramTraits, chains: Chains) -> Headro
 
 RULE = KernelRule(
     id="unfused-optimizer",
-    name="Optimizer in pieces",
+    name="Unfused optimizer",
     title="Use a fused optimizer",
-    seen="doing the optimizer's update step by step",
+    seen="of an unfused optimizer update",
     why="Each arithmetic step reads and writes all the parameters or their state. A fused update does so once.",
     advice={
         "PyTorch": ("Use `torch.optim`'s optimizer with `fused=True`, or put your own `step` under `torch.compile`.",),

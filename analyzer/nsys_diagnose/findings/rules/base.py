@@ -9,8 +9,9 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.findings.claims import Claim
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import Check, Confidence, Fact, HotFrame, Instance, Speedup
-from nsys_diagnose.model.trace import THREADS_PER_PID
+from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
 
 MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise between two runs
 MOSTLY = 0.5  # where a cost has two explanations, a finding gives that of the larger part
@@ -103,6 +104,11 @@ class Rule:
 
 def needs_calls(timeline: Timeline) -> NotCheckable | None:
     return NotCheckable("The trace has no CUDA API calls.", "--trace=cuda") if timeline.host.calls.is_empty() else None
+
+
+def later_steps(capture: CaptureInfo) -> str:
+    """What makes this profiler skip the start of a run."""
+    return "`--capture-range=cudaProfilerApi`" if capture.profiler == Profiler.NSYS else "`torch.profiler.schedule`"
 
 
 def may_hide_mpi(window: Window, timeline: Timeline) -> bool:

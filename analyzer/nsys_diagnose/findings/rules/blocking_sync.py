@@ -108,9 +108,9 @@ def _draft(window: Window, timeline: Timeline, code: HotFrames, names: ProgramNa
 
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
     return Draft(
-        title="Stop waiting for the GPU inside the loop"
+        title="Remove blocking synchronisation from the loop"
         if window.leader
-        else "Stop waiting for the GPU between launches",
+        else "Remove blocking synchronisation between launches",
         seen=f"Blocking calls left the GPU idle for {amount(window, cost_ns)}.",
         why=(
             "A wait costs nothing while the GPU is busy. But it empties the queue, so the host work that "

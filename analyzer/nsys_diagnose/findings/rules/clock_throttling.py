@@ -21,7 +21,7 @@ SUSPECT_LENGTHENING = 0.05  # like kernels differ by less between the two ends o
 
 _UNDER_LOAD = (
     "Run `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE` during the job: it names the reason.",
-    "For a power cap, raise the limit with `nvidia-smi -pl` if the board allows it; for heat, mend the cooling or "
+    "For a power cap, raise the limit with `nvidia-smi -pl` if the board allows it; for heat, improve cooling or "
     "use another GPU. A GPU that is at its highest limit and cool cannot hold its first clock.",
 )
 _LIGHT_LOAD = ("Lock the clock with `nvidia-smi -lgc`, or give the GPU enough work to keep it up.",)
@@ -50,7 +50,7 @@ def _draft(window: Window) -> Draft:
     since = units.timestamp(fall.first_ns - gpu.device.shift_ns)
     measured = all(its.measured for _, its in falls)
     return Draft(
-        title="Keep the GPU's clock from falling",
+        title="Prevent GPU clock throttling",
         seen=f"The clock{f' of {gpu.device.key}' if len(window.gpus) > 1 else ''} fell {units.percent(drop)}{steps}. "
         f"Slower kernels cost {'' if measured else 'up to '}{amount(window, sum(lost_ns.values()))}.",
         why="A clock that falls under load points to power or thermal throttling; the trace does not say which."
@@ -85,7 +85,7 @@ def _not_checkable(window: Window) -> NotCheckable | None:
     if (growth := max(map(lengthening, unsampled), default=0)) < SUSPECT_LENGTHENING:
         return None
     reason = (
-        f"Like kernels take {units.percent(growth)} longer at the end of the window, and the clock was not sampled."
+        f"The same kernels take {units.percent(growth)} longer at the end of the window, and the clock was not sampled."
     )
     return NotCheckable(reason, "--gpu-metrics-devices=all")
 
@@ -100,4 +100,4 @@ def _remark(window: Window) -> str | None:
     return None
 
 
-RULE = Rule("clock-throttling", "Falling clock", Cause.COMPUTE, _draft, _not_checkable, _remark, _lost_ns)
+RULE = Rule("clock-throttling", "Clock throttling", Cause.COMPUTE, _draft, _not_checkable, _remark, _lost_ns)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from nsys_diagnose.analysis.compute.transfers import DURATION_NS
+from nsys_diagnose.analysis.ranks.buckets import BUCKET_BYTES
 from nsys_diagnose.analysis.ranks.collectives import Collectives, waiting_spans
 from nsys_diagnose.analysis.ranks.pipeline import pipeline_bubbles
 from nsys_diagnose.analysis.structure.window import Window
@@ -12,21 +13,24 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, breakdown, fact, time_fact
-from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.framework import PLAIN_CUDA, VLLM, Framework
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, may_hide_mpi
 from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.catalogue import frameworks
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import OpKind
 
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
+LARGE_BUCKET_BYTES = 4 * BUCKET_BYTES  # the default's buckets overshoot by a layer, and stay under this
 # Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
 LEAST_BUBBLE_WON, MOST_BUBBLE_WON = 0.25, 0.55
 
 _OVERLAP = {
     "PyTorch": ("Start the collective with `async_op=True`, do independent work, and only then call `wait()`.",),
+    VLLM: ("vLLM issues these itself. Use the fewest GPUs for each replica at which the model fits.",),
     "JAX": ("Turn on XLA's latency-hiding scheduler, and shard so that fewer collectives lie on the critical path.",),
     PLAIN_CUDA: (
         "Compute the boundary first, exchange it on a second stream (or with `MPI_Isend` and `MPI_Irecv`), and "
@@ -36,6 +40,24 @@ _OVERLAP = {
 _GRADIENTS = (
     "For gradients, let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), and use "
     "`no_sync()` on all but the last micro-batch.",
+)
+_SMALLER_BUCKETS = (
+    "Lower `bucket_cap_mb` on `DistributedDataParallel` (the default is 25), so that the first gradients are reduced "
+    "while the backward pass goes on. A single parameter is never split: shard one that is this large."
+)
+_EARLIER_BUCKETS = (
+    "`DistributedDataParallel` overlaps these already, except for the last buckets: tune `bucket_cap_mb`, and use "
+    "`no_sync()` on all but the last micro-batch."
+)
+_COMPRESS = (
+    "Halve the bytes of 32-bit gradients with `register_comm_hook` and `bf16_compress_hook` "
+    "(`fp16_compress_hook` before Ampere)."
+)
+_TENSOR_PARALLEL = (
+    "The next layer needs each result, so these collectives cannot simply run in the background. Use the smallest "
+    "tensor-parallel size at which the model fits, and replicas or pipeline stages for the other GPUs.",
+    "Keep each tensor-parallel group on GPUs that NVLink joins, and turn on the framework's fused or overlapped "
+    "tensor-parallel kernels if it has them.",
 )
 _SHRINK = {
     "PyTorch": ("Send less, and less often: 16-bit tensors, and a larger batch on each GPU between exchanges.",),
@@ -89,19 +111,55 @@ def _for_late_ranks(window: Window, draft: Draft, waiting_ns: int) -> Draft:
     elsewhere = idle_ns * (len(window.gpus) - 1) >= MOSTLY * waiting_ns
     return replace(
         draft,
-        title="Make the ranks arrive together",
+        title="Remove the wait for straggler ranks",
         facts=(
             time_fact("Waiting for the last rank", window, waiting_ns),
             fact(
                 "Speed-up",
-                "none of its own: it is in that of the finding that makes a rank late" if elsewhere else None,
+                "counted under the finding that makes a rank late" if elsewhere else None,
             ),
             *draft.facts,
         ),
-        actions=("Mend what holds up the rank that comes last; Across ranks names it if it is always the same one.",),
+        actions=("Fix what holds up the last rank. The table of ranks names it, if it is always the same one.",),
         fixes=(),
         removable=waiting_ns / window.time_ns(Cause.COMMUNICATION),
         assumption=None if elsewhere else "no rank waits for another",
+    )
+
+
+def _for_parallelism(
+    window: Window, draft: Draft, timeline: Timeline, collectives: Collectives, evidence: Evidence, framework: Framework
+) -> Draft:
+    """Where a library issues the collectives, the program has no call of its own to make asynchronous."""
+
+    def ranges(pattern: str) -> pl.DataFrame:
+        return catalogue.named(timeline.host.ranges, "label", pattern)
+
+    def mostly_in(pattern: str) -> bool:
+        return evidence.launched_in_ns(ranges(pattern), Reason.COLLECTIVE) > MOSTLY * window.time_ns(
+            Cause.COMMUNICATION
+        )
+
+    if mostly_in(frameworks.TENSOR_PARALLEL_RANGE) or (framework.engine == VLLM and _mostly_reduces(window)):
+        return replace(
+            draft,
+            title="Reduce tensor-parallel communication",
+            actions=_TENSOR_PARALLEL,
+            fixes=(Fix(FixKind.COMM, factor=2),),
+            assumption="communication takes half the time, and compute no longer",
+        )
+    if ranges(frameworks.DDP_RANGE).is_empty() or not mostly_in(frameworks.GRADIENT_HOOK_RANGE):
+        return draft
+    size_bytes = collectives.ops.select(pl.col("size_bytes").max()).item()
+    buckets = _SMALLER_BUCKETS if (size_bytes or 0) > LARGE_BUCKET_BYTES else _EARLIER_BUCKETS
+    overlap = draft.fixes[0].kind == FixKind.OVERLAP
+    return replace(
+        draft,
+        title="Overlap the gradient all-reduce with the backward pass"
+        if overlap
+        else "Compress the gradient all-reduce",
+        facts=(*draft.facts, fact("Largest message", size_bytes and units.size(size_bytes), size_bytes=size_bytes)),
+        actions=(buckets, _COMPRESS) if overlap else (_COMPRESS, *_SHRINK["PyTorch"]),
     )
 
 
@@ -123,9 +181,16 @@ def _draft(
         return _for_pipeline(window, draft, bubble_ns, framework)
     if (waiting_ns := _waiting_ns(window, collectives)) > most_ns:
         return _for_late_ranks(window, draft, waiting_ns)
+    draft = _for_parallelism(window, draft, timeline, collectives, evidence, framework)
     if collectives.exchanges["last_arrival_ns"].count():
         return replace(draft, facts=(*draft.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
     return replace(draft, actions=(*draft.actions, _TRACE_ALL_RANKS))
+
+
+def _mostly_reduces(window: Window) -> bool:
+    ops = window.ops(OpKind.COLLECTIVE, OpKind.PEER)
+    reducing = catalogue.named(ops, "name", catalogue.ALL_REDUCE_KERNEL)
+    return bool(reducing.select(DURATION_NS.sum()).item() > MOSTLY * ops.select(DURATION_NS.sum()).item())
 
 
 def _trains(window: Window) -> bool:
@@ -143,27 +208,25 @@ def _transfer_draft(
     total_ns, host_ns = sum(times_ns.values()), window.time_ns(Reason.HOST_COLLECTIVE)
     hidden = 1 - min(window.time_ns(Reason.COLLECTIVE) / total_ns, 1) if total_ns else None
     overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
-    reducing = 2 * catalogue.named(ops, "name", catalogue.ALL_REDUCE_KERNEL).select(DURATION_NS.sum()).item() > total_ns
-    hiding = (_GRADIENTS if reducing and framework.name == "PyTorch" and _trains(window) else ()) + framework.actions(
-        _OVERLAP
-    )
+    gradients = framework.name == "PyTorch" and _mostly_reduces(window) and _trains(window)
+    hiding = (_GRADIENTS if gradients else ()) + framework.actions(_OVERLAP)
     return Draft(
-        title="Overlap communication with compute" if overlap else "Spend less time communicating",
+        title="Overlap communication with compute" if overlap else "Reduce the volume of communication",
         seen=f"Communication held up the GPU for {amount(window, cost_ns)}.",
         why=(
             "A collective or peer copy ran, or the launching thread was in a communication call, with no compute "
             "beside it. This includes time spent waiting for slower ranks."
         ),
         facts=(
-            breakdown("On the GPU", times_ns, total_ns),
+            breakdown("On the GPU", times_ns, total_ns, "the communication time on the GPU"),
             fact(
                 "Hidden behind compute",
-                None if hidden is None else f"{units.percent(hidden)} of the time on the GPU",
+                None if hidden is None else f"{units.percent(hidden)} of the communication time on the GPU",
                 share=hidden,
             ),
             time_fact("On the host", window, host_ns),
             evidence.by_event("MPI calls", timeline.host.mpi_calls, Reason.HOST_COLLECTIVE),
-            evidence.by_range(Reason.HOST_COLLECTIVE),
+            evidence.by_range(Reason.COLLECTIVE, Reason.HOST_COLLECTIVE),
         ),
         actions=hiding if overlap else framework.actions(_SHRINK),
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",

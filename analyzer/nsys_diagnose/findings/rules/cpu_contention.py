@@ -59,8 +59,8 @@ def _thread_fact(activity: HostActivity, thread: int, span: Span) -> Fact | None
     running, preempted, blocked = (time_ns / span.length_ns for time_ns in activity.scheduling.times(thread, span))
     return fact(
         "The launching thread",
-        f"runs {units.percent(running)} of the time, waits for a CPU {units.percent(preempted)}, "
-        f"and is blocked {units.percent(blocked)}",
+        f"runs {units.percent(running)} of the time, waits for a CPU {units.percent(preempted)} of it, "
+        f"and is blocked {units.percent(blocked)} of it",
         running_share=running,
         preempted_share=preempted,
         blocked_share=blocked,
@@ -89,7 +89,7 @@ def _for_loader(window: Window, capture: CaptureInfo, limits: LoaderLimits, advi
             _cpus_fact(limits.cpus, limits.load, capture.cpu_cores),
             fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
             workers_needed(limits, more_cores=True),
-            time_fact("Beyond the reach of these CPUs", window, window.time_ns(Cause.DATA_STALL)),
+            time_fact("Stall that needs more CPUs", window, window.time_ns(Cause.DATA_STALL)),
         ),
         actions=(_ALLOCATE if limits.confined else _LARGER_MACHINE, advice.more_workers, advice.cheaper),
         confirm="Double the CPUs and the workers for one run: the step should take little more than half as long.",

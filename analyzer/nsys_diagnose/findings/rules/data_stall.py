@@ -119,7 +119,7 @@ def _draft(
     reasons = Cause.DATA_STALL.reasons
     extra = {FETCH: (_STORAGE,), PREP: (advice.cheaper,)}.get(kind, (advice.cheaper, _SLOW_WORKERS))
     draft = Draft(
-        title="Feed the GPU in time",
+        title="Speed up data loading",
         seen=f"The GPU waited for input for {amount(window, cost_ns)}.",
         why=why,
         confidence=confidence,
@@ -142,7 +142,7 @@ def _draft(
     if limits.short_of_cores:
         return replace(
             draft,
-            title="Add workers until the job's present CPUs are all in use",
+            title="Add data loader workers to use the job's idle CPUs",
             seen=f"Of the GPU's wait for input, {amount(window, cost_ns)} could go without more CPUs.",
             confirm="Run once with as many workers as the job has logical CPUs, and compare step times.",
             assumption="more workers share the same CPUs",
@@ -151,7 +151,7 @@ def _draft(
         # More workers would only queue up behind the same thread.
         return replace(
             draft,
-            title="Pass less data through the loader's busiest thread",
+            title="Reduce the load on the data loader's busiest thread",
             actions=(_THINNER,),
             fixes=(Fix(FixKind.DATA, factor=2),),
             assumption="that thread has half as much to do",

@@ -31,7 +31,7 @@ def _volume(label: str, ops: pl.DataFrame) -> Fact | None:
 
 def _draft(window: Window, framework: Framework) -> Draft:
     return Draft(
-        title="Copy and clear less on the GPU",
+        title="Reduce device-to-device copies and memsets",
         seen=f"Device-to-device copies and memsets took {amount(window, window.time_ns(Cause.DEVICE_MEMORY))}.",
         why="They ran with no kernel beside them.",
         facts=(_volume("Copies", window.ops(OpKind.DEVICE_COPY)), _volume("Memsets", window.ops(OpKind.MEMSET))),

@@ -30,14 +30,14 @@ _WORDS = {
     ),
     Awaited.OTHER_GPU: _Words(
         "work on another GPU",
-        "Let the GPUs wait less for each other",
+        "Reduce waits on cross-GPU dependencies",
         "The work started just as an operation on another GPU ended, so it was waiting for that.",
         "Queue work that does not need the other GPU's result ahead of the wait, or split the work into chunks so "
         "that both GPUs have one.",
     ),
     Awaited.UNRECORDED_NODES: _Words(
-        "graph nodes that have no record, probably",
-        "Check whether the trace lacks kernels of CUDA graphs",
+        "graph nodes that were probably not recorded",
+        "Check for CUDA graph kernels missing from the trace",
         "The waits lie in or between CUDA graphs that were launched long before, and last milliseconds. The driver "
         "is not that slow: more likely the GPU ran nodes that were not recorded, and was not idle.",
         "Capture with `nsys profile --cuda-graph-trace=graph`, which times each graph whole.",

@@ -62,7 +62,7 @@ def _on_the_path(path: CriticalPath, names: ProgramNames) -> Fact | None:
     ranges = [(-part, label) for (label, cause), part in path.by_range.items() if label and cause == Cause.HOST_CODE]
     listed = ", ".join(f"\u201c{names.range(label)}\u201d" for _, label in sorted(ranges)[:LISTED])
     return fact(
-        "On the critical path", f"{units.percent(share)} of it{f', in {listed}' if listed else ''}", share=share
+        "On the critical path", f"{units.percent(share)} of its length{f', in {listed}' if listed else ''}", share=share
     )
 
 
@@ -145,7 +145,7 @@ def _draft(
     if _hidden(window, path):
         return replace(
             draft,
-            title="Shorten the host work that sets the step's length",
+            title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
             why="Copies run beside it, and take about as long. So the two must both shrink before a step does.",
             facts=(_on_the_path(path, names),),

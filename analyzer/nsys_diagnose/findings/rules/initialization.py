@@ -8,10 +8,10 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
-from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule, needs_calls, recurs
+from nsys_diagnose.findings.rules.base import MOSTLY, Draft, Rule, later_steps, needs_calls, recurs
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.trace import CallKind
+from nsys_diagnose.model.trace import CallKind, CaptureInfo
 
 _ACTIONS = {
     "PyTorch": ("If it recurs, look for recompilation with `TORCH_LOGS=recompiles`, and pad inputs to a few shapes.",),
@@ -53,15 +53,18 @@ def _compilation_draft(window: Window, timeline: Timeline, evidence: Evidence, f
     )
 
 
-def _draft(window: Window, timeline: Timeline, evidence: Evidence, framework: Framework) -> Draft:
+def _draft(window: Window, timeline: Timeline, capture: CaptureInfo, evidence: Evidence, framework: Framework) -> Draft:
     host, reason = timeline.host, Reason.INITIALIZATION
     in_loop, cost_ns = recurs(window, Cause.INITIALIZATION), window.time_ns(Cause.INITIALIZATION)
     if in_loop and window.time_ns(Reason.COMPILING) >= MOSTLY * cost_ns:
         return _compilation_draft(window, timeline, evidence, framework)
     return Draft(
-        title="Set up once, before the work that matters" if in_loop else "Capture again, once the program is warm",
+        title="Move initialisation out of the loop" if in_loop else "Capture again, once the program is warm",
         seen=f"The GPU waited for loading, compilation or set-up for {amount(window, cost_ns)}.",
-        why="The launching thread was loading a module, compiling, creating a context or stream, or building a graph.",
+        why=(
+            "The launching thread was loading a module, preparing a kernel's first launch, compiling, creating a "
+            "context or stream, or building a graph."
+        ),
         facts=(
             evidence.by_event("Calls", host.calls.filter(pl.col("kind") != CallKind.OTHER), reason),
             evidence.by_event("Loading", host.overhead.filter("setup"), reason),
@@ -71,7 +74,7 @@ def _draft(window: Window, timeline: Timeline, evidence: Evidence, framework: Fr
             "If it happens once and real runs are long, it needs no fix: warm up, then capture.",
             *framework.actions(_ACTIONS),
         ),
-        confirm="Capture a later part of the run (`--capture-range=cudaProfilerApi`): one-off set-up will be gone.",
+        confirm=f"Capture a later part of the run, with {later_steps(capture)}: one-off set-up will be gone.",
         fixes=(Fix(FixKind.INIT),) if in_loop else (),
         assumption="the set-up is done before the loop" if in_loop else None,
     )

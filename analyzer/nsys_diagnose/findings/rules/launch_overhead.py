@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.compute.traits import ProgramTraits
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.idle.silences import MAX_DISPATCH_NS
 from nsys_diagnose.analysis.structure.window import Window
@@ -13,9 +14,12 @@ from nsys_diagnose.core.arrays import Ints, among, column
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, fact
-from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.framework import PLAIN_CUDA, VLLM, Framework
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, in_doubt, needs_calls
+from nsys_diagnose.model import catalogue
+from nsys_diagnose.model.catalogue.calls import GRAPH_LAUNCH_CALL
+from nsys_diagnose.model.catalogue.frameworks import ADAM_NAME
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
@@ -26,7 +30,11 @@ BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch 
 _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
-        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside; Adam needs `capturable=True`.",
+        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
+    ),
+    VLLM: (
+        "Let vLLM use its CUDA graphs: leave `enforce_eager` off, and make `cudagraph_capture_sizes` (in "
+        "`compilation_config`) reach this step's number of tokens. Larger steps, such as long prefills, run without.",
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
@@ -37,8 +45,20 @@ _CAPTURE = {
         "Fuse neighbouring small kernels, or give each launch more work.",
     ),
 }
+_CAPTURE_THE_REST = {
+    **_CAPTURE,
+    "PyTorch": (
+        "Part of the work runs as CUDA graphs already. Bring the rest in: find what `torch.compile` leaves out with "
+        "`TORCH_LOGS=graph_breaks,perf_hints`, or capture it with `torch.cuda.graph`, which needs fixed shapes.",
+    ),
+    VLLM: (
+        "Part of the work runs as CUDA graphs already. In vLLM's `compilation_config`, make `cudagraph_capture_sizes` "
+        "cover every step's number of tokens, and choose a `cudagraph_mode` that captures attention too.",
+    ),
+}
+_CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
 _FUSE = (
-    "Fuse neighbouring small kernels, so that fewer starts are paid for.",
+    "Fuse neighbouring small kernels, so that launch latency is paid less often.",
     "Put several iterations into one graph, and read results back less often.",
 )
 
@@ -60,7 +80,7 @@ def _launches(window: Window, timeline: Timeline) -> tuple[Ints, Ints, list[Ints
 
 def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     """A graph cannot hold a blocking call or an allocation, so those end a run."""
-    label = "Runs a graph could capture"
+    label = "Capturable launch sequences"
     calls = timeline.host.calls
     if len(launches) < 2:
         return None
@@ -106,12 +126,26 @@ def _larger_batch(window: Window) -> Fact | None:
     )
 
 
+def _capture_actions(
+    window: Window, timeline: Timeline, traits: ProgramTraits, framework: Framework, launches: list[Ints]
+) -> tuple[str, ...]:
+    calls = timeline.host.calls.select("name")[np.concatenate(launches)]
+    has_graphs = catalogue.named(calls, "name", GRAPH_LAUNCH_CALL).height or window.ops(OpKind.GRAPH).height
+    actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
+    if framework.name != "PyTorch":
+        return actions
+    named = (window.gpus[0].ops.select("name"), timeline.host.ranges.select(name="label"))
+    adam = traits.adaptive or any(catalogue.named(names.unique(), "name", ADAM_NAME).height for names in named)
+    return (*actions, _CAPTURABLE) if adam else actions
+
+
 def _draft(
     window: Window,
     timeline: Timeline,
     activity: HostActivity,
     evidence: Evidence,
     code: HotFrames,
+    traits: ProgramTraits,
     framework: Framework,
 ) -> Draft:
     cost_ns = window.time_ns(Cause.LAUNCH_OVERHEAD)
@@ -125,10 +159,10 @@ def _draft(
         shorter = float((durations_ns < spacing_ns).mean())
         value = f"one launch every {units.duration(spacing_ns)}; "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
-        pace = fact("Host's pace", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
+        pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     draft = Draft(
-        title="Launch fewer, larger pieces of work" if in_graphs else "Capture the launches in a CUDA graph",
-        seen=f"The GPU sat between short operations for {amount(window, cost_ns)}.",
+        title="Fuse small kernels into fewer launches" if in_graphs else "Capture the launches in a CUDA graph",
+        seen=f"The GPU was idle between short operations for {amount(window, cost_ns)}.",
         why=(
             "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
             "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
@@ -150,7 +184,7 @@ def _draft(
             _larger_batch(window),
         ),
         frames=code.during(evidence.idle_by_thread([Reason.DISPATCH])) if host_late else (),
-        actions=_FUSE if in_graphs else framework.actions(_CAPTURE),
+        actions=_FUSE if in_graphs else _capture_actions(window, timeline, traits, framework, launches),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
         fixes=() if in_graphs else (Fix(FixKind.GRAPH),),
         assumption="no time passes between operations"

@@ -26,7 +26,7 @@ _SHARE_OUT = {
     PLAIN_CUDA: ("Split the work so that each GPU takes the same time, or hand it out in chunks from one queue.",),
 }
 _VARYING = {
-    "PyTorch": ("Give the ranks batches of like cost in each step: group samples by length, or pack equal tokens.",),
+    "PyTorch": ("Give the ranks batches of equal cost in each step: group samples by length, or pack equal tokens.",),
     PLAIN_CUDA: ("Share the work out anew as it changes, or hand it out in chunks from one queue.",),
 }
 _SPORADIC = (
@@ -35,7 +35,7 @@ _SPORADIC = (
 )
 _SLOWER_GPU = (
     "Compare the GPUs' clocks, temperatures and power limits with `nvidia-smi -q -d CLOCK,TEMPERATURE,POWER`. "
-    "If they differ for good, or some data costs more, give the slower GPUs less of the work.",
+    "If they always differ, or some data costs more, give the slower GPUs less of the work.",
 )
 
 
@@ -65,7 +65,8 @@ def _draft(window: Window, framework: Framework) -> Draft:
         facts=(
             fact(
                 "Compute",
-                f"{units.percent(most)} on {busiest.device.key}, {units.percent(least)} on {lightest.device.key}",
+                f"{units.percent(most)} of the window on {busiest.device.key}, "
+                f"{units.percent(least)} on {lightest.device.key}",
                 busiest_share=most,
                 lightest_share=least,
             ),

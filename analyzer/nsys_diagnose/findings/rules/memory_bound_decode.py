@@ -40,7 +40,7 @@ def _draft(window: Window) -> Draft:
         facts=(
             fact(
                 "Memory bandwidth utilisation (MBU)",
-                f"about {units.percent(roof.roof_share)} while the GPU computes",
+                f"about {units.percent(roof.roof_share)} of the peak while the GPU computes",
                 weight_bytes=roof.weight_bytes,
                 bytes_per_s=roof.bytes_per_s,
                 roof_share=roof.roof_share,
@@ -67,7 +67,7 @@ def _remark(window: Window) -> str | None:
 
 RULE = Rule(
     "memory-bound-decode",
-    "Decoding at the memory roof",
+    "Memory-bound decoding",
     Cause.COMPUTE,
     _draft,
     remark=_remark,

@@ -61,9 +61,7 @@ def _not_checkable(window: Window) -> NotCheckable | None:
     for gpu in window.gpus:
         queued = gpu.ledger.by_reason(gpu.span)[Reason.QUEUED] / max(gpu.span.length_ns, 1)
         if gpu.timeline.contexts.is_empty() and max(queued, stretched_share(gpu)) >= SUSPECT_HOST_SHARE:
-            reason = (
-                "Queued work waits, or some kernels far outlast their like, and context switches were not recorded."
-            )
+            reason = "Queued work waits or some kernels run far longer than usual; context switches were not recorded."
             return NotCheckable(reason, "--gpuctxsw=true")
     return None
 

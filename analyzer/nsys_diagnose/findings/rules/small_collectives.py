@@ -47,7 +47,7 @@ def _draft(window: Window, collectives: Collectives, timeline: Timeline, framewo
     calls, buckets = (window.per_step(count) or count / len(found) for count in (ops.height, bucket_count))
     saved_ns = cost_ns * (1 - bucket_count / ops.height)
     return Draft(
-        title="Send small reductions in buckets",
+        title="Batch small collectives into buckets",
         seen=f"The fixed cost of {units.count(calls, 'small reduction')}{' a step' if window.step_ns else ''} held up "
         f"the GPU for {amount(window, cost_ns)}.",
         why="Each call pays for a launch and a round trip between the ranks, however little it carries. They come in "

@@ -54,7 +54,7 @@ _WORDS: dict[Stager, tuple[str, str, tuple[str, ...]]] = {
         ),
     ),
     Stager.PROGRAM: (
-        "Pass GPU buffers to MPI",
+        "Pass GPU buffers to a CUDA-aware MPI",
         "The program downloads a buffer just before it sends, and uploads one of that size just after it receives.",
         ("Drop both copies, and give the device pointers to a CUDA-aware MPI.", _DIRECT_MPI),
     ),
@@ -87,7 +87,7 @@ def _draft(window: Window, timeline: Timeline, framework: Framework) -> Draft:
     if stager == Stager.DRIVER and framework.name != PLAIN_CUDA:
         actions = (_FRAMEWORK_PEERS,)
     if no_path := any(lacks_peer_access(gpu.device.name) for gpu in window.gpus) and stager != Stager.PROGRAM:
-        title, actions = "Send less between the GPUs", (_NO_PEER_ACCESS,)
+        title, actions = "Reduce GPU-to-GPU traffic", (_NO_PEER_ACCESS,)
     spans = [staging_time(gpu, copies) for gpu in window.gpus]
     anywhere = Spans.merge(spans)
 

@@ -152,7 +152,7 @@ def direction_remedy(
     nouns = f"{direction.noun}s"
     if is_integrated(window.gpus[0].device):
         fixes = (Fix(direction.shrink),)
-        return Remedy(f"Share buffers in place of the {nouns}", _SHARE_MEMORY, fixes, f"the {nouns} are gone")
+        return Remedy(f"Use zero-copy memory in place of the {nouns}", _SHARE_MEMORY, fixes, f"the {nouns} are gone")
     merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
     if merged >= MIN_MERGED and mostly_tiny(window, direction):
         fixes = (Fix(direction.shrink, factor=merged),)

@@ -79,7 +79,7 @@ def _draft(
             ),
             fact(
                 "Copy time",
-                f"{units.percent(exposed)} exposed, {units.percent(1 - exposed)} hidden behind other work",
+                f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} hidden behind other work",
                 exposed_share=exposed,
             ),
             fact(
@@ -113,7 +113,9 @@ def _draft(
     if max((UP, DOWN), key=lambda either: window.time_ns(either.cause)) == direction:
         both = f"{draft.seen} {other.noun.capitalize()}s did for {amount(window, window.time_ns(other.cause))}."
         return replace(draft, seen=both, facts=(*draft.facts, _other_direction(window, other)))
-    shared = fact("Speed-up", f"none of its own: the same change serves the {other.noun}s, and its gain is given there")
+    shared = fact(
+        "Speed-up", f"not counted here: the same change serves the {other.noun}s, and its gain is given there"
+    )
     return replace(
         draft, title=f"Overlap the {direction.noun}s too", facts=(shared, *draft.facts), fixes=(), assumption=None
     )

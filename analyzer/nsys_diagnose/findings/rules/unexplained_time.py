@@ -4,11 +4,18 @@ from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.findings.facts import amount, time_fact
 from nsys_diagnose.findings.rules.base import Draft, Rule
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.trace import CaptureInfo
+
+_FLUSH = {
+    Profiler.NSYS: "`cudaDeviceSynchronize()` and `cudaProfilerStop()`",
+    Profiler.PYTORCH: "`torch.cuda.synchronize()`",
+}
 
 
-def _draft(window: Window) -> Draft:
+def _draft(window: Window, capture: CaptureInfo) -> Draft:
     return Draft(
-        title="Capture again to explain the rest",
+        title="Capture again to account for the unexplained time",
         seen=f"The trace cannot account for {amount(window, window.time_ns(Cause.UNEXPLAINED))}.",
         why="The records that would give this time a cause are missing or disagree. The GPU may even have been busy.",
         facts=tuple(
@@ -17,9 +24,9 @@ def _draft(window: Window) -> Draft:
         ),
         actions=(
             "Record CUDA calls, from before the first launch of interest.",
-            "End the capture with `cudaDeviceSynchronize()` and `cudaProfilerStop()`, so that all records are flushed.",
+            f"End the capture with {_FLUSH[capture.profiler]}, so that all records are flushed.",
         ),
-        confirm="In the new report, unexplained time should be under 1%.",
+        confirm="In the new report, unexplained time should be under 1% of the window.",
     )
 
 

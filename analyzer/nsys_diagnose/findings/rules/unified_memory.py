@@ -51,13 +51,13 @@ def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: Progra
         for which in (ON_DEMAND, pl.col("reason") == MigrationReason.EVICTION)
     )
     draft = Draft(
-        title="Stop managed memory moving back and forth",
+        title="Reduce page migrations of managed memory",
         seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.",
         why="Pages moved while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
             fact("Evicted", units.size(evicted_bytes) if evicted_bytes else None, size_bytes=evicted_bytes),
-            time_fact("Faults inside kernels", window, inside_ns, ", which the ledger counts as compute"),
+            time_fact("Faults inside kernels", window, inside_ns, ", which is counted as compute"),
             *slowdown_facts(kernels, names, by_faults=True),
         ),
         actions=(

@@ -94,6 +94,7 @@ def kernel_table(kernels: Kernels, names: ProgramNames, breakdown: Breakdown | N
                 if profiled
                 else None,
                 threads=sum(group.count * group.threads for group in groups) or None,
+                longest_ns=max(group.longest_ns for group in groups) or None,
                 shapes=launch_shapes(groups) if name in opened else (),
                 callers=() if profiled_only else tuple(callers.get(name, ())),
             )

@@ -6,11 +6,12 @@ from decimal import Decimal
 
 import numpy as np
 
+from nsys_diagnose.analysis.idle.queued import missing_records
 from nsys_diagnose.analysis.structure.phases import PhaseSpans
 from nsys_diagnose.analysis.structure.segments import RunSegment
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
-from nsys_diagnose.analysis.timeline.lost_records import LostRecords, too_many_lost
+from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.sections.devices import named_ledger
@@ -26,6 +27,7 @@ def _seconds(time_ns: int) -> str:
 
 def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment:
     span, times_ns = segment.span, gpu.ledger.by_cause(segment.span)
+    lost = missing_records(timeline, [(gpu.timeline, gpu.ledger, span)])
     return Segment(
         device=gpu.device.key,
         kind=segment.kind.value,
@@ -33,7 +35,7 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
         end_ns=span.end_ns,
         step_ns=round(segment.loop.step_ns) if segment.loop else None,
         step_count=len(segment.loop.edges_ns) - 1 if segment.loop else None,
-        bottleneck=INCONCLUSIVE if too_many_lost(timeline, gpu.timeline, span) else bottleneck_of(times_ns),
+        bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(times_ns),
         ledger_ns=named_ledger(times_ns),
         judged=2 * (span & gpu.span).length_ns >= min(span.length_ns, gpu.span.length_ns),
         window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",

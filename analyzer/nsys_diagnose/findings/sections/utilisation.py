@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from nsys_diagnose.analysis.compute.breakdown import Breakdown
 from nsys_diagnose.analysis.compute.decode_roof import decode_roof
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.operators import Operators, peak_flops_per_s
@@ -83,7 +84,7 @@ def _modelled_mfu(
     return mfu, f"{peak_text}, with FLOPs modelled from operators' shapes, {covered}"
 
 
-def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Job) -> list[Rung]:
+def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Job, forward_only: bool) -> list[Rung]:
     leader = window.leader
     step_s = float(leader.edges_ns[-1] - leader.edges_ns[0]) / leader.step_count / units.SECOND if leader else None
     no_steps = None if step_s else "give --step-marker: no steps were found"
@@ -101,6 +102,9 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
             mfu = hfu * TRAINING_FLOPS / RECOMPUTING_FLOPS if job.recompute else hfu
     if job.inference:
         reading = "If this is decoding, which memory bounds, MBU says more."
+    elif forward_only:
+        assumed = " This figure assumes training: give --inference." if flops and not job.flops_per_step else ""
+        reading = f"The trace shows no backward pass, so the usual figures for training do not apply.{assumed}"
     elif not job.peak_tflops and precision == "fp32":
         reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
     else:
@@ -196,12 +200,13 @@ def utilisation(
     replay: Replay | None,
     job: Job,
     gains: Gains,
+    breakdown: Breakdown | None,
 ) -> tuple[Utilisation | None, tuple[DataWarning, ...]]:
     if replay is None:
         return None, ()
     rungs = [
         *measured_rungs(window, kernels),
-        *_model_rungs(window, kernels, operators, job),
+        *_model_rungs(window, kernels, operators, job, bool(breakdown and breakdown.is_inference)),
         capture_span(window, capture),
     ]
     if gains.plan and not window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer

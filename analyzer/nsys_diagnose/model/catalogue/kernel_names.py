@@ -136,11 +136,15 @@ def without_parameters(name: str) -> str:
 
 @cache
 def join_key(name: str) -> tuple[str, ...]:
-    """A key that is equal for a kernel's names in Nsight Systems and in Nsight Compute.
+    """A key that is equal for a kernel's names in a trace and in Nsight Compute.
 
-    Nsight Compute drops namespaces and casts, and unbalances brackets.
+    Nsight Compute drops namespaces and casts, and unbalances brackets. The PyTorch profiler uses the C++ runtime's
+    demangler, which numbers lambdas with `#`, and spells out the `T1` of parameters and return types.
     """
     text = without_parameters(_ANONYMOUS.sub("", name).strip())
-    text = re.sub(r"\b\w+::", "", re.sub(r"\([\w :]+\)(?=-?\d)", "", text))
+    text = re.sub(r"^(std::)?enable_if<.*?>::type ", "", text)
+    text, removed = re.sub(r"\b\w+::", "", re.sub(r"\(instance (\d+)\)", r"#\1", text)), 1
+    while removed:
+        text, removed = re.subn(r"\([^()]*\)", " ", text)
     words = (re.sub(r"^(\d+)[ulUL]+$", r"\1", word) for word in re.findall(r"\w+", text))
     return tuple({"true": "1", "false": "0"}.get(word, word) for word in words if word not in ("void", "const"))

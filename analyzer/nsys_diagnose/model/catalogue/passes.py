@@ -6,6 +6,7 @@ from nsys_diagnose.model.catalogue.ranges import DECODE_RANGE, LOADER_RANGE, PRE
 
 # Regular expressions for names as they are written.
 OPERATOR_RANGE = r"^\w+(::\w+)+(: .*)?$|^\w+Backward[\d#]*$"
+CONVOLUTION_RANGE = r"^aten::(\w*_)?conv(olution|[\d#]d|_|\b)"
 PYTORCH_KERNEL = r"\bat::native::|^_ZN2at6native|^triton_(poi|red|per|tem)_"
 GRADIENT_SEED_KERNEL = r"FillFunctor"  # `backward()` fills the loss's gradient with ones, then wakes autograd's thread
 

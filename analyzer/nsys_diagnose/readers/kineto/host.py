@@ -58,11 +58,17 @@ def read_ranges(frames: dict[Category, pl.DataFrame]) -> pl.DataFrame:
 
 
 def read_overhead(records: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """The records have no thread. One that holds a thread up begins inside a CUDA call of it: the latest before."""
+    """The records have no thread. One that holds a thread up begins inside a CUDA call of it: the latest before.
+
+    Libraries also load kernels in driver calls that are not traced. Such a record goes with the call that follows it.
+    """
     records = records.filter(~catalogue.matches("name", catalogue.NOT_OVERHEAD)).sort("start_ns")
-    around = records.join_asof(calls.select("start_ns", "thread", until_ns="end_ns"), on="start_ns")
-    held_up = around.filter(pl.col("start_ns") <= pl.col("until_ns"))
-    return held_up.select(*_EVENT, setup=catalogue.matches("name", catalogue.SETUP_OVERHEAD))
+    around = records.join_asof(calls.select("start_ns", "thread", until_ns="end_ns"), on="start_ns").join_asof(
+        calls.select("start_ns", next_thread="thread"), on="start_ns", strategy="forward"
+    )
+    setup = catalogue.matches("name", catalogue.SETUP_OVERHEAD)
+    thread = pl.when(pl.col("start_ns") <= pl.col("until_ns")).then("thread").when(setup).then("next_thread")
+    return around.with_columns(thread=thread).drop_nulls("thread").select(*_EVENT, setup=setup)
 
 
 def read_messages(frames: dict[Category, pl.DataFrame], calls: pl.DataFrame, arguments: pl.DataFrame) -> pl.DataFrame:
