@@ -59,6 +59,7 @@ def test_only_a_collective_that_the_program_calls_can_be_made_asynchronous(trace
     ("name", "said"), [("ampere_sgemm_128x64_nn", "matrix dimensions"), ("stencil", "Make the number"), (ADAM, None)]
 )
 def test_a_partial_wave_gets_advice_that_fits_its_kernel(trace, name, said):
+    trace.out.gpu()
     trace.kernel(0, 10, 1000, name, shape=Shape(blocks=109, threads=1024, registers=64))
     if said:
         assert said in advice(trace, "quantisation")

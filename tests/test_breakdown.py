@@ -180,8 +180,8 @@ def test_an_operator_of_the_waiting_thread_does_not_hold_the_autograd_threads_wo
     run(trace, 40, [GELU_BACKWARD, GEMM], AUTOGRAD)
     assert [row[:3] for row in outline(trace.diagnose().compute)[1:]] == [
         (1, "backward", 20),
-        (2, "GeluBackward0", 10),
         (2, "MmBackward0", 10),
+        (2, "GeluBackward0", 10),
     ]
 
 
@@ -198,7 +198,7 @@ def test_only_training_is_held_to_the_mfu_of_training(trace, last, trains):
     for step in range(6):
         trace.range("step", step * 100 - 1, step * 100 + 90)
         run(trace, step * 100, ["ampere_bf16_s16816gemm_128x128_nn", last])
-    rungs = trace.diagnose(window="auto", job=Job(flops_per_step=1e9)).utilisation.rungs
+    rungs = trace.diagnose(window="auto", job=Job(flops_per_step=1e9, peak_tflops=100)).utilisation.rungs
     assert ("healthy for training" in next(row.reading for row in rungs if row.id == "mfu")) == trains
 
 
