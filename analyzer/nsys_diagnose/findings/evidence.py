@@ -17,7 +17,7 @@ from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
@@ -51,7 +51,7 @@ class Evidence:
 
     def _launches(self, reason: Reason) -> pl.DataFrame:
         """For running work: the `thread` and `start_ns` of the call behind each piece, and the piece's `time_ns`."""
-        parts = []
+        parts: list[pl.DataFrame] = []
         for gpu in self._window.gpus:
             spans = gpu.pieces(reason)
             call = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)

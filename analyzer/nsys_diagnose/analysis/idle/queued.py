@@ -6,7 +6,6 @@ from enum import Enum, auto
 
 import numpy as np
 
-from nsys_diagnose.analysis.idle.ledger import Ledger
 from nsys_diagnose.analysis.timeline.build import GpuTimeline, Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords, count_lost_records
@@ -16,6 +15,7 @@ from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.calls import GRAPH_LAUNCH_CALL, HOST_CALLBACK_CALL
 from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, THREADS_PER_PID
 
 SIGNAL_NS = 20 * US  # work starts within this of the event that it waited for
