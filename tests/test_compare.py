@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from builders import Builder
 from conftest import sample
 from nsys_diagnose import Diagnosis, Gate, InputError, Job, compare, diagnose
 from sample_traces.simulator.workload import MS, Machine, Workload
@@ -173,3 +174,18 @@ def test_a_finding_that_went_out_of_sight_is_not_resolved(simulated):
     comparison = compare(simulated(Workload()), simulated(Workload(graph=True, graph_nodes=False)))
     assert {own.id: own.status for own in comparison.findings}["no-tensor-cores"] == "not_checkable"
     assert (comparison.prediction, comparison.caveats[0][:18]) == (None, "After: CUDA graphs")
+
+
+@pytest.mark.parametrize(("slow_steps", "is_noise"), [([4], True), (range(10), False)])
+def test_one_outlying_launch_is_no_change_in_its_kernel(tmp_path, slow_steps, is_noise):
+    def run(name, slow):
+        (tmp_path / name).mkdir()
+        trace = Builder(tmp_path / name)
+        for step in range(10):
+            trace.range("step", at := step * 1000, at + 990)
+            trace.kernel(at + 1, at + 10, at + 500, "large")
+            trace.kernel(at + 20, at + 500, at + (700 if step in slow else 510), "small")
+        return trace.write()
+
+    changes = compare(run("before", []), run("after", slow_steps)).kernels
+    assert (changes[0].name, changes[0].is_noise) == ("small", is_noise)
