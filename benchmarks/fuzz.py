@@ -29,7 +29,16 @@ _WORKLOADS = (
     Workload(steps=5, layers=1, graph=True, graph_nodes=False, alloc_ns=MS),
 )
 _ODD_VALUES = (None, 0, -1, 1.5, 1e300, 2**31, 2**62, 2**63 - 1, -(2**63), 10**15, "", "text", b"\xff\xfe", "\ud7ff<b>")
-_ODD_JSON = (True, 2**70, [], {}, [[2**62, -1], []], [[[1], 2]], [2**40, 2**40, 2**40], "Memcpy HtoD")
+_ODD_JSON: tuple[object, ...] = (
+    True,
+    2**70,
+    [],
+    {},
+    [[2**62, -1], []],
+    [[[1], 2]],
+    [2**40, 2**40, 2**40],
+    "Memcpy HtoD",
+)
 
 
 def _damage_rows(database: sqlite3.Connection, draw: random.Random) -> None:

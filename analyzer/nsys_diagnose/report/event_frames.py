@@ -1,5 +1,7 @@
 """Every launch, gap and step of a diagnosis as polars frames, with the thread and the ranges behind each."""
 
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -11,19 +13,30 @@ from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
 
 _NOBODY = -1
-_TIMES = {"start_ns": pl.Int64, "duration_ns": pl.Int64}
+_Schema = dict[str, Any]
+_TIMES: _Schema = {"start_ns": pl.Int64, "duration_ns": pl.Int64}
 _PATH = pl.List(pl.String)
-_PLACE = {"pid": pl.Int64, "tid": pl.Int64, "range": pl.String, "range_path": _PATH}
-_GAPS = pl.Schema(
-    {"device": pl.String, **_TIMES, "cause": pl.String, "evidence": pl.String, "step": pl.Int64}
-    | {"next_operation": pl.String, **_PLACE}
-)
-_LAUNCHES = pl.Schema(
-    {"device": pl.String, **_TIMES, "kind": pl.String, "name": pl.String, "short_name": pl.String, "stream": pl.Int64}
-    | dict.fromkeys(("grid", "block"), pl.List(pl.Int64))
-    | {"size_bytes": pl.Int64, "step": pl.Int64, "in_window": pl.Boolean, "launch_call": pl.String}
-    | {"launch_start_ns": pl.Int64, "launch_duration_ns": pl.Int64, **_PLACE}
-)
+_PLACE: _Schema = {"pid": pl.Int64, "tid": pl.Int64, "range": pl.String, "range_path": _PATH}
+_GAPS: _Schema = {
+    "device": pl.String,
+    **_TIMES,
+    **dict.fromkeys(("cause", "evidence"), pl.String),
+    "step": pl.Int64,
+    "next_operation": pl.String,
+    **_PLACE,
+}
+_LAUNCHES: _Schema = {
+    "device": pl.String,
+    **_TIMES,
+    **dict.fromkeys(("kind", "name", "short_name"), pl.String),
+    "stream": pl.Int64,
+    **dict.fromkeys(("grid", "block"), pl.List(pl.Int64)),
+    **dict.fromkeys(("size_bytes", "step"), pl.Int64),
+    "in_window": pl.Boolean,
+    "launch_call": pl.String,
+    **dict.fromkeys(("launch_start_ns", "launch_duration_ns"), pl.Int64),
+    **_PLACE,
+}
 
 
 def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> pl.Series:
@@ -79,10 +92,10 @@ def _dimensions(name: str, factors: tuple[int, ...]) -> pl.Expr:
     return pl.when(sizes[0] > 0).then(pl.concat_list(sizes)).alias(name)
 
 
-def _in_schema(detail: Detail, parts: list[pl.DataFrame], schema: pl.Schema) -> pl.DataFrame:
+def _in_schema(detail: Detail, parts: list[pl.DataFrame], schema: _Schema) -> pl.DataFrame:
     if not parts:
         return pl.DataFrame(schema=schema)
-    events = _with_places(detail, pl.concat(parts)).select(*schema).cast(schema)
+    events = _with_places(detail, pl.concat(parts)).select(*schema).cast(pl.Schema(schema))
     return events.sort("device", "start_ns", maintain_order=True)
 
 

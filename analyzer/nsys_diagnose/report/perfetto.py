@@ -138,8 +138,8 @@ def _slices(source: Source, tracks: _Tracks, launches: Ints, origin_ns: int) -> 
             key = "evidence" if source.table == Table.CAUSES else "detail"
             shown = shown.with_columns(args=notes.gather(chunk["look"]).to_frame(key).to_struct())
         if "call" in chunk.columns:
-            flow = {"bind_id": chunk["call"] + 1, "flow_out" if source.table == Table.CALLS else "flow_in": True}
-            yield _lines(shown.with_columns(**flow).filter(chunk["call"] >= 0))
+            end = pl.lit(True).alias("flow_out" if source.table == Table.CALLS else "flow_in")
+            yield _lines(shown.with_columns(end, bind_id=chunk["call"] + 1).filter(chunk["call"] >= 0))
             shown = shown.filter(chunk["call"] < 0)
         yield _lines(shown)
 
@@ -156,8 +156,14 @@ def _text(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[bytes]:
         yield from _slices(source, tracks, launches[:-1], origin_ns)
     for number, gpu in enumerate(detail.gpus):
         for samples in gpu.metrics.filter(pl.col("start_ns") >= origin_ns).iter_slices(CHUNK_EVENTS):
-            counters = {"ph": pl.lit("C"), "pid": tracks.gpu(number), "name": "metric", "args": pl.struct("value")}
-            yield _lines(samples.select(**counters, ts=_microseconds(origin_ns)))
+            counters = samples.select(
+                ph=pl.lit("C"),
+                pid=tracks.gpu(number),
+                name="metric",
+                args=pl.struct("value"),
+                ts=_microseconds(origin_ns),
+            )
+            yield _lines(counters)
     yield ",\n".join(map(json.dumps, tracks.metadata)).encode() + b"\n]}\n"
 
 

@@ -8,8 +8,9 @@ import polars as pl
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Floats, Ints, column
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.detail import GpuDetail
-from nsys_diagnose.report.timeline.sources import Source
+from nsys_diagnose.report.timeline.sources import Source, Table
 
 NO_SAMPLE = -1
 _METRICS = {
@@ -40,6 +41,8 @@ def _keys(source: Source) -> list[pl.Expr]:
 
 def density_series(source: Source) -> pl.DataFrame:
     """A row for each lane and style, busiest first: owner, lane, key, and `index`, the row of one such event."""
+    if source.table == Table.CAUSES:  # each of these sources is one series
+        return source.events.head(1).with_row_index().select(*_keys(source), "index")
     events = source.events.lazy().with_row_index().select("index", *_keys(source))
     series = events.group_by("owner", "lane", "key").agg(pl.len(), pl.col("index").min())
     return series.sort("len", "index", descending=[True, False]).drop("len").collect()
@@ -68,7 +71,11 @@ def densities(source: Source, series: pl.DataFrame, bins: Bins) -> Iterator[Dens
         numbers, start_ns, end_ns = (column(events, name) for name in ("series", "start_ns", "end_ns"))
         return _covered_ns(numbers.astype(np.int64), start_ns, end_ns, series.height, bins)
 
-    covered_ns = sum(parallel.in_slices(in_slice, source.events.height))
+    if source.table == Table.CAUSES:  # they never overlap, and are half of all events, so a running sum pays
+        edges_ns = bins.start_ns + bins.width_ns * np.arange(bins.number + 1)
+        covered_ns = np.diff(Spans.of(source.start_ns, source.end_ns).covered_before(edges_ns))[None]
+    else:
+        covered_ns = np.sum(parallel.in_slices(in_slice, source.events.height), axis=0)
     percent = np.minimum(np.rint(100 * covered_ns / bins.width_ns), 100).astype(np.int64)
     examples, looks = source.described(column(series, "index").astype(np.int64))
     for (owner, lane, look), values in zip(examples.select("owner", "lane", "look").iter_rows(), percent, strict=True):

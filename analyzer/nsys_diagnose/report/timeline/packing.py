@@ -114,7 +114,10 @@ class _Packer:
             sources = [source for source in self._sources if source.table not in (Table.RANGES, Table.SEGMENTS)]
             series = [rows.head(MAX_DENSITY_SERIES) for rows in parallel.each(density_series, sources)]
             number = min(MAX_BINS, MAX_DENSITY_CELLS // sum(map(len, series)) + 1)
-            bins, by_table = Bins(self._run.start_ns, self._run.length_ns // number + 1, number), defaultdict(list)
+            bins, by_table = (
+                Bins(self._run.start_ns, self._run.length_ns // number + 1, number),
+                defaultdict[Table, list[Density]](list),
+            )
             for source, rows in zip(sources, series, strict=True):
                 by_table[source.table] += densities(source, rows, bins)
             self._densities = bins, by_table
@@ -213,7 +216,7 @@ class _Packer:
                 place = np.full(self._detail.calls.height + 1, -1, dtype=np.int32)  # the last is for no launch record
                 if Table.CALLS in joined:
                     place[column(joined[Table.CALLS][0], "row")] = np.arange(joined[Table.CALLS][0].height)
-                tables[table]["call"] = out.add_steps(place[column(events, "call")])
+                tables[table]["call"] = out.add_steps(place[column(events, "call")].astype(np.int64))
         description = {
             "origin_s": self._origin_ns // units.SECOND,
             "tick_ns": tick_ns,

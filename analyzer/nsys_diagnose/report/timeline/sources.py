@@ -77,6 +77,7 @@ class Source(NamedTuple):
 
 
 _ONE = pl.lit(0)
+_OP_STYLES = {int(kind): kind.reason.cause.value for kind in OpKind}
 
 
 def _times(start_ns: Any, end_ns: Any, **values: Any) -> pl.DataFrame:
@@ -98,7 +99,7 @@ def _op_note(kind: int, grid: int, block: int, size_bytes: int, pageable: bool) 
 
 def _gpu_sources(number: int, gpu: GpuDetail, names: list[str]) -> Iterator[Source]:
     def look(kind: int, name: int, *shape: Any) -> Look:
-        return Look(clipped(names[name]), OpKind(kind).reason.cause.value, _op_note(kind, *shape))
+        return Look(clipped(names[name]), _OP_STYLES[kind], _op_note(kind, *shape))
 
     # Two processes can use the same number for a stream.
     stream = pl.col("pid").cast(pl.Int64) * 2**32 + pl.col("stream").cast(pl.Int64) % 2**32

@@ -34,7 +34,8 @@ class Crowding:
         self._sampled_ns = np.sort(np.concatenate([starts_ns[:: self._stride] for starts_ns in self._starts_ns]))
 
     def before(self, times_ns: Ints) -> Ints:
-        return np.array([np.searchsorted(starts_ns, times_ns) for starts_ns in self._starts_ns]).sum(axis=0)
+        counts: Ints = np.sum([np.searchsorted(starts_ns, times_ns) for starts_ns in self._starts_ns], axis=0)
+        return counts
 
     def within(self, spans: Spans) -> Ints:
         return self.before(spans.end_ns) - self.before(spans.start_ns)
