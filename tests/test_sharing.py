@@ -101,7 +101,7 @@ def test_names_stay_text_in_markdown_and_comparisons(trace, show):
 def test_a_notebook_gets_a_view_and_frames(rich_diagnosis):
     device, gaps, steps = rich_diagnosis.devices[0], rich_diagnosis.gaps_frame(), rich_diagnosis.steps_frame()
 
-    assert "Feed the GPU in time" in rich_diagnosis._repr_html_()
+    assert "Speed up data loading" in rich_diagnosis._repr_html_()
     assert gaps["duration_ns"].sum() == device.window_ns - device.busy_ns
     assert (
         gaps.filter(cause="data_stall")["duration_ns"].sum()
@@ -141,7 +141,7 @@ def test_pages_pass_axe_and_fit_800_pixels(show, simulated, rich_diagnosis, sche
 
 
 def test_printing_opens_folded_sections(show, rich_diagnosis):
-    with show(rich_diagnosis.to_html()) as page:
+    with show(rich_diagnosis.to_html(), folded=True) as page:
         folded = page.locator("#checks details dd").first
         assert not folded.evaluate("element => element.checkVisibility()")
         page.emulate_media(media="print")

@@ -354,9 +354,23 @@ class Kernel:
     counters: Counters | None
     threads: int | None = None
     """Grid size times block size, summed over its launches in the window."""
+    longest_ns: int | None = None
+    """Its longest launch in the window."""
     shapes: tuple[LaunchShape, ...] = ()
     callers: tuple[Caller, ...] = ()
     """Of the main kernels, the few shapes and callers with most time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelTraffic:
+    """A kernel against one memory level. Shares are null where a peak that they need is not known."""
+
+    bytes_per_s: float
+    bandwidth_share: float | None
+    """Of this level's peak."""
+    roof: Literal["compute", "bandwidth"] | None
+    """The lower of the two at the kernel's arithmetic intensity for this level."""
+    roof_share: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -380,6 +394,12 @@ class RooflinePoint:
     """These two are Nsight Compute's Speed of Light."""
     bound: str | None
     bound_share: float | None
+    levels: dict[str, LevelTraffic] = field(default_factory=dict, hash=False)
+    """By dram, l2 and l1."""
+    findings: tuple[str, ...] = ()
+    """The ids of those that would change this kernel, in rank order."""
+    next_step: str | None = None
+    """What its counters suggest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -423,6 +443,8 @@ class Cost:
     gpu_hour_price: float
     useful_share: float
     per_useful_hour: float | None
+    currency: str | None = None
+    """Also of each finding's `saving_per_hour`. Null in results that were saved without one."""
 
 
 @dataclass(frozen=True, kw_only=True)

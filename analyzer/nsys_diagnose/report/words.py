@@ -13,9 +13,11 @@ from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import (
     DiagnosisFields,
+    Fact,
     Finding,
     Generation,
     Instance,
+    PlanStep,
     Segment,
     SlowSteps,
     Speedup,
@@ -28,6 +30,7 @@ MARKDOWN_ROWS = 5  # of a table that only backs up the findings
 LISTED_RATES = 8  # the GPUs of one machine
 MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
 LOADER_PACED_EXCESS = 0.1  # of a step; a smaller difference between the two views needs no explaining
+MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 TOP_FIXES = 3  # what fits on the first screen
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 
@@ -72,8 +75,13 @@ def whole(diagnosis: DiagnosisFields) -> str:
 
 
 def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
-    what = "kernel time at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
+    what = "at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
     return f"{what}: {units.percent(finding.share)} of {whole(diagnosis)}"
+
+
+def fact_value(fact: Fact) -> str:
+    """A list of names and shares divides the time that its finding is about."""
+    return fact.value + ("" if not fact.shares else " of this time" if len(fact.shares) == 1 else " (of this time)")
 
 
 def precision(key: str | None) -> str:
@@ -161,7 +169,7 @@ def generation_lines(generation: Generation | None) -> list[str]:
         return []
     mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
     lines = [
-        f"Decode: {mean} per token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
+        f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
         f"sequence, over {units.count(generation.decode_steps, 'step')}; {label(generation.decode_bottleneck)}."
     ]
     if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
@@ -202,19 +210,29 @@ def _numbers(diagnosis: DiagnosisFields) -> dict[str, int]:
     return {finding.id: position for position, finding in enumerate(diagnosis.findings, 1)}
 
 
+def _fixes(diagnosis: DiagnosisFields, steps: Sequence[PlanStep]) -> str:
+    numbers = _numbers(diagnosis)
+    return f"fix{'es' * (len(steps) > 1)} " + " and ".join(str(numbers[step.finding]) for step in steps)
+
+
 def joint_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str] | None:
     """The gain and its label, for a fix that pays only with others."""
-    numbers = _numbers(diagnosis)
-    for first, second in pairwise(diagnosis.plan):
+    plan = diagnosis.plan
+    for first, second in pairwise(plan):
         if first.finding == finding.id and first.added < WORTHWHILE:
-            together = f"predicted speed-up, together with fix {numbers[second.finding]}"
-            return units.factor(first.added * second.added), together
+            return _plan_gain(first.added * second.added, second, f"together with {_fixes(diagnosis, [second])}")
     alone = finding.speedup.expected if finding.speedup else 1
-    for position, step in enumerate(diagnosis.plan[1:], 1):
+    for position, step in enumerate(plan[1:], 1):
         if step.finding == finding.id and (alone < WORTHWHILE or step.added - 1 > MASKED_RATIO * (alone - 1)):
-            earlier = " and ".join(str(numbers[made.finding]) for made in diagnosis.plan[:position])
-            return units.factor(step.added), f"predicted speed-up, after fix{'es' * (position > 1)} {earlier}"
+            return _plan_gain(step.added, step, f"after {_fixes(diagnosis, plan[:position])}")
     return None
+
+
+def _plan_gain(factor: float, last: PlanStep, when: str) -> tuple[str, str]:
+    """Where the plan gives only a ceiling, a card must not seem surer."""
+    if last.speedup.method == "ceiling":
+        return f"roughly {units.factor(factor)}", f"predicted speed-up {when} (too uncertain for a range)"
+    return units.factor(factor), f"predicted speed-up {when}"
 
 
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
@@ -224,8 +242,9 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     if joint := joint_gain(diagnosis, finding):
         return joint
     apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)
-    spread = "" if speedup.method == "ceiling" else f" (range {gain_range(speedup)})"
-    return gain(speedup), f"predicted speed-up{spread}{', not on top of the plan' if apart else ''}"
+    remarks = [] if speedup.method == "ceiling" else [f"range {gain_range(speedup)}"]
+    remarks += ["not part of the plan"] if apart else []
+    return gain(speedup), "predicted speed-up" + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
@@ -237,7 +256,7 @@ def top_fixes(diagnosis: DiagnosisFields) -> list[Finding]:
 
 
 def first_findings(diagnosis: DiagnosisFields) -> list[Finding]:
-    """What every view opens with: the top fixes and, gain or no gain, the finding that ranks first or is the verdict."""
+    """What every view opens with: the top fixes and, even with no gain, the first finding and the verdict's."""
     findings = diagnosis.findings
     behind_verdict = [finding for finding in findings if finding.cause == diagnosis.verdict.bottleneck]
     unpriced = [finding for finding in (*findings[:1], *behind_verdict[:1]) if finding.speedup is None]
@@ -318,6 +337,16 @@ def finding_costs(change: FindingChange) -> list[tuple[int | None, str]]:
     ]
 
 
+def comparison_basis(comparison: ComparisonFields) -> str:
+    """What the times of causes, kernels and findings are for."""
+    if not comparison.speedup:
+        return ""
+    if comparison.basis == "step":
+        matched = comparison.work and comparison.work.status == "matched"
+        return "for the work of an earlier step" if matched else "for one step"
+    return "for the same items" if comparison.basis == "item" else "for the analysed window"
+
+
 def comparison_lines(comparison: ComparisonFields) -> list[str]:
     """What was measured, and what had been predicted."""
     if (speedup := comparison.speedup) is None:
@@ -355,8 +384,18 @@ def asked_for(diagnosis: DiagnosisFields) -> list[str]:
         for rung in ladder.rungs
         if wanted.get(rung.id, set()) & diagnosis.options.keys()
     ]
-    cost = ladder.cost and ladder.cost.per_useful_hour
-    return [*lines, *([f"A useful GPU hour costs {units.money(cost)}."] if cost else [])]
+    if (priced := ladder.cost) and priced.per_useful_hour:
+        lines.append(f"A useful GPU-hour costs {units.money(priced.per_useful_hour, priced.currency)}.")
+    return lines
+
+
+def saving(diagnosis: DiagnosisFields, finding: Finding) -> str:
+    """What a fix saves in money, with its currency and its period."""
+    priced = diagnosis.utilisation.cost if diagnosis.utilisation else None
+    amount = units.money(finding.saving_per_hour or 0, priced.currency if priced else None)
+    bound = "at most " if finding.speedup and finding.speedup.method == "ceiling" else ""
+    gpus = "this GPU runs" if len(diagnosis.devices) == 1 else f"these {len(diagnosis.devices):,} GPUs run"
+    return f"{bound}{amount} for each hour that {gpus} now"
 
 
 def rates_by_device(transfer: Transfer) -> str:

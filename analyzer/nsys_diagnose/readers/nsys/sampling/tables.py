@@ -40,7 +40,7 @@ def _call_keys(rows: pl.DataFrame) -> Ints:
 
 
 class SampledTables:
-    """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Reading can raise `SampleTooLarge`."""
+    """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Can raise `SampleTooLarge`."""
 
     def __init__(self, whole: Tables, read: Spans, bounds: dict[str, list[Bounds | None]], reading: Reading) -> None:
         self.path, self.tables = whole.path, whole.tables
