@@ -197,4 +197,4 @@ def test_unfolding_with_no_convolution_kernel_is_the_fallback(trace, product, fo
 
 def test_an_alternative_is_marked_as_no_part_of_the_plan(trace):
     text = run(trace, [(SGEMM, 20_000), (pointwise("AddFunctor"), 5)]).to_markdown()
-    assert "not part of the plan" in next(line for line in text.splitlines() if line.startswith("### 2."))
+    assert "not part of the plan" in text.split("### 2.")[1].splitlines()[2]
