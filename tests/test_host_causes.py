@@ -72,8 +72,8 @@ def test_the_holder_of_the_gil_is_named(run):
     found = diagnosis.findings[0]
 
     assert (found.id, found.cause) == ("gil-contention", "host_code")
-    assert facts(found)["Who held the GIL"] == f"pid {PID}, tid {RIVAL_TID} 100%"
-    assert facts(found)["Their NVTX ranges"] == "\u201ctokenise\u201d 100%"
+    assert facts(found)["Who held the GIL"] == f"pid {PID}, tid {RIVAL_TID} 100% of this wait"
+    assert facts(found)["Their NVTX ranges"] == "\u201ctokenise\u201d 100% of this wait"
     assert "host-code" not in ids(diagnosis)
     assert not any("GIL" in row.name for row in diagnosis.nvtx_ranges)
 

@@ -1,6 +1,5 @@
 """The HTML report."""
 
-
 from markupsafe import Markup
 
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
