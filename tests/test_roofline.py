@@ -140,11 +140,11 @@ def test_an_operator_gets_only_the_findings_of_its_own_launch_shape(trace):
     trace.out.gpu()
     for start, sizes, blocks in ((0, SQUARE, 4), (2000, [[2000, 1000], [1000, 1000]], 21_600)):
         operator(trace, "mm", sizes, start, start + 8)
-        trace.kernel(start + 1, start + 10, start + 2000, SGEMM, shape=Shape(grid=(blocks, 1, 1)))
+        trace.kernel(start + 1, start + 10, start + 2000, SGEMM, shape=Shape(blocks=blocks))
     diagnosis = trace.diagnose()
     few, many = (set(row.findings) for row in sorted(diagnosis.operators, key=lambda row: row.flops))
     assert "no-tensor-cores" in few & many
-    assert few - many == {"small-grids"}
+    assert few - many == {"small-grid"}
 
 
 @pytest.mark.parametrize(

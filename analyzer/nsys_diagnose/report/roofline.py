@@ -11,6 +11,9 @@ LEVEL_NAMES = {"dram": "DRAM", "l2": "L2", "l1": "L1"}
 SPEED_OF_LIGHT = "sol"
 MARKDOWN_ROWS = 5  # for each level
 MIN_POINT_SHARE = 0.001  # operators on a few numbers would stretch the axes by many decades
+_CACHE_CAVEAT = (
+    " That is Nsight Compute's limit for the traffic counted here; another part of the cache can fill first."
+)
 _PEAK_METRICS = {
     "dram": "give --peak-gb-per-s",
     "l2": "profile with --set full, and export with --page raw",
@@ -108,7 +111,8 @@ def _level_summary(roofline: Roofline, level: str) -> str:
         if key in used
     ]
     reach = f" Reaching the {'; the '.join(ridges)}." if ridges else ""
-    return f"{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{reach}"
+    caveat = "" if level == "dram" else _CACHE_CAVEAT
+    return f"{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{caveat}{reach}"
 
 
 def views(roofline: Roofline) -> list[View]:
