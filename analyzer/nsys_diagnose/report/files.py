@@ -3,7 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from nsys_diagnose.readers.formats import MAGIC, SNIFF_BYTES, is_kineto_text, is
 
 # Nobody means to replace a profile with a report, even one that this run does not read.
 _PROFILE_HEADS = tuple(MAGIC)
+PERFETTO_HEAD = b'{"otherData":{"tool":"nsys-diagnose"'  # tells our own earlier output from a profile
+GZIP_WINDOW_BITS = zlib.MAX_WBITS + 16  # how zlib is asked for gzip's header
 
 
 def _same(one: Path, other: Path) -> bool:
@@ -21,6 +24,11 @@ def _same(one: Path, other: Path) -> bool:
 def _holds_profile(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(SNIFF_BYTES)
+    with suppress(zlib.error):
+        if zlib.decompressobj(GZIP_WINDOW_BITS).decompress(head, len(PERFETTO_HEAD)) == PERFETTO_HEAD:
+            return False
+    if head.startswith(PERFETTO_HEAD):
+        return False
     return head.startswith(_PROFILE_HEADS) or is_ncu_text(head) or is_kineto_text(head)
 
 
@@ -51,7 +59,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         seen.append(path)
 
 
-def write_outputs(contents: Mapping[Path, str | bytes]) -> None:
+def write_outputs(contents: Mapping[Path, str | bytes | Iterator[bytes]]) -> None:
     """All files are written beside their targets first, so a full disk leaves earlier results as they were."""
     staged: dict[Path, Path] = {}
     path = Path()
@@ -62,7 +70,9 @@ def write_outputs(contents: Mapping[Path, str | bytes]) -> None:
                 staged[path].touch()
                 with suppress(PermissionError):  # some file systems have no modes
                     shutil.copymode(path, staged[path])
-            staged[path].write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+            data = content.encode(errors="replace") if isinstance(content, str) else content
+            with staged[path].open("wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
         for path, temporary in staged.items():
             temporary.replace(os.path.realpath(path))
     except OSError as error:

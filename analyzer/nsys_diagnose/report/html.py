@@ -1,60 +1,39 @@
 """The HTML report."""
 
-from typing import Any
+
+from markupsafe import Markup
 
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
-from nsys_diagnose.model.detail import Detail, Excerpt, Lane, evidence_id
+from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import operator_words, roofline
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
+from nsys_diagnose.report.timeline import places
+from nsys_diagnose.report.timeline.packing import pack_timeline
 
-# plotly.js takes 1.9 MB and the capped tables well under 1 MB, so this keeps any report under 4 MB.
-MAX_CHART_DATA_BYTES = 900_000
+MAX_PAGE_BYTES = 4_000_000  # small enough to attach to a ticket; plotly.js has 1.9 MB of it
+TIMELINE_SLOT = Markup("<!--timeline-->")
+SLOT_BYTES = 4_000  # the markup and the note around the timeline's data
+TIMELINE_SCRIPTS = tuple(
+    f"timeline/{name}.js" for name in ("data", "layout", "paint", "describe", "search", "view", "controls")
+)
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
 SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
 
-def _lane(lane: Lane, origin_ns: int) -> dict[str, Any]:
-    """Columns rather than rows, and each text once: that is what compresses."""
-    texts = {text: index for index, text in enumerate(dict.fromkeys(event.text for event in lane.events))}
-    return {
-        "name": lane.name,
-        "note": lane.note,
-        "start": [event.start_ns - origin_ns for event in lane.events],
-        "length": [event.end_ns - event.start_ns for event in lane.events],
-        "style": [event.style for event in lane.events],
-        "text": [texts[event.text] for event in lane.events],
-        "texts": list(texts),
-    }
-
-
-def _excerpt(excerpt: Excerpt) -> dict[str, Any]:
-    origin_ns = excerpt.span.start_ns
-    return {
-        "origin": origin_ns - excerpt.shift_ns,
-        "length": excerpt.span.length_ns,
-        "marked": excerpt.marked and [time_ns - origin_ns for time_ns in excerpt.marked],
-        "edges": [edge_ns - origin_ns for edge_ns in excerpt.edges_ns],
-        "metrics": excerpt.metrics,
-        "shares": excerpt.shares,
-        "lanes": [_lane(lane, origin_ns) for lane in excerpt.lanes if lane.events],
-    }
-
-
-def _views(detail: Detail | None) -> list[tuple[Excerpt, str]]:
-    views, room_bytes = [], MAX_CHART_DATA_BYTES
-    for excerpt in detail.excerpts if detail else ():
-        if len(packed := pack_json(_excerpt(excerpt))) <= room_bytes:
-            views.append((excerpt, packed))
-            room_bytes -= len(packed)
-    return views
+def _with_timeline(page: str, diagnosis: DiagnosisFields, detail: Detail) -> str:
+    """The events get the room that the rest of the page leaves. No name can hold the slot, since names are escaped."""
+    packed = pack_timeline(diagnosis, detail, MAX_PAGE_BYTES - len(page.encode(errors="replace")) - SLOT_BYTES)
+    return page.replace(
+        TIMELINE_SLOT, environment_for_html().get_template("timeline/widget.html.j2").render(packed=packed)
+    )
 
 
 def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive: bool = False) -> str:
-    views = _views(detail)
+    events = detail if detail and detail.gpus else None
     series = diagnosis.steps.series if diagnosis.steps else ()
     chart_data = {
         "causes": {
@@ -69,15 +48,14 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
         "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
-    return render_page(
+    page = render_page(
         "report.html.j2",
-        ("tree.js", "charts.js", "timeline.js", "steps.js", "point_labels.js", "roofline.js", "report.js"),
-        charts=bool(views or series or diagnosis.roofline or diagnosis.operator_roofline),
+        ("tree.js", "charts.js", *TIMELINE_SCRIPTS, "steps.js", "point_labels.js", "roofline.js", "report.js"),
+        charts=bool(series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
+        timeline=events and TIMELINE_SLOT,
+        instance_span=places.instance_span,
         in_archive=in_archive,
-        views=views,
-        view_ids={excerpt.id for excerpt, _ in views},
-        evidence_id=evidence_id,
         chart_data=pack_json(chart_data),
         operator_words=operator_words,
         roofline=roofline,
@@ -86,6 +64,7 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
         first_screen_devices=FIRST_SCREEN_DEVICES,
         shown_devices=SHOWN_DEVICES,
     )
+    return _with_timeline(page, diagnosis, events) if events else page
 
 
 def render_comparison(comparison: ComparisonFields) -> str:
