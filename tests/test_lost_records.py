@@ -5,7 +5,7 @@ import pytest
 from builders import add_table, codes, message, ns
 from nsys_diagnose import diagnose
 from nsys_diagnose.analysis.timeline.build import build_timeline
-from nsys_diagnose.analysis.timeline.lost_records import too_many_lost
+from nsys_diagnose.analysis.timeline.lost_records import count_lost_records
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.sqlite.file import SqliteFile
@@ -50,7 +50,13 @@ def test_each_span_is_judged_by_the_launches_that_would_have_run_in_it(trace):
     path = trace.write()
     timeline = build_timeline(read_trace(SqliteFile(path, path)))
     spans = [Span(ns(1000 * start), ns(1000 * end)) for start, end in ((1, 20), (21, 25), (18, 28), (25, 41), (1, 41))]
-    assert [too_many_lost(timeline, timeline.gpus[0], span) for span in spans] == [False, True, True, False, False]
+    assert [count_lost_records(timeline, [(timeline.gpus[0], span)]).too_many for span in spans] == [
+        False,
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_losing_most_of_the_run_vetoes_what_is_left(trace):
