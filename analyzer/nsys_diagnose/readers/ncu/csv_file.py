@@ -143,7 +143,8 @@ def _no_launches_error(path: Path, lines: list[str]) -> InputError:
     if any(re.search(r"kernel name", line, re.I) for line in lines[:50]):
         return InputError(f"{path} has no launches in a layout that ncu writes; {EXPORT_AGAIN}")
     return InputError(
-        f"{path} is not an SQLite file or an ncu CSV; make one with: nsys export --type sqlite REPORT.nsys-rep"
+        f"{path} is not an SQLite file, a PyTorch profiler trace or an ncu CSV; "
+        "make one with: nsys export --type sqlite REPORT.nsys-rep"
     )
 
 
