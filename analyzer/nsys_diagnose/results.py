@@ -121,6 +121,11 @@ class Comparison(ComparisonFields):
         return markdown.render_markdown("comparison.md.j2", self)
 
 
+def report_in_archive(diagnosis: Diagnosis) -> str:
+    """The report, with a link to the index in the folder above its own."""
+    return html.render_report(diagnosis, diagnosis._events, in_archive=True)
+
+
 def diagnosis_with_views(result: DiagnosisFields, detail: Detail | None = None) -> Diagnosis:
     return Diagnosis(**_field_values(result), _detail=detail)
 
