@@ -14,7 +14,6 @@ from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords, lost_in_trace
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import column
-from nsys_diagnose.findings.capture.pytorch import slowing_options
 from nsys_diagnose.findings.rules.base import may_hide_mpi
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import DataWarning
@@ -58,7 +57,7 @@ def _lost(timeline: Timeline, capture: CaptureInfo, judged: LostRecords) -> Iter
 def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
     """Whether the profiler's own options may be why the GPU waits for the host."""
     share = window.share(Cause.LAUNCH_OVERHEAD) + window.share(Cause.HOST_CODE) + window.share(Cause.SYNC)
-    return share >= MIN_SLOWED_SHARE and bool(slowing_options(capture))
+    return share >= MIN_SLOWED_SHARE and bool(capture.slowing_options)
 
 
 def _unseen_ranks(timeline: Timeline) -> str | None:
@@ -105,9 +104,7 @@ def _problems(
     """Code and message."""
     yield from _lost(timeline, capture, lost)
     if host_is_slowed(window, capture):
-        slows = (
-            f"The trace was recorded with {', '.join(slowing_options(capture))}. That slows the host, which inflates"
-        )
+        slows = f"The trace was recorded with {', '.join(capture.slowing_options)}. That slows the host, which inflates"
         yield "profiler_slows_host", f"{slows} launch overhead, host code and their gains. Check with a plain trace."
     if clocks := [text for gpu in window.gpus if (text := _clock(gpu))]:
         corrected = "This report corrects a constant offset; the profiler's own viewer shows the GPU rows shifted."

@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+# Those of the PyTorch profiler that add work to every operator or Python call.
+SLOWING_OPTIONS = ("with_stack", "record_shapes", "profile_memory")
+
 
 class Profiler(StrEnum):
     """The values are in the JSON."""

@@ -12,7 +12,7 @@ import polars as pl
 
 from nsys_diagnose.model import schemas
 from nsys_diagnose.model.causes import Reason
-from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.profiler import SLOWING_OPTIONS, Profiler
 
 THREADS_PER_PID = 1 << 24
 PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
@@ -228,6 +228,10 @@ class CaptureInfo:
     profiler_options: tuple[str, ...] | None = None
     on_windows: bool = False
     """Whether Windows schedules the GPU, as it also does under WSL."""
+
+    @property
+    def slowing_options(self) -> list[str]:
+        return [option for option in SLOWING_OPTIONS if option in (self.profiler_options or ())]
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

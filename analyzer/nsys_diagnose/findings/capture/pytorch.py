@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from nsys_diagnose.findings.capture.advice import Need, Remedy
+from nsys_diagnose.model.profiler import SLOWING_OPTIONS
 from nsys_diagnose.model.result import Check
 from nsys_diagnose.model.trace import CaptureInfo
 
-_SLOWING = ("with_stack", "record_shapes", "profile_memory")
 _SYNC_EVENTS = "experimental_config=torch.profiler._ExperimentalConfig(enable_cuda_sync_events=True)"
 REMEDIES = {
     Need.WARM_STEPS: Remedy("Give the profiler a schedule with 20 or more active steps, and call its step() in each."),
@@ -28,11 +28,6 @@ REMEDIES = {
 }
 
 
-def slowing_options(capture: CaptureInfo) -> list[str]:
-    """Those that add work to every operator or Python call."""
-    return [option for option in _SLOWING if option in (capture.profiler_options or ())]
-
-
 def explained(check: Check) -> Check:
     """A rule names the option of Nsight Systems that would let it check. Only one has an equivalent here."""
     if check.capture_flag == "--trace=cuda":
@@ -43,8 +38,10 @@ def explained(check: Check) -> Check:
 
 def command(options: list[str], capture: CaptureInfo, plain_host: bool) -> str:
     """It keeps the options that this capture had. With `plain_host`, it leaves out all that slow the host."""
-    had = [f"{name}=True" if name in _SLOWING else _SYNC_EVENTS for name in capture.profiler_options or ()]
-    wanted = [option for option in dict.fromkeys([*had, *options]) if not (plain_host and option.startswith(_SLOWING))]
+    had = [f"{name}=True" if name in SLOWING_OPTIONS else _SYNC_EVENTS for name in capture.profiler_options or ()]
+    wanted = [
+        option for option in dict.fromkeys([*had, *options]) if not (plain_host and option.startswith(SLOWING_OPTIONS))
+    ]
     arguments = [
         "activities=[torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]",
         "schedule=torch.profiler.schedule(wait=5, warmup=3, active=20, repeat=1)",
