@@ -8,14 +8,17 @@ import subprocess
 import sys
 from contextlib import closing
 
+import polars as pl
+import psutil
 import pytest
 
 from benchmarks.fuzz import case
-from builders import codes
+from builders import add_table, codes
 from conftest import sample
 from nsys_diagnose import InputError, OptionError, OutputError, diagnose
 from nsys_diagnose.readers.ncu import csv_file as ncu_csv
-from nsys_diagnose.readers.nsys import budget
+from nsys_diagnose.readers.nsys import within_memory
+from nsys_diagnose.readers.sqlite.file import SqliteFile
 from nsys_diagnose.report.files import check_outputs
 from sample_traces.simulator.recording import KERNEL
 from test_cli import refused
@@ -41,8 +44,20 @@ def test_a_trace_too_large_for_memory_gets_advice_and_not_a_kill(trace, command)
     with closing(sqlite3.connect(trace.write())) as database, database:
         many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 11000000) SELECT i FROM n"
         database.execute(f"INSERT INTO {KERNEL} (start) {many}")
-    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9)), "choose a part with --window")
+    refused(command(trace.path, "-q", preexec_fn=capped(DATA=2 * 10**9)), "choose a shorter part with --window")
     trace.path.unlink()
+
+
+def test_reads_with_a_condition_reserve_no_more_than_they_hold(trace):
+    """Room that is reserved counts against `ulimit`, and the driver crashes where it gets none."""
+    add_table(trace.write(), "wide", "a b c d", [(row, row, row, row) for row in range(300_000)])
+    file, columns = SqliteFile(trace.path, trace.path), {name: (name, pl.Int64) for name in "abcd"}
+    file.read("wide", columns, where="a < 1")  # starts the threads
+    before_bytes = psutil.Process().memory_info().vms
+    frames = [file.read("wide", columns, where="a % 100000 = 0") for _ in range(40)]
+
+    assert {tuple(frame["d"]) for frame in frames} == {(0, 100_000, 200_000)}
+    assert psutil.Process().memory_info().vms - before_bytes < 300 * 10**6
 
 
 def test_an_endless_view_is_refused_without_running_it(trace, command):
@@ -65,7 +80,7 @@ def test_limits_on_events_csv_size_and_name_length(trace, monkeypatch):
     trace.kernel(0, 10, 20, "k" * 100_000)
     assert len(trace.diagnose().kernels[0].name) == 8000
 
-    monkeypatch.setattr(budget, "MAX_EVENTS", 1)
+    monkeypatch.setattr(within_memory, "MAX_EVENTS", 1)
     with pytest.raises(InputError, match="over the limit"):
         trace.diagnose()
     monkeypatch.setattr(ncu_csv, "MAX_CSV_BYTES", 100)
@@ -75,9 +90,9 @@ def test_limits_on_events_csv_size_and_name_length(trace, monkeypatch):
 
 def test_a_window_of_a_large_trace_is_read_alone_with_the_same_result(monkeypatch):
     whole = diagnose(sample("data-stall"), window="0.4s:0.6s")
-    monkeypatch.setattr(budget, "PARTIAL_FROM_EVENTS", 1)
-    monkeypatch.setattr(budget, "MARGIN_NS", 100_000_000)
-    monkeypatch.setattr(budget, "MAX_EVENTS", 1500)
+    monkeypatch.setattr(within_memory, "PARTIAL_FROM_EVENTS", 1)
+    monkeypatch.setattr(within_memory, "MARGIN_NS", 100_000_000)
+    monkeypatch.setattr(within_memory, "MAX_EVENTS", 1500)
     part = diagnose(sample("data-stall"), window="0.4s:0.6s")
 
     assert (part.devices[0].ledger_ns, part.steps) == (whole.devices[0].ledger_ns, whole.steps)
@@ -87,7 +102,7 @@ def test_a_window_of_a_large_trace_is_read_alone_with_the_same_result(monkeypatc
 
 
 def test_a_window_beside_all_the_work_of_a_large_trace_is_an_error_that_says_where_to_look(monkeypatch):
-    monkeypatch.setattr(budget, "PARTIAL_FROM_EVENTS", 1)
+    monkeypatch.setattr(within_memory, "PARTIAL_FROM_EVENTS", 1)
     with pytest.raises(OptionError, match=r"holds no GPU time.*works from about 0\.\d+ s to"):
         diagnose(sample("data-stall"), window="100s:200s")
 

@@ -31,6 +31,7 @@ from nsys_diagnose.analysis.structure.slow_steps import step_ledgers
 from nsys_diagnose.analysis.structure.window import unnamed_request_waits
 from nsys_diagnose.analysis.timeline.build import build_timeline, with_collectives
 from nsys_diagnose.core import parallel
+from nsys_diagnose.core.intervals import FOREVER_NS, Span
 from nsys_diagnose.findings import verdict
 from nsys_diagnose.findings.capture.notes import capture_verdict, in_profiler_terms
 from nsys_diagnose.findings.evidence import Evidence
@@ -72,7 +73,6 @@ from nsys_diagnose.model.selection import Selection
 from nsys_diagnose.model.trace import Trace
 from nsys_diagnose.readers.inputs import LoadedInputs, Wanted, load
 from nsys_diagnose.readers.memory import Allowance
-from nsys_diagnose.readers.nsys.budget import TimeRange
 
 Progress = Callable[[str], object]
 
@@ -91,12 +91,20 @@ class Request:
     memory_bytes: int | None
 
 
+def _asked_span(selection: Selection) -> Span | None:
+    if selection.kind != "time":
+        return None
+    start_ns = -FOREVER_NS if selection.start_ns is None else selection.start_ns
+    end_ns = FOREVER_NS if selection.end_ns is None else selection.end_ns
+    return Span(*(min(max(time_ns, -FOREVER_NS), FOREVER_NS) for time_ns in (start_ns, end_ns)))
+
+
 def _read(
     paths: list[Path], scratch: ExitStack, request: Request, progress: Progress
 ) -> tuple[Trace, list[Shift], LoadedInputs]:
-    selection = request.selection
-    asked = TimeRange(selection.start_ns, selection.end_ns) if selection.kind == "time" else None
-    traces, loaded = load(paths, scratch, Wanted(asked, Allowance(request.memory_bytes), progress))
+    traces, loaded = load(
+        paths, scratch, Wanted(_asked_span(request.selection), Allowance(request.memory_bytes), progress)
+    )
     if loaded.plan:
         traces = [join_stretches(traces.pop(), loaded.plan)]
     traces = [with_collectives(trace, request.user_patterns.collectives) for trace in traces]

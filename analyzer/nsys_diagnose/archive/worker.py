@@ -71,6 +71,7 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
             else 0,
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },
+        "sampled": diagnosis.sampling is not None,
         "causes": {cause: round(time_ns * growth) for cause, time_ns in causes.items() if time_ns},
         "kernels": [
             (name, round(count * growth), round(time_ns * growth))

@@ -116,7 +116,11 @@ class _Evidence:
         first, second = step_count(self.before), step_count(self.after)
         low, high = first / (second + TRIMMED_STEPS) / AGREEMENT, (first + TRIMMED_STEPS) / second * AGREEMENT
         # The same job, cut into other steps, has fewer of them by as much as each is larger.
-        if low <= ratio <= high and _follows(self.per_step, ratio):
+        if (
+            not (self.before.sampling or self.after.sampling)
+            and low <= ratio <= high
+            and _follows(self.per_step, ratio)
+        ):
             agreeing.append(Measure(name=_STEPS, ratio=self.per_step))
         return agreeing
 

@@ -13,6 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_ANALYSIS_THREADS = 4  # each holds arrays as long as the trace, and more would mostly wait for the interpreter
+MAX_READ_THREADS = 16  # beyond this the disk is the limit
 SLICE_ROWS = 250_000  # temporaries of this length are reused, where those of a whole trace are fresh memory each time
 
 _thread_state = threading.local()

@@ -12,7 +12,7 @@ import polars as pl
 
 from nsys_diagnose.model import schemas
 from nsys_diagnose.model.causes import Reason
-from nsys_diagnose.model.profiler import Profiler
+from nsys_diagnose.model.profiler import SLOWING_OPTIONS, Profiler
 from nsys_diagnose.model.stretches import JoinedSample
 
 THREADS_PER_PID = 1 << 24
@@ -235,6 +235,10 @@ class CaptureInfo:
     def recorded_ns(self, time_ns: int, gpu: Gpu) -> int:
         """A time of this GPU's work, as its own file has it."""
         return (self.sample.device.at(time_ns) if self.sample else time_ns) - gpu.shift_ns
+
+    @property
+    def slowing_options(self) -> list[str]:
+        return [option for option in SLOWING_OPTIONS if option in (self.profiler_options or ())]
 
     def recorded_pid(self, pid: int) -> int:
         """As the process's own file has it."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import DataWarning, Input
@@ -22,7 +23,6 @@ from nsys_diagnose.readers.memory import Allowance
 from nsys_diagnose.readers.ncu.csv_file import read_csv
 from nsys_diagnose.readers.ncu.profiles import to_profiles
 from nsys_diagnose.readers.ncu.report_file import read_report
-from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.nsys.within_memory import read_export
@@ -68,7 +68,7 @@ def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
 class Wanted:
     """How traces are to be read."""
 
-    time_range: TimeRange | None
+    window: Span | None
     allowance: Allowance
     progress: Callable[[str], object]
     alone: bool = True
@@ -84,7 +84,7 @@ def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitSt
         plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
     if kind in (Format.SQLITE, Format.PARQUET):
         tables = SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)
-        trace, plan = read_export(tables, wanted.time_range, wanted.allowance, wanted.alone, wanted.progress)
+        trace, plan = read_export(tables, wanted.window, wanted.allowance, wanted.alone, wanted.progress)
         traces.append(trace)
         loaded.plan = loaded.plan or plan
         return "trace"

@@ -157,9 +157,9 @@ class _JoinedStacks:
 
 
 def _whole_calls(calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
-    """Without launches whose work goes with no stretch, nor a last sync that would make unread work look lost."""
+    """Without launches whose work goes with no stretch, which would look lost."""
     parted = among(column(calls, "kind"), ISSUE_KINDS) & ~stretches.contains(column(calls, "start_ns"))
-    return calls.filter(~parted & (column(calls, "end_ns") <= stretches.end_ns[-1]))
+    return calls.filter(~parted)
 
 
 def _without_first_waits(refs: pl.DataFrame, calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:

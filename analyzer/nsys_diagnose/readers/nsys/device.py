@@ -115,7 +115,7 @@ def _on_context_device(export: Export, refs: pl.DataFrame) -> pl.DataFrame:
 def read_stream_refs(export: Export) -> pl.DataFrame:
     events: Columns = {"event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
     columns: Columns = {**_PLACE, **events, "context": ("contextId", pl.Int64)}
-    refs = pl.concat(export.file.read(table, columns, unpack_ids, export.within(table)) for table in STREAM_REFS)
+    refs = pl.concat(export.file.read(table, columns, unpack_ids) for table in STREAM_REFS)
     # 0 and the largest 32-bit value both stand for "none".
     return (
         _on_context_device(export, refs)

@@ -10,7 +10,6 @@ from nsys_diagnose.core.arrays import translated
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.events import UNNAMED, public_text, usable_times
-from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
 
 NO_ID = -(2**31)
@@ -30,22 +29,16 @@ def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
 
 
 class Export:
-    def __init__(self, file: Tables, time_range: TimeRange | None) -> None:
+    def __init__(self, file: Tables) -> None:
         if "StringIds" not in file.tables:
             raise InputError(
                 f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
                 "make one with: nsys export --type sqlite REPORT.nsys-rep"
             )
-        self.file, self.time_range = file, time_range
+        self.file = file
         self.dropped_rows: Counter[str] = Counter()
         self.missing_values: Counter[str] = Counter()
         self._strings = file.read("StringIds", {"id": ("id", pl.Int64), "text": ("value", pl.String)}).drop_nulls()
-
-    def within(self, table: str) -> str | None:
-        """The condition that limits a table of events to the time range being read."""
-        if self.time_range is None or not {"start", "end"} <= self.file.columns(table):
-            return None
-        return self.time_range.condition(whole_events=table.endswith("RUNTIME"))
 
     def events(
         self,
@@ -64,7 +57,7 @@ class Export:
         present = self.file.columns(table)
         if present and (missing := [columns[name][0] for name in required if columns[name][0] not in present]):
             raise InputError(f"{self.file.path}: the table {table} has no column {missing[0]}; {EXPORT_AGAIN}")
-        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)), self.within(table))
+        frame = self.file.read(table, columns, lambda chunk: shape(unpack_ids(chunk)))
         complete = (pl.col(name).is_not_null() for name in required)
         usable = frame.select(pl.all_horizontal(*complete, usable_times()).fill_null(False)).to_series()
         if dropped := frame.height - int(usable.sum()):

@@ -39,6 +39,6 @@ def read_messages(export: Export, any_collective: bool) -> pl.DataFrame:
         size = pl.col("json").str.extract(r'"Message size \[bytes\]":\s*(\d+)').cast(pl.Int64, strict=False)
         return unpack_ids(chunk).with_columns(size_bytes=size).drop("json").with_columns(_SIZE).drop_nulls()
 
-    where = f'"jsonText" IS NOT NULL AND {export.within("NVTX_EVENTS") or "1 = 1"}'
+    where = '"jsonText" IS NOT NULL'
     rows = export.file.read("NVTX_EVENTS" if wanted else "", columns, shape, where if wanted else None)
     return in_time_order(rows.filter(usable_times()), "thread", "size_bytes")

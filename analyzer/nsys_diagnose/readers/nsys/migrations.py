@@ -27,7 +27,7 @@ _COLUMNS: Columns = {
 
 def read_migrations(export: Export, present: bool) -> pl.DataFrame:
     """With pid and ordinal in place of `gpu`. Unless some are `present`, the table is not read a second time."""
-    where = f'"copyKind" IN ({_TO_GPU}, {_TO_HOST}, {_BETWEEN_GPUS}) AND {export.within(_TABLE) or "1 = 1"}'
+    where = f'"copyKind" IN ({_TO_GPU}, {_TO_HOST}, {_BETWEEN_GPUS})'
     rows = export.file.read(_TABLE if present else "", _COLUMNS, unpack_ids, where if present else None)
     size, reasons = pl.col("size_bytes"), {code: int(reason) for code, reason in _REASONS.items()}
     return (

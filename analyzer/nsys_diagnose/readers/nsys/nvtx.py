@@ -64,8 +64,7 @@ def read_nvtx(export: Export) -> Nvtx:
             "type"
         )
 
-    within = export.within("NVTX_EVENTS")
-    rows = export.file.read("NVTX_EVENTS", columns, shape, within and f'"end" IS NULL OR {within}')
+    rows = export.file.read("NVTX_EVENTS", columns, shape)
     place, names = _range_names(export, rows)
     rows = rows.drop("text", "id").with_columns(place=place)
     threads = rows.filter(~pl.col("closed"))

@@ -18,9 +18,8 @@ _COLUMNS: Columns = {
 
 def read_turns(export: Export) -> pl.DataFrame:
     """A thread that is on a CPU when the capture starts or stops has only one event for that turn."""
-    where = export.time_range.condition(instants=True) if export.time_range else None
     usable = {"start", "cpu", "isSchedIn", "globalTid"} <= export.file.columns("SCHED_EVENTS")
-    events = export.file.read("SCHED_EVENTS" if usable else "", _COLUMNS, unpack_ids, where if usable else None)
+    events = export.file.read("SCHED_EVENTS" if usable else "", _COLUMNS, unpack_ids)
     time_ns, arrives, state = pl.col("start_ns"), pl.col("arrives") != 0, pl.col("state")
     events = events.drop_nulls(["thread", "cpu", "arrives"]).filter(time_ns.is_between(-MAX_TIME_NS, MAX_TIME_NS))
     events = events.sort("thread", "start_ns", "arrives")

@@ -8,7 +8,6 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.model.trace import CaptureInfo, GpuEvents, HostEvents, OpKind, Trace
 from nsys_diagnose.readers.events import MAX_TIME_NS, in_time_order
 from nsys_diagnose.readers.nsys import device, host
-from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.nsys.capture_options import read_capture_options
 from nsys_diagnose.readers.nsys.contexts import read_contexts
 from nsys_diagnose.readers.nsys.diagnostics import read_diagnostics
@@ -68,8 +67,8 @@ def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     cores = _matching(r"[1-9]\d{0,4}", export.setting(("TARGET_INFO_SYSTEM_ENV",), "CpuCores"))
     event_counts, unsupported_driver = read_diagnostics(export)
     return CaptureInfo(
-        partial=export.time_range is not None,
-        duration_ns=None if export.time_range else _number(export, "ANALYSIS_DETAILS", "duration"),
+        partial=False,
+        duration_ns=_number(export, "ANALYSIS_DETAILS", "duration"),
         began_utc_ns=_time_zero_utc_ns(export, calls),
         dropped_rows=dict(export.dropped_rows),
         missing_values=dict(export.missing_values),
@@ -84,8 +83,8 @@ def _capture_info(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     )
 
 
-def read_trace(tables: Tables, time_range: TimeRange | None = None) -> Trace:
-    export = Export(tables, time_range)
+def read_trace(tables: Tables) -> Trace:
+    export = Export(tables)
     with parallel.threads(TABLES_AT_ONCE) as pool:
         nvtx, work = pool.submit(read_nvtx, export), pool.submit(_read_work, export)
         api, system = pool.submit(host.read_calls, export), pool.submit(host.read_os_calls, export)

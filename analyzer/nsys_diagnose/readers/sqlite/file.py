@@ -23,7 +23,6 @@ from nsys_diagnose.readers.tables import EXPORT_AGAIN, Chunk, Columns, Shape, se
 MIN_ROW_BYTES = 16  # no event is stored in less, which bounds how many a file can hold
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 CHUNK_BYTES = 6 * 2**20  # of pages: about as many rows, and they stay in the processor's cache
-MAX_READ_THREADS = 16  # beyond this the disk is the limit
 
 
 def _check_whole(path: Path, shown: Path) -> None:
@@ -120,7 +119,9 @@ class SqliteFile:
         return [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
-        frames = parallel.each(lambda chunk: shape(chunk()), self.chunks(table, columns, where), MAX_READ_THREADS)
+        frames = parallel.each(
+            lambda chunk: shape(chunk()), self.chunks(table, columns, where), parallel.MAX_READ_THREADS
+        )
         return pl.concat(frames) if frames else shape(typed(None, columns))
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:

@@ -17,21 +17,20 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Floats, Ints, column, groups, sorting_order, translated
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.core.units import MS, US
-from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.stretches import GpuSurvey, Survey
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.readers.events import OP_NAMES, UNNAMED, kernel_kind, usable_times
-from nsys_diagnose.readers.nsys.budget import WORK, Reading
+from nsys_diagnose.readers.nsys.budget import BYTES_PER_THREAD, WORK, Budget
 from nsys_diagnose.readers.nsys.device import ORDINAL, copy_kinds, kernel_name_column, sized
 from nsys_diagnose.readers.nsys.export import NO_ID, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus
+from nsys_diagnose.readers.nsys.partial import Bounds
 from nsys_diagnose.readers.tables import Chunk, Columns
 
 MAX_CELLS = 2**15  # so that even a small sample of the largest trace has dozens in each stretch
 LONGEST_GAPS = 1_000  # those that are kept; any other is under 0.1% of the run
 GAP_CLASSES_NS = (30 * US, 1 * MS, 100 * MS)  # about where dispatch, host work, stalls and pauses part
 WAITING_ROW_BYTES = 60  # of an operation that waits for its turn in the second pass, with the copies made of it
-BYTES_PER_THREAD = 60 * 10**6  # a chunk's pages, and the arrays that decode them
 # The columns of a profile: a cell's length, its busy time, the time of each kind of work, and idle time by class.
 ELAPSED, _BUSY, _FIRST_KIND, FIRST_GAP_CLASS = 0, 1, 2, 2 + len(OpKind)
 _KERNELS, _COPIES, _MEMSETS, _ = WORK
@@ -47,31 +46,19 @@ class Profile(NamedTuple):
     """The longest in which no GPU works, each tagged with its cell."""
 
 
-class Bounds(NamedTuple):
-    """The times and the correlation ids that a chunk covers."""
-
-    start_ns: int
-    end_ns: int
-    first_id: int
-    last_id: int
-
-
 class Surveyed(NamedTuple):
     survey: Survey
     profile: Profile
     bounds: dict[str, list[Bounds | None]]
     """By table, for each chunk."""
     dropped_rows: Counter[str]
+    op_count: int
 
 
 class _Summary(NamedTuple):
     totals: pl.DataFrame
     bounds: Bounds | None
     dropped: int
-
-
-def thread_count(reading: Reading) -> int:
-    return min(max(reading.room_bytes // BYTES_PER_THREAD, 1), parallel.MAX_ANALYSIS_THREADS)
 
 
 def gap_classes(length_ns: Ints) -> Ints:
@@ -177,7 +164,7 @@ class _Profiler:
 
 @dataclass(frozen=True)
 class _SecondPass:
-    reading: Reading
+    budget: Budget
     within: Span
     gpus: Gpus
     kinds: dict[int, int]
@@ -192,11 +179,11 @@ class _SecondPass:
         """A row is due once no chunk that is still unread begins before it."""
         sources = sorted((source for source in sources if self._reaches(source[0])), key=lambda source: source[0])
         waiting: list[pl.DataFrame] = []
-        count = thread_count(self.reading)
+        count = self.budget.thread_count
         for first in range(0, len(sources), count):
             waiting += parallel.each(self._read, sources[first : first + count])
-            if sum(map(len, waiting)) * WAITING_ROW_BYTES > max(self.reading.room_bytes, BYTES_PER_THREAD):
-                raise InputError(self.reading.refusal) from MemoryError()
+            if sum(map(len, waiting)) * WAITING_ROW_BYTES > max(self.budget.room_bytes, BYTES_PER_THREAD):
+                raise self.budget.refusal("its rows are too far out of order to be gone through") from MemoryError()
             next_ns = sources[first + count][0].start_ns if first + count < len(sources) else FOREVER_NS
             due = pl.concat([ops.filter(pl.col("start_ns") < next_ns) for ops in waiting], rechunk=True)
             waiting = [rest for ops in waiting if (rest := ops.filter(pl.col("start_ns") >= next_ns)).height]
@@ -208,12 +195,12 @@ class _SecondPass:
         return bounds.start_ns < self.within.end_ns and bounds.end_ns >= self.within.start_ns
 
 
-def survey_work(export: Export, reading: Reading, within: Span) -> Surveyed | None:
+def survey_work(export: Export, budget: Budget, within: Span) -> Surveyed | None:
     """Of the operations that start in `within`. None if there is none."""
     bounds, dropped, sources, parts = {}, Counter[str](), [], []
     for table in WORK:
         chunks = export.file.chunks(table, _columns(export, table))
-        summaries = parallel.each(partial(_summary, table, within), chunks, thread_count(reading))
+        summaries = parallel.each(partial(_summary, table, within), chunks, budget.thread_count)
         bounds[table] = [summary.bounds for summary in summaries]
         dropped[table] = sum(summary.dropped for summary in summaries)
         sources += [(own, table, chunk) for own, chunk in zip(bounds[table], chunks, strict=True) if own]
@@ -226,8 +213,9 @@ def survey_work(export: Export, reading: Reading, within: Span) -> Surveyed | No
     kinds = {key: int(kernel_kind(text)) for key, text in texts.items()} | {-kind: int(kind) for kind in OP_NAMES}
     texts |= {-kind: text for kind, text in OP_NAMES.items()}
 
-    profiler = _Profiler(len(gpus.listed), int(totals["count"].sum()))
-    for ops in _SecondPass(reading, within, gpus, kinds).in_order(sources):
+    op_count = int(totals["count"].sum())
+    profiler = _Profiler(len(gpus.listed), op_count)
+    for ops in _SecondPass(budget, within, gpus, kinds).in_order(sources):
         profiler.add(ops)
     edges_ns, busy_before_ns, profile = profiler.finish()
 
@@ -240,4 +228,4 @@ def survey_work(export: Export, reading: Reading, within: Span) -> Surveyed | No
         own = _summed(named.filter(gpu=index), "name", "kind")
         extent = Span(int(column(own, "start_ns").min()), int(column(own, "end_ns").max()))
         surveys.append(GpuSurvey(gpu.key, extent, busy_before_ns[index], own.drop(*TIMES)))
-    return Surveyed(Survey(tuple(surveys), edges_ns), profile, bounds, +dropped)
+    return Surveyed(Survey(tuple(surveys), edges_ns), profile, bounds, +dropped, op_count)

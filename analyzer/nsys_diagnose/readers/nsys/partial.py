@@ -6,6 +6,7 @@ Work goes with its launch because it can run much later, and because a GPU's clo
 import threading
 from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,9 +15,8 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, column
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.model.trace import THREADS_PER_PID
-from nsys_diagnose.readers.nsys.budget import CALLS, ROW_BYTES, STREAM_REFS, WORK, Reading
+from nsys_diagnose.readers.nsys.budget import CALLS, ROW_BYTES, STREAM_REFS, WORK, Budget
 from nsys_diagnose.readers.nsys.nvtx import NVTX_THREAD_NAME
-from nsys_diagnose.readers.nsys.sampling.survey import Bounds, thread_count
 from nsys_diagnose.readers.tables import Chunk, Columns, Shape, Tables, typed, unchanged
 
 # Their events change a state, so a stretch also needs the last before it and the first after, of each thread or GPU.
@@ -24,8 +24,17 @@ _STATE_OWNERS = {"SCHED_EVENTS": "globalTid", "GPU_CONTEXT_SWITCH_EVENTS": "gpuI
 _NVTX = "NVTX_EVENTS"
 
 
-class SampleTooLarge(Exception):
-    """The stretches hold more host events than their share of the GPU's work suggested."""
+class Bounds(NamedTuple):
+    """The times and the correlation ids that a chunk covers."""
+
+    start_ns: int
+    end_ns: int
+    first_id: int
+    last_id: int
+
+
+class TooManyRows(Exception):
+    """What is being read turns out not to fit in memory."""
 
 
 def _times(rows: pl.DataFrame) -> tuple[Ints, Ints]:
@@ -39,15 +48,15 @@ def _call_keys(rows: pl.DataFrame) -> Ints:
     return rows.select(pl.col("_id").fill_null(0) % 2**32 * THREADS_PER_PID + pid).to_series().to_numpy()
 
 
-class SampledTables:
-    """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Can raise `SampleTooLarge`."""
+class PartialTables:
+    """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Can raise `TooManyRows`."""
 
-    def __init__(self, whole: Tables, read: Spans, bounds: dict[str, list[Bounds | None]], reading: Reading) -> None:
+    def __init__(self, whole: Tables, read: Spans, bounds: dict[str, list[Bounds | None]], budget: Budget) -> None:
         self.path, self.tables = whole.path, whole.tables
-        self._whole, self._read, self._reading = whole, read, reading
+        self._whole, self._read, self._budget = whole, read, budget
         self._edges_ns = np.column_stack([read.start_ns, read.end_ns]).ravel()
-        self._held_bytes, self._counted, self._counting = 0, {CALLS}, threading.Lock()
-        calls = parallel.each(self._calls_in, whole.chunks(CALLS, self._deciding(CALLS)), thread_count(reading))
+        self.held_bytes, self._counted, self._counting = 0, {CALLS}, threading.Lock()
+        calls = parallel.each(self._calls_in, whole.chunks(CALLS, self._deciding(CALLS)), budget.thread_count)
         self._bounds = bounds | {CALLS: [own for own, _ in calls]}
         self._calls = np.concatenate([*(keys for _, keys in calls), [FOREVER_NS]])
         self._calls.sort()
@@ -66,9 +75,9 @@ class SampledTables:
 
     def _hold(self, size_bytes: int) -> None:
         with self._counting:
-            self._held_bytes += size_bytes
-            if self._held_bytes > self._reading.room_bytes:
-                raise SampleTooLarge
+            self.held_bytes += size_bytes
+            if self.held_bytes > self._budget.room_bytes:
+                raise TooManyRows
 
     def _deciding(self, table: str) -> Columns:
         """The columns that say whether a row is wanted."""
@@ -97,7 +106,7 @@ class SampledTables:
 
     def _wanted(self, table: str, rows: pl.DataFrame) -> Flags:
         start_ns, end_ns = _times(rows)
-        wanted = self._overlap(start_ns, end_ns)
+        wanted = self._overlap(start_ns, end_ns) & (start_ns != FOREVER_NS)
         if table in (*WORK, *STREAM_REFS):
             keys = _call_keys(rows)
             launched: Flags = self._calls[np.searchsorted(self._calls, keys)] == keys
@@ -129,5 +138,5 @@ class SampledTables:
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
         chunks = self.chunks(table, columns, where)
-        frames = parallel.each(lambda chunk: shape(chunk()), chunks, thread_count(self._reading))
+        frames = parallel.each(lambda chunk: shape(chunk()), chunks, self._budget.thread_count)
         return pl.concat(frames) if frames else shape(typed(None, columns))
