@@ -1,7 +1,7 @@
 // The timeline's state: what is in view, what is chosen, and the address that keeps it.
 
 const MAX_HEIGHT_PX = 620; // taller timelines scroll
-const PRINT_HEIGHT_PX = 820; // with its heading, what a sheet holds
+const PRINT_HEIGHT_PX = 700; // with its heading, what a sheet holds
 const MIN_VIEW_NS = 200;
 const NEAR_PX = 3; // how far the pointer may miss an event
 const ADDRESS_DELAY_MS = 200; // browsers limit how often the address may change
