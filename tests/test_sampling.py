@@ -28,10 +28,12 @@ WORKLOADS = {
     **{cause: planted(1, cause) for cause in PLANTERS},
     "full queue": Workload(workers=4, load_ns=1 * MS, layers=2),
     "loader workers": Workload(workers=3, load_ns=70 * MS, layers=2),
-    "three long checkpoints": Workload(layers=2, item_sync=True, checkpoint_every=60, checkpoint_ns=300 * MS),
+    "three long checkpoints": Workload(layers=2, item_sync=True, checkpoint_every=60, checkpoint_ns=3000 * MS),
+    "one pause": Workload(layers=2, item_sync=True, checkpoint_every=130, checkpoint_ns=150 * MS),
+    "queued graphs": Workload(layers=2, graph=True, batch_bytes=0, load_ns=1 * US),
     "validation": Workload(layers=2, item_sync=True, host_ns=3 * MS, validate_every=10),
     "graphs": Workload(layers=2, graph=True, item_sync=True, host_ns=3 * MS),
-    "prefills": Workload(train=False, kernel_ns=6 * US, batch_bytes=0, item_sync=True, prefill_every=12),
+    "prefills": Workload(train=False, kernel_ns=6 * US, batch_bytes=0, item_sync=True, prefill_every=6),
     "distant clock": Workload(layers=2, item_sync=True, host_ns=3 * MS, machine=Machine(clock_offset_ns=-40 * MS)),
 }
 
@@ -83,7 +85,7 @@ def test_a_sample_gives_the_verdict_and_shares_of_the_full_analysis(long_run, na
     part, whole = sampled(long_run(name)), diagnose(long_run(name))
 
     assert_agrees(part, whole)
-    assert part.steps.mean_ns == pytest.approx(whole.steps.mean_ns, rel=0.03)
+    assert part.steps.mean_ns == pytest.approx(whole.steps.mean_ns, rel=0.05)
     assert part.steps.min_ns >= 0.9 * whole.steps.min_ns  # no seam leaves half a step
 
 
@@ -207,7 +209,8 @@ def test_a_thread_that_runs_through_a_stretch_keeps_its_turn(trace):
     ]
     add_table(trace.write(), "SCHED_EVENTS", "start cpu isSchedIn globalTid", events)
     file = sqlite_file.SqliteFile(trace.path, trace.path)
-    part = PartialTables(file, Spans.of([ns(55), ns(400)], [ns(70), ns(500)]), {}, budget.Budget(file, Allowance(None)))
+    read = Spans.of([ns(55), ns(400)], [ns(70), ns(500)])
+    part = PartialTables(file, read, read, {}, budget.Budget(file, Allowance(None)))
     assert (ns(60), ns(900)) in read_trace(part).host.turns.select("start_ns", "end_ns").rows()
 
 

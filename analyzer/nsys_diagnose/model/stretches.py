@@ -26,6 +26,8 @@ class Survey:
     gpus: tuple[GpuSurvey, ...]
     edges_ns: Ints
     """Of cells with equally many operations, over all GPUs."""
+    gaps: Spans
+    """The longest in which no GPU works, each tagged with its cell."""
 
     def busy_ns(self, gpu: GpuSurvey, span: Span) -> float:
         """Exact, but for the cell at each end."""
@@ -34,18 +36,26 @@ class Survey:
         return float(before_ns[1] - before_ns[0])
 
 
-class Edge(NamedTuple):
-    """Where a stretch should end or begin, and the time within which that may move to fit the next one."""
+class Cut(NamedTuple):
+    """A launch: when the host makes it, and when the GPU begins it."""
 
-    time_ns: int
+    host_ns: int
+    gpu_ns: int
+
+
+class Edge(NamedTuple):
+    """Where a stretch should end or begin, and the host time within which that may move to fit the next one."""
+
+    cut: Cut
     slack: Span
 
 
 @dataclass(frozen=True)
 class SamplePlan:
     survey: Survey
-    read: Spans
-    """The events that overlap these are read."""
+    on_host: Spans
+    on_gpu: Spans
+    """The times that are read: when the stretches' work is launched, and when it runs."""
     seams: tuple[tuple[Edge, Edge], ...]
     """The end of each stretch but the last, and the beginning of the next."""
     cut_idle: Spans
@@ -78,19 +88,19 @@ class Axis(NamedTuple):
 class JoinedSample:
     plan: SamplePlan
     kept: Spans
-    """The parts of the trace that were joined, in its own host time. Each is tagged with its stretch."""
+    """The parts of the GPUs' time that were joined. Each is tagged with its stretch."""
     host: Axis
     device: Axis
     """At a seam the GPU still works on what was launched before it, so its parts begin later than the host's."""
+    seams_ns: Ints
+    """In joined time, the host's and the GPU's."""
 
     def meets_a_seam(self, span: Span) -> bool:
         """Whether a joined span is made of two stretches, and so never happened."""
-        opens = np.flatnonzero(np.diff(self.kept.tag)) + 1
-        seams_ns = np.append(self.host.from_ns[opens], self.device.from_ns[opens])
-        return bool(((seams_ns > span.start_ns) & (seams_ns <= span.end_ns)).any())
+        return bool(((self.seams_ns > span.start_ns) & (self.seams_ns <= span.end_ns)).any())
 
     def joined_ns(self, time_ns: int) -> int:
         """A time between two parts goes to their seam."""
         time_ns = min(max(time_ns, int(self.kept.start_ns[0])), int(self.kept.end_ns[-1]))
         part = int(np.searchsorted(self.kept.end_ns, time_ns))
-        return max(time_ns, int(self.kept.start_ns[part])) + int(self.host.shifts_ns[part])
+        return max(time_ns, int(self.kept.start_ns[part])) + int(self.device.shifts_ns[part])

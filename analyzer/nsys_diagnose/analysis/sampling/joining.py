@@ -1,18 +1,17 @@
 """Make one trace of a sample's stretches, as if the program had run only those steps."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.sampling.seams import Cut, busiest_launches, find_cuts
+from nsys_diagnose.analysis.sampling.joined_time import JoinedStacks, Joiner, row_at
+from nsys_diagnose.analysis.sampling.seams import busiest_launches, find_cuts
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls, call_rows, with_calls
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, sorting_order
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
-from nsys_diagnose.model.stretches import Axis, JoinedSample, SamplePlan
+from nsys_diagnose.model.stretches import Cut, JoinedSample, SamplePlan
 from nsys_diagnose.model.trace import (
     ISSUE_KINDS,
     SYNC_KINDS,
@@ -21,34 +20,31 @@ from nsys_diagnose.model.trace import (
     GpuEvents,
     HostEvents,
     OpKind,
-    Stack,
-    Stacks,
     Trace,
 )
 
-# What makes an event that one stretch leaves open the same as one that the next finds open.
-_IDENTITY = ("thread", "gpu", "context", "signature", "state", "label", "name")
+_STREAM = ("gpu", "pid", "stream")
 
 
-def _stretches(ops: pl.DataFrame, calls: pl.DataFrame, plan: SamplePlan) -> tuple[Spans, Ints, Ints]:
-    """The host time of each stretch, tagged with its number, and when the GPU begins and ends its work."""
-    launches, whole = busiest_launches(ops, calls), plan.read.hull
-    firsts, lasts = [Cut(whole.start_ns, -FOREVER_NS)], []
-    for last, first in find_cuts(launches, plan):
-        if last.host_ns <= firsts[-1].host_ns:  # nothing is left of this stretch
-            firsts[-1] = max(firsts[-1], first)
-        elif last.host_ns < first.host_ns:  # otherwise the two stretches meet, and all between them was read
+def _is_before(cut: Cut, other: Cut) -> bool:
+    return cut.host_ns < other.host_ns and cut.gpu_ns < other.gpu_ns
+
+
+def _stretches(ops: pl.DataFrame, calls: pl.DataFrame, plan: SamplePlan) -> tuple[Spans, Spans]:
+    """The host's time and the GPU's for each stretch, tagged with its number."""
+    on_host, on_gpu = plan.on_host.hull, plan.on_gpu.hull
+    firsts, lasts = [Cut(on_host.start_ns, on_gpu.start_ns)], []
+    for last, first in find_cuts(busiest_launches(ops, calls), plan):
+        if not _is_before(last, first):  # the two stretches meet, and all between them was read
+            continue
+        if _is_before(firsts[-1], last):
             lasts.append(last)
             firsts.append(first)
-    lasts.append(Cut(whole.end_ns, FOREVER_NS))
-    (start_ns, gpu_start_ns), (end_ns, gpu_end_ns) = np.array(firsts).T, np.array(lasts).T
-    return Spans.of(start_ns, end_ns, np.arange(len(firsts))), gpu_start_ns, gpu_end_ns
-
-
-def _stretch_of(start_ns: Ints, end_ns: Ints, times_ns: Ints) -> Ints:
-    """For each time the stretch that holds it, or -1."""
-    number = np.searchsorted(start_ns, times_ns, "right") - 1
-    return np.where(times_ns < end_ns[number], number, -1)
+        elif _is_before(firsts[-1], first):  # nothing is left of this stretch
+            firsts[-1] = first
+    lasts.append(Cut(max(on_host.end_ns, firsts[-1].host_ns + 1), max(on_gpu.end_ns, firsts[-1].gpu_ns + 1)))
+    (start_ns, gpu_start_ns), (end_ns, gpu_end_ns), numbers = np.array(firsts).T, np.array(lasts).T, range(len(firsts))
+    return Spans.of(start_ns, end_ns, numbers), Spans.of(gpu_start_ns, gpu_end_ns, numbers)
 
 
 def _launched_unseen(ops: pl.DataFrame, calls: pl.DataFrame, read: Spans) -> Flags:
@@ -64,96 +60,35 @@ def _launched_unseen(ops: pl.DataFrame, calls: pl.DataFrame, read: Spans) -> Fla
     return unseen.contains(keys) & (column(ops, "kind") != OpKind.MIGRATION)
 
 
-def _pushes_ns(ops: pl.DataFrame, stretch: Ints, stretches: Spans) -> Ints:
-    """For each stretch, how long it must be held back so that no stream runs it before the one before has ended."""
-    keys, launched = ["gpu", "pid", "stream"], (pl.col("call") != NO_CALL) & (pl.col("stretch") >= 0)
-    streams = (
-        ops.select(*keys, "call", "start_ns", "end_ns", stretch=pl.Series(stretch))
-        .group_by(*keys, "stretch")
-        .agg(pl.col("start_ns").filter(launched).min(), pl.col("end_ns").filter(launched).max())
-        .drop_nulls()
+def _stream_ends(ops: pl.DataFrame, launch_ns: Ints, stretch: Ints) -> pl.DataFrame:
+    """For each stream and stretch: the first start, the last end, and the least time that work waited in the queue."""
+    waits = ops.select(
+        *_STREAM, "start_ns", "end_ns", stretch=pl.Series(stretch), wait_ns=pl.col("start_ns") - launch_ns
     )
-    later = streams.select(*keys, pl.col("stretch") - 1, next_ns="start_ns")
-    pushes_ns = np.zeros(len(stretches), dtype=np.int64)
-    for number, end_ns, next_ns in (
-        streams.join(later, on=[*keys, "stretch"]).select("stretch", "end_ns", "next_ns").iter_rows()
-    ):
-        overrun_ns = (end_ns - stretches.end_ns[number]) - (next_ns - stretches.start_ns[number + 1])
-        pushes_ns[number + 1] = max(pushes_ns[number + 1], overrun_ns)
-    return pushes_ns
+    streams = waits.filter((stretch >= 0) & (launch_ns != FOREVER_NS)).group_by(*_STREAM, "stretch")
+    ends = streams.agg(pl.min("start_ns", "wait_ns"), pl.max("end_ns"))
+    return ends.with_columns(pl.col("wait_ns") - pl.col("wait_ns").min().over("gpu"))  # which is its clock's offset
 
 
-class _Joiner:
-    """`kept` has the parts of the trace that stay, each tagged with its stretch. Within one, only idle time is cut."""
+def _shifts_ns(streams: pl.DataFrame, on_host: Spans, on_gpu: Spans, cut_ns: Ints) -> tuple[Ints, Ints]:
+    """What to add to the host's times and to the GPU's where each stretch begins. Each loses `cut_ns` of idle time.
 
-    def __init__(self, kept: Spans, pushes_ns: Ints) -> None:
-        self._kept = kept
-        self.opens: Flags = np.diff(kept.tag, prepend=-1) > 0
-        between_ns = np.append(0, kept.start_ns[1:] - kept.end_ns[:-1])
-        self.shifts_ns: Ints = np.cumsum(np.where(self.opens, pushes_ns[kept.tag], 0) - between_ns)
-
-    def _stitched(self, frame: pl.DataFrame, first: Ints, last: Ints, end_ns: Ints, wanted: Flags) -> None:
-        """A range that is open on both sides of a seam becomes one, or its second half would pass for a new step."""
-        kept, keys = self._kept, [key for key in _IDENTITY if key in frame.columns]
-        keys = [key for key in keys if key != "name" or "label" not in keys]  # names differ by their counters
-        continuing = defaultdict[tuple[Any, ...], list[int]](list)
-        rows = np.flatnonzero(wanted & (column(frame, "start_ns") < kept.start_ns[first]) & self.opens[first])
-        for row, key in zip(rows.tolist(), frame.select(keys)[rows].iter_rows(), strict=True):
-            continuing[first[row], *key].append(row)
-        rows = np.flatnonzero(wanted & (column(frame, "end_ns") > kept.end_ns[last]))
-        rows = rows[np.argsort(-last[rows], kind="stable")]  # from the end, so that a chain passes its end back
-        for row, key in zip(rows.tolist(), frame.select(keys)[rows].iter_rows(), strict=True):
-            if others := continuing[last[row] + 1, *key]:
-                other = others.pop(0)
-                end_ns[row], wanted[other] = end_ns[other], False
-
-    def events(self, frame: pl.DataFrame, stitch: bool = True) -> pl.DataFrame:
-        """Those that overlap what is kept, cut to it, at their joined times."""
-        if "start_ns" not in frame.columns or frame.is_empty():
-            return frame
-        kept, start_ns = self._kept, column(frame, "start_ns")
-        if "end_ns" not in frame.columns:
-            part = _stretch_of(kept.start_ns, kept.end_ns, start_ns)
-            return frame.with_columns(start_ns=pl.Series(start_ns + self.shifts_ns[part])).filter(part >= 0)
-        end_ns = column(frame, "end_ns")
-        first = np.searchsorted(kept.end_ns, start_ns, "right")
-        last = np.searchsorted(kept.start_ns, np.maximum(end_ns, start_ns + 1)) - 1
-        wanted = first <= last
-        first = np.minimum(first, len(kept) - 1)
-        end_ns = np.minimum(end_ns, kept.end_ns[last]) + self.shifts_ns[last]
-        start_ns = np.maximum(start_ns, kept.start_ns[first]) + self.shifts_ns[first]
-        if stitch:
-            self._stitched(frame, first, last, end_ns, wanted)
-        return frame.with_columns(start_ns=pl.Series(start_ns), end_ns=pl.Series(end_ns)).filter(wanted).rechunk()
-
-    def shifts_in(self, stretch: Ints, times_ns: Ints) -> Ints:
-        """For GPU work, which goes with the stretch that launched it even where it runs past its end."""
-        part = np.searchsorted(self._kept.start_ns, times_ns, "right") - 1
-        firsts = np.flatnonzero(self.opens)
-        lasts = np.append(firsts[1:], len(self._kept)) - 1
-        return self.shifts_ns[np.clip(part, firsts[stretch], lasts[stretch])]
-
-
-class _JoinedStacks:
-    """Implements `Stacks`."""
-
-    def __init__(self, stacks: Stacks, joiner: _Joiner) -> None:
-        self._stacks, self._joiner = stacks, joiner
-
-    def cpu_samples(self) -> pl.DataFrame:
-        return self._joiner.events(self._stacks.cpu_samples())
-
-    def python_samples(self) -> pl.DataFrame:
-        return self._joiner.events(self._stacks.python_samples())
-
-    def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        return self._stacks.cpu_stacks(ids)
-
-    def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        return self._stacks.python_stacks(ids)
-
-    def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        return self._stacks.call_stacks(calls)
+    Both should go on without a break, but the queue may be longer or shorter than where the stretch before ended. If it
+    is longer, the GPU's work is drawn forward, though never past its launch. If shorter, the host waits.
+    """
+    host_ns, gpu_ns = np.zeros((2, len(on_host)), dtype=np.int64)
+    for number in range(1, len(on_host)):
+        ours, theirs = (streams.filter(stretch=own) for own in (number - 1, number))
+        host_ns[number], gpu_ns[number] = (
+            shifts_ns[number - 1] - cut_ns[number - 1] + spans.end_ns[number - 1] - spans.start_ns[number]
+            for shifts_ns, spans in ((host_ns, on_host), (gpu_ns, on_gpu))
+        )
+        # No stream may begin before it has ended the stretch before.
+        overruns_ns = ours.join(theirs, _STREAM).select(pl.col("end_ns") - pl.col("start_ns_right")).to_series()
+        earliest_ns = [gpu_ns[number - 1] - cut_ns[number - 1] + overrun_ns for overrun_ns in overruns_ns]
+        gpu_ns[number] = max(gpu_ns[number], host_ns[number] - min(theirs["wait_ns"], default=0), *earliest_ns)
+        host_ns[number] = max(host_ns[number], gpu_ns[number])
+    return host_ns, gpu_ns
 
 
 def _whole_calls(calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
@@ -174,7 +109,7 @@ def _without_first_waits(refs: pl.DataFrame, calls: pl.DataFrame, stretches: Spa
     return refs.filter(~(sync & first & (pl.col("stretch") > 0))).drop("kind", "end_ns", "stretch")
 
 
-def _frames(events: GpuEvents | HostEvents, joiner: _Joiner, other_than: str) -> dict[str, Any]:
+def _frames(events: GpuEvents | HostEvents, joiner: Joiner, other_than: str) -> dict[str, Any]:
     return {
         name: joiner.events(frame)
         for name, frame in vars(events).items()
@@ -185,25 +120,29 @@ def _frames(events: GpuEvents | HostEvents, joiner: _Joiner, other_than: str) ->
 def join_stretches(trace: Trace, plan: SamplePlan) -> Trace:
     calls = trace.host.calls
     ops = with_calls(trace.device.ops, calls)
-    stretches, gpu_start_ns, gpu_end_ns = _stretches(ops, calls, plan)
-    stretch = _stretch_of(stretches.start_ns, stretches.end_ns, at_calls(calls, "start_ns", column(ops, "call")))
-    unlaunched = np.flatnonzero(column(ops, "call") == NO_CALL)
-    stretch[unlaunched] = _stretch_of(gpu_start_ns, gpu_end_ns, column(ops, "start_ns")[unlaunched])
+    stretches, on_gpu = _stretches(ops, calls, plan)
+    launch_ns = at_calls(calls, "start_ns", column(ops, "call"))
+    stretch, unlaunched = row_at(stretches, launch_ns), np.flatnonzero(column(ops, "call") == NO_CALL)
+    stretch[unlaunched] = row_at(on_gpu, column(ops, "start_ns")[unlaunched])
     if 2 * len(unlaunched) < ops.height:  # otherwise launches were not traced, and their ids prove nothing
-        stretch[unlaunched[_launched_unseen(trace.device.ops[unlaunched], calls, plan.read)]] = -1
+        stretch[unlaunched[_launched_unseen(trace.device.ops[unlaunched], calls, plan.on_host)]] = -1
 
-    kept = stretches - plan.cut_idle
-    joiner = _Joiner(kept, _pushes_ns(ops, stretch, stretches))
+    # Idle time is cut only well inside a stretch, where the host and the GPU lose the same.
+    inner_ns = np.maximum(stretches.start_ns, on_gpu.start_ns) + 1, np.minimum(stretches.end_ns, on_gpu.end_ns) - 1
+    cut_idle = Spans.of(*inner_ns, stretches.tag) & plan.cut_idle
+    cut_ns = np.bincount(cut_idle.tag, cut_idle.length_ns, len(stretches)).astype(np.int64)
+    host_ns, gpu_ns = _shifts_ns(_stream_ends(ops, launch_ns, stretch), stretches, on_gpu, cut_ns)
+    joiner, gpu_joiner = Joiner(stretches - cut_idle, host_ns), Joiner(on_gpu - cut_idle, gpu_ns)
     # A GPU that works only in the slack would otherwise be listed and have nothing.
     gpus = np.unique(column(ops, "gpu")[stretch >= 0])
     rows = np.flatnonzero(stretch >= 0)
-    shifts_ns = joiner.shifts_in(stretch[rows], column(ops, "start_ns")[rows])
+    shifts_ns = gpu_joiner.shifts_in(stretch[rows], column(ops, "start_ns")[rows])
     if (order := sorting_order(column(ops, "start_ns")[rows] + shifts_ns)) is not None:
         rows, shifts_ns = rows[order], shifts_ns[order]
     ops = trace.device.ops[rows].with_columns(pl.col("start_ns", "end_ns") + pl.Series(shifts_ns))
 
     calls = _whole_calls(calls, stretches)
-    frames = _frames(trace.device, joiner, "ops") | {"ops": ops}
+    frames = _frames(trace.device, gpu_joiner, "ops") | {"ops": ops}
     frames["stream_refs"] = _without_first_waits(trace.device.stream_refs, calls, stretches)
     if len(gpus) < len(trace.gpus):
         index = pl.col("gpu").replace_strict(gpus, np.arange(len(gpus)), default=None, return_dtype=pl.Int16)
@@ -211,10 +150,8 @@ def join_stretches(trace: Trace, plan: SamplePlan) -> Trace:
     host = HostEvents(
         **_frames(trace.host, joiner, "calls"),
         calls=joiner.events(calls, stitch=False),
-        stacks=_JoinedStacks(trace.host.stacks, joiner),
+        stacks=JoinedStacks(trace.host.stacks, joiner),
     )
-    from_ns = kept.start_ns + joiner.shifts_ns
-    gpu_from_ns = np.where(joiner.opens, gpu_start_ns[kept.tag], kept.start_ns) + joiner.shifts_ns
-    axes = (Axis(np.maximum.accumulate(times_ns), joiner.shifts_ns) for times_ns in (from_ns, gpu_from_ns))
-    capture = replace(trace.capture, sample=JoinedSample(plan, kept, *axes))
+    seams_ns = np.append(joiner.seams_ns, gpu_joiner.seams_ns)
+    capture = replace(trace.capture, sample=JoinedSample(plan, gpu_joiner.kept, joiner.axis, gpu_joiner.axis, seams_ns))
     return Trace(tuple(trace.gpus[gpu] for gpu in gpus), GpuEvents(**frames), host, capture)

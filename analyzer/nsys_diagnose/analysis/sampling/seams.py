@@ -15,7 +15,7 @@ from nsys_diagnose.analysis.timeline.launches import NO_CALL, in_launch_order
 from nsys_diagnose.core.arrays import Ints, column, run_starts
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.core.units import US
-from nsys_diagnose.model.stretches import Edge, SamplePlan
+from nsys_diagnose.model.stretches import Cut, Edge, SamplePlan
 
 MAX_COMPARED = 2**16  # launches on each side of an edge; the longest real steps have about as many
 MOVE_COST = 0.05  # of moving an edge, against the disagreeing launches or the surplus time that it saves
@@ -23,13 +23,6 @@ FALSE_IDLE_COST = 4  # against surplus time, which the next seam can still make 
 CONTEXT = 9  # launches around a cut that must agree, so that it parts no kernel from its neighbours
 LEAD_SLACK_NS = 50 * US  # leads that differ by less than this are equally good
 _GOLDEN_TURN = 2 * np.pi * (5**0.5 - 1) / 2  # spreads the codes of names evenly around a circle
-
-
-class Cut(NamedTuple):
-    """A launch: when the host makes it, and when the GPU begins it."""
-
-    host_ns: int
-    gpu_ns: int
 
 
 class Launches(NamedTuple):
@@ -59,10 +52,10 @@ def _around(launches: Launches, edge: Edge, read: Spans) -> tuple[Ints, int]:
 
     A host that is far ahead may launch nothing there, and then the nearest launches that were read with it serve.
     """
-    at = int(np.searchsorted(launches.host_ns, edge.time_ns))
+    at = int(np.searchsorted(launches.host_ns, edge.cut.host_ns))
     low, high = np.searchsorted(launches.host_ns, edge.slack).tolist()
     if low == high:
-        same = read[read.touches(Spans.of([edge.slack.start_ns], [edge.slack.end_ns]))]
+        same = read[read.touches(Spans.of([edge.slack.start_ns], [edge.slack.end_ns + 1]))]
         low, high = np.searchsorted(launches.host_ns, same.hull).tolist()
     low = max(low, at - MAX_COMPARED)
     return np.arange(low, min(high, at + MAX_COMPARED)), min(at, high - 1) - low
@@ -78,7 +71,7 @@ def _best_offset(ours: Ints, theirs: Ints, nominal: int) -> int:
     offsets = np.arange(1 - len(ours), len(theirs))
     overlap = np.minimum(len(ours), len(theirs) - offsets) - np.maximum(-offsets, 0)
     agreement = np.fft.ifft(spectrum(theirs) * spectrum(ours).conj()).real[offsets] / overlap
-    cost = MOVE_COST * 2 * np.abs(offsets - nominal) / shorter - agreement.round(6)
+    cost = MOVE_COST * 2 * np.abs(offsets - nominal) / max(len(ours), len(theirs)) - agreement.round(6)
     return int(offsets[np.argmin(np.where(2 * overlap >= shorter, cost, np.inf))])
 
 
@@ -102,15 +95,15 @@ def find_cuts(launches: Launches, plan: SamplePlan) -> Iterator[tuple[Cut, Cut]]
     Moving an edge takes in or leaves out more time than so many launches usually take. Each seam makes up for that.
     """
     whole = Span(*plan.survey.edges_ns[[0, -1]].tolist())
-    pace_ns, surplus_ns = plan.read.clip(whole).total_ns / max(len(launches.names), 1), 0.0
+    pace_ns, surplus_ns = plan.on_gpu.clip(whole).total_ns / max(len(launches.names), 1), 0.0
     for end, beginning in plan.seams:
-        (ours, our_edge), (theirs, their_edge) = (_around(launches, edge, plan.read) for edge in (end, beginning))
+        (ours, our_edge), (theirs, their_edge) = (_around(launches, edge, plan.on_host) for edge in (end, beginning))
         if not len(ours) or not len(theirs):
-            yield Cut(end.time_ns, end.time_ns), Cut(beginning.time_ns, beginning.time_ns)
+            yield end.cut, beginning.cut
             continue
         between = theirs[their_edge] - ours[our_edge]
         ours, theirs = _fitting_pairs(launches, ours, theirs, their_edge - our_edge)
-        moves_ns = launches.host_ns[ours] - end.time_ns, launches.host_ns[theirs] - beginning.time_ns
+        moves_ns = launches.host_ns[ours] - end.cut.host_ns, launches.host_ns[theirs] - beginning.cut.host_ns
         surpluses_ns = surplus_ns + moves_ns[0] - moves_ns[1] - pace_ns * (between - (theirs - ours))
         # What the two leads differ by becomes idle time that the run did not have.
         false_ns = np.abs(launches.lead_ns[ours] - launches.lead_ns[theirs])

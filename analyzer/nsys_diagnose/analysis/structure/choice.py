@@ -89,12 +89,19 @@ class _Structure(NamedTuple):
 
 
 def _structure(
-    timeline: Timeline, ledgers: list[Ledger], step_marker: str | None, gpu: GpuTimeline, span: Span
+    timeline: Timeline,
+    ledgers: list[Ledger],
+    step_marker: str | None,
+    sample: JoinedSample | None,
+    gpu: GpuTimeline,
+    span: Span,
 ) -> _Structure:
     ledger, all_ranges = ledgers[gpu.index], timeline.host.ranges
     sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.syncs)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
-    finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
+    finder = LoopFinder(
+        sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns, sample
+    )
     if step_marker is None:
         loops = finder.find()
     else:
@@ -185,7 +192,7 @@ def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selectio
             f"the window holds no GPU time; {'near it, ' if capture.partial else ''}"
             f"the GPU works from {units.timestamp(first_ns)} to {units.timestamp(last_ns)}"
         )
-    structure_of = partial(_structure, timeline, ledgers, selection.step_marker)
+    structure_of = partial(_structure, timeline, ledgers, selection.step_marker, capture.sample)
     structures = parallel.each(lambda pair: structure_of(*pair), spans)
     job_loop = _job_loop(structures, marked=selection.step_marker is not None)
     if spans and job_loop is None and selection.step_marker is not None:

@@ -54,7 +54,7 @@ def _gpu(gpu: GpuDetail, sample: JoinedSample) -> GpuDetail:
         ops=_moved(axis, gpu.ops),
         ledger=Ledger(pieces, _spans(axis, gpu.ledger.drained_by)),
         step_edges_ns=axis.recorded(gpu.step_edges_ns),
-        metrics=_moved(sample.host, gpu.metrics),
+        metrics=_moved(axis, gpu.metrics),
     )
 
 

@@ -17,6 +17,7 @@ SAMPLE_ROOM_SHARE = 0.85  # a sample's host events are known only on average, so
 WORK = tuple(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE"))
 CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
 STREAM_REFS = ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT")
+GPU_EVENTS = ("GPU_METRICS", "GPU_CONTEXT_SWITCH_EVENTS", "CUDA_UM_GPU_PAGE_FAULT_EVENTS")
 MPI_TABLES = tuple(f"MPI_{kind}_EVENTS" for kind in ("P2P", "COLLECTIVES", "START_WAIT", "OTHER", "RMA"))
 OVERHEAD_TABLES = ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD")
 # The tables that grow with a run's length, and the bytes that a row takes at the peak of an analysis.

@@ -15,7 +15,7 @@ from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Flags, Ints, column
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.model.trace import THREADS_PER_PID
-from nsys_diagnose.readers.nsys.budget import CALLS, ROW_BYTES, STREAM_REFS, WORK, Budget
+from nsys_diagnose.readers.nsys.budget import CALLS, GPU_EVENTS, ROW_BYTES, STREAM_REFS, WORK, Budget
 from nsys_diagnose.readers.nsys.nvtx import NVTX_THREAD_NAME
 from nsys_diagnose.readers.tables import Chunk, Columns, Shape, Tables, typed, unchanged
 
@@ -29,8 +29,8 @@ class Bounds(NamedTuple):
 
     start_ns: int
     end_ns: int
-    first_id: int
-    last_id: int
+    first_id: int = 0
+    last_id: int = -1
 
 
 class TooManyRows(Exception):
@@ -42,21 +42,27 @@ def _times(rows: pl.DataFrame) -> tuple[Ints, Ints]:
     return column(times, "_from"), column(times, "_to")
 
 
-def _call_keys(rows: pl.DataFrame) -> Ints:
+def call_key(correlation: pl.Expr, pid: pl.Expr) -> pl.Expr:
     """The correlation id above the process id, so that sorted keys also tell which ids there are."""
-    pid = pl.col("_process").fill_null(0) // THREADS_PER_PID % THREADS_PER_PID
-    return rows.select(pl.col("_id").fill_null(0) % 2**32 * THREADS_PER_PID + pid).to_series().to_numpy()
+    return correlation.cast(pl.Int64).fill_null(0) % 2**32 * THREADS_PER_PID + pid.fill_null(0) % THREADS_PER_PID
+
+
+def _call_keys(rows: pl.DataFrame) -> Ints:
+    return rows.select(call_key(pl.col("_id"), pl.col("_process") // THREADS_PER_PID)).to_series().to_numpy()
 
 
 class PartialTables:
     """Implements `Tables`. `bounds` has, for some tables, what each chunk covers. Can raise `TooManyRows`."""
 
-    def __init__(self, whole: Tables, read: Spans, bounds: dict[str, list[Bounds | None]], budget: Budget) -> None:
+    def __init__(
+        self, whole: Tables, on_host: Spans, on_gpu: Spans, bounds: dict[str, list[Bounds | None]], budget: Budget
+    ) -> None:
         self.path, self.tables = whole.path, whole.tables
-        self._whole, self._read, self._budget = whole, read, budget
-        self._edges_ns = np.column_stack([read.start_ns, read.end_ns]).ravel()
+        self._whole, self._on_host, self._on_gpu, self._budget = whole, on_host, on_gpu, budget
         self.held_bytes, self._counted, self._counting = 0, {CALLS}, threading.Lock()
-        calls = parallel.each(self._calls_in, whole.chunks(CALLS, self._deciding(CALLS)), budget.thread_count)
+        chunks = whole.chunks(CALLS, self._deciding(CALLS))
+        known = bounds.get(CALLS) or [Bounds(-FOREVER_NS, FOREVER_NS)] * len(chunks)
+        calls = parallel.each(lambda pair: self._calls_in(*pair), zip(chunks, known, strict=True), budget.thread_count)
         self._bounds = bounds | {CALLS: [own for own, _ in calls]}
         self._calls = np.concatenate([*(keys for _, keys in calls), [FOREVER_NS]])
         self._calls.sort()
@@ -70,8 +76,15 @@ class PartialTables:
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
         return self._whole.lookup(table, columns, key, values)
 
-    def _overlap(self, start_ns: Ints, end_ns: Ints) -> Flags:
-        return np.searchsorted(self._read.start_ns, end_ns, "right") > np.searchsorted(self._read.end_ns, start_ns)
+    def _spans(self, table: str) -> Spans:
+        return self._on_gpu if table in (*WORK, *GPU_EVENTS) else self._on_host
+
+    def _overlap(self, table: str, start_ns: Ints, end_ns: Ints) -> Flags:
+        spans = self._spans(table)
+        return np.searchsorted(spans.start_ns, end_ns, "right") > np.searchsorted(spans.end_ns, start_ns)
+
+    def _reaches(self, table: str, bounds: Bounds) -> bool:
+        return bool(self._overlap(table, np.array([bounds.start_ns]), np.array([bounds.end_ns]))[0])
 
     def _hold(self, size_bytes: int) -> None:
         with self._counting:
@@ -90,23 +103,25 @@ class PartialTables:
             sources["_type"] = "eventType"
         return {name: (source, pl.Int64) for name, source in sources.items()}
 
-    def _calls_in(self, chunk: Chunk) -> tuple[Bounds | None, Ints]:
+    def _calls_in(self, chunk: Chunk, known: Bounds | None) -> tuple[Bounds | None, Ints]:
+        if known is None or not self._reaches(CALLS, known):
+            return None, np.empty(0, dtype=np.int64)
         rows = chunk()
         start_ns, end_ns = _times(rows)
-        keys = _call_keys(rows.filter(self._overlap(start_ns, end_ns)))
+        keys = _call_keys(rows.filter(self._overlap(CALLS, start_ns, end_ns)))
         self._hold(len(keys) * ROW_BYTES[CALLS])
-        bounds = Bounds(int(start_ns.min()), int(end_ns.max()), 0, -1) if len(keys) else None
+        bounds = Bounds(int(start_ns.min()), int(end_ns.max())) if len(keys) else None
         return bounds, keys[keys >= THREADS_PER_PID]  # the id 0 stands for none
 
-    def _may_hold(self, bounds: Bounds | None) -> bool:
+    def _may_hold(self, table: str, bounds: Bounds | None) -> bool:
         if bounds is None:
             return False
         ids = np.searchsorted(self._calls, np.array([bounds.first_id, bounds.last_id + 1]) * THREADS_PER_PID)
-        return bool(ids[0] < ids[1] or self._overlap(np.array([bounds.start_ns]), np.array([bounds.end_ns]))[0])
+        return bool(ids[0] < ids[1]) or self._reaches(table, bounds)
 
     def _wanted(self, table: str, rows: pl.DataFrame) -> Flags:
         start_ns, end_ns = _times(rows)
-        wanted = self._overlap(start_ns, end_ns) & (start_ns != FOREVER_NS)
+        wanted = self._overlap(table, start_ns, end_ns) & (start_ns != FOREVER_NS)
         if table in (*WORK, *STREAM_REFS):
             keys = _call_keys(rows)
             launched: Flags = self._calls[np.searchsorted(self._calls, keys)] == keys
@@ -114,7 +129,8 @@ class PartialTables:
         if table == _NVTX:
             wanted |= (rows["_type"] == NVTX_THREAD_NAME).fill_null(False).to_numpy()
         elif table in _STATE_OWNERS:
-            zoned = rows.with_columns(_zone=pl.Series(np.searchsorted(self._edges_ns, start_ns)))
+            edges_ns = np.sort(np.append(self._spans(table).start_ns, self._spans(table).end_ns))
+            zoned = rows.with_columns(_zone=pl.Series(np.searchsorted(edges_ns, start_ns)))
             time_ns = pl.col("_from")
             outermost = ((time_ns == time_ns.min()) | (time_ns == time_ns.max())).over("_owner", "_zone")
             wanted |= zoned.select(outermost.fill_null(False)).to_series().to_numpy()
@@ -131,7 +147,7 @@ class PartialTables:
             return self._whole.chunks(table, columns, where)
         chunks = self._whole.chunks(table, {**columns, **self._deciding(table)}, where)
         if where is None and len(bounds := self._bounds.get(table, [])) == len(chunks):
-            chunks = [chunk for chunk, own in zip(chunks, bounds, strict=True) if self._may_hold(own)]
+            chunks = [chunk for chunk, own in zip(chunks, bounds, strict=True) if self._may_hold(table, own)]
         row_bytes = 0 if table in self._counted else ROW_BYTES[table]  # a table can be read for several purposes
         self._counted.add(table)
         return [partial(self._kept, table, columns, row_bytes, chunk) for chunk in chunks]

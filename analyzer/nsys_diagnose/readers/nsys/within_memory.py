@@ -31,7 +31,8 @@ def _no_work(tables: Tables, budget: Budget) -> OptionError:
 
 def _read_window(tables: Tables, asked: Span, margin_ns: int, budget: Budget, allowance: Allowance) -> Trace:
     """Raises `TooManyRows`."""
-    part = PartialTables(tables, Spans.of([asked.start_ns - margin_ns], [asked.end_ns + margin_ns]), {}, budget)
+    read = Spans.of([asked.start_ns - margin_ns], [asked.end_ns + margin_ns])
+    part = PartialTables(tables, read, read, {}, budget)
     trace = read_trace(part)
     if budget.op_count and trace.device.ops.is_empty():
         raise _no_work(tables, budget)
@@ -45,7 +46,7 @@ def _read_sample(tables: Tables, surveyed: Surveyed, whole: bool, budget: Budget
         margin_ns = MARGIN_NS * shrinkage if whole else None
         if plan := choose_sample(surveyed.survey, surveyed.profile, share * shrinkage, margin_ns):
             with suppress(TooManyRows):
-                trace = read_trace(PartialTables(tables, plan.read, surveyed.bounds, budget))
+                trace = read_trace(PartialTables(tables, plan.on_host, plan.on_gpu, surveyed.bounds, budget))
                 dropped = {table: count for table, count in trace.capture.dropped_rows.items() if table not in WORK}
                 duration_ns = trace.capture.duration_ns if whole else None
                 capture = replace(trace.capture, dropped_rows=dropped | surveyed.dropped_rows, duration_ns=duration_ns)

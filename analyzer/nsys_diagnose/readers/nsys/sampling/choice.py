@@ -12,12 +12,12 @@ import numpy as np
 
 from nsys_diagnose.core.arrays import Floats, Ints
 from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.model.stretches import Edge, SamplePlan, Survey
+from nsys_diagnose.model.stretches import Cut, Edge, SamplePlan, Survey
 from nsys_diagnose.readers.nsys.sampling.survey import ELAPSED, FIRST_GAP_CLASS, Profile, gap_classes
 
 STRETCH_OPS = 250_000  # a hundred steps of a large model, so that what recurs every few steps shows between two seams
 MIN_STRATA = 3
-END_OPS = 30_000  # in the first stretch, enough for set-up and warm-up; as many are in the last
+END_OPS = 60_000  # in the first stretch, enough for set-up and warm-up; as many are in the last
 SLACK_SHARE = 1 / 8  # of a stretch, read beyond each of its ends, so that it can be cut at the same point of a step
 MIN_STRETCH_CELLS = 16  # fewer are no stretch: in a short trace a cell is one operation
 MAX_SHARE = 0.6  # of a stratum; a longer stretch has too few places to choose from
@@ -36,11 +36,11 @@ class _Fit(NamedTuple):
     misfit: float
 
 
-def _rare_gaps(profile: Profile, share: float) -> Spans:
-    length_ns = profile.gaps.length_ns
+def _rare_gaps(gaps: Spans, profile: Profile, share: float) -> Spans:
+    length_ns = gaps.length_ns
     as_long = len(length_ns) - np.searchsorted(np.sort(length_ns), length_ns // 2)
     weighty = length_ns >= MIN_GAP_WEIGHT * share * profile.cells_ns[:, ELAPSED].sum()
-    return profile.gaps[weighty & (as_long * share < MIN_EXPECTED_GAPS)]
+    return gaps[weighty & (as_long * share < MIN_EXPECTED_GAPS)]
 
 
 def _places(stratum: tuple[int, int], length: int, rare: Spans) -> Ints:
@@ -100,12 +100,19 @@ def _cut_idle(rare: Spans, stretches: list[tuple[int, int]], strata: list[tuple[
     return Spans.merge(cuts)
 
 
-def _edge(edges_ns: Ints, cell: int, slack: int, rare: Spans) -> Edge:
+def _edge(survey: Survey, profile: Profile, cell: int, slack: int, rare: Spans) -> Edge:
     """It may not move across a rare gap."""
-    time_ns = int(edges_ns[cell])
-    low_ns, high_ns = edges_ns[np.clip([cell - slack, cell + slack], 0, len(edges_ns) - 1)].tolist()
-    low_ns = int(rare.end_ns[rare.end_ns <= time_ns].max(initial=low_ns))
-    return Edge(time_ns, Span(low_ns, int(rare.start_ns[rare.start_ns >= time_ns].min(initial=high_ns))))
+    low = int(rare.tag[rare.tag < cell].max(initial=cell - slack - 1)) + 1
+    high = int(rare.tag[rare.tag >= cell].min(initial=cell + slack))
+    low_ns, host_ns, high_ns = profile.launched_ns.take([low, cell, high], mode="clip").tolist()
+    return Edge(Cut(host_ns, int(survey.edges_ns[cell])), Span(low_ns, high_ns))
+
+
+def _read(edges_ns: Ints, stretches: list[tuple[int, int]], slack: int, margin_ns: float | None) -> Spans:
+    start_ns, end_ns = edges_ns.take(np.array(stretches) + np.array([-slack, slack]), mode="clip").T
+    start_ns[0] -= int(margin_ns or edges_ns[slack] - edges_ns[0])
+    end_ns[-1] += int(margin_ns or edges_ns[-1] - edges_ns[-1 - slack])
+    return Spans.union(start_ns, end_ns + 1)
 
 
 def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns: float | None) -> SamplePlan | None:
@@ -113,7 +120,7 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
 
     `margin_ns` is read before the first operation and after the last. With None, the slack of a stretch is.
     """
-    cell_count, edges_ns = len(profile.cells_ns), survey.edges_ns
+    cell_count = len(profile.cells_ns)
     wanted = min(read_share / (1 + 2 * SLACK_SHARE), MAX_SHARE) * cell_count
     count = max(int(wanted * profile.cell_ops // STRETCH_OPS), MIN_STRATA)
     end_length = min(int(wanted / (count + 1) / 2), -(-END_OPS // profile.cell_ops))
@@ -122,7 +129,7 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
     slack = max(round(SLACK_SHARE * length), 1)
     strata = list(pairwise(np.linspace(end_length, cell_count - end_length, count + 1).astype(np.int64).tolist()))
 
-    rare, cells_ns = _rare_gaps(profile, wanted / cell_count), profile.cells_ns.copy()
+    rare, cells_ns = _rare_gaps(survey.gaps, profile, wanted / cell_count), profile.cells_ns.copy()
     for columns in (ELAPSED, FIRST_GAP_CLASS + gap_classes(rare.length_ns)):
         np.subtract.at(cells_ns, (rare.tag, columns), rare.length_ns)
     before_ns = np.pad(np.cumsum(cells_ns, axis=0), ((1, 0), (0, 0)))
@@ -132,12 +139,14 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
     head, tail = (0, end_length), (cell_count - end_length, cell_count)
     stretches = [head, *((first, first + fit.length) for first in fit.firsts.tolist()), tail]
     cut_idle = _cut_idle(rare, stretches, [head, *strata, tail], fit.share)
+    # The first and last stretches are short, and must keep the warm-up and the end of the loop.
+    slacks = [min(slack, end_length // 4), *[slack] * len(strata), min(slack, end_length // 4)]
     seams = tuple(
-        (_edge(edges_ns, end, slack, rare), _edge(edges_ns, first, slack, rare))
-        for (_, end), (first, _) in pairwise(stretches)
+        (_edge(survey, profile, end, slacks[number], rare), _edge(survey, profile, first, slacks[number + 1], rare))
+        for number, ((_, end), (first, _)) in enumerate(pairwise(stretches))
         if end < first
     )
-    lead_ns, trail_ns = (int(margin_ns or edges_ns[cell + slack] - edges_ns[cell]) for cell in (0, cell_count - slack))
-    starts_ns = [edges_ns[0] - lead_ns, *(edges_ns[max(first - slack, 0)] for first, _ in stretches[1:])]
-    ends_ns = [*(edges_ns[min(end + slack, cell_count)] for _, end in stretches[:-1]), edges_ns[-1] + trail_ns + 1]
-    return SamplePlan(survey, Spans.union(np.array(starts_ns), np.array(ends_ns)) - cut_idle, seams, cut_idle)
+    on_host, on_gpu = (
+        _read(edges_ns, stretches, slack, margin_ns) - cut_idle for edges_ns in (profile.launched_ns, survey.edges_ns)
+    )
+    return SamplePlan(survey, on_host, on_gpu, seams, cut_idle)

@@ -20,11 +20,12 @@ from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model.stretches import GpuSurvey, Survey
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.readers.events import OP_NAMES, UNNAMED, kernel_kind, usable_times
-from nsys_diagnose.readers.nsys.budget import BYTES_PER_THREAD, WORK, Budget
+from nsys_diagnose.readers.nsys.budget import BYTES_PER_THREAD, CALLS, WORK, Budget
 from nsys_diagnose.readers.nsys.device import ORDINAL, copy_kinds, kernel_name_column, sized
 from nsys_diagnose.readers.nsys.export import NO_ID, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus
-from nsys_diagnose.readers.nsys.partial import Bounds
+from nsys_diagnose.readers.nsys.partial import Bounds, call_key
+from nsys_diagnose.readers.nsys.sampling.launch_times import launch_times
 from nsys_diagnose.readers.tables import Chunk, Columns
 
 MAX_CELLS = 2**15  # so that even a small sample of the largest trace has dozens in each stretch
@@ -42,8 +43,8 @@ class Profile(NamedTuple):
     cells_ns: Floats
     """A row for each cell. Busy times are those of the mean GPU, and idle time is when no GPU works."""
     cell_ops: int
-    gaps: Spans
-    """The longest in which no GPU works, each tagged with its cell."""
+    launched_ns: Ints
+    """The cells' edges in the host's time: when the first operation of each was launched."""
 
 
 class Surveyed(NamedTuple):
@@ -115,6 +116,16 @@ def _summed(totals: pl.DataFrame, *keys: str) -> pl.DataFrame:
     return totals.group_by(keys).agg(*sums)
 
 
+class _Cells(NamedTuple):
+    edges_ns: Ints
+    calls: Ints
+    """The key of the call that launched each one's first operation."""
+    busy_before_ns: Ints
+    profile_ns: Floats
+    op_count: int
+    gaps: Spans
+
+
 class _Profiler:
     """Takes operations in order of their start."""
 
@@ -123,6 +134,7 @@ class _Profiler:
         cell_count = -(-op_count // self._cell_ops)
         self._cells_ns = np.zeros((cell_count, FIRST_GAP_CLASS + len(GAP_CLASSES_NS) + 1))
         self._starts_ns = np.zeros(cell_count, dtype=np.int64)
+        self._calls = np.zeros(cell_count, dtype=np.int64)
         self._busy_ns = np.zeros((gpu_count, cell_count), dtype=np.int64)
         self._reach_ns = np.full(gpu_count, -FOREVER_NS)
         self._gaps, self._count = Spans.of(), 0
@@ -145,6 +157,7 @@ class _Profiler:
         position = self._count + np.arange(ops.height)
         cell, opening = position // self._cell_ops, slice(-self._count % self._cell_ops, None, self._cell_ops)
         self._starts_ns[cell[opening]] = start_ns[opening]
+        self._calls[cell[opening]] = column(ops, "call")[opening]
         self._add_by_class(_FIRST_KIND, cell, column(ops, "kind"), (end_ns - start_ns) / len(self._reach_ns))
         self._add_gaps(position, start_ns, end_ns)
         for gpu, rows in groups(column(ops, "gpu")):
@@ -154,12 +167,11 @@ class _Profiler:
             self._reach_ns[gpu] = reach_ns[-1]
         self._count += ops.height
 
-    def finish(self) -> tuple[Ints, Ints, Profile]:
-        """The cells' edges, each GPU's busy time before each edge, and the profile."""
+    def finish(self) -> _Cells:
         edges_ns = np.append(self._starts_ns, self._reach_ns.max())
         self._cells_ns[:, ELAPSED], self._cells_ns[:, _BUSY] = np.diff(edges_ns), self._busy_ns.mean(axis=0)
         busy_before_ns = np.pad(np.cumsum(self._busy_ns, axis=1), ((0, 0), (1, 0)))
-        return edges_ns, busy_before_ns, Profile(self._cells_ns, self._cell_ops, self._gaps)
+        return _Cells(edges_ns, self._calls, busy_before_ns, self._cells_ns, self._cell_ops, self._gaps)
 
 
 @dataclass(frozen=True)
@@ -173,7 +185,7 @@ class _SecondPass:
     def _read(self, source: tuple[Bounds, str, Chunk]) -> pl.DataFrame:
         ops = self.gpus.with_gpu_column(_starting_in(_operations(*source[1:])[0], self.within))
         kind = translated(column(ops, "name"), self.kinds, OpKind.KERNEL, np.uint8)
-        return ops.select(*TIMES, "gpu", kind=pl.Series(kind))
+        return ops.select(*TIMES, "gpu", kind=pl.Series(kind), call=call_key(pl.col("id"), pl.col("pid")))
 
     def in_order(self, sources: list[tuple[Bounds, str, Chunk]]) -> Iterator[pl.DataFrame]:
         """A row is due once no chunk that is still unread begins before it."""
@@ -217,7 +229,9 @@ def survey_work(export: Export, budget: Budget, within: Span) -> Surveyed | None
     profiler = _Profiler(len(gpus.listed), op_count)
     for ops in _SecondPass(budget, within, gpus, kinds).in_order(sources):
         profiler.add(ops)
-    edges_ns, busy_before_ns, profile = profiler.finish()
+    cells = profiler.finish()
+    launched_ns, bounds[CALLS] = launch_times(export.file, cells.calls, cells.edges_ns, budget)
+    profile = Profile(cells.profile_ns, cells.op_count, launched_ns)
 
     named = gpus.with_gpu_column(totals).with_columns(
         name=pl.col("name").replace_strict(texts, default=UNNAMED, return_dtype=pl.String),
@@ -227,5 +241,5 @@ def survey_work(export: Export, budget: Budget, within: Span) -> Surveyed | None
     for index, gpu in enumerate(gpus.listed):
         own = _summed(named.filter(gpu=index), "name", "kind")
         extent = Span(int(column(own, "start_ns").min()), int(column(own, "end_ns").max()))
-        surveys.append(GpuSurvey(gpu.key, extent, busy_before_ns[index], own.drop(*TIMES)))
-    return Surveyed(Survey(tuple(surveys), edges_ns), profile, bounds, +dropped, op_count)
+        surveys.append(GpuSurvey(gpu.key, extent, cells.busy_before_ns[index], own.drop(*TIMES)))
+    return Surveyed(Survey(tuple(surveys), cells.edges_ns, cells.gaps), profile, bounds, +dropped, op_count)
