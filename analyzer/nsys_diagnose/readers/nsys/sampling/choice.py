@@ -32,7 +32,6 @@ MIN_EXPECTED_GAPS = 2  # with fewer of its size due in the sample, whether it ho
 class _Fit(NamedTuple):
     firsts: Ints
     length: int
-    share: float
     misfit: float
 
 
@@ -87,7 +86,7 @@ def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, slack: i
             chosen_ns[number] = options_ns[rows[number]]
     square = np.square(chosen_ns.sum(axis=0)).sum() + sum(own[row] for own, row in zip(risks, rows, strict=True))
     misfit = np.sqrt(square) / max(share * before_ns[-1, ELAPSED], 1)
-    return _Fit(np.array([firsts[row] for firsts, row in zip(places, rows, strict=True)]), length, share, misfit)
+    return _Fit(np.array([firsts[row] for firsts, row in zip(places, rows, strict=True)]), length, misfit)
 
 
 def _cut_idle(rare: Spans, stretches: list[tuple[int, int]], strata: list[tuple[int, int]], share: float) -> Spans:
@@ -138,7 +137,7 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
 
     head, tail = (0, end_length), (cell_count - end_length, cell_count)
     stretches = [head, *((first, first + fit.length) for first in fit.firsts.tolist()), tail]
-    cut_idle = _cut_idle(rare, stretches, [head, *strata, tail], fit.share)
+    cut_idle = _cut_idle(rare, stretches, [head, *strata, tail], (fit.length * count + 2 * end_length) / cell_count)
     # The first and last stretches are short, and must keep the warm-up and the end of the loop.
     slacks = [min(slack, end_length // 4), *[slack] * len(strata), min(slack, end_length // 4)]
     seams = tuple(
