@@ -7,7 +7,7 @@ import click
 import pytest
 
 from conftest import ROOT
-from nsys_diagnose.cli import COMMANDS
+from nsys_diagnose.cli.commands import COMMANDS
 from nsys_diagnose.cli.diagnose import diagnose_command
 from nsys_diagnose.findings.kernel_rules import slower_than_profiled
 from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES

@@ -159,7 +159,7 @@ def test_a_poor_capture_gets_the_command_that_would_mend_it(gap):
     assert [note.label for note in diagnosis.capture.notes] == ["Too short", "No NVTX", "No OS trace", "No CPU samples"]
     assert diagnosis.capture.command == (
         "nsys profile --trace=cuda,nvtx,osrt --capture-range=cudaProfilerApi --capture-range-end=stop "
-        "--sample=process-tree -o report APP ARGS"
+        "--sample=process-tree --force-overwrite=true --export=sqlite -o next APP ARGS"
     )
     assert diagnosis.checks[0].status == "not_checkable"
 

@@ -129,6 +129,7 @@ def test_an_interruption_leaves_no_output_and_no_temporary_file(tmp_path, how, m
 
 def test_help_does_not_load_the_heavy_libraries():
     script = (
-        "import sys, nsys_diagnose.cli; print([name for name in ('polars', 'numpy', 'pyarrow') if name in sys.modules])"
+        "import sys, nsys_diagnose.cli.commands\n"
+        "print([name for name in ('polars', 'numpy', 'pyarrow') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

@@ -3,22 +3,26 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nsys_diagnose import pipeline
 from nsys_diagnose.comparison.gate import judge
 from nsys_diagnose.comparison.runs import compare_results
+from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.catalogue.matching import UserPatterns, any_of
-from nsys_diagnose.model.errors import InputError, OptionError
+from nsys_diagnose.model.errors import InputError, OptionError, refuse_if_forked
 from nsys_diagnose.model.fixes import parse_fix
 from nsys_diagnose.model.gate import Gate
 from nsys_diagnose.model.job import Job
+from nsys_diagnose.model.redaction import REDACTED, redacted_errors
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.model.selection import parse_selection, texts
 from nsys_diagnose.pipeline import Request
+from nsys_diagnose.readers.inputs import shown_name
 from nsys_diagnose.readers.saved_result import saved_result
 from nsys_diagnose.results import Comparison, Diagnosis, comparison_with_views, diagnosis_with_views
 
@@ -27,7 +31,15 @@ MAX_TITLE_CHARS = 300  # a heading, not a description
 
 
 def _one_line(text: str | None) -> str | None:
-    return " ".join(text.encode(errors="replace").decode().split())[:MAX_TITLE_CHARS] or None if text else None
+    return " ".join(visible(text).split())[:MAX_TITLE_CHARS] or None if text else None
+
+
+def _guarded_errors(redact: bool, runs: Iterable[object], baseline: object = None) -> AbstractContextManager[None]:
+    """With `redact`, errors number the inputs as the result does, and quote nothing."""
+    labelled = [(f"input {number}", run) for number, run in enumerate(runs, 1)] + [("the baseline", baseline)]
+    paths = [(label, Path(run)) for label, run in labelled if redact and isinstance(run, str | os.PathLike)]
+    names = {name: label for label, path in paths for name in (path.name, shown_name(path))}
+    return redacted_errors(names | {str(path): label for label, path in paths}) if redact else nullcontext()
 
 
 def diagnose(
@@ -52,10 +64,13 @@ def diagnose(
     """
     if not inputs:
         raise InputError("there is no input; give a trace, an Nsight Compute file, or both")
-    selection, job = parse_selection(window, step_marker, texts(devices)), job or Job()
-    fixes = tuple(map(parse_fix, texts(what_if)))
+    refuse_if_forked()
+    guarded = partial(_guarded_errors, redact, inputs, gate and gate.baseline)
     data_patterns, collective_patterns = texts(data_patterns), texts(collective_patterns)
-    user_patterns = UserPatterns(any_of(data_patterns), any_of(collective_patterns))
+    with guarded():
+        selection, job = parse_selection(window, step_marker, texts(devices)), job or Job()
+        fixes = tuple(map(parse_fix, texts(what_if)))
+        user_patterns = UserPatterns(any_of(data_patterns), any_of(collective_patterns))
     naming_options = {
         "window": "" if window == "auto" else window,
         "step-marker": step_marker,
@@ -65,7 +80,7 @@ def diagnose(
     }
     if redact:
         quoting = ["step-marker", "data-pattern", "collective-pattern", *(["window"] if selection.range_name else [])]
-        naming_options |= {name: "(redacted)" for name in quoting if naming_options[name]} | {"redact": "true"}
+        naming_options |= {name: REDACTED for name in quoting if naming_options[name]} | {"redact": "true"}
     given = {**naming_options, "device": ",".join(selection.devices), **job._options()}
     options = {name: text for name, value in given.items() if (text := _one_line(value))}
     request = Request(selection, user_patterns, fixes, job, redact, options, _one_line(title), _one_line(ticket))
@@ -78,12 +93,14 @@ def diagnose(
             "collective_patterns": collective_patterns,
             "devices": selection.devices,
         }
-        baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
-    with ExitStack() as scratch:
+        with guarded():
+            baseline = _result_of(gate.baseline, window=window, step_marker=step_marker, **alike)
+    with guarded(), ExitStack() as scratch:
         diagnosis = diagnosis_with_views(*pipeline.run([Path(path) for path in inputs], scratch, request, progress))
     if gate is None or gate == Gate():
         return diagnosis
-    return replace(diagnosis, gate=judge(gate, diagnosis, compare_results(baseline, diagnosis) if baseline else None))
+    comparison = compare_results(baseline, diagnosis, redact=redact) if baseline else None
+    return replace(diagnosis, gate=judge(gate, diagnosis, comparison))
 
 
 def _result_of(run: PathLike | DiagnosisFields, **options: Any) -> DiagnosisFields:
@@ -123,6 +140,7 @@ def compare(
         "data_patterns": texts(data_patterns),
         "collective_patterns": texts(collective_patterns),
     }
-    earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
+    with _guarded_errors(redact, (before, after)):
+        earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
     comparison = compare_results(earlier, later, items_per_step, redact)
     return comparison_with_views(replace(comparison, title=_one_line(title), ticket=_one_line(ticket)))

@@ -57,7 +57,7 @@ from nsys_diagnose.findings.sections.threads import thread_table
 from nsys_diagnose.findings.sections.transfers import transfer_table
 from nsys_diagnose.findings.sections.utilisation import utilisation
 from nsys_diagnose.findings.stages import Stages
-from nsys_diagnose.findings.warnings import trace_warnings
+from nsys_diagnose.findings.warnings import trace_warnings, unknown_gpu_warnings
 from nsys_diagnose.findings.what_if import replay_check, what_if
 from nsys_diagnose.model.catalogue.matching import UserPatterns
 from nsys_diagnose.model.detail import Detail
@@ -163,6 +163,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         *trace_warnings(window, timeline, capture, lost, replay),
         *loaded.warnings,
         *kernel_sections.mismatch_warnings(timeline, kernels, names),
+        *unknown_gpu_warnings(kernels.groups),
         *usage_warnings,
     )
     diagnosis = DiagnosisFields(

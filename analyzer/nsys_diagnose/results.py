@@ -11,7 +11,7 @@ import polars as pl
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail
-from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.model.errors import InputError, refuse_if_forked
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.readers.saved_result import parse_result
 from nsys_diagnose.report import event_frames, frames, html, markdown, perfetto
@@ -39,7 +39,9 @@ class Diagnosis(DiagnosisFields):
 
     @property
     def _events(self) -> Detail | None:
-        return vars(self).get("_detail")
+        if (events := vars(self).get("_detail")) is not None:
+            refuse_if_forked()
+        return events
 
     def _required_events(self) -> Detail:
         if self._events is None:

@@ -18,9 +18,10 @@ from nsys_diagnose.archive.catalogue import Catalogue, open_catalogue
 from nsys_diagnose.archive.discovery import CATALOGUE_NAME, Item, find_items
 from nsys_diagnose.archive.index import write_index
 from nsys_diagnose.archive.supervisor import Outcome
+from nsys_diagnose.core.text import printable
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.catalogue.matching import any_of
-from nsys_diagnose.model.errors import InputError, OptionError, OutputError
+from nsys_diagnose.model.errors import InputError, OptionError, OutputError, refuse_if_forked
 from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.selection import parse_selection, texts
 
@@ -45,7 +46,7 @@ class BatchResult:
 
 def _text(value: object) -> str:
     """File names need not be valid Unicode, and SQLite and pages need that."""
-    return "".join(char if char.isprintable() else "?" for char in str(value))
+    return printable(str(value))
 
 
 def _signature(item: Item, options: dict[str, Any]) -> str:
@@ -129,6 +130,7 @@ def batch(
         "collective_patterns": texts(collective_patterns),
         "job": asdict(Job(gpu_hour_price=None if gpu_hour_price is None else float(gpu_hour_price))),
     }
+    refuse_if_forked()
     # A mistake in an option is one error now, not one for each profile.
     parse_selection(window, step_marker, options["devices"])
     any_of([*options["data_patterns"], *options["collective_patterns"]])

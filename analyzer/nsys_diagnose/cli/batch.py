@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
+from nsys_diagnose.cli import interrupts
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, complain, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import price_option, quiet_option, window_arguments, window_options
 from nsys_diagnose.core import units
@@ -40,7 +41,8 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
     """
     with plain_errors():
         with progress(quiet) as stage:
-            from nsys_diagnose.archive.batch import batch
+            with interrupts.deferred():
+                from nsys_diagnose.archive.batch import batch
 
             batch_options = {
                 name: options[name]
@@ -48,7 +50,7 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
             }
             result = batch(*paths, output=folder, progress=stage, **batch_options, **window_arguments(options))
         for name, reason in result.failures.items():
-            click.echo(f"Failed: {name}: {reason}", err=True)
+            complain(f"Failed: {name}: {reason}")
         if not quiet:
             total = units.count(result.analysed + result.skipped, "profile")
             with summary("Index", result.index) as console:

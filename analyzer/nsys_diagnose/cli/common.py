@@ -2,81 +2,95 @@
 
 import io
 import os
-import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
+from nsys_diagnose.cli import interrupts
+from nsys_diagnose.core.text import printable
 from nsys_diagnose.model.errors import DiagnoseError
+from nsys_diagnose.model.redaction import REDACTED
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-EXIT_FAILED, EXIT_UNUSABLE, EXIT_BUG, EXIT_INTERRUPTED = 1, 2, 70, 130
-_NO_MEMORY = "Error: out of memory; allow more, or choose a part of the trace with --window START:END"
+EXIT_FAILED, EXIT_UNUSABLE, EXIT_BUG = 1, 2, 70
+_NO_MEMORY = "Error: out of memory; allow more, or choose a part of an Nsight Systems trace with --window START:END"
 HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 SLOW_S = 2.0  # in a log, progress is only noise until the work has taken this long
 PATH = click.Path(path_type=Path, readable=False)
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """A user's mistake is one line and exit status 2. A kill is handled like Ctrl-C, so that files are cleaned up."""
-    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    previous = {
-        ending: signal.signal(ending, signal.default_int_handler)
-        for ending in endings
-        if signal.getsignal(ending) != signal.SIG_IGN  # as under nohup
-    }
+def abandon(stream: TextIO | None) -> None:
+    """For a stream that is full or closed. Python would try it again as it exits, and change the exit status."""
+    if stream is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def complain(text: str) -> None:
+    """Print on standard error. If that fails there is nobody to tell, and the exit status must still be right."""
     try:
-        yield
+        click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+    except OSError:
+        abandon(sys.stderr)
+
+
+def _crash_report(error: BaseException, redact: bool) -> str:
+    if not redact:
+        return "".join(traceback.format_exception(error)).rstrip()
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__name__}: {REDACTED}"
+
+
+@contextmanager
+def plain_errors(redact: bool = False) -> Iterator[None]:
+    """A user's mistake is one line and exit status 2. With `redact`, a crash withholds its message."""
+    try:
+        with interrupts.raised():
+            yield
     except DiagnoseError as error:
-        click.echo(f"Error: {printable(str(error))}", err=True)
+        complain(f"Error: {printable(str(error))}")
         sys.exit(EXIT_UNUSABLE)
     except KeyboardInterrupt:
-        with suppress(OSError):  # after a hang-up there is no terminal
-            click.echo("Interrupted.", err=True)
-        sys.exit(EXIT_INTERRUPTED)
+        complain(interrupts.MESSAGE)
+        sys.exit(interrupts.EXIT_INTERRUPTED)
     except (SystemExit, click.ClickException):
         raise
     except BaseException as error:  # noqa: BLE001 - the edge of the program, and polars' panics are not Exceptions
         if isinstance(error, MemoryError) or str(error) == "can't start new thread":
-            click.echo(_NO_MEMORY, err=True)
+            complain(_NO_MEMORY)
             sys.exit(EXIT_UNUSABLE)
         # Python's own status would be 1, which a CI job takes for a failed gate.
-        traceback.print_exc()
+        complain(_crash_report(error, redact))
         sys.exit(EXIT_BUG)
-    finally:
-        for ending, handler in previous.items():
-            signal.signal(ending, handler)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else "?" for char in text)
 
 
 @contextmanager
 def summary(label: str, path: Path) -> Iterator["Console"]:
-    """Print on the console, then the path. The work is done by now, so a closed pipe is no failure."""
+    """Print on the console, then the path. The work is done by now, so a closed pipe or a full disk is no failure."""
     from rich.console import Console
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy code page lacks some of our symbols
-    console = Console(highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    with console.capture() as captured:
-        yield console
-        if not discarded(path):
-            console.print(f"{label}: {printable(str(path))}", markup=False, soft_wrap=True)
+    # The real console is only asked what the terminal can do, since even a capture writes to its file.
+    real, text = Console(), io.StringIO()
+    width = real.width if real.file.isatty() else 200
+    console = Console(file=text, force_terminal=real.is_terminal, width=width, highlight=False, emoji=False)
+    yield console
+    if not discarded(path):
+        console.print(f"{label}: {printable(str(path))}", markup=False, soft_wrap=True)
     try:
-        click.echo(captured.get(), nl=False)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        click.echo(text.getvalue(), nl=False)
+    except OSError as error:
+        abandon(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # the reader has seen enough, as with `head`
+            complain(f"Warning: the results are written, but the summary cannot be printed: {error.strerror}")
 
 
 def discarded(path: Path) -> bool:
@@ -91,10 +105,10 @@ def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
     def log(stage: str) -> None:
         nonlocal began_s
         if not quiet and time.monotonic() - began_s > SLOW_S:
-            click.echo(f"{stage}...", err=True)
+            complain(f"{stage}...")
             began_s = time.monotonic()
 
-    if quiet or not sys.stderr.isatty():
+    if quiet or not (sys.stderr and sys.stderr.isatty()):
         yield log
         return
     from rich.console import Console

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from nsys_diagnose.cli import interrupts
 from nsys_diagnose.cli.common import HELP_FLAGS, PATH, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.options import quiet_option, window_arguments, window_options
@@ -28,10 +29,11 @@ Examples:
 @quiet_option
 def compare_command(before: Path, after: Path, config: Path | None, quiet: bool, **options: Any) -> None:
     """Say what changed between two runs, and why. Each is a trace or a saved JSON result."""
-    with plain_errors():
+    with plain_errors(options["redact"]):
         check_outputs(view_paths(options), filter(None, (before, after, config)))
         with progress(quiet) as stage:
-            from nsys_diagnose.api import compare
+            with interrupts.deferred():
+                from nsys_diagnose.api import compare
 
             arguments = window_arguments(options) | view_arguments(options)
             comparison = compare(before, after, items_per_step=options["items_per_step"], progress=stage, **arguments)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from nsys_diagnose._version import __version__
-from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, plain_errors, progress, summary
+from nsys_diagnose.cli.common import EXIT_FAILED, HELP_FLAGS, PATH, complain, plain_errors, progress, summary
 from nsys_diagnose.cli.config import config_option
 from nsys_diagnose.cli.limits import gate_of, gate_options
 from nsys_diagnose.cli.options import CHANGES, job_of, job_options, quiet_option, window_arguments, window_options
@@ -51,7 +51,7 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
     a PyTorch profiler trace, or an Nsight Compute CSV or report. Files may be compressed with gzip, xz or zstd.
     Several traces are the ranks of one job.
     """
-    with plain_errors():
+    with plain_errors(options["redact"]):
         check_outputs(view_paths(options), filter(None, (*inputs, config, options["baseline"])))
         arguments: dict[str, Any] = (
             window_arguments(options) | view_arguments(options) | {"job": job_of(options), "gate": gate_of(options)}
@@ -70,5 +70,5 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
                 print_summary(console, diagnosis)
     if diagnosis.gate and not diagnosis.gate.passed:
         for failure in diagnosis.gate.failures:
-            click.echo(f"Gate failed: {failure}", err=True)
+            complain(f"Gate failed: {failure}")
         sys.exit(EXIT_FAILED)

@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 
+from nsys_diagnose.cli import interrupts
+
 SWITCH_INTERVAL_S = 0.0002  # at Python's 5 ms, a thread back from numpy or SQLite waits longer than it worked
 
 # glibc's mallopt. By default each large array is fresh pages from the kernel, and each thread hoards its own heap.
@@ -25,6 +27,7 @@ def _reuse_freed_memory() -> None:
                 mallopt(option, value)
 
 
+@interrupts.deferred()
 def prepare_process() -> None:
     """Tune the interpreter and load the library, packing plotly.js meanwhile."""
     gc.disable()  # one run makes little garbage, and looking for it among the libraries' objects is slow

@@ -11,6 +11,7 @@ from nsys_diagnose.comparison.findings import finding_changes, prediction
 from nsys_diagnose.comparison.noise import MIN_CHANGE, margin, noise_of
 from nsys_diagnose.comparison.pairing import has_opaque_graphs, is_redacted, shared_kernels, time_shares
 from nsys_diagnose.comparison.scaled import ScaledRun, step_or_window_ns
+from nsys_diagnose.comparison.withheld import without_sentences
 from nsys_diagnose.comparison.work import does_the_whole_loop, have_work_in_common, weigh_work
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES
@@ -103,7 +104,7 @@ def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[
     if before.whole:
         yield "Only one run has steps, and both do the same work, so whole runs are compared, start-up included."
     if is_redacted(one, other):
-        yield "A saved result is redacted, so its kernels cannot be matched."
+        yield "A result is redacted, so its kernels cannot be matched."
     elif max(time_shares(shared_kernels(one, other), one, other)) < MIN_SHARED_KERNEL_TIME:
         hidden = has_opaque_graphs(one) or has_opaque_graphs(other)
         why = "Kernels inside graphs cannot be matched" if hidden else "The runs share hardly any kernels"
@@ -157,6 +158,8 @@ def compare_results(
     items_per_step: tuple[float, float] | None = None,
     redact: bool = False,
 ) -> ComparisonFields:
+    if redact:
+        earlier, later = without_sentences(earlier), without_sentences(later)
     names, has_steps = Names(redact), bool(earlier.steps and later.steps)
     reason = _why_not_comparable(earlier, later, items_per_step is not None)
     whole = not reason and (earlier.steps is None) != (later.steps is None)

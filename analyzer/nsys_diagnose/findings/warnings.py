@@ -1,10 +1,12 @@
 """What is wrong with the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.compute.groups import KernelGroup
+from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.ranks.untraced import is_lone_rank, untraced_processes
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
@@ -143,6 +145,22 @@ def _problems(
             "replay_mismatch",
             "The recorded dependencies do not reproduce this trace, so gains are only rough bounds.",
         )
+
+
+def unknown_gpu_warnings(groups: Iterable[KernelGroup]) -> tuple[DataWarning, ...]:
+    """The rules that depend on the architecture pass over such kernels."""
+    unknown = [group for group in groups if group.profiles and not flops_per_clock(group.capability, group.gpu_name)]
+    if not unknown:
+        return ()
+    kernels = units.count(len({group.name for group in unknown}), "profiled kernel")
+    if capability := next(filter(None, (group.capability for group in unknown)), None):
+        cause = "Compute capability {}.{} is not one that this version knows".format(*capability)
+        remedy = ""
+    else:
+        cause = "The ncu file has no usable compute capability (its CC column)"
+        remedy = " Export it again with --page raw, and do not save it from a spreadsheet."
+    unchecked = f"{cause}, so FP64, precision and tensor cores could not be checked for {kernels}."
+    return (DataWarning(code="ncu_unknown_gpu", message=unchecked + remedy),)
 
 
 def trace_warnings(

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.errors import OptionError
+from nsys_diagnose.model.redaction import REDACTED
 
 WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
 
@@ -90,7 +92,8 @@ class Fix:
         return f"{self.kind}{target}" + (f"={self.factor:g}" if math.isfinite(self.factor) else "")
 
     def shown(self, redact: bool) -> str:
-        return str(replace(self, target="(redacted)") if redact and self.target and self.kind in _TAKES_TEXT else self)
+        withheld = redact and self.target and self.kind in _TAKES_TEXT
+        return str(replace(self, target=REDACTED if withheld else visible(self.target)))
 
     def covers(self, target: str) -> bool:
         return self.target in ("", target)

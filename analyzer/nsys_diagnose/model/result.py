@@ -472,6 +472,8 @@ class Capture:
     """Processes that were active in the window and launched nothing, for each that did."""
     profiler: Literal["nsys", "pytorch"] = "nsys"
     """For pytorch, `command` is Python, and `profiler_options` are arguments of `profile()`."""
+    cautions: tuple[str, ...] = ()
+    """What to know before running `command`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core.arrays import column, sorting_order
+from nsys_diagnose.core.text import HIDDEN
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
@@ -53,8 +54,8 @@ def range_labels(names: pl.Series) -> pl.Series:
 
 
 def public_text(text: pl.Expr) -> pl.Expr:
-    """A name as it may appear in a report: no home folder, no control characters, of bounded length."""
-    return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(r"\p{Cc}", " ")
+    """A name as it may appear in a report: no home folder, no hidden characters, of bounded length."""
+    return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(HIDDEN, " ")
 
 
 def usable_times() -> pl.Expr:

@@ -9,6 +9,11 @@ from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.text import decode
 
 SNIFF_BYTES = 256 * 1024  # program output can precede an ncu table by hundreds of lines
+# Without the flag, nsys leaves an earlier export of that name as it is.
+EXPORT = "nsys export --type sqlite --force-overwrite=true"
+EXPORT_AGAIN = f"export it again with: {EXPORT} REPORT.nsys-rep"
+UNFINISHED = f"if nsys or a copy is still writing it, wait; otherwise copy it again, or {EXPORT_AGAIN}"
+_BLANK_HEADER = bytes(100)  # SQLite writes its header last
 
 
 class Format(Enum):
@@ -87,7 +92,9 @@ def format_of(path: Path, shown: Path | None = None) -> Format:
     with path.open("rb") as file:
         head = file.read(SNIFF_BYTES)
     if not head:
-        raise InputError(f"{shown} is empty; the export or the copy did not finish, so make it again")
+        raise InputError(f"{shown} is empty; {UNFINISHED}")
+    if head.startswith(_BLANK_HEADER):
+        raise InputError(f"{shown} has no header yet, as when an export is unfinished; {UNFINISHED}")
     if head[_TAR_MAGIC] == b"ustar":
         return Format.ARCHIVE
     if head.startswith(b"PAR1"):

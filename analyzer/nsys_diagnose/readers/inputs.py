@@ -3,30 +3,37 @@
 import hashlib
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nsys_diagnose.core import units
+from nsys_diagnose.core.text import printable
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import DataWarning, Input
 from nsys_diagnose.model.trace import Trace
 from nsys_diagnose.readers import unpack
-from nsys_diagnose.readers.formats import Format, format_of
+from nsys_diagnose.readers.formats import EXPORT, EXPORT_AGAIN, Format, format_of
 from nsys_diagnose.readers.kineto.trace import read_kineto
 from nsys_diagnose.readers.ncu.csv_file import read_csv
 from nsys_diagnose.readers.ncu.profiles import to_profiles
 from nsys_diagnose.readers.ncu.report_file import read_report
 from nsys_diagnose.readers.nsys.budget import TimeRange
 from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
+from nsys_diagnose.readers.nsys.stale_export import is_stale
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.sqlite.file import SqliteFile
 
 # tensorboard_trace_handler names its files HOST_PID.TIME.pt.trace.json.
 _HOST_IN_NAME = re.compile(r"^(?!rank_).+(?=_\d+\.\d{13,}\.pt\.trace\.json)")
+_STALE_EXPORT = DataWarning(
+    code="stale_export",
+    message="The .nsys-rep of the same name beside the export is of another capture, so this may be an earlier run. "
+    f"To diagnose that capture, {EXPORT_AGAIN}",
+)
 
 
 @dataclass
@@ -44,14 +51,37 @@ class LoadedInputs:
 
 def shown_name(path: Path) -> str:
     """A file's name as valid, printable text, without the folders that may name a user, or the name of a host."""
-    name = _HOST_IN_NAME.sub("worker", (path.name or path.resolve().name).encode(errors="replace").decode())
-    return "".join(char if char.isprintable() else "?" for char in name)
+    return printable(_HOST_IN_NAME.sub("worker", path.name or path.resolve().name))
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+
+
+@contextmanager
+def _unchanging(path: Path) -> Iterator[None]:
+    """A file that is being written can read as damaged, or as a shorter run."""
+
+    def stamps() -> list[tuple[int, int]]:
+        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, _files(path))]
+
+    def check() -> None:
+        if stamps() != before:
+            raise InputError(f"{path} changed while it was read; wait until it is written") from BlockingIOError()
+
+    before = stamps()
+    try:
+        yield
+    except InputError:
+        check()
+        raise
+    check()
 
 
 def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
     """Size and SHA-256: of a file, or of a folder's tables one after another in name order."""
     digest, size_bytes = hashlib.sha256(), 0
-    for part in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
+    for part in _files(path):
         with part.open("rb") as file:
             while not abandoned.is_set() and (block := file.read(unpack.BLOCK_BYTES)):
                 digest.update(block)
@@ -67,7 +97,10 @@ def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitSt
     if kind == Format.NSYS_REPORT:
         plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
     if kind in (Format.SQLITE, Format.PARQUET):
-        traces.append(read_trace(SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain), asked))
+        tables = SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)
+        traces.append(read_trace(tables, asked))
+        if is_stale(tables) and _STALE_EXPORT not in loaded.warnings:
+            loaded.warnings.append(_STALE_EXPORT)
         return "trace"
     if kind == Format.JSON:
         traces.append(read_kineto(plain, path))
@@ -77,8 +110,12 @@ def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitSt
             f"{path} is {kind.value}, not a profile; give its trace, or use it with: nsys-diagnose compare"
         )
     if kind not in (Format.TEXT, Format.NCU_REPORT):
-        raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: nsys export --type sqlite")
-    profiles, failed = to_profiles(path, (read_csv if kind == Format.TEXT else read_report)(plain, path))
+        raise InputError(f"{path} is {kind.value}, not a profile; give an export made with: {EXPORT}")
+    try:
+        profiles, failed = to_profiles(path, (read_csv if kind == Format.TEXT else read_report)(plain, path))
+    except MemoryError as error:
+        fewer = "export fewer launches with ncu's --launch-count, or the smaller raw page with --page raw"
+        raise InputError(f"{path} does not fit in memory; allow more, or {fewer}") from error
     loaded.profiles += profiles
     if failed:
         message = (
@@ -105,8 +142,9 @@ def load(paths: Iterable[Path], scratch: ExitStack, asked: TimeRange | None) -> 
             try:
                 format_of(path)  # before hashing, which would wait for ever on a pipe
                 fingerprint = hasher.submit(_fingerprint, path, abandoned)
-                kind = _read(path, traces, loaded, scratch, asked)
-                size_bytes, sha256 = fingerprint.result()
+                with _unchanging(path):
+                    kind = _read(path, traces, loaded, scratch, asked)
+                    size_bytes, sha256 = fingerprint.result()
             except OSError as error:
                 raise unreadable_file(path, error) from error
             if any(sha256 == earlier.sha256 for earlier in loaded.inputs):

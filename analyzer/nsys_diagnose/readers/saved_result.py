@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.result import SCHEMA_VERSION, DiagnosisFields
 from nsys_diagnose.readers import unpack
@@ -19,12 +20,23 @@ class _Versioned:
     schema_version: int
 
 
+def _cleaned(value: object, key: str = "") -> object:
+    """Earlier versions let hidden characters through. Only a command has several lines."""
+    if isinstance(value, dict):
+        return {visible(name): _cleaned(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if isinstance(value, str):
+        return "\n".join(map(visible, value.split("\n"))) if key == "command" else visible(value)
+    return value
+
+
 def parse_result(text: str | bytes) -> DiagnosisFields:
     try:
         version = msgspec.json.decode(text, type=_Versioned).schema_version
         if version > SCHEMA_VERSION:
             raise InputError(f"the result has schema version {version}; upgrade nsys-diagnose")
-        return msgspec.json.decode(text, type=DiagnosisFields)
+        return msgspec.convert(_cleaned(msgspec.json.decode(text)), DiagnosisFields)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise InputError(f"this is not a whole diagnosis ({error}); make it again with --json") from error
 

@@ -6,8 +6,6 @@ from typing import NamedTuple, Protocol
 
 import polars as pl
 
-EXPORT_AGAIN = "export it again with: nsys export --type sqlite REPORT.nsys-rep"
-
 
 class Packed(NamedTuple):
     """The sum of several columns, each times a factor. One wide number is read much faster than five small ones."""

@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.formats import SNIFF_BYTES, Format
+from nsys_diagnose.readers.formats import EXPORT, SNIFF_BYTES, Format
 
 MAX_UNPACKED_BYTES = 64 << 30  # several times the largest trace that fits in a workstation's memory
 BLOCK_BYTES = 4 << 20
@@ -53,9 +54,8 @@ def decompress(path: Path, kind: Format, scratch: ExitStack) -> Path:
             if not block:
                 return target
             if file.tell() > MAX_UNPACKED_BYTES:
-                raise InputError(
-                    f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB; export a part with nsys export --times"
-                )
+                part = f"export a part with: {EXPORT} --times START/END"
+                raise InputError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB; {part}")
             try:
                 if file.write(block) != len(block):
                     raise OSError("the disk is full")
@@ -67,7 +67,7 @@ def decompress(path: Path, kind: Format, scratch: ExitStack) -> Path:
 
 def export_report(path: Path, shown: Path, scratch: ExitStack) -> Path:
     """Through the user's own `nsys`: the report format is not public."""
-    by_hand = f"nsys export --type sqlite {shown.name}"
+    by_hand = f"{EXPORT} {shlex.quote(shown.name)}"
     if not (nsys := shutil.which(os.environ.get("NSYS", "nsys"))):
         raise InputError(
             f"{shown} is a report, which needs nsys: put it on PATH, set NSYS to it, or elsewhere run: {by_hand}"
@@ -88,4 +88,4 @@ def export_report(path: Path, shown: Path, scratch: ExitStack) -> Path:
         raise InputError(
             f"this nsys is too old for {shown}; install a newer one, or where it was recorded run: {by_hand}"
         )
-    raise InputError(f"nsys could not export {shown} ({said[:200]}); check that the file is whole")
+    raise InputError(f"nsys could not export {shown} ({said[:200]!r}); check that the file is whole")

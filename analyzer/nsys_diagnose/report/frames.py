@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.errors import refuse_if_forked
 from nsys_diagnose.model.result import DiagnosisFields
 
 _KERNELS = {
@@ -37,6 +38,7 @@ _SEGMENTS = {
 
 
 def _frame(rows: Iterable[dict[str, Any]], schema: dict[str, Any]) -> pl.DataFrame:
+    refuse_if_forked()
     listed = list(rows)
     return pl.DataFrame({name: [row.get(name) for row in listed] for name in schema}, schema, strict=False)
 

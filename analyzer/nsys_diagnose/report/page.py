@@ -21,6 +21,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
 TEMPLATES = next(path for path in (_PACKAGE / "templates", _PACKAGE.parent.parent / "templates") if path.is_dir())
 GZIP_LEVEL = 6  # level 9 takes twice as long, for 0.3% less
+# With no time and no operating system: what Python writes there differs by run, by version and by platform.
+GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
@@ -46,8 +48,7 @@ class Library(NamedTuple):
 
 
 def pack(data: bytes) -> str:
-    # A fixed time in the gzip header keeps the page's bytes the same from run to run.
-    return base64.b64encode(gzip.compress(data, GZIP_LEVEL, mtime=0)).decode()
+    return base64.b64encode(GZIP_HEADER + gzip.compress(data, GZIP_LEVEL, mtime=0)[len(GZIP_HEADER) :]).decode()
 
 
 def pack_json(value: Any) -> str:

@@ -53,6 +53,8 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
         console.print(Text(" ".join(["Gate passed.", *diagnosis.gate.notes])))
     if not diagnosis.devices and not diagnosis.kernels and diagnosis.capture.command:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)
+        for caution in diagnosis.capture.cautions:
+            console.print(Text(caution))
 
 
 def print_comparison(console: Console, comparison: ComparisonFields) -> None:

@@ -14,6 +14,7 @@ from nsys_diagnose.analysis.timeline.lost_records import LostRecords
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.capture import nsys, pytorch
 from nsys_diagnose.findings.capture.advice import Need, Remedy
+from nsys_diagnose.findings.capture.nsys_command import next_capture
 from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.rules.base import SUSPECT_HOST_SHARE
 from nsys_diagnose.findings.warnings import MIN_LOST_SHARE, host_is_slowed
@@ -129,14 +130,15 @@ def capture_verdict(
     options = [option for _, remedy in advised for option in remedy.options]
     if is_nsys:
         options += [check.capture_flag for check in checks if check.capture_flag]
-        command = nsys.command(options, not timeline.host.mpi_calls.is_empty())
+        command, cautions = next_capture(options, timeline, capture, operators.has_shapes)
     else:
-        command = pytorch.command(options, capture, host_is_slowed(window, capture))
+        command, cautions = pytorch.command(options, capture, host_is_slowed(window, capture)), ()
     labels = ", ".join(note.label[0].lower() + note.label[1:] for note in notes)
     return Capture(
         summary=f"Limits of this capture: {labels}." if notes else "The capture is sound.",
         notes=notes,
         command=command if notes or options else None,
+        cautions=cautions if notes or options else (),
         exporter_version=capture.exporter_version,
         profiler_options=capture.profiler_options,
         worker_processes=worker_count(window, timeline) if window.gpus and timeline.threads.group_leaders else None,

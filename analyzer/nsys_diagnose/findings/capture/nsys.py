@@ -1,31 +1,36 @@
 """How to record a better capture with Nsight Systems."""
 
 from nsys_diagnose.findings.capture.advice import Need, Remedy
+from nsys_diagnose.findings.capture.nsys_command import CAPTURE_RANGE
 from nsys_diagnose.model.trace import CaptureInfo
 
 SHAPES_FROM_VERSION = (2025, 1)  # an nsys that does not know an option refuses to run
 
 _SHAPES_FLAG = "--pytorch=autograd-shapes-nvtx"
-_WARM = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 _REMEDIES = {
     Need.WARM_STEPS: Remedy(
-        "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later.", _WARM
+        "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later.",
+        CAPTURE_RANGE,
     ),
     Need.ALL_RECORDS: Remedy(
         "End with cudaDeviceSynchronize() and cudaProfilerStop(), with an nsys as new as the driver.",
         ("--cuda-flush-interval=100",),
     ),
     Need.GPU_WORK: Remedy(
-        "Trace CUDA in the process that uses the GPU, and make sure that the capture covers its work.",
-        ("--trace-fork-before-exec=true",),
+        "Trace CUDA in the process that uses the GPU, and make sure that the capture covers its work. If that "
+        "process is forked without exec, as by Python's multiprocessing, start it with spawn. The last resort is "
+        "--trace-fork-before-exec=true, which can crash or deadlock the program."
     ),
     Need.GRAPH_NODES: Remedy(options=("--cuda-graph-trace=node",)),
-    Need.LESS_OVERHEAD: Remedy(options=_WARM),
+    Need.LESS_OVERHEAD: Remedy(options=CAPTURE_RANGE),
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),
     Need.OS_CALLS: Remedy(),
     Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", ("--python-sampling=true",)),
-    Need.NATIVE_STACKS: Remedy(options=("--sample=process-tree",)),
+    Need.NATIVE_STACKS: Remedy(
+        "nsys takes them by default where the system allows it; nsys status --environment says whether it does.",
+        ("--sample=process-tree",),
+    ),
 }
 
 
@@ -40,11 +45,3 @@ def _shapes(exporter_version: str | None) -> Remedy:
 
 def remedies(capture: CaptureInfo) -> dict[Need, Remedy]:
     return _REMEDIES | {Need.SHAPES: _shapes(capture.exporter_version)}
-
-
-def command(flags: list[str], has_mpi: bool) -> str:
-    traced = ["cuda", "nvtx", "osrt"]
-    traced += ["mpi"] if has_mpi or any("mpi" in flag for flag in flags) else []
-    traced += ["python-gil"] if any("python-gil" in flag for flag in flags) else []
-    others = dict.fromkeys(flag for flag in flags if not flag.startswith("--trace="))
-    return " ".join(["nsys profile", f"--trace={','.join(traced)}", *others, "-o report", "APP ARGS"])

@@ -94,7 +94,7 @@ def _refusal(shown: Path, error: Exception, event_count: int) -> InputError:
     if "truncated" in cause:
         return InputError(f"{shown} is cut short; wait until the profiler has written it, or copy it again")
     where = f" after event {event_count:,}" if event_count else ""
-    return InputError(f"{shown} is damaged{where}, or is not from the PyTorch profiler ({cause}); export it again")
+    return InputError(f"{shown} is damaged{where}, or is not from the PyTorch profiler ({cause!r}); export it again")
 
 
 def read_events(path: Path, shown: Path, take: Callable[[list[Event]], None]) -> Document:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.readers.formats import EXPORT
 from nsys_diagnose.readers.ncu.labels import metric_of
 from nsys_diagnose.readers.text import decode
 
@@ -139,12 +140,10 @@ def _no_launches_error(path: Path, lines: list[str]) -> InputError:
     if any("ERR_NVGPUCTRPERM" in line for line in complaints):
         return InputError(f"{path} holds no launches: ncu may not read counters; run it with that permission")
     if complaints:
-        return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]}); profile again")
+        return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]!r}); profile again")
     if any(re.search(r"kernel name", line, re.I) for line in lines[:50]):
         return InputError(f"{path} has no launches in a layout that ncu writes; {EXPORT_AGAIN}")
-    return InputError(
-        f"{path} is not an SQLite file or an ncu CSV; make one with: nsys export --type sqlite REPORT.nsys-rep"
-    )
+    return InputError(f"{path} is not an SQLite file or an ncu CSV; make one with: {EXPORT} REPORT.nsys-rep")
 
 
 def read_csv(path: Path, shown: Path) -> list[RawLaunch]:

@@ -26,6 +26,7 @@ _SPEED_OF_LIGHT = {
 _LIMITS = {"registers": "registers", "shared memory": "shared_mem", "block size": "warps", "blocks per SM": "blocks"}
 _HIT_RATES = {"l1": "l1tex__t_sector_hit_rate.pct", "l2": "lts__t_sector_hit_rate.pct"}
 _STALL = re.compile(STALL.format(r"(\w+)"))
+_MAJOR_CAPABILITIES = range(3, 30)  # 30 and more are 3.0 and later without their point
 _TENSOR_PIPES = {"int8": "imma", "fp64": "dmma"}
 
 
@@ -42,7 +43,8 @@ def _dims(values: Values, what: str) -> Dims | None:
 
 def _capability(values: Values) -> tuple[int, int] | None:
     text = values.raw.columns.get("cc", "").replace(",", ".")
-    if re.fullmatch(r"\d\d?(\.\d+)?([eE]\+?0?[01])?", text):  # a spreadsheet may save 8.0 as 8 or as 8.0E+00
+    # A spreadsheet may save 8.0 as 8 or as 8.0E+00, and may also lose the point, or make a date of it.
+    if re.fullmatch(r"\d\d?(\.\d+)?([eE]\+?0?[01])?", text) and int(float(text)) in _MAJOR_CAPABILITIES:
         return divmod(round(float(text) * 10), 10)
     major, minor = (values(f"device__attribute_compute_capability_{part}") for part in ("major", "minor"))
     return None if major is None or minor is None else (round(major), round(minor))

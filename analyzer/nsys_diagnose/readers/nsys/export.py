@@ -10,8 +10,9 @@ from nsys_diagnose.core.arrays import translated
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.events import UNNAMED, public_text, usable_times
+from nsys_diagnose.readers.formats import EXPORT, EXPORT_AGAIN
 from nsys_diagnose.readers.nsys.budget import TimeRange
-from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, Tables, unchanged
+from nsys_diagnose.readers.tables import Columns, Shape, Tables, unchanged
 
 NO_ID = -(2**31)
 
@@ -34,7 +35,7 @@ class Export:
         if "StringIds" not in file.tables:
             raise InputError(
                 f"{file.path} is an SQLite database, but not an Nsight Systems export (it has no StringIds table); "
-                "make one with: nsys export --type sqlite REPORT.nsys-rep"
+                f"make one with: {EXPORT} REPORT.nsys-rep"
             )
         self.file, self.time_range = file, time_range
         self.dropped_rows: Counter[str] = Counter()

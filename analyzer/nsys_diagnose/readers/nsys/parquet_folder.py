@@ -7,7 +7,8 @@ from pathlib import Path
 import polars as pl
 
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
+from nsys_diagnose.readers.formats import EXPORT_AGAIN
+from nsys_diagnose.readers.tables import Columns, Shape, selected, typed, unchanged
 
 
 class ParquetFolder:
@@ -28,7 +29,7 @@ class ParquetFolder:
             yield
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             how = str(error).partition("\n")[0][:80]
-            raise InputError(f"{self._files[table]} is damaged ({how}); {EXPORT_AGAIN}") from error
+            raise InputError(f"{self._files[table]} is damaged ({how!r}); {EXPORT_AGAIN}") from error
 
     def columns(self, table: str) -> frozenset[str]:
         with self._reading(table):

@@ -15,15 +15,25 @@ import pyarrow as pa
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.readers.formats import EXPORT_AGAIN, UNFINISHED
 from nsys_diagnose.readers.sqlite.pages import FILE_HEADER_BYTES, Leaves, NotPlain, Pages, page_bytes
 from nsys_diagnose.readers.sqlite.records import to_frame
-from nsys_diagnose.readers.tables import EXPORT_AGAIN, Columns, Shape, selected, typed, unchanged
+from nsys_diagnose.readers.tables import Columns, Shape, selected, typed, unchanged
 
+JOURNAL_MAGIC_BYTES = 8
 MIN_ROW_BYTES = 16  # no event is stored in less, which bounds how many a file can hold
 CHUNK_ROWS = 100_000  # a read cannot be cancelled, so each must be short enough for Ctrl-C to feel prompt
 CHUNK_BYTES = 6 * 2**20  # of pages: about as many rows, and they stay in the processor's cache
 MAX_BATCH_ROWS = 2**21  # more than either kind of chunk can hold
 MAX_READ_THREADS = 16  # beyond this the disk is the limit
+
+
+def _is_live(log: Path) -> bool:
+    """Once its changes are through, SQLite deletes a journal, empties it or zeroes its header."""
+    if not log.is_file():
+        return False
+    with log.open("rb") as file:
+        return any(file.read(JOURNAL_MAGIC_BYTES))
 
 
 def _check_whole(path: Path, shown: Path) -> None:
@@ -33,10 +43,13 @@ def _check_whole(path: Path, shown: Path) -> None:
     expected_bytes = page_bytes(header) * int.from_bytes(header[28:32])
     size_bytes = path.stat().st_size
     if size_bytes < FILE_HEADER_BYTES or (header[24:28] == header[92:96] and size_bytes < expected_bytes):
-        raise InputError(f"{shown} is truncated at {size_bytes:,} bytes; copy it again, or {EXPORT_AGAIN}")
-    log = Path(f"{path.resolve()}-wal")
-    if log.is_file() and log.stat().st_size:
-        raise InputError(f"{shown} has unmerged changes in {log.name}; close the program that is writing it")
+        raise InputError(f"{shown} is truncated at {size_bytes:,} bytes; {UNFINISHED}")
+    for suffix in ("-wal", "-journal"):
+        if _is_live(Path(f"{path.resolve()}{suffix}")):
+            raise InputError(
+                f"{shown} has unmerged changes in the {suffix} file beside it, so it is half written; close the "
+                f"program that is writing it or, if that has crashed, delete both files and {EXPORT_AGAIN}"
+            ) from BlockingIOError()  # it may pass, so a batch tries again
 
 
 class SqliteFile:
@@ -69,7 +82,7 @@ class SqliteFile:
                 connection.text_factory = lambda raw: raw.decode(errors="replace")
                 yield connection
         except (sqlite3.Error, UnicodeDecodeError) as error:
-            raise self._damaged(str(error)) from error
+            raise self._damaged(repr(str(error))) from error
 
     def _damaged(self, how: str) -> InputError:
         return InputError(f"{self.path} is damaged ({how}); {EXPORT_AGAIN}")
