@@ -143,7 +143,7 @@ def in_graph(trace):
 def test_queued_work_says_what_it_waits_for(trace, add, awaited):
     trace.kernel(0, 10, 110)
     add(trace)
-    assert facts(finding(trace.diagnose(), "device-wait"))["Waiting for"] == f"{awaited} 100%"
+    assert facts(finding(trace.diagnose(), "device-wait"))["Waiting for"] == f"{awaited} 100% of this wait"
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,14 @@ def test_it_keeps_those_that_only_the_records_show(tmp_path):
     assert {"--gpu-metrics-devices", "--cuda-graph-trace", "--capture-range"} <= set(options(capture))
 
 
+@pytest.mark.parametrize("by_nsys", [True, False])
+def test_operator_shapes_are_asked_for_again_unless_the_program_records_them(trace, by_nsys):
+    trace.range("aten::mm, op_id = 1, sizes = [[128, 64], [64, 128]]", -1, 8)
+    if by_nsys:
+        trace.named("PROFILER_OVERHEAD", "PyTorch autograd_nvtx initialization", -900, -800)
+    assert options(capture_of(trace)).get("--pytorch") == ("autograd-shapes-nvtx" if by_nsys else None)
+
+
 def test_python_samples_get_the_export_that_keeps_them(trace):
     command = capture_of(trace, CUDA, ("PYTHON_BACKTRACE_SAMPLING_OPTIONS:COLLECT_SAMPLES", "true")).command
     profile, export = command.splitlines()

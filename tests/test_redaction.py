@@ -11,7 +11,7 @@ import pytest
 
 from builders import codes, ns
 from conftest import sample
-from nsys_diagnose import DiagnoseError, Gate, compare, diagnose
+from nsys_diagnose import DiagnoseError, Gate, batch, compare, diagnose
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.redaction import redacted_errors
 from outputs import holding
@@ -141,6 +141,7 @@ def refusals(trace, csv, bad):
         "no range matches": lambda **flag: diagnose(
             sample("healthy"), step_marker="nope", gate=Gate(baseline=trace, max_regression=0), **flag
         ),
+        "does not exist; check": lambda **flag: batch(bad.with_name("SECRET"), output=bad, **flag),
         "is given twice": lambda **flag: diagnose(trace, csv, trace, **flag),
         "does not exist": lambda **flag: compare(bad.with_name("SECRET's"), trace, **flag),
         "ncu's complaint": lambda **flag: diagnose(written(bad, b"==ERROR== Failed to profile SECRET_k"), **flag),
@@ -168,7 +169,7 @@ def test_an_error_keeps_its_cause_and_loses_its_names(program, tmp_path, words):
 
 def test_quotes_in_names_and_paths_do_not_end_a_quotation():
     names = listed(["it's", 'say "a"', "both ' and \"", "back\\", "a/it's.db"])
-    with pytest.raises(OptionError) as raised, redacted_errors({"a/it's.db": "input 1"}):
+    with pytest.raises(OptionError) as raised, redacted_errors(True, {"a/it's.db": "input 1"}):
         raise OptionError(f"a/it's.db has ncu's {names}; mend it")
     assert str(raised.value) == "input 1 has ncu's (redacted); mend it; run without --redact to see the names"
 

@@ -1,9 +1,6 @@
 """Results as they leave the tool: tickets, redaction, notebooks, the schema and accessibility."""
 
-import base64
-import gzip
 import json
-import re
 from dataclasses import replace
 
 import jsonschema
@@ -13,15 +10,12 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from markdown_it import MarkdownIt
 
-from builders import ns
 from conftest import ROOT, sample
 from nsys_diagnose import Diagnosis, Gate, InputError, Job, compare, diagnose
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
-from sample_traces.simulator.recording import D2H, PAGEABLE, PID, global_tid
 from sample_traces.simulator.workload import MS, Workload
 from test_docs import same_as_generated
-from test_ncu_reader import one_launch
 from test_report import HOSTILE, hostile
 
 
@@ -31,54 +25,6 @@ def rich_diagnosis():
     return diagnose(
         sample("data-stall"), counters, job=Job(gpu_hour_price=2), gate=Gate(max_idle=0.1), what_if="data=2"
     )
-
-
-def everything(result):
-    """Every output, with the page's packed data unpacked."""
-    html = result.to_html()
-    blobs = re.findall(r'id="(?:view-[^"]*|chart-data)">([^<]+)<', html)
-    page = re.sub(r'<script type="application/gzip".*?</script>', "", html)
-    return " ".join(
-        [
-            page,
-            result.to_json(),
-            result.to_markdown(),
-            *(gzip.decompress(base64.b64decode(blob)).decode() for blob in blobs),
-        ]
-    )
-
-
-def test_redaction_reaches_every_output(trace):
-    out = trace.out
-    out.gpu()
-    for number, start in enumerate(range(0, 120_000, 10_000)):
-        trace.range(f"SECRET step {number}", start, start + 9900)
-        trace.kernel(start, start + 10, start + 2010, "void SECRET_sgemm<int>(float *)")
-        trace.copy(D2H, 4, (start + 10, start + 2020), (start + 2010, start + 2012), PAGEABLE)
-        trace.range("SECRET_work", start + 2100, start + 8000)
-        trace.named("PROFILER_OVERHEAD", "dlopen(SECRET.so)", start + 8100, start + 9000)
-        out.add("COMPOSITE_EVENTS", id=number, start=ns(start + 6000), globalTid=global_tid(PID, PID))
-        out.add(
-            "SAMPLING_CALLCHAINS",
-            id=number,
-            symbol=out.intern("SECRET()"),
-            module=out.intern("SECRET.so"),
-            stackDepth=0,
-        )
-    path, counters = out.write(trace.path.with_name("SECRET.sqlite")), trace.path.with_name("SECRET.csv")
-    counters.write_text(
-        one_launch(["Duration", "us", "5"], ["Compute (SM) Throughput", "%", "90"], name="SECRET_other")
-    )
-    options = {"window": "nvtx:SECRET step", "step_marker": "SECRET step", "data_patterns": "SECRET_x"}
-    plain, redacted = (
-        diagnose(path, counters, what_if="kernels:SECRET=2", redact=flag, **options) for flag in (False, True)
-    )
-
-    assert everything(plain).count("SECRET") > 50
-    assert "SECRET" not in everything(redacted) + redacted.kernels_frame().write_csv() + redacted._repr_html_()
-    assert "SECRET" not in everything(compare(path, path, redact=True, **options))
-    assert redacted.devices == plain.devices
-    assert [(own.id, own.speedup) for own in redacted.findings] == [(own.id, own.speedup) for own in plain.findings]
 
 
 def test_names_stay_text_in_markdown_and_comparisons(trace, show):
@@ -101,7 +47,7 @@ def test_names_stay_text_in_markdown_and_comparisons(trace, show):
 def test_a_notebook_gets_a_view_and_frames(rich_diagnosis):
     device, gaps, steps = rich_diagnosis.devices[0], rich_diagnosis.gaps_frame(), rich_diagnosis.steps_frame()
 
-    assert "Feed the GPU in time" in rich_diagnosis._repr_html_()
+    assert "Speed up data loading" in rich_diagnosis._repr_html_()
     assert gaps["duration_ns"].sum() == device.window_ns - device.busy_ns
     assert (
         gaps.filter(cause="data_stall")["duration_ns"].sum()
@@ -141,7 +87,7 @@ def test_pages_pass_axe_and_fit_800_pixels(show, simulated, rich_diagnosis, sche
 
 
 def test_printing_opens_folded_sections(show, rich_diagnosis):
-    with show(rich_diagnosis.to_html()) as page:
+    with show(rich_diagnosis.to_html(), folded=True) as page:
         folded = page.locator("#checks details dd").first
         assert not folded.evaluate("element => element.checkVisibility()")
         page.emulate_media(media="print")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ def _guarded_errors(redact: bool, runs: Iterable[object], baseline: object = Non
     labelled = [(f"input {number}", run) for number, run in enumerate(runs, 1)] + [("the baseline", baseline)]
     paths = [(label, Path(run)) for label, run in labelled if redact and isinstance(run, str | os.PathLike)]
     names = {name: label for label, path in paths for name in (path.name, shown_name(path))}
-    return redacted_errors(names | {str(path): label for label, path in paths}) if redact else nullcontext()
+    return redacted_errors(redact, names | {str(path): label for label, path in paths})
 
 
 def diagnose(

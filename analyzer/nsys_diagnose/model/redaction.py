@@ -40,17 +40,19 @@ class Names:
 def _without_names(message: str, files: Mapping[str, str]) -> str:
     paths = [rf"{re.escape(path)}(?!\w)" for path in sorted(filter(None, files), key=len, reverse=True)]
     # In one pass, because a path can hold quotes, and a quotation a path.
-    private = "|".join([*paths, rf"{_QUOTED}(?:, {_QUOTED})*"])
+    private = "|".join([*paths, rf"\({_QUOTED}\)", rf"{_QUOTED}(?:, {_QUOTED})*"])
     message = re.sub(rf"(?<!\w)(?:{private})", lambda match: files.get(match[0], REDACTED), message)
     return f"{message}; run without --redact to see the names" if REDACTED in message else message
 
 
 @contextmanager
-def redacted_errors(files: Mapping[str, str]) -> Iterator[None]:
-    """An error that leaves the block loses all that it quotes. `files` gives what to say in place of each path."""
+def redacted_errors(redact: bool, files: Mapping[str, str]) -> Iterator[None]:
+    """With `redact`, an error that leaves the block loses all that it quotes. `files` has a label for each path."""
     try:
         yield
     except DiagnoseError as error:
+        if not redact:
+            raise
         error.args = (_without_names(str(error), files),)
         # A traceback would print the causes' own messages. Their kind still tells a batch whether to try again.
         passing = (kind() for kind in (OSError, MemoryError) if isinstance(error.__cause__, kind))

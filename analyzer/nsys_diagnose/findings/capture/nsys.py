@@ -1,12 +1,11 @@
 """How to record a better capture with Nsight Systems."""
 
 from nsys_diagnose.findings.capture.advice import Need, Remedy
-from nsys_diagnose.findings.capture.nsys_command import CAPTURE_RANGE
+from nsys_diagnose.findings.capture.nsys_command import CAPTURE_RANGE, SHAPES
 from nsys_diagnose.model.trace import CaptureInfo
 
 SHAPES_FROM_VERSION = (2025, 1)  # an nsys that does not know an option refuses to run
 
-_SHAPES_FLAG = "--pytorch=autograd-shapes-nvtx"
 _REMEDIES = {
     Need.WARM_STEPS: Remedy(
         "Call cudaProfilerStart() once the program is warm, and cudaProfilerStop() 20 or more steps later.",
@@ -22,6 +21,7 @@ _REMEDIES = {
         "--trace-fork-before-exec=true, which can crash or deadlock the program."
     ),
     Need.GRAPH_NODES: Remedy(options=("--cuda-graph-trace=node",)),
+    Need.WHOLE_GRAPHS: Remedy("Time each graph whole.", ("--cuda-graph-trace=graph",)),
     Need.LESS_OVERHEAD: Remedy(options=CAPTURE_RANGE),
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),
@@ -39,8 +39,8 @@ def _shapes(exporter_version: str | None) -> Remedy:
     version = tuple(map(int, exporter_version.split(".")[:2])) if exporter_version else None
     newer = "nsys {}.{} or later".format(*SHAPES_FROM_VERSION)
     if version and version < SHAPES_FROM_VERSION:
-        return Remedy(text.format(f"With {newer}, add {_SHAPES_FLAG}."))
-    return Remedy(text.format(f"Leave out --pytorch unless you have {newer}."), (_SHAPES_FLAG,))
+        return Remedy(text.format(f"With {newer}, add {SHAPES}."))
+    return Remedy(text.format(f"Leave out --pytorch unless you have {newer}."), (SHAPES,))
 
 
 def remedies(capture: CaptureInfo) -> dict[Need, Remedy]:

@@ -9,6 +9,7 @@ from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.model.trace import CaptureInfo, InterpreterState, OpKind
 
 CAPTURE_RANGE = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
+SHAPES = "--pytorch=autograd-shapes-nvtx"
 FIRST_GPU_METRICS = (7, 5)  # asked for metrics on a GPU before Turing, nsys refuses to start
 OUTPUT = "next"  # not nsys's usual `report`, which is likely to be this capture, and is needed for a comparison
 
@@ -28,11 +29,13 @@ _CAUTIONS = {
 }
 
 
-def _seen_in(timeline: Timeline, capture: CaptureInfo) -> dict[str, bool]:
+def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict[str, bool]:
     """The options whose records are in the trace. Exports list only some options, and old ones none."""
     host, gpus = timeline.host, timeline.gpus
     gil_states = [InterpreterState.HOLDS_GIL, InterpreterState.WAITS_FOR_GIL]
+    hooked = any(name.startswith("PyTorch autograd") for name in categories(host.overhead["name"]))
     seen = {
+        SHAPES: has_shapes and hooked,  # otherwise the program records them itself
         "--trace=mpi": not host.mpi_calls.is_empty(),
         "--trace=python-gil": host.interpreter["state"].is_in(gil_states).any(),
         **dict.fromkeys(CAPTURE_RANGE, any(name.endswith("ProfilerStart") for name in host.calls["name"].head(1))),
@@ -75,7 +78,8 @@ def next_capture(
     lacking: list[str], timeline: Timeline, capture: CaptureInfo, has_shapes: bool
 ) -> tuple[str, tuple[str, ...]]:
     """The command, and what to know before running it."""
-    had = [*(capture.profiler_options or ()), *(option for option, seen in _seen_in(timeline, capture).items() if seen)]
+    seen = _seen_in(timeline, capture, has_shapes)
+    had = [*(capture.profiler_options or ()), *filter(seen.get, seen)]
     has_metrics = all((gpu.device.capability or FIRST_GPU_METRICS) >= FIRST_GPU_METRICS for gpu in timeline.gpus)
     added = [option for option in _singly(lacking) if option not in had and (has_metrics or option != _METRICS)]
     # Sampling is on by default, and slows the host.
@@ -85,8 +89,6 @@ def next_capture(
     needs_json = _PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
 
     cautions = [_CAUTIONS[option] for option in dict.fromkeys(added) if option in _CAUTIONS]
-    if has_shapes:
-        cautions.append("If `--pytorch` recorded this capture's operator shapes, add it again: an export does not say.")
     if capture.on_windows and timeline.host.os_calls.is_empty():
         cautions.append("On Windows, outside WSL, leave out `osrt`.")
     if by_rank:
