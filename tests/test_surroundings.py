@@ -14,7 +14,7 @@ import pytest
 
 from builders import codes, message
 from conftest import sample
-from nsys_diagnose import InputError, diagnose
+from nsys_diagnose import InputError, compare, diagnose
 from nsys_diagnose.readers import inputs
 from nsys_diagnose.report.page import pack
 from test_cli import messages
@@ -88,6 +88,17 @@ def test_the_gpu_s_name_stands_in_for_an_unusable_compute_capability(tmp_path):
     (tmp_path / "p.csv").write_text(one_launch(*metrics, named, capability="86"))
     diagnosis = diagnose(tmp_path / "p.csv")
     assert ([own.id for own in diagnosis.findings], codes(diagnosis)) == (["slow-fp64"], set())
+
+
+def test_a_result_copied_with_its_code_fence_is_called_a_result(tmp_path):
+    (tmp_path / "r.json").write_text(f"```json\n{diagnose(GOOD).to_json()}```")
+    with pytest.raises(InputError, match=r"not a whole diagnosis.*byte 0"):
+        compare(tmp_path / "r.json", GOOD)
+
+
+def test_the_version_of_settings_may_be_quoted(command, tmp_path):
+    (tmp_path / "s.toml").write_text('version = "1"\noutput = "page.html"')
+    assert "missing does not exist" in command("missing", "--config", "s.toml").stderr
 
 
 def test_packed_data_has_one_header_whatever_python_writes():

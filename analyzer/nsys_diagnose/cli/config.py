@@ -53,7 +53,7 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> Path
         return None
     with plain_errors():
         settings = _read(path)
-        if (version := settings.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        if (version := settings.pop("version", CONFIG_VERSION)) not in (CONFIG_VERSION, str(CONFIG_VERSION)):
             raise OptionError(f"{path} has settings of version {version}; upgrade nsys-diagnose")
         # One file serves all the commands, which `main` passes as `obj`: each takes the keys that it has.
         known, accepted = _options(context.obj), _options([context.command])

@@ -159,7 +159,7 @@ def unknown_gpu_warnings(groups: Iterable[KernelGroup]) -> tuple[DataWarning, ..
     else:
         cause = "The ncu file has no usable compute capability (its CC column)"
         remedy = " Export it again with --page raw, and do not save it from a spreadsheet."
-    unchecked = f"{cause}, so FP64, precision and tensor cores could not be checked for {kernels}."
+    unchecked = f"{cause}, so {kernels} may lack peaks, and could not be checked for precision and tensor cores."
     return (DataWarning(code="ncu_unknown_gpu", message=unchecked + remedy),)
 
 

@@ -41,6 +41,7 @@ MAGIC = {
 }
 _NCU_TEXT = re.compile(r'^"?(ID|Process ID)"?[,;\t].*Kernel Name|^ID,\d+\s*$|^==PROF==', re.M)
 _RESULT_KEY = re.compile(r'"(schema_version|tool_version|counter_coverage)"\s*:')
+_RESULT_START = re.compile(rb'\{\s*"schema_version"\s*:\s*\d+,\s*"tool_version"')
 _TRACE_EVENT_KEY = re.compile(r'"(traceEvents|deviceProperties|ph)"\s*:')
 _KINETO_TEXT = re.compile(r'"deviceProperties"\s*:|"cat"\s*:\s*"(cpu_op|cuda_runtime|user_annotation)"')
 _TAR_MAGIC = slice(257, 262)
@@ -66,7 +67,10 @@ def _json_text(head: bytes) -> str:
 
 def json_format(head: bytes) -> Format | None:
     """None for other text, such as a line of JSON that a profiled program printed before its CSV."""
-    if not (text := _json_text(head)) or is_ncu_text(head):
+    if not (text := _json_text(head)):
+        # With a code fence or a comment in front, it is still a result, and the error must say what is wrong with it.
+        return Format.RESULT if _RESULT_START.search(head) and not is_ncu_text(head) else None
+    if is_ncu_text(head):
         return None
     if _RESULT_KEY.search(text) and not _TRACE_EVENT_KEY.search(text):
         return Format.RESULT
@@ -92,7 +96,8 @@ def format_of(path: Path, shown: Path | None = None) -> Format:
     with path.open("rb") as file:
         head = file.read(SNIFF_BYTES)
     if not head:
-        raise InputError(f"{shown} is empty; {UNFINISHED}")
+        again = "otherwise make it again (with nsys, add --force-overwrite=true)"
+        raise InputError(f"{shown} is empty; if a profiler or a copy is still writing it, wait; {again}")
     if head.startswith(_BLANK_HEADER):
         raise InputError(f"{shown} has no header yet, as when an export is unfinished; {UNFINISHED}")
     if head[_TAR_MAGIC] == b"ustar":
