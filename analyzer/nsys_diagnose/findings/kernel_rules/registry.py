@@ -149,9 +149,10 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
             ended("not_checkable", "The kernels inside CUDA graphs were not recorded.", "--cuda-graph-trace=node")
         )
     if not judged or unjudged_ns > MAX_UNJUDGED_SHARE * sum(map(kernels.weight_ns, judged)):
-        needs = "a trace" if rule.launches_go and not kernels.traced else "Nsight Compute's counters (--set full)"
+        counters = "Nsight Compute's counters (--set full)"
         if any(group.profiles and not flops_per_clock(group.capability, group.gpu_name) for group in judged):
-            needs += ", with the GPU's compute capability"
+            counters += ", with the GPU's compute capability"
+        needs = "a trace" if rule.launches_go and not kernels.traced else counters
         return RuleOutcome(ended("not_checkable", f"It needs {needs}."))
     return RuleOutcome(ended("clear", cost))
 

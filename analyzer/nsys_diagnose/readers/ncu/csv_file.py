@@ -143,7 +143,9 @@ def _no_launches_error(path: Path, lines: list[str]) -> InputError:
         return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]!r}); profile again")
     if any(re.search(r"kernel name", line, re.I) for line in lines[:50]):
         return InputError(f"{path} has no launches in a layout that ncu writes; {EXPORT_AGAIN}")
-    return InputError(f"{path} is not an SQLite file or an ncu CSV; make one with: {EXPORT} REPORT.nsys-rep")
+    return InputError(
+        f"{path} is not an SQLite file, a PyTorch profiler trace or an ncu CSV; make one with: {EXPORT} REPORT.nsys-rep"
+    )
 
 
 def read_csv(path: Path, shown: Path) -> list[RawLaunch]:
