@@ -178,7 +178,7 @@ class Walk:
             {"start_ns": split_ns, "end_ns": end_ns, "cause": delay_causes, "gpu": place}, PATH_SCHEMA
         )
         work = pl.DataFrame({**runs, "cause": op_causes.gather(ops["kind"][rows]), "gpu": gpu[rows]}, PATH_SCHEMA)
-        parts = pl.concat([work, delays.filter(pl.Series(delays_ns.any(axis=0)))]).filter(
+        parts = pl.concat([work, delays.filter(pl.Series(delays_ns.sum(axis=0)) > 0)]).filter(
             pl.col("end_ns") > pl.col("start_ns")
         )
         alike = parts.sort("start_ns").group_by(run=pl.struct("cause", "gpu").rle_id(), maintain_order=True)

@@ -44,10 +44,6 @@ class GpuTimeline:
     """From the start of the first operation to the end of the last."""
 
     @cached_property
-    def op_index(self) -> EventIndex:
-        return EventIndex(self.ops)
-
-    @cached_property
     def pids(self) -> frozenset[int]:
         return frozenset(self.ops["pid"].unique())
 
