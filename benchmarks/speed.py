@@ -1,6 +1,6 @@
 """The whole command, HTML included, beside NVIDIA's `nsys stats` and `nsys analyze` in one run.
 
-python -m benchmarks.speed [--nsys PATH] TRACE...
+python -m benchmarks.speed [--nsys PATH] [--memory-gb N] TRACE...
 """
 
 import shutil
@@ -30,16 +30,19 @@ def _peer(nsys: str | None, tool: str, trace: Path, folder: Path, ours: Cost) ->
 @click.argument("traces", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--nsys", default=shutil.which("nsys"), help="Without it, the peers are not run.")
 @click.option("--repeats", default=3, show_default=True, help="Of our command; each peer runs once.")
-def main(traces: tuple[Path, ...], nsys: str | None, repeats: int) -> None:
+@click.option("--memory-gb", help="Passed on, so that a trace which needs more is sampled.")
+def main(traces: tuple[Path, ...], nsys: str | None, repeats: int, memory_gb: str | None) -> None:
+    limit = ["--memory-gb", memory_gb] if memory_gb else []
     click.echo("| Input | nsys-diagnose | Report | `nsys stats` | `nsys analyze` |\n|---|---|---|---|---|")
     click.echo(f"| `--help` | {measure([*OURS, '--help'], repeats)} | | | |")
     for trace in traces:
         with tempfile.TemporaryDirectory() as name:
             report = Path(name) / "report.html"
-            ours = measure([*OURS, trace, "-o", report], repeats)
+            ours = measure([*OURS, trace, "-o", report, *limit], repeats)
             peers = " | ".join(_peer(nsys, tool, trace, Path(name), ours) for tool in ("stats", "analyze"))
             size_mb, report_mb = trace.stat().st_size / 1e6, report.stat().st_size / 1e6
-            click.echo(f"| {trace.name}, {size_mb:,.0f} MB | {ours} | {report_mb:.1f} MB | {peers} |")
+            within = f", within {memory_gb} GB" if memory_gb else ""
+            click.echo(f"| {trace.name}, {size_mb:,.0f} MB{within} | {ours} | {report_mb:.1f} MB | {peers} |")
 
 
 if __name__ == "__main__":
