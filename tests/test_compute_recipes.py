@@ -185,6 +185,7 @@ def test_decoding_at_the_memory_roof(trace, weight_gb, roof_share):
     if roof_share:
         assert facts(diagnosis.findings[0])["Memory bandwidth utilisation (MBU)"].startswith("about 90%")
         assert diagnosis.findings[0].speedup.high <= 2.05
+        assert diagnosis.plan[0].next_bottleneck == "compute"  # smaller weights still take nearly all of a token's time
         assert {rung.id: rung.value for rung in diagnosis.utilisation.rungs}["mbu"] == pytest.approx(0.9, abs=0.01)
 
 

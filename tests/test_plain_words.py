@@ -144,8 +144,8 @@ def test_a_card_is_no_surer_than_the_plan(stalled):
 
 def test_a_list_of_shares_names_its_whole(stalled):
     fact = next(fact for fact in stalled.findings[0].facts if len(fact.shares) == 1)
-    assert f"{fact.value} of this time" in stalled.to_markdown()
-    assert f"{fact.value} of this time" in readable(stalled.to_html())
+    assert re.search(r"% of this wait(;|$)", fact.value)
+    assert f": {fact.value}\n" in stalled.to_markdown()
 
 
 def test_the_terminal_gives_a_fix_in_whole_sentences(stalled):
@@ -189,3 +189,14 @@ def test_the_markdown_has_what_a_ticket_needs(simulated):
     assert f"`{diagnosis.communication[0].name}`" in markdown
     for heading in ("| Compute per step", "| Computing |", "| Transfers in", "(straggler) |", "| Top kernels"):
         assert heading in markdown
+
+
+@pytest.mark.parametrize("inputs", [[sample("data-stall"), COUNTERS], [COUNTERS], [sample("launch-bound-decode")]])
+def test_every_row_of_a_markdown_table_has_as_many_cells_as_its_rule(inputs):
+    tables = [
+        table.splitlines() for table in re.findall(r"(?:^\|.*\n)+", diagnose(*inputs).to_markdown(), re.MULTILINE)
+    ]
+    assert tables
+    for rows in tables:
+        assert re.fullmatch(r"(\|:?-+:?)+\|", rows[1])
+        assert {len(re.findall(r"(?<!\\)\|", row)) for row in rows} == {rows[1].count("|")}

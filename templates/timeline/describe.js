@@ -46,8 +46,8 @@ function causeFacts(data, gap) {
   if (!next || !data.isDetailed(gap.end, next.start)) return facts;
   const thread = data.launchOf(next)?.lane.owner;
   if (thread === undefined) return [...facts, ["Next to run", next]];
-  const calls = ["mpi", "overhead", "calls", "os"].flatMap((name) => data.around(name, thread, middle)).flatMap((call) => [", in ", call]);
-  return [...facts, ["Next to run", next], ["Its thread, meanwhile", data.threads[thread].title, ...calls], ...rangeFact(data.rangesAt(thread, middle))];
+  const calls = ["mpi", "overhead", "calls", "os"].flatMap((name) => data.around(name, thread, middle)).flatMap((call) => [" › ", call]);
+  return [...facts, ["Next to run", next], ["Launched by", data.threads[thread].title], ...(calls.length ? [["Meanwhile in", ...calls.slice(1)]] : []), ...rangeFact(data.rangesAt(thread, middle))];
 }
 
 function launchedIn(data, range) {

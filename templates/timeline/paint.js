@@ -284,13 +284,13 @@ class Painting {
     for (const stretch of data.bins ? data.detailed : []) onMap(stretch, theme.muted, 1, MAP_PX - 6, 1);
     onMap(view, theme.link, MAP_PX - 4, 4, 3);
     this.write(data.bins ? "Trace (dark: every event)" : "Place in the trace", 4, MAP_PX / 2 + 1, LABELS_PX - 8, theme.muted);
-    this.write(`Seconds (${duration(view[1] - view[0])} in view)`, 4, RULER_PX - 11, LABELS_PX - 8, theme.text);
+    this.write(`${duration(view[1] - view[0])} in view`, 4, RULER_PX - 11, LABELS_PX - 8, theme.text);
     const least = ((view[1] - view[0]) * TICK_PX) / room;
     const decade = 10 ** Math.floor(Math.log10(least));
     const step = [1, 2, 5, 10].map((factor) => factor * decade).find((length) => length >= least);
     const digits = Math.max(9 - Math.floor(Math.log10(step)), 0);
     for (let time = Math.ceil(view[0] / step) * step; time < view[1]; time += step) {
-      const [x, text] = [Math.round(this.cssX(time)), data.timestamp(time, digits)];
+      const [x, text] = [Math.round(this.cssX(time)), `${data.timestamp(time, digits)} s`];
       context.fillStyle = theme.muted;
       context.fillRect(x, RULER_PX - 18, 1, 18);
       if (x + 4 + context.measureText(text).width < fullWidth) this.write(text, x + 4, RULER_PX - 11, TICK_PX, theme.text);

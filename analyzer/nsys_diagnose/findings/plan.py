@@ -77,7 +77,8 @@ def make_plan(window: Window, replay: Replay, detections: list[Detection]) -> tu
     steps = []
     for number, detection in enumerate(made):
         before, after = made[:number], made[: number + 1]
-        speedup, unreplayed = _joint_speedup(replay, after), [step.cause for step in after if step.draft.estimate]
+        speedup = _joint_speedup(replay, after)
+        unreplayed = [(step.cause, step.draft.estimate.expected) for step in after if step.draft.estimate]
         steps.append(
             PlanStep(
                 finding=detection.id,

@@ -92,10 +92,10 @@ class Reason(Enum):
     AFTER_SYNC = Cause.SYNC, Queue.EMPTY, "a blocking call had drained the queue that would have hidden this host time"
     COMPILING = Cause.INITIALIZATION, Queue.EMPTY, "a long gap ended in the load of newly compiled code"
     LOADER_THREAD = Cause.DATA_STALL, Queue.EMPTY, "the launching thread went on only when a loader's thread was done"
-    LOADER_PATTERN = Cause.DATA_STALL, Queue.EMPTY, "host time ended in the upload of a batch"
+    LOADER_PATTERN = Cause.DATA_STALL, Queue.EMPTY, "the host launched nothing until it uploaded a batch"
     HOST_WORK = Cause.HOST_CODE, Queue.EMPTY, "the launching thread issued no GPU work for a long stretch"
     HOST_PAGING = Cause.HOST_CODE, Queue.EMPTY, "nothing more was launched, and the host was reading managed memory"
-    DISPATCH = Cause.LAUNCH_OVERHEAD, Queue.EMPTY, "the host was issuing closely spaced launches"
+    DISPATCH = Cause.LAUNCH_OVERHEAD, Queue.EMPTY, "the host was on its way from one launch to the next"
 
     NO_LAUNCH = Cause.UNEXPLAINED, Queue.EMPTY, "the next operation has no launch record"
     LOST_RECORD = Cause.UNEXPLAINED, Queue.EMPTY, "work was launched whose GPU record is missing"

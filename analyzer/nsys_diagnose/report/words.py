@@ -13,7 +13,6 @@ from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import (
     DiagnosisFields,
-    Fact,
     Finding,
     Generation,
     Instance,
@@ -77,11 +76,6 @@ def whole(diagnosis: DiagnosisFields) -> str:
 def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
     what = "at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
     return f"{what}: {units.percent(finding.share)} of {whole(diagnosis)}"
-
-
-def fact_value(fact: Fact) -> str:
-    """A list of names and shares divides the time that its finding is about."""
-    return fact.value + ("" if not fact.shares else " of this time" if len(fact.shares) == 1 else " (of this time)")
 
 
 def precision(key: str | None) -> str:

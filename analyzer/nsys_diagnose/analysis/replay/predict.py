@@ -1,6 +1,6 @@
 """Run the graph with and without a change, and turn the difference into a speed-up with a range."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -170,19 +170,22 @@ class Replay:
             self._applier.apply(fixes, EXPECTED).run_ns[kernels].sum() / max(self._graph.run_ns[kernels].sum(), 1)
         )
 
-    def bottleneck_after(self, fixes: tuple[Fix, ...], mended: Collection[Cause] = ()) -> Cause:
-        """What most of the critical path consists of once the fixes are made, besides what is `mended` otherwise."""
+    def bottleneck_after(self, fixes: tuple[Fix, ...], estimated: Iterable[tuple[Cause, float]] = ()) -> Cause:
+        """What most of the critical path consists of once the fixes are made.
+
+        `estimated` are further changes that are not replayed, each with its speed-up and the cause that it shortens.
+        """
         costs = self._applier.apply(fixes, EXPECTED)
         times_ns = self._scheduler.run(costs.weights_ns(self._graph))
         part = self._heaviest
         path_ns = self._walk(costs, times_ns).by_cause_ns()
+        for shortened, speedup in estimated:
+            path_ns[shortened] -= min(round(path_ns.total() * (1 - 1 / speedup)), path_ns[shortened])
         floor_ns, cause = self._applier.floor(costs, part.gpu)
         if floor_ns >= self._elapsed_ns(part, costs, times_ns):
             return cause
         # No fix shortens the profiler's time or a sync's return.
-        return max(
-            (cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER, *mended)), key=path_ns.__getitem__
-        )
+        return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=path_ns.__getitem__)
 
     def _walk(self, costs: Costs, times_ns: Floats) -> Walk:
         rows, last = self._heaviest.rows, self._heaviest.closing
