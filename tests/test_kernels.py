@@ -144,7 +144,7 @@ def test_a_trace_alone_gives_estimates(trace, rule, options):
 def test_tile_quantisation_is_read_from_recorded_shapes(trace):
     trace.range("aten::mm, op_id = 1, sizes = [[129, 64], [64, 128]]", -1, 100)
     found = finding(loop(trace, "ampere_bf16_s16816gemm_128x128_nn").diagnose(), "quantisation")
-    assert "50% is padding" in next(iter(facts(found).values()))
+    assert "50% of the work is padding" in next(iter(facts(found).values()))
 
 
 def test_a_kernel_s_gain_is_end_to_end(trace):
