@@ -17,7 +17,7 @@ from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
-from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
