@@ -1,6 +1,6 @@
 """Interval arithmetic, written once. Intervals are half-open, in integer nanoseconds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,6 +80,14 @@ class Spans:
             np.concatenate([part.tag for part in filled]),
         )
 
+    @staticmethod
+    def overlay(parts: Sequence["Spans"]) -> "Spans":
+        """At each moment, the interval of the first of the sets that has one. There is at least one set."""
+        if len(parts) == 1:
+            return parts[0]
+        upper, lower = Spans.overlay(parts[: len(parts) // 2]), Spans.overlay(parts[len(parts) // 2 :])
+        return Spans.merge([upper, lower - upper])
+
     def __len__(self) -> int:
         return len(self.start_ns)
 
@@ -116,10 +124,14 @@ class Spans:
         if len(other) < len(self):  # search for the few among the many
             theirs, ours = other.pairs(self)
             return ours, theirs
-        first = np.searchsorted(other.end_ns, self.start_ns, "right")
-        counts = np.searchsorted(other.start_ns, self.end_ns) - first
-        ours = np.repeat(np.arange(len(self)), counts)
-        return ours, np.arange(len(ours)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        return other.met_by(self.start_ns, self.end_ns)
+
+    def met_by(self, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
+        """The rows of the given intervals and of `self` that overlap. The given ones may overlap each other."""
+        first = np.searchsorted(self.end_ns, start_ns, "right")
+        counts = np.searchsorted(self.start_ns, end_ns) - first
+        given = np.repeat(np.arange(len(start_ns)), counts)
+        return given, np.arange(len(given)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
 
     def touches(self, other: "Spans") -> Flags:
         flags = np.zeros(len(self), dtype=np.bool_)

@@ -1,7 +1,7 @@
 """Where in the trace, and where in the program, a cause's time was lost."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +13,9 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, at_calls
 from nsys_diagnose.core import units
-from nsys_diagnose.core.arrays import column, groups
+from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model.causes import BUSY_REASONS, Reason
@@ -39,15 +40,20 @@ class Evidence:
     def within(self, window: Window) -> "Evidence":
         return replace(self, _window=window)
 
-    def idle_by_thread(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
-        """Each thread that kept a GPU idle for these reasons, and when. Once for each GPU and reason."""
+    def _idle(self, reasons: Iterable[Reason]) -> Iterator[tuple[Ints, Spans]]:
+        """For each GPU and reason, the pieces of idle time, and for each the thread that was late or NO_THREAD."""
         for reason in reasons:
             for gpu in self._window.gpus:
-                spans = gpu.pieces(reason)
-                calls = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
-                for thread, rows in groups(at_calls(self._timeline.host.calls, "thread", calls, NO_THREAD)):
-                    if thread != NO_THREAD:
-                        yield thread, spans if len(rows) == len(spans) else spans[rows]
+                if len(spans := gpu.pieces(reason)):
+                    calls = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
+                    yield at_calls(self._timeline.host.calls, "thread", calls, NO_THREAD), spans
+
+    def idle_by_thread(self, reasons: Iterable[Reason]) -> Iterator[tuple[int, Spans]]:
+        """Each thread that kept a GPU idle for these reasons, and when. Once for each GPU and reason."""
+        for late, spans in self._idle(reasons):
+            for thread, rows in groups(late):
+                if thread != NO_THREAD:
+                    yield thread, spans if len(rows) == len(spans) else spans[rows]
 
     def _launches(self, reason: Reason) -> pl.DataFrame:
         """For running work: the `thread` and `start_ns` of the call behind each piece, and the piece's `time_ns`."""
@@ -62,16 +68,13 @@ class Evidence:
     def launched_in_ns(self, ranges: pl.DataFrame, reason: Reason) -> int:
         """The time for `reason` of the running work that threads launched inside their own `ranges`."""
         launches = self._launches(reason)
-        start_ns, time_ns = column(launches, "start_ns"), column(launches, "time_ns")
-        return sum(
-            int(time_ns[rows][Spans.cover(ranges.filter(thread=thread)).contains(start_ns[rows])].sum())
-            for thread, rows in groups(column(launches, "thread"))
-        )
+        inside = KeyedSpans.cover(ranges).contains(column(launches, "thread"), column(launches, "start_ns"))
+        return int(column(launches, "time_ns")[inside].sum())
 
     def _time_by_label(self, reason: Reason) -> Counter[str]:
         threads = self._timeline.threads
         if reason not in BUSY_REASONS:
-            return sum((threads.time_by_label(*late) for late in self.idle_by_thread([reason])), Counter[str]())
+            return sum((threads.time_by_label(*late) for late in self._idle([reason])), Counter[str]())
         launches = self._launches(reason)
         labels = threads.labels_at(column(launches, "thread"), column(launches, "start_ns"))
         times_ns = launches.select(labels.alias("label"), "time_ns").drop_nulls().group_by("label").sum()
@@ -91,28 +94,25 @@ class Evidence:
     def by_event(self, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
         """Likewise among the named `events` of those threads."""
         times_ns: Counter[str] = Counter()
-        for thread, spans in self.idle_by_thread(reasons) if events.height else ():
-            on_thread = events.filter(thread=thread)
-            overlap_ns = pl.Series(spans.covered_between(column(on_thread, "start_ns"), column(on_thread, "end_ns")))
-            for name, time_ns in on_thread.select("name", time_ns=overlap_ns).group_by("name").sum().iter_rows():
+        for late, spans in self._idle(reasons) if events.height else ():
+            idle = KeyedSpans.union(late, spans.start_ns, spans.end_ns)
+            own = events.filter(pl.col("thread").is_in(list(idle.rows)))
+            overlap_ns = idle.covered_between(*(column(own, name) for name in ("thread", "start_ns", "end_ns")))
+            for name, time_ns in own.select("name", time_ns=pl.Series(overlap_ns)).group_by("name").sum().iter_rows():
                 times_ns[self._names.call(name)] += time_ns
         return breakdown(label, +times_ns, sum(map(self._window.time_ns, reasons)))
 
-    def _share_of(self, spans_of: Callable[[int], Spans], reason: Reason) -> float:
-        inside_ns = sum((spans & spans_of(thread)).total_ns for thread, spans in self.idle_by_thread([reason]))
-        return inside_ns / max(self._window.time_ns(reason), 1)
+    def _share_of(self, by_thread: KeyedSpans, *reasons: Reason) -> float:
+        inside_ns = sum(int(by_thread.time_in(*late).sum()) for late in self._idle(reasons if len(by_thread) else ()))
+        return inside_ns / max(sum(map(self._window.time_ns, reasons)), 1)
 
     def share_in(self, events: pl.DataFrame, reason: Reason) -> float:
         """How much of the idle time for `reason` its threads spent in their own `events`."""
-        return self._share_of(lambda thread: Spans.cover(events.filter(thread=thread)), reason) if events.height else 0
+        return self._share_of(KeyedSpans.cover(events), reason)
 
     def gil_signs(self, activity: HostActivity, *reasons: Reason) -> Fact | None:
         """Only a hint, so the time keeps its cause."""
-        if not activity.scheduling.recorded:
-            return None
-        waits = activity.scheduling.timed_out_waits
-        time_ns = sum((spans & waits(thread)).total_ns for thread, spans in self.idle_by_thread(reasons))
-        if (share := time_ns / max(sum(map(self._window.time_ns, reasons)), 1)) < MIN_GIL_SIGN_SHARE:
+        if (share := self._share_of(activity.scheduling.timed_out_waits, *reasons)) < MIN_GIL_SIGN_SHARE:
             return None
         value = (
             f"for {units.percent(share)} of this time the thread wakes every 5 ms, Python's switch interval, while "
@@ -122,7 +122,7 @@ class Evidence:
 
     def doubtful_share(self, activity: HostActivity, reason: Reason) -> float:
         """How much of it lies in gaps that are near the line between dispatch and host code."""
-        return self._share_of(activity.doubtful.__getitem__, reason)
+        return self._share_of(activity.doubtful, reason)
 
     def _host_call(self, thread: int, span: Span) -> str | None:
         """The call that fills most of `span` on `thread`."""

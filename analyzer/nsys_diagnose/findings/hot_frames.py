@@ -1,7 +1,7 @@
 """Name the code that ran while the GPU sat idle."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,8 +9,10 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.timeline.build import Timeline
+from nsys_diagnose.analysis.timeline.launches import NO_THREAD
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.model.catalogue.kernel_names import function_name
 from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.redaction import Names
@@ -77,7 +79,10 @@ class HotFrames:
         timeline, stacks = self._timeline, self._timeline.host.stacks
         if timeline.python_samples.is_empty() and timeline.cpu_samples.is_empty():
             return ()
-        host_time = list(host_time)
+        parts = defaultdict(list)
+        for thread, spans in host_time:
+            parts[NO_THREAD if helpers else thread].append(spans)
+        wanted = KeyedSpans.of({thread: Spans.merge(own) for thread, own in parts.items()})
         launchers = list(timeline.threads.group_leaders)
         whose = "other threads' " if helpers else ""
         python = "samples" if self._profiler == Profiler.NSYS else "stacks"  # the PyTorch profiler traces every call
@@ -85,11 +90,9 @@ class HotFrames:
             (timeline.python_samples, stacks.python_stacks, f"{whose}Python {python}"),
             (timeline.cpu_samples, stacks.cpu_stacks, f"{whose}CPU samples"),
         ):
-            inside = np.zeros(samples.height, dtype=np.bool_)
-            for thread, spans in host_time:
-                threads = column(samples, "thread")
-                wanted = ~np.isin(threads, launchers) if helpers else threads == thread
-                inside |= wanted & spans.contains(column(samples, "start_ns"))
+            owner = column(samples, "thread")
+            owner = np.where(np.isin(owner, launchers), owner, NO_THREAD) if helpers else owner
+            inside = wanted.contains(owner, column(samples, "start_ns"))
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(self._names, fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
             ):
@@ -99,6 +102,8 @@ class HotFrames:
     def calling(self, calls: pl.DataFrame) -> tuple[HotFrame, ...]:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
-        by_thread = [(on_thread["thread"][0], Spans.cover(on_thread)) for on_thread in calls.partition_by("thread")]
+        by_thread = KeyedSpans.cover(calls)
         source = "Python stacks" if chains and chains[0][0].library is not None else "CUDA call chains"
-        return _hottest(self._names, chains, source) or self.during(by_thread)
+        return _hottest(self._names, chains, source) or self.during(
+            (thread, by_thread[thread]) for thread in by_thread.rows
+        )

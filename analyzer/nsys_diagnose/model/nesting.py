@@ -7,6 +7,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans, Lanes
 from nsys_diagnose.model.errors import InputError
 
 NO_RANGE = -1
@@ -64,3 +65,19 @@ class RangeTree:
         edges_ns = np.sort(np.concatenate([self._start_ns, self._end_ns]))
         spans = Spans.of(edges_ns[:-1], edges_ns[1:], self.innermost_at(edges_ns[:-1]))
         return spans[spans.tag != NO_RANGE]
+
+
+class ThreadRanges:
+    """`ranges` are those of any threads, each thread's in the order that `RangeTree` needs. Rows are theirs."""
+
+    def __init__(self, ranges: pl.DataFrame) -> None:
+        self.parent, self.flat = np.full(ranges.height, NO_RANGE), KeyedSpans.of({})
+        """`flat` is by thread, and otherwise as in `RangeTree`."""
+        if ranges.is_empty():
+            return
+        thread, start_ns, end_ns = (column(ranges, name) for name in ("thread", "start_ns", "end_ns"))
+        lanes, order = Lanes(thread, start_ns, end_ns), np.argsort(thread, kind="stable")
+        start, end = lanes.places(thread[order], start_ns[order], end_ns[order])
+        tree = RangeTree(pl.DataFrame({"start_ns": start, "end_ns": end}))
+        self.parent[order] = np.append(order, NO_RANGE)[tree.parent]
+        self.flat = lanes.unfolded(Spans.of(tree.flat.start_ns, tree.flat.end_ns, order[tree.flat.tag]))

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.compute.passes import KernelTraits, autograd_threads, kernel_traits, tell_passes
-from nsys_diagnose.analysis.compute.range_forest import ROOT, RangeForest, ThreadWork
+from nsys_diagnose.analysis.compute.range_forest import RangeForest, ThreadWork
 from nsys_diagnose.analysis.compute.range_totals import HOST_LATE
 from nsys_diagnose.analysis.compute.range_tree import FoldedRanges, fold
 from nsys_diagnose.analysis.compute.shares import kernel_shares
@@ -16,8 +16,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, issued_by
 from nsys_diagnose.core import parallel
-from nsys_diagnose.core.arrays import Ints, among, column, groups, translated
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.arrays import Ints, among, column, groups
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 
 _KEYS = ("name", "pass", "node", "convolves")
@@ -52,7 +51,6 @@ class _Launched(NamedTuple):
     overlapped_ns: int
     thread: Ints
     launch_ns: Ints
-    by_thread: list[tuple[int, Ints | slice]]
     autograd: dict[int, int]
 
 
@@ -66,7 +64,7 @@ def _launched(timeline: Timeline, traits: KernelTraits, gpu: GpuWindow) -> _Laun
     calls, call = timeline.host.calls, column(kernels, "call")
     thread, launch_ns = at_calls(calls, "thread", call, NO_THREAD), at_calls(calls, "start_ns", call)
     autograd = autograd_threads(timeline.threads, thread, column(kernels, "name"), traits)
-    return _Launched(gpu, kernels, overlapped_ns, thread, launch_ns, _by_thread(thread), autograd)
+    return _Launched(gpu, kernels, overlapped_ns, thread, launch_ns, autograd)
 
 
 def _step_starts_ns(launched: _Launched) -> Ints:
@@ -80,7 +78,7 @@ def _thread_work(gpus: list[_Launched]) -> dict[int, ThreadWork]:
     launches, steps = defaultdict(list), dict[int, Ints]()
     for launched in gpus:
         starts_ns = _step_starts_ns(launched)
-        for thread, rows in launched.by_thread:
+        for thread, rows in _by_thread(launched.thread):
             launches[thread].append(launched.launch_ns[rows])
             steps.setdefault(thread, starts_ns)
     return {thread: ThreadWork(parts, steps[thread]) for thread, parts in launches.items() if thread != NO_THREAD}
@@ -91,16 +89,7 @@ def _add_idle(idle_ns: Ints, timeline: Timeline, forest: RangeForest, gpu: GpuWi
         if not len(pieces := gpu.pieces(reason)):
             continue
         call = gpu.ledger.calls_behind(reason, pieces, gpu.timeline.ops)
-        for thread, rows in _by_thread(at_calls(timeline.host.calls, "thread", call, NO_THREAD)):
-            late: Spans = pieces[rows]
-            flat = forest.flat(thread).clip(late.hull)
-            if len(flat) > len(late):  # search for the few among the many
-                flat &= late
-                inside_ns = flat.length_ns
-            else:
-                inside_ns = late.covered_between(flat.start_ns, flat.end_ns)
-            np.add.at(idle_ns, flat.tag, inside_ns)
-            idle_ns[ROOT] += late.total_ns - inside_ns.sum()
+        forest.add_time(idle_ns, at_calls(timeline.host.calls, "thread", call, NO_THREAD), pieces)
 
 
 def _summed(kernels: pl.DataFrame) -> pl.DataFrame:
@@ -121,13 +110,11 @@ def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
     evidence: defaultdict[Pass, set[PassEvidence]] = defaultdict(set)
     placed = []
     for launched in gpus:
-        kernels, row = launched.kernels, np.zeros(launched.kernels.height, dtype=np.int32)
-        for thread, rows in launched.by_thread:
-            row[rows] = forest.rows_at(thread, launched.launch_ns[rows])
+        kernels, row = launched.kernels, forest.rows_at(launched.thread, launched.launch_ns)
         np.add.at(compute_ns, row, column(kernels, "compute_ns"))
         np.add.at(launches, row, column(kernels, "launches").astype(np.int64))
         _add_idle(idle_ns, timeline, forest, launched.gpu)
-        group = translated(launched.thread, timeline.threads.group_leaders, NO_THREAD, np.int64)
+        group = timeline.threads.leaders_of(launched.thread)
         on_autograd = among(launched.thread, launched.autograd)
         told = tell_passes(launched.gpu, kernels, group, on_autograd, forest.passes[row], traits)
         for each, kinds in told.evidence.items():

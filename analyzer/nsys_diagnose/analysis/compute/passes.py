@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.analysis.timeline.threads import Threads
-from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column
+from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES, Family, family
@@ -64,9 +64,9 @@ def autograd_threads(threads: Threads, thread: Ints, names: Ints, traits: Kernel
     begins each turn right after the other has filled a tensor.
     """
     found = {}
-    for group in (group for group in threads.stream_groups if len(group) > 1):
-        in_group = among(thread, group)
-        members, codes = (thread, names) if in_group.all() else (thread[in_group], names[in_group])
+    shares_streams = len(threads.stream_groups) < len(threads.group_leaders)
+    for _, rows in groups(threads.leaders_of(thread)) if shares_streams else ():
+        members, codes = (thread, names) if len(rows) == len(thread) else (thread[rows], names[rows])
         turns = np.flatnonzero(members[1:] != members[:-1]) + 1
         if not len(turns):
             continue

@@ -1,20 +1,26 @@
 """The ranges of every launching thread as one forest, with autograd's work under the range that waits for it."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nsys_diagnose.analysis.compute.passes import Passes
 from nsys_diagnose.analysis.compute.repeated_blocks import repeated_blocks
+from nsys_diagnose.analysis.timeline.launches import NO_THREAD
 from nsys_diagnose.analysis.timeline.threads import Threads
-from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups
+from nsys_diagnose.core import parallel
+from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups, translated
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.catalogue.matching import matches
 from nsys_diagnose.model.catalogue.passes import CONVOLUTION_RANGE, OPERATOR_RANGE, PASS_RANGES
-from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
+from nsys_diagnose.model.nesting import NO_RANGE, ThreadRanges
 
 ROOT = 0  # the row that stands for all time outside ranges
 # Labels of the rows that no range recorded. Those of recorded ranges are codes, from 0 up.
@@ -41,14 +47,15 @@ def _label_passes(labels: pl.DataFrame) -> Passes:
     return passes
 
 
-def _with_blocks(ranges: pl.DataFrame, blocks: list[Spans]) -> pl.DataFrame:
-    added = (
-        pl.DataFrame({"start_ns": spans.start_ns, "end_ns": spans.end_ns}).with_columns(
-            label=pl.lit(FIRST_BLOCK_LABEL - number, pl.Int64), source=pl.lit(NO_RANGE, pl.Int64), operator=False
-        )
-        for number, spans in enumerate(blocks)
-    )
-    return pl.concat([ranges, *added]).sort("start_ns", "end_ns", descending=[False, True], maintain_order=True)
+def _blocks(ranges: pl.DataFrame, work: dict[int, ThreadWork]) -> Iterator[pl.DataFrame]:
+    """Rows like those of `ranges`, for the blocks of operators that repeat."""
+    operator = ranges["operator"].to_numpy()
+    for thread, rows in groups(column(ranges, "thread")) if operator.any() else ():
+        if thread in work and operator[rows].any():
+            launch_ns = np.sort(np.concatenate(work[thread].launch_ns), kind="stable")
+            for number, spans in enumerate(repeated_blocks(ranges[rows], launch_ns, work[thread].one_step)):
+                fixed = {"thread": thread, "label": FIRST_BLOCK_LABEL - number, "source": NO_RANGE, "operator": False}
+                yield pl.DataFrame({"start_ns": spans.start_ns, "end_ns": spans.end_ns, **fixed}, ranges.schema)
 
 
 class RangeForest:
@@ -67,23 +74,17 @@ class RangeForest:
         self._label_passes = _label_passes(texts)
         self._parts: list[tuple[Ints, ...]] = []
         self._count = 0
-        self._flat: dict[int, Spans] = {}
         self._add_unrecorded(np.array([ROOT]), ROOT_LABEL)
-        owners = {member for thread in work for member in threads.group_of(thread)}
-        roots = {
-            thread: self._add_thread(ranges, rows, work.get(thread))
-            for thread, rows in groups(column(ranges, "thread"))
-            if thread in owners
-        }
+        owning = [group for group in threads.stream_groups if not work.keys().isdisjoint(group)]
+        roots = self._add_threads(ranges, [thread for group in owning for thread in group], work)
         self._join()
-        own = dict(self._flat)
-        for thread in sorted(owners):
-            if thread in autograd:
-                self._hang_autograd(thread, own.get(autograd[thread], Spans.of()), roots.get(thread))
-            elif thread not in own:
-                self._flat[thread] = next(
-                    (own[other] for other in threads.group_of(thread) if other in own), Spans.of()
-                )
+        hung = {thread: self._hang_autograd(thread, autograd[thread], roots.get(thread)) for thread in sorted(autograd)}
+        self._flat = self._flat.replacing(hung)
+        self._stand_ins = {}
+        """For each thread, whose ranges it is in: its own or, if it has none, the first of its group's."""
+        for group in owning:
+            first = next((thread for thread in group if thread in roots), group[0])
+            self._stand_ins |= {thread: thread if thread in roots or thread in hung else first for thread in group}
 
     def _add(self, parent: Ints, label: Ints, start_ns: Ints, source: Ints, step: Ints) -> Ints:
         self._parts.append((parent, label, start_ns, source, step))
@@ -98,24 +99,30 @@ class RangeForest:
         self.parent, self.label, self.start_ns, self.source, self.step = joined
         self._parts = [joined]
 
-    def _add_thread(self, every: pl.DataFrame, rows: Ints, work: ThreadWork | None) -> Ints:
-        """Returns the rows of its outermost ranges."""
-        label = column(every, "label")[rows].astype(np.int64)
-        times_ns = {name: column(every, name)[rows] for name in ("start_ns", "end_ns")}
-        ranges = pl.DataFrame({**times_ns, "label": label, "source": rows, "operator": self.is_operator[label]})
-        if work and ranges["operator"].any():
-            blocks = repeated_blocks(ranges, np.sort(np.concatenate(work.launch_ns), kind="stable"), work.one_step)
-            ranges = _with_blocks(ranges, blocks) if blocks else ranges
-        tree, first = RangeTree(ranges), self._count
-        self._flat[every["thread"][int(rows[0])]] = Spans(tree.flat.start_ns, tree.flat.end_ns, tree.flat.tag + first)
-        outermost = tree.parent == NO_RANGE
-        parent = np.where(outermost, ROOT, tree.parent + first)
-        edges_ns = work.step_starts_ns if work else np.empty(0, dtype=np.int64)
-        began, ended = (np.searchsorted(edges_ns, column(ranges, name)) for name in ("start_ns", "end_ns"))
-        # A step's own range holds one start of a step. The number of the thread's first row keeps threads apart.
-        step = np.where(outermost | (ended - began > 1)[tree.parent], (first << 32) + ended, 0)
-        label, start_ns, source = (column(ranges, name) for name in ("label", "start_ns", "source"))
-        return self._add(parent, label, start_ns, source, step)[np.flatnonzero(outermost)]
+    def _add_threads(self, every: pl.DataFrame, threads: list[int], work: dict[int, ThreadWork]) -> dict[int, Ints]:
+        """Returns the rows of each thread's outermost ranges."""
+        source = np.flatnonzero(every["thread"].is_in(threads).to_numpy())
+        source = source[np.argsort(column(every, "thread")[source], kind="stable")]
+        label = column(every, "label")[source].astype(np.int64)
+        events = {name: column(every, name)[source] for name in ("start_ns", "end_ns", "thread")}
+        ranges = pl.DataFrame({**events, "label": label, "source": source, "operator": self.is_operator[label]})
+        if blocks := list(_blocks(ranges, work)):
+            ranges = pl.concat([ranges, *blocks])
+            ranges = ranges.sort("thread", "start_ns", "end_ns", descending=[False, False, True], maintain_order=True)
+        tree, first = ThreadRanges(ranges), self._count
+        self._flat: KeyedSpans = replace(tree.flat, tag=tree.flat.tag + first)
+        label, start_ns, end_ns, source = (column(ranges, name) for name in ("label", "start_ns", "end_ns", "source"))
+        outermost, roots = tree.parent == NO_RANGE, {}
+        step, steps_held = np.zeros((2, ranges.height), dtype=np.int64)
+        for thread, rows in groups(column(ranges, "thread")):
+            edges_ns = work[thread].step_starts_ns if thread in work else np.empty(0, dtype=np.int64)
+            ended = np.searchsorted(edges_ns, end_ns[rows])
+            step[rows] = ((first + rows[0]) << 32) + ended  # the number of the thread's first row keeps threads apart
+            steps_held[rows] = ended - np.searchsorted(edges_ns, start_ns[rows])
+            roots[thread] = first + rows[outermost[rows]]
+        step *= outermost | (steps_held > 1)[tree.parent]  # a step's own range holds one start of a step
+        self._add(np.where(outermost, ROOT, tree.parent + first), label, start_ns, source, step)
+        return roots
 
     def _labelled(self, by_label: Flags) -> Flags:
         flags: Flags = np.append(by_label, False)[np.maximum(self.label, -1)]
@@ -139,35 +146,44 @@ class RangeForest:
             places, above = places[above != ROOT], self.parent[above[above != ROOT]]
         return outside
 
-    def _hang_autograd(self, thread: int, waiting: Spans, outermost: Ints | None) -> None:
+    def _hang_autograd(self, thread: int, waiting_thread: int, outermost: Ints | None) -> Spans:
         """Under the range that the waiting thread is in, with a row between unless that range says backward.
 
         That thread runs the backward pass's CPU operators meanwhile. They are beside autograd's work, not around it.
+        Returns the time of `thread`, tagged with the row of the innermost range.
         """
+        waiting = self._flat[waiting_thread]
         outside = waiting.complement(_ALWAYS)
         hosts = Spans.merge([waiting, Spans.of(outside.start_ns, outside.end_ns, ROOT)])
         rows, places = np.unique(self._outside_operators(hosts.tag.astype(np.int64)), return_inverse=True)
         unnamed = self._own_passes(rows) != Pass.BACKWARD
         rows[unnamed] = self._add_unrecorded(rows[unnamed], AUTOGRAD_LABEL)
         self._join()
-        hosts, own = Spans.of(hosts.start_ns, hosts.end_ns, rows[places]), self._flat.get(thread, Spans.of())
+        hosts, own = Spans.of(hosts.start_ns, hosts.end_ns, rows[places]), self._flat[thread]
         if outermost is not None:
             self.parent[outermost] = hosts.tag[np.searchsorted(hosts.end_ns, self.start_ns[outermost], "right")]
-        self._flat[thread] = Spans.merge([own, hosts - own])
+        return Spans.overlay([own, hosts])
 
     def _own_passes(self, rows: Ints) -> Passes:
         passes: Passes = np.append(self._label_passes, np.int8(Pass.UNKNOWN))[np.maximum(self.label[rows], -1)]
         return passes
 
-    def flat(self, thread: int) -> Spans:
-        """The thread's time in ranges, tagged with the row of the innermost."""
-        return self._flat.get(thread, Spans.of())
+    def rows_at(self, thread: Ints, times_ns: Ints) -> NDArray[np.int32]:
+        """The row of the innermost range at each thread and time."""
 
-    def rows_at(self, thread: int, times_ns: Ints) -> Ints:
-        if not len(flat := self.flat(thread)):
-            return np.full(len(times_ns), ROOT)
-        places = np.searchsorted(flat.start_ns, times_ns, "right") - 1
-        return np.where((places >= 0) & (times_ns < flat.end_ns[places]), flat.tag[places], ROOT)
+        def look_up(rows: slice) -> NDArray[np.int32]:
+            return self._flat.tags_at(self._owners(thread[rows]), times_ns[rows], ROOT)
+
+        return np.concatenate(parallel.in_slices(look_up, len(thread)))
+
+    def _owners(self, thread: Ints) -> Ints:
+        return translated(thread, self._stand_ins, NO_THREAD, np.int64)
+
+    def add_time(self, by_row_ns: Ints, thread: Ints, spans: Spans) -> None:
+        """Add `spans`, each of its own thread, to the rows of the innermost ranges."""
+        inside_ns = self._flat.time_in(self._owners(thread), spans)
+        np.add.at(by_row_ns, self._flat.tag, inside_ns)
+        by_row_ns[ROOT] += spans.total_ns - inside_ns.sum()
 
     @cached_property
     def levels(self) -> list[Ints]:

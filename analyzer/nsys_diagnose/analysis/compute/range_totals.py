@@ -11,8 +11,9 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, in_launch_order
 from nsys_diagnose.core import parallel
-from nsys_diagnose.core.arrays import Ints, column, groups, translated
+from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.keyed import Lanes
 from nsys_diagnose.model.causes import Queue, Reason
 
 # Once work is queued, what the host does no longer matters.
@@ -21,8 +22,13 @@ HOST_LATE = tuple(reason for reason in Reason if reason.queue == Queue.EMPTY)
 
 def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:
     """A range inside another of the same name would count its time twice."""
-    reach_ns = pl.col("end_ns").cum_max().shift().over("label")
-    return ranges.filter(reach_ns.is_null() | (pl.col("end_ns") > reach_ns))
+    lanes = ranges.select(pl.col("thread").rank("dense").cast(pl.Int64) * 2**32 + pl.col("label").to_physical())
+    order = np.argsort(key := column(lanes, "thread"), kind="stable")
+    key, end_ns = key[order], column(ranges, "end_ns")[order]
+    (ends,) = Lanes(key, end_ns).places(key, end_ns)
+    outermost = np.ones(ranges.height, dtype=np.bool_)
+    outermost[order[1:]] = ends[1:] > np.maximum.accumulate(ends)[:-1]
+    return ranges.filter(outermost)
 
 
 class _GroupActivity(NamedTuple):
@@ -37,8 +43,7 @@ class _GroupActivity(NamedTuple):
 
 def _by_stream_group(timeline: Timeline, calls: Ints) -> list[tuple[int, Ints | slice]]:
     """Each group's leader, and which of `calls` it made. Most programs have one group, which then needs no copies."""
-    threads = at_calls(timeline.host.calls, "thread", calls, NO_THREAD)
-    leaders = translated(threads, timeline.threads.group_leaders, NO_THREAD, np.int64)
+    leaders = timeline.threads.leaders_of(at_calls(timeline.host.calls, "thread", calls, NO_THREAD))
     parts = [(int(leaders[0]), slice(None))] if len(leaders) and leaders.min() == leaders.max() else groups(leaders)
     return [(leader, rows) for leader, rows in parts if leader != NO_THREAD]
 
@@ -54,8 +59,8 @@ def _late(timeline: Timeline, gpu: GpuWindow) -> dict[int, list[Spans]]:
     return {leader: [parts[-1], Spans.merge(parts[:-1])] for leader, parts in ranked.items()}
 
 
-def _activity_by_thread(timeline: Timeline, window: Window) -> defaultdict[int, list[_GroupActivity]]:
-    by_thread = defaultdict(list)
+def _activity_by_leader(timeline: Timeline, window: Window) -> defaultdict[int, list[_GroupActivity]]:
+    by_leader = defaultdict(list)
     for gpu in window.gpus:
         late, ops = _late(timeline, gpu), in_launch_order(gpu.ops, None, "start_ns", "end_ns")
         call = column(ops, "call")
@@ -66,13 +71,12 @@ def _activity_by_thread(timeline: Timeline, window: Window) -> defaultdict[int, 
             launched_ns[1:] -= column(ops, "start_ns")[rows]
             launch_ns = column(timeline.host.calls, "start_ns")[call[rows]]
             activity = _GroupActivity(late.get(leader, []), launch_ns, np.cumsum(launched_ns, out=launched_ns))
-            for thread in timeline.threads.group_of(leader):
-                by_thread[thread].append(activity)
-    return by_thread
+            by_leader[leader].append(activity)
+    return by_leader
 
 
-def _thread_totals(ranges: pl.DataFrame, activities: list[_GroupActivity], span: Span, part: slice) -> pl.DataFrame:
-    """`ranges` are one thread's."""
+def _group_totals(ranges: pl.DataFrame, activities: list[_GroupActivity], span: Span, part: slice) -> pl.DataFrame:
+    """`ranges` are one stream group's."""
     ranges = ranges[part]
     start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
     gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
@@ -95,11 +99,11 @@ def range_totals(timeline: Timeline, window: Window) -> pl.DataFrame:
     if not window.gpus or timeline.host.ranges.is_empty():
         return pl.DataFrame()
     span = Span(min(gpu.span.start_ns for gpu in window.gpus), max(gpu.span.end_ns for gpu in window.gpus))
-    activities = _activity_by_thread(timeline, window)
-    ranges, parts = timeline.host.ranges.select("start_ns", "end_ns", "thread", "label", "library"), []
-    for thread, rows in groups(column(ranges, "thread")):
-        outer = _outermost(ranges[rows]).rechunk()
-        parts += parallel.in_slices(partial(_thread_totals, outer, activities.get(thread, []), span), outer.height)
+    activities = _activity_by_leader(timeline, window)
+    ranges, parts = _outermost(timeline.host.ranges.select("start_ns", "end_ns", "thread", "label", "library")), []
+    for leader, rows in groups(timeline.threads.leaders_of(column(ranges, "thread"))):
+        own = ranges.rechunk() if len(rows) == ranges.height else ranges[rows]
+        parts += parallel.in_slices(partial(_group_totals, own, activities.get(leader, []), span), own.height)
     return (
         pl.concat(parts)
         .group_by("label")

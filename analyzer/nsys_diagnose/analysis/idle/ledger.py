@@ -158,7 +158,7 @@ def _explain(
         by_reason[Reason.NO_LAUNCH].append(late[unlaunched])
         late = late[~unlaunched]
     rows = late.tag
-    for reason, spans in activity.explain_all(
+    for reason, spans in activity.explain(
         late, awaited.thread[rows], awaited.previous_thread[rows], awaited.same_stream[rows]
     ).items():
         by_reason[reason].append(spans)

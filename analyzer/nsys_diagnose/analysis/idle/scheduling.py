@@ -1,13 +1,14 @@
 """The CPUs that a job had, and each thread's time running, preempted and blocked."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import column, groups
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_PID, HostEvents
 
@@ -21,6 +22,9 @@ SWITCH_INTERVAL_NS = (
 )  # a thread waits 5 ms for the GIL before it asks again, and wakes a little late
 MIN_TIMED_OUT_WAITS = 20  # fewer sleeps of one length can be chance
 FULL_SHARE = 0.8  # of its CPUs' time; a job that uses this much of them, with threads to spare, has no others
+
+_THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
+_MACHINE = pl.col("thread") // _THREADS_PER_FILE
 
 
 class ThreadTimes(NamedTuple):
@@ -47,8 +51,8 @@ class CpuUse(NamedTuple):
 
 class Scheduling:
     def __init__(self, host: HostEvents, launchers: Collection[int]) -> None:
-        self._turns, self._os_calls = host.turns, host.os_calls
-        self.preempted = {thread: self._preempted(thread) for thread in launchers if self.recorded}
+        self._turns, self._os_calls, self._launchers = host.turns, host.os_calls, frozenset(launchers)
+        self.preempted = self._preempted(launchers)
         """For each launching thread, when it could have run and had no CPU."""
 
     @property
@@ -57,46 +61,61 @@ class Scheduling:
 
     def _on_machine_of(self, thread: int) -> pl.DataFrame:
         """Each file of a job can be from another machine."""
-        threads_per_file = PIDS_PER_FILE * THREADS_PER_PID
-        return self._turns.filter(pl.col("thread") // threads_per_file == thread // threads_per_file)
+        return self._turns.filter(thread // _THREADS_PER_FILE == _MACHINE)
 
-    def _preempted(self, thread: int) -> Spans:
-        """Where the trace lacks the thread's state: it was in no OS call, and the job's other threads had its CPU."""
-        turns = self._turns.filter(thread=thread)
-        if turns.height < 2:
-            return Spans.of()
-        left_ns, back_ns = np.maximum.accumulate(column(turns, "end_ns"))[:-1], column(turns, "start_ns")[1:]
-        others = self._on_machine_of(thread).filter(pl.col("thread") != thread)
-        taken_ns = np.zeros(len(left_ns), dtype=np.int64)
-        for cpu, rows in groups(column(turns, "cpu")[1:]):
-            taken_ns[rows] = Spans.cover(others.filter(cpu=cpu)).covered_between(left_ns[rows], back_ns[rows])
+    @cached_property
+    def _cpus_taken(self) -> KeyedSpans:
+        return KeyedSpans.cover(self._turns.with_columns(cpu=_MACHINE * 2**32 + pl.col("cpu")), "cpu")
+
+    def _absences(self, threads: Collection[int]) -> pl.DataFrame:
+        """Between each turn of a thread and its next, with the `cpu` that it came back to, and `runnable`."""
+        turns = self._turns.filter(pl.col("thread").is_in(list(threads))).sort("thread", maintain_order=True)
+        return turns.select(
+            "thread",
+            pl.col("runnable").shift(),
+            start_ns=pl.col("end_ns").cum_max().over("thread").shift(),
+            end_ns="start_ns",
+            cpu=_MACHINE * 2**32 + pl.col("cpu"),
+        ).filter(pl.col("thread").diff() == 0, pl.col("end_ns") > pl.col("start_ns"))
+
+    def _preempted(self, threads: Collection[int]) -> KeyedSpans:
+        """Where the trace lacks a thread's state: it was in no OS call, and the job's other threads had its CPU."""
+        if not self.recorded:
+            return KeyedSpans.of({})
+        absences = self._absences(threads)
+        thread, left_ns, back_ns = (column(absences, name) for name in ("thread", "start_ns", "end_ns"))
+        taken_ns = self._cpus_taken.covered_between(column(absences, "cpu"), left_ns, back_ns)
         displaced = taken_ns >= TAKEN_SHARE * (back_ns - left_ns)
         if self._os_calls.is_empty():
             displaced &= back_ns - left_ns <= MAX_UNSEEN_WAIT_NS
         else:
-            displaced &= ~Spans.cover(self._os_calls.filter(thread=thread)).contains(left_ns)
-        preempted = turns["runnable"][:-1].fill_null(pl.Series(displaced)).to_numpy()
-        return Spans.of(left_ns[preempted], back_ns[preempted])
+            os_calls = self._os_calls.filter(pl.col("thread").is_in(list(threads)))
+            displaced &= ~KeyedSpans.cover(os_calls).contains(thread, left_ns)
+        return KeyedSpans.cover(absences.filter(absences["runnable"].fill_null(pl.Series(displaced))))
 
-    def timed_out_waits(self, thread: int) -> Spans:
+    @cached_property
+    def timed_out_waits(self) -> KeyedSpans:
         """Sleeps of just over Python's switch interval, beside a busy thread of the process: asking for the GIL."""
-        absences = self.running(thread).complement(self.running(thread).hull)
-        low_ns, high_ns = SWITCH_INTERVAL_NS
-        timed = absences[(absences.length_ns >= low_ns) & (absences.length_ns <= high_ns)]
-        near = np.count_nonzero((absences.length_ns >= low_ns / 2) & (absences.length_ns <= 2 * low_ns))
-        if len(timed) < max(MIN_TIMED_OUT_WAITS, near / 2):
-            return Spans.of()
-        process = pl.col("thread") // THREADS_PER_PID == thread // THREADS_PER_PID
-        return timed & Spans.cover(self._turns.filter(process, pl.col("thread") != thread))
+        length_ns, (low_ns, high_ns) = pl.col("end_ns") - pl.col("start_ns"), SWITCH_INTERVAL_NS
+        timed, near = length_ns.is_between(low_ns, high_ns), length_ns.is_between(low_ns / 2, 2 * low_ns)
+        habit = (timed.sum() >= MIN_TIMED_OUT_WAITS) & (2 * timed.sum() >= near.sum())
+        sleeps = KeyedSpans.cover(self._absences(self._launchers).filter(timed & habit.over("thread")))
+        if not len(sleeps):
+            return sleeps
+        busy = KeyedSpans.cover(self._turns.with_columns(pid=pl.col("thread") // THREADS_PER_PID), "pid")
+        return sleeps.within(busy, sleeps.key // THREADS_PER_PID)
+
+    @cached_property
+    def _running(self) -> KeyedSpans:
+        return KeyedSpans.cover(self._turns)
 
     def running(self, thread: int) -> Spans:
-        return Spans.cover(self._turns.filter(thread=thread))
+        return self._running[thread]
 
     def times(self, thread: int, span: Span) -> ThreadTimes:
         running_ns = self.running(thread).clip(span).total_ns
-        preempted_ns = (
-            (self.preempted[thread] if thread in self.preempted else self._preempted(thread)).clip(span).total_ns
-        )
+        preempted = self.preempted if thread in self._launchers else self._preempted([thread])
+        preempted_ns = preempted[thread].clip(span).total_ns
         return ThreadTimes(running_ns, preempted_ns, span.length_ns - running_ns - preempted_ns)
 
     def use(self, thread: int, span: Span) -> CpuUse | None:

@@ -1,13 +1,10 @@
 """What a thread did while it was loading data: read, compute, or wait for someone else to."""
 
 import numpy as np
-import polars as pl
 
 from nsys_diagnose.analysis.idle.host import HostActivity
 from nsys_diagnose.analysis.timeline.build import Timeline
-from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.trace import OsKind
 
 MIN_SAMPLES = 50  # fewer CPU samples of a thread do not give its sampling period
@@ -27,9 +24,9 @@ def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls
     if not host.os_calls.is_empty():
         waiting, reading = activity.os_time(thread, OsKind.WAIT), activity.os_time(thread, OsKind.READ)
         return {WORKERS: stalls & waiting, FETCH: (stalls - waiting) & reading, PREP: stalls - waiting - reading}
-    workers = Spans.cover(catalogue.named(host.ranges.filter(thread=thread), "label", catalogue.WORKER_WAIT_RANGE))
+    workers = activity.worker_waits[thread]
     rest = stalls - workers
-    times_ns = column(timeline.cpu_samples.filter(pl.col("thread") == thread), "start_ns")
+    times_ns = activity.sample_times_ns.get(thread, ())
     if len(times_ns) < MIN_SAMPLES:
         if len(running := activity.scheduling.running(thread)):
             return {WORKERS: stalls & workers, PREP: rest & running, OFF_CPU: rest - running}

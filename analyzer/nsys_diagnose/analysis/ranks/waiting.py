@@ -50,7 +50,9 @@ def _late_to_start(gpu: GpuTimeline, awaited: Spans, calls: pl.DataFrame, activi
     thread = int(calls["thread"][call])
     seen = Spans.of([calls.filter(thread=thread)["start_ns"][0]], [gpu.extent.start_ns])
     host_ns = Counter({Cause.UNEXPLAINED: (awaited - seen).total_ns})
-    for reason, spans in activity.explain(awaited & seen, thread, NO_THREAD, same_stream=False).items():
+    late = awaited & seen
+    threads = np.full(len(late), thread), np.full(len(late), NO_THREAD)
+    for reason, spans in activity.explain(late, *threads, np.zeros(len(late), dtype=np.bool_)).items():
         host_ns[reason.cause] += spans.total_ns
     return max(Cause, key=lambda cause: host_ns[cause])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.idle.silences import MAX_WAKE_NS
+from nsys_diagnose.analysis.idle.loader_threads import MAX_WAKE_NS
 from nsys_diagnose.analysis.replay.changes import Costs
 from nsys_diagnose.analysis.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.analysis.replay.graph import Graph

@@ -10,6 +10,7 @@ from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix, FixKind, Outcomes
 from nsys_diagnose.model.trace import THREADS_PER_PID
@@ -89,12 +90,13 @@ def _load_from_os_calls(window: Window, timeline: Timeline, activity: HostActivi
     os_calls, span = timeline.host.os_calls, window.gpus[0].span
     if os_calls.is_empty():
         return None
-    loading = {
-        pid * THREADS_PER_PID + pid: Spans.of([span.start_ns], [span.end_ns]) for pid in _worker_pids(window, timeline)
-    }
-    loading |= {thread: activity.loading_time(thread).clip(span) for thread in timeline.threads.group_leaders}
-    running = (spans - Spans.cover(os_calls.filter(thread=thread)) for thread, spans in loading.items())
-    return sum(spans.total_ns for spans in running) / max(span.length_ns, 1)
+    in_calls, whole = KeyedSpans.cover(os_calls), Spans.of([span.start_ns], [span.end_ns])
+    workers = [pid * THREADS_PER_PID + pid for pid in _worker_pids(window, timeline)]
+    busy_ns = sum((whole - in_calls[thread]).total_ns for thread in workers) + sum(
+        (activity.loading_time(thread).clip(span) - in_calls[thread]).total_ns
+        for thread in timeline.threads.group_leaders
+    )
+    return busy_ns / max(span.length_ns, 1)
 
 
 def loader_limits(

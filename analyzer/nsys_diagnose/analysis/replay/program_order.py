@@ -69,7 +69,7 @@ class ProgramOrder:
         previous = np.where(handed_over, thread[:-1], NO_THREAD)
         parts, stalls = {name: np.zeros(count) for name in PARTS}, []
         queued = Spans.merge(ledger.pieces[Reason.QUEUED].clip(gaps.hull) for ledger in self._ledgers)
-        explained = self._activity.explain_all(gaps, thread[1:][gaps.tag], previous[gaps.tag], handed_over[gaps.tag])
+        explained = self._activity.explain(gaps, thread[1:][gaps.tag], previous[gaps.tag], handed_over[gaps.tag])
         for reason, spans in explained.items():
             if reason == Reason.HOST_WORK:
                 # A thread that is silent while its work is stuck in the queue is most likely polling for that work.

@@ -6,7 +6,7 @@ import polars as pl
 from nsys_diagnose.analysis.timeline.launches import in_launch_order
 from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.frames import concat_events
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import US
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, HostEvents, OsKind
 
@@ -52,16 +52,17 @@ def hidden_waits(host: HostEvents, ops: pl.DataFrame) -> pl.DataFrame:
         habit = (timely.sum() >= MIN_WAITS) & (timely.mean() >= MIN_TIMELY_SHARE)
         hidden.append(candidates.filter(timely & habit.over("thread", "name")).drop("timely"))
     waits = pl.concat(hidden).sort("start_ns", "thread")
+    if waits.is_empty():
+        return waits
     # A CUDA sync or an MPI call that sleeps or polls inside is accounted for already.
-    inside = np.zeros(waits.height, dtype=np.bool_)
     calls = host.calls.select("start_ns", "end_ns", "thread", "kind")
-    for waiting_thread, rows in groups(column(waits, "thread")):
-        for enclosing in (
-            calls.filter(~pl.col("kind").is_in([CallKind.OTHER, CallKind.QUERY]), thread=waiting_thread),
-            host.mpi_calls.filter(thread=waiting_thread),
-        ):
-            inside[rows] |= Spans.cover(enclosing).contains(column(waits, "start_ns")[rows])
-    return waits.filter(~inside)
+    waiting = pl.col("thread").is_in(waits["thread"].unique().implode())
+    for enclosing in (
+        calls.filter(waiting, ~pl.col("kind").is_in([CallKind.OTHER, CallKind.QUERY])),
+        host.mpi_calls.filter(waiting),
+    ):
+        waits = waits.filter(~KeyedSpans.cover(enclosing).contains(column(waits, "thread"), column(waits, "start_ns")))
+    return waits
 
 
 def with_waits(calls: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFrame:

@@ -5,6 +5,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, groups
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind
 
 MIN_LOST_COPIES = 3  # one or two may well have had nothing to copy
@@ -37,11 +38,8 @@ def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
         proven_until = max(syncs.max(initial=-1), min(waits.max(initial=-1), recorded.max(initial=-1)))
         suspects = suspects[suspects < proven_until]
         suspects = suspects[~_captures(calls[rows]).contains(start_ns[suspects])]
-        for suspect_thread, on_thread in groups(thread[suspects]):
+        if len(suspects):
             # A runtime call and the driver call inside it have two ids, and only one gets the operation.
-            partners = recorded[thread[recorded] == suspect_thread]
-            shared_ns = Spans.union(start_ns[partners], end_ns[partners]).covered_between(
-                start_ns[suspects[on_thread]], end_ns[suspects[on_thread]]
-            )
-            lost.append(suspects[on_thread][shared_ns == 0])
+            partners = KeyedSpans.union(thread[recorded], start_ns[recorded], end_ns[recorded])
+            lost.append(suspects[partners.covered_between(thread[suspects], start_ns[suspects], end_ns[suspects]) == 0])
     return np.sort(np.concatenate(lost)) if lost else np.empty(0, dtype=np.int64)

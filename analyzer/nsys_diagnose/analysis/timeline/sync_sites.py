@@ -19,13 +19,13 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     """For each call, the kind and size of its own copy, or of the copy just before it that a sync completes."""
     calls = timeline.host.calls
     kind, thread = column(calls, "kind"), column(calls, "thread")
-    owner = rows.copy()
+    passive = (CallKind.OTHER, CallKind.QUERY, CallKind.EVENT_RECORD, CallKind.STREAM_WAIT)
+    before, active = rows.copy(), np.flatnonzero(~among(kind, passive))
+    by_thread = dict(groups(thread[active]))
     for blocked_thread, on_thread in groups(thread[rows]):
-        passive = among(kind, (CallKind.OTHER, CallKind.QUERY, CallKind.EVENT_RECORD, CallKind.STREAM_WAIT))
-        sequence = np.flatnonzero((thread == blocked_thread) & ~passive)
-        before = sequence[np.maximum(np.searchsorted(sequence, rows[on_thread]) - 1, 0)]
-        completes = kind[before] == CallKind.ASYNC_COPY
-        owner[on_thread] = np.where(completes & among(kind[rows[on_thread]], SYNC_KINDS), before, rows[on_thread])
+        sequence = active[by_thread[blocked_thread]]
+        before[on_thread] = sequence[np.maximum(np.searchsorted(sequence, rows[on_thread]) - 1, 0)]
+    owner = np.where((kind[before] == CallKind.ASYNC_COPY) & among(kind[rows], SYNC_KINDS), before, rows)
     copies = pl.concat(
         gpu.ops.select("call", "kind", "size_bytes").filter(
             pl.col("kind").is_in(HOST_COPY_KINDS), pl.col("call") != NO_CALL

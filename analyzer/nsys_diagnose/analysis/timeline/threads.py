@@ -1,15 +1,32 @@
 """Which host threads launch onto the same stream, and which NVTX range each one is in."""
 
 from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls
-from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.analysis.timeline.launches import NO_CALL, NO_THREAD, at_calls
+from nsys_diagnose.core.arrays import Ints, categories, column, run_starts, translated
 from nsys_diagnose.core.event_index import EventIndex
-from nsys_diagnose.core.intervals import Span, Spans
-from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
+from nsys_diagnose.core.intervals import NO_TAG, Span, Spans
+from nsys_diagnose.core.keyed import KeyedSpans
+from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
+
+
+class _Labelled(NamedTuple):
+    """Time in the program's own ranges, tagged with the label of the innermost."""
+
+    own: KeyedSpans
+    """By launching thread."""
+    shared: KeyedSpans
+    """By group leader: at each moment, that of the group's first thread that is in a range."""
+    lenders: dict[int, int]
+    """The leader, for each thread whose group has ranges on another."""
 
 
 class Threads:
@@ -20,7 +37,7 @@ class Threads:
 
     def __init__(self, host: HostEvents, ops: pl.DataFrame) -> None:
         self._ranges, self.range_index = host.ranges, EventIndex(host.ranges)
-        self._trees: dict[int, RangeTree] = {}
+        self._labels = pl.Series(categories(host.ranges["label"]), dtype=pl.String)
         launches = ops.select("stream", "call", thread=pl.Series(at_calls(host.calls, "thread", column(ops, "call"))))
         usual = (
             launches.group_by("thread", "stream")
@@ -40,52 +57,63 @@ class Threads:
         self._groups = {thread: group for group in self.stream_groups for thread in group}
 
     def group_of(self, thread: int) -> list[int]:
-        """`thread`, then the others of its stream group."""
-        return [thread, *(member for member in self._groups.get(thread, ()) if member != thread)]
+        """The threads of its stream group, itself among them."""
+        return self._groups.get(thread, [thread])
 
-    def range_tree(self, thread: int) -> RangeTree:
-        """The program's own ranges."""
-        if thread not in self._trees:
-            self._trees[thread] = RangeTree(self._ranges.filter(~pl.col("library"), thread=thread))
-        return self._trees[thread]
+    def leaders_of(self, thread: Ints) -> Ints:
+        """NO_THREAD for one that launches nothing."""
+        return translated(thread, self.group_leaders, NO_THREAD, np.int64)
 
     def path_at(self, thread: int, time_ns: int) -> list[str]:
         """The names of all ranges around a moment, from the outermost in."""
         around = self.range_index.overlapping(Span(time_ns, time_ns + 1))
-        return next(
-            (path for member in self.group_of(thread) if (path := around.filter(thread=member)["name"].to_list())), []
-        )
+        in_ranges = set(column(around, "thread").tolist())
+        owner = next((member for member in (thread, *self.group_of(thread)) if member in in_ranges), thread)
+        return around.filter(thread=owner)["name"].to_list()
+
+    def _labelled_time(self, threads: Collection[int]) -> KeyedSpans:
+        """By thread, its time in the program's own ranges, tagged with the label of the innermost."""
+        ranges = self._ranges.select("start_ns", "end_ns", "thread", pl.col("label").to_physical(), "library")
+        ranges = ranges.filter(~pl.col("library"), pl.col("thread").is_in(list(threads)))
+        flat = ThreadRanges(ranges).flat
+        return replace(flat, tag=column(ranges, "label")[flat.tag].astype(np.int32))
+
+    @cached_property
+    def _labelled(self) -> _Labelled:
+        own = self._labelled_time(self.group_leaders)
+        shared, lenders = {}, {}
+        for group in self.stream_groups:
+            annotated = [member for member in group if member in own.rows]
+            if borrowers := [member for member in group if annotated and annotated != [member]]:
+                shared[group[0]] = Spans.overlay([own[member] for member in annotated])
+                lenders |= dict.fromkeys(borrowers, group[0])
+        return _Labelled(own, KeyedSpans.of(shared), lenders)
+
+    def _own_labels(self, thread: Ints) -> KeyedSpans:
+        """Threads that launch nothing are seldom asked about, and can have most of the ranges."""
+        distinct = np.unique(thread[run_starts(thread)]).tolist()
+        launching = all(each in self.group_leaders or each == NO_THREAD for each in distinct)
+        return self._labelled.own if launching else self._labelled_time(distinct)
 
     def labels_at(self, thread: Ints, times_ns: Ints) -> pl.Series:
         """The innermost of the program's own ranges at each thread and time, or null."""
-        labels = pl.repeat(None, len(times_ns), dtype=pl.String, eager=True)
-        for asking_thread, rows in groups(thread):
-            for member in self.group_of(asking_thread):
-                tree = self.range_tree(member)
-                innermost = tree.innermost_at(times_ns[rows])
-                if (inside := innermost != NO_RANGE).any():
-                    labels = labels.scatter(
-                        rows[inside], tree.ranges["label"].gather(innermost[inside]).cast(pl.String)
-                    )
-                    rows = rows[~inside]
-        return labels
+        codes = self._own_labels(thread).tags_at(thread, times_ns, NO_TAG)
+        if len(shared := self._labelled.shared):
+            rows = np.flatnonzero(codes == NO_TAG)
+            codes[rows] = shared.tags_at(self.leaders_of(thread[rows]), times_ns[rows], NO_TAG)
+        return self._labels.gather(pl.Series(codes).scatter(np.flatnonzero(codes == NO_TAG), None))
 
-    def time_by_label(self, thread: int, spans: Spans) -> Counter[str]:
-        """How `spans` of a thread's time divide among the innermost of the program's own ranges."""
-        times_ns: Counter[str] = Counter()
-        claimed = Spans.of()
-        for member in self.group_of(thread):
-            tree = self.range_tree(member)
-            annotated = tree.flat.clip(spans.hull)
-            flat = annotated - claimed
-            if len(flat) > len(spans):  # search for the few among the many
-                flat &= spans
-                time_ns = flat.length_ns
-            else:
-                time_ns = spans.covered_between(flat.start_ns, flat.end_ns)
-            totals = pl.DataFrame({"label": tree.ranges["label"].gather(flat.tag), "time_ns": time_ns}).group_by(
-                "label"
-            )
-            times_ns.update({label: total_ns for label, total_ns in totals.sum().iter_rows() if total_ns})
-            claimed = Spans.merge([claimed, annotated])
-        return times_ns
+    def time_by_label(self, thread: Ints | int, spans: Spans) -> Counter[str]:
+        """How `spans`, of one thread or each of its own, divide among the innermost of the program's own ranges."""
+        thread = np.broadcast_to(thread, len(spans))
+        own, shared = self._own_labels(thread), self._labelled.shared
+        times_ns = np.zeros(len(self._labels), dtype=np.int64)
+        np.add.at(times_ns, own.tag, own.time_in(thread, spans))
+        if len(shared):
+            lender = translated(thread, self._labelled.lenders, NO_THREAD, np.int64)
+            rows = np.flatnonzero(lender != NO_THREAD)
+            rest = Spans.of(spans.start_ns[rows], spans.end_ns[rows], rows)
+            rest -= own.parts_of(thread[rows], rest)
+            np.add.at(times_ns, shared.tag, shared.time_in(lender[rest.tag], rest))
+        codes = np.flatnonzero(times_ns)
+        return Counter(dict(zip(self._labels.gather(codes), times_ns[codes].tolist(), strict=True)))

@@ -22,7 +22,7 @@ from nsys_diagnose.findings.rules.base import MOSTLY, SUSPECT_HOST_SHARE, Draft,
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.nesting import RangeTree
+from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.result import Confidence, Fact
 from nsys_diagnose.model.trace import OpKind
 
@@ -74,14 +74,13 @@ def _next_limit(limits: LoaderLimits) -> Fact | None:
 def _loader_ranges(timeline: Timeline, evidence: Evidence, names: ProgramNames) -> Fact | None:
     """What the loader's own threads were in while they were waited for. Of nested ranges, the inner ones."""
     stalls = Spans.merge(spans for _, spans in evidence.idle_by_thread([Reason.LOADER_THREAD]))
-    times_ns: Counter[str] = Counter()
-    for ranges in catalogue.named(timeline.host.ranges, "label", catalogue.LOADER_RANGE).partition_by("thread") * bool(
-        stalls
-    ):
-        flat = RangeTree(ranges).flat & stalls
-        totals = pl.DataFrame({"label": ranges["label"].gather(flat.tag), "time_ns": flat.length_ns}).group_by("label")
-        times_ns.update(dict(totals.sum().iter_rows()))
-    shown_ns = {names.range(label): time_ns for label, time_ns in sorted(times_ns.items())}
+    if not len(stalls):
+        return None
+    ranges = catalogue.named(timeline.host.ranges, "label", catalogue.LOADER_RANGE)
+    flat = ThreadRanges(ranges).flat
+    time_ns = stalls.covered_between(flat.start_ns, flat.end_ns)
+    totals = pl.DataFrame({"label": ranges["label"].gather(flat.tag), "time_ns": time_ns}).filter(time_ns > 0)
+    shown_ns = {names.range(label): total_ns for label, total_ns in sorted(totals.group_by("label").sum().rows())}
     return breakdown("The loader's threads were in", shown_ns, stalls.total_ns, quote=True)
 
 

@@ -25,8 +25,11 @@ def _claim(window: Window) -> Claim | None:
 def _holders(timeline: Timeline, evidence: Evidence) -> list[tuple[int, Spans]]:
     """Each thread that held the GIL while the GPU waited, and when. The longest first."""
     held: defaultdict[int, list[Spans]] = defaultdict(list)
+    by_leader = defaultdict(list)
     for thread, waits in evidence.idle_by_thread([Reason.GIL_WAIT]):
-        for holder, spans in gil_holders(timeline.host, timeline.threads.group_of(thread), waits).items():
+        by_leader[timeline.threads.group_leaders[thread]].append(waits)
+    for leader, parts in by_leader.items():
+        for holder, spans in gil_holders(timeline.host, timeline.threads.group_of(leader), Spans.merge(parts)).items():
             held[holder].append(spans)
     merged = [(holder, Spans.merge(parts)) for holder, parts in held.items()]
     return sorted(merged, key=lambda item: (-item[1].total_ns, item[0]))
