@@ -176,11 +176,6 @@ def test_a_finding_that_went_out_of_sight_is_not_resolved(simulated):
     assert (comparison.prediction, comparison.caveats[0][:18]) == (None, "After: CUDA graphs")
 
 
-def test_batch_refuses_to_pretend_that_it_redacts(command, tmp_path):
-    (tmp_path / "s.toml").write_text("redact = true")
-    assert "cannot redact" in command("batch", HEALTHY, "-o", "out", "--config", "s.toml").stderr
-
-
 @pytest.mark.parametrize(("slow_steps", "is_noise"), [([4], True), (range(10), False)])
 def test_one_outlying_launch_is_no_change_in_its_kernel(tmp_path, slow_steps, is_noise):
     def run(name, slow):

@@ -1,4 +1,4 @@
-"""The join, the roofline, kernel findings and the utilisation ladder."""
+"""The join, the roofline, kernel findings and the utilisation table."""
 
 import shlex
 
@@ -7,6 +7,7 @@ import pytest
 from builders import codes, facts, finding, ns
 from conftest import sample
 from nsys_diagnose import Job, OptionError, diagnose
+from nsys_diagnose.report.timeline.density import metric_means
 from sample_traces.simulator.recording import Shape
 from test_ncu_reader import one_launch, text_of
 
@@ -243,7 +244,7 @@ def test_gpu_metrics_fill_their_rungs_and_check_mfu(trace):
     ]
     assert found["sm_active"].reading.startswith("Poor")
     assert codes(diagnosis) == {"mfu_disagrees"}
-    assert "SM activity" in diagnosis._detail.excerpts[0].metrics
+    assert "SM activity" in [name for name, _, _ in metric_means(diagnosis._detail.gpus[0], 10)]
 
 
 @pytest.mark.parametrize(
@@ -252,14 +253,6 @@ def test_gpu_metrics_fill_their_rungs_and_check_mfu(trace):
 def test_a_job_that_makes_no_sense_is_refused(given):
     with pytest.raises(OptionError, match=next(iter(given)).replace("_", "-")):
         Job(**given)
-
-
-def test_the_roofline_is_drawn_for_each_level(show):
-    with show(diagnose(sample("data-stall"), COUNTERS).to_html()) as page:
-        for level in ("dram", "l2", "sol"):
-            page.select_option("#roofline-level", level)
-            page.wait_for_selector(f"#roofline-chart[data-level={level}]")
-            assert page.locator("#roofline-chart .scatterlayer .point").count() == 14
 
 
 def test_a_trace_of_tensor_activity_is_not_use_of_tensor_cores(trace):

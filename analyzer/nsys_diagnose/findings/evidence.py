@@ -57,7 +57,7 @@ class Evidence:
 
     def _launches(self, reason: Reason) -> pl.DataFrame:
         """For running work: the `thread` and `start_ns` of the call behind each piece, and the piece's `time_ns`."""
-        parts = []
+        parts: list[pl.DataFrame] = []
         for gpu in self._window.gpus:
             spans = gpu.pieces(reason)
             call = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
