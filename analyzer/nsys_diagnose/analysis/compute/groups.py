@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import polars as pl
@@ -37,8 +38,9 @@ class KernelGroup:
     """The GPU index and the row of its longest launch."""
     longest_ns: int = 0
     profiles: list[Profile] = field(default_factory=list)
+    """Complete once `join` has returned. There can be thousands, so what follows from them is kept."""
 
-    @property
+    @cached_property
     def profile(self) -> Profile | None:
         """The launch of median length, among those that have FLOP counters if any has."""
         ranked = sorted(
@@ -47,7 +49,7 @@ class KernelGroup:
         )
         return ranked[len(ranked) // 2] if ranked else None
 
-    @property
+    @cached_property
     def profiled_ns(self) -> float:
         return sum((profile.duration_ns or 0) * profile.launches for profile in self.profiles)
 
@@ -184,6 +186,17 @@ def _mismatch(profile: Profile, group: KernelGroup) -> Mismatch | None:
     return None
 
 
+def _match(profile: Profile, candidates: list[KernelGroup]) -> KernelGroup | Mismatch:
+    matching = [group for group in candidates if _mismatch(profile, group) is None]
+    if len({group.name for group in matching}) > 1:
+        return Mismatch("ambiguous_name")
+    if len({group.grid for group in matching}) > 1:
+        return Mismatch("ambiguous_grid")
+    if matching:
+        return matching[0]
+    return (_mismatch(profile, candidates[0]) if candidates else None) or Mismatch("absent")
+
+
 def join(
     groups: list[KernelGroup], profiles: list[Profile], collective_pattern: str | None
 ) -> tuple[list[KernelGroup], dict[str, Mismatch]]:
@@ -196,22 +209,20 @@ def join(
         by_key[join_key(name)] += same_name
     leftovers: dict[object, KernelGroup] = {}
     reasons = {}
+    matches: dict[object, KernelGroup | Mismatch] = {}
     for profile in profiles:
-        candidates = by_name.get(profile.name) or by_key.get(join_key(profile.name), [])
-        matching = [group for group in candidates if _mismatch(profile, group) is None]
-        if len({group.name for group in matching}) > 1:
-            reasons[profile.name] = Mismatch("ambiguous_name")
-        elif len({group.grid for group in matching}) > 1:
-            reasons[profile.name] = Mismatch("ambiguous_grid")
-        elif matching:
-            group, whole = matching[0], completed(profile, matching[0].gpu)
+        key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)
+        if (launch := (key, profile.capability)) not in matches:
+            matches[launch] = _match(profile, by_name.get(profile.name) or by_key.get(join_key(profile.name), []))
+        if isinstance(group := matches[launch], KernelGroup):
+            whole = completed(profile, group.gpu)
             if not group.gpu or fits_in(whole, group.gpu, group.longest_ns):
                 group.profiles.append(whole)
                 continue
             reasons[profile.name] = Mismatch("work", profile.duration_ns, group.longest_ns)
         else:
-            reasons[profile.name] = (_mismatch(profile, candidates[0]) if candidates else None) or Mismatch("absent")
-        key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)
-        unjoined = KernelGroup(profile.name, family(profile.name, collective_pattern))
-        leftovers.setdefault(key, unjoined).profiles.append(completed(profile, None))
+            reasons[profile.name] = group
+        if key not in leftovers:
+            leftovers[key] = KernelGroup(profile.name, family(profile.name, collective_pattern))
+        leftovers[key].profiles.append(completed(profile, None))
     return list(leftovers.values()), reasons

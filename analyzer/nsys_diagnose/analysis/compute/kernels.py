@@ -1,6 +1,6 @@
 """The kernels of the window, with what Nsight Compute measured of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -48,12 +48,12 @@ def _gpu_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelGr
     return trace_groups(gpu.index, gpu.device, ops.with_row_index("row"), collective_pattern)
 
 
-def _give_peaks(groups: list[KernelGroup], job: Job) -> None:
+def _with_given_peaks(groups: list[KernelGroup], job: Job) -> list[KernelGroup]:
     profiled = [group for group in groups if group.profiles]
     longest = max(profiled, key=lambda group: (group.total_ns, group.profiled_ns), default=None)
-    if longest and (main := longest.profile):
-        for group in profiled:
-            group.profiles = [with_given_peaks(profile, job, main) for profile in group.profiles]
+    if not longest or not (main := longest.profile):
+        return groups
+    return [replace(group, profiles=[with_given_peaks(own, job, main) for own in group.profiles]) for group in groups]
 
 
 def group_kernels(window: Window, profiles: list[Profile], collective_pattern: str | None, job: Job) -> Kernels:
@@ -61,7 +61,7 @@ def group_kernels(window: Window, profiles: list[Profile], collective_pattern: s
     profiled_only, unjoined = join(traced, profiles, collective_pattern)
     every = traced + profiled_only
     if job.peak_tflops or job.peak_gb_per_s:
-        _give_peaks(every, job)
+        every = _with_given_peaks(every, job)
     return Kernels(
         groups=every,
         unjoined=unjoined,
@@ -69,6 +69,6 @@ def group_kernels(window: Window, profiles: list[Profile], collective_pattern: s
         judged_ns=window.total_ns if window.gpus else round(sum(group.profiled_ns for group in every)),
         mostly_opaque_graphs=2 * sum(group.total_ns for group in every if group.family == Family.GRAPH)
         > window.time_ns(Cause.COMPUTE),
-        slowdowns=find_slowdowns(window, traced),
+        slowdowns=find_slowdowns(window, every[: len(traced)]),
         peaks_given=bool(job.peak_tflops),
     )

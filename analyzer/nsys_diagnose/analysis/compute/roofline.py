@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from nsys_diagnose.analysis.compute.peaks import flops_per_clock
@@ -45,26 +46,35 @@ def on_tensor_cores(profile: Profile) -> bool | None:
     return profile.tensor_active >= MIN_TENSOR_ACTIVE or bool(named and profile.tensor_active)
 
 
+@lru_cache(maxsize=2**10)  # asked for every profiled launch
+def _rates(
+    capability: tuple[int, int] | None, gpu_name: str | None, name: str
+) -> tuple[dict[str, int], dict[str, int]]:
+    """FLOPs a clock on one SM: for the kernel of this name, and what the tensor pipe's activity is a share of."""
+    rates = flops_per_clock(capability, gpu_name)
+    # A GeForce's pipe reads half busy at its FP32-accumulating limit, so activity is a share of the full rate.
+    pipe_rates = flops_per_clock(capability) if "GeForce" in (gpu_name or "") else rates
+    if "tensor_fp16" in rates and not re.search(_FP32_ACCUMULATION, name):
+        rates["tensor_fp16"] = pipe_rates["tensor_fp16"]
+    return rates, pipe_rates
+
+
 def completed(profile: Profile, gpu: Gpu | None) -> Profile:
     """With peaks from the architecture where the report lacks them, and tensor FLOPs estimated if not counted."""
     capability = profile.capability or (gpu.capability if gpu else None)
     gpu_name = profile.gpu_name or (gpu.name if gpu else None)
-    rates, sm_count = flops_per_clock(capability, gpu_name), profile.sm_count or (gpu.sm_count if gpu else None)
+    rates, pipe_rates = _rates(capability, gpu_name, profile.name)
+    sm_count = profile.sm_count or (gpu.sm_count if gpu else None)
     if not sm_count and rates and profile.clock_hz and "fp32" in profile.peak_flops:
         sm_count = round(profile.peak_flops["fp32"] / profile.clock_hz / rates["fp32"])
     peak_rates = (
         {"dram": float(gpu.memory_bytes_per_s)} if gpu and gpu.memory_bytes_per_s else {}
     ) | profile.peak_bytes_per_s
-    profile = replace(profile, capability=capability, sm_count=sm_count, peak_bytes_per_s=peak_rates)
-    if not (rates and sm_count and profile.clock_hz):
+    cycles_per_s = (sm_count or 0) * (profile.clock_hz or 0)
+    peaks = {key: rate * cycles_per_s for key, rate in rates.items() if cycles_per_s} | profile.peak_flops
+    profile = replace(profile, capability=capability, sm_count=sm_count, peak_bytes_per_s=peak_rates, peak_flops=peaks)
+    if not (rates and cycles_per_s):
         return profile
-    # A GeForce's pipe reads half busy at its FP32-accumulating limit, so activity is a share of the full rate.
-    pipe_rates = flops_per_clock(capability) if "GeForce" in (gpu_name or "") else rates
-    if "tensor_fp16" in rates and not re.search(_FP32_ACCUMULATION, profile.name):
-        rates["tensor_fp16"] = pipe_rates["tensor_fp16"]
-    cycles_per_s = sm_count * profile.clock_hz
-    peaks = {key: rate * cycles_per_s for key, rate in rates.items()}
-    profile = replace(profile, peak_flops=peaks | profile.peak_flops)
     active = profile.tensor_active
     if profile.tensor_counted or not profile.duration_ns or not active or not on_tensor_cores(profile):
         return profile

@@ -1,137 +1,111 @@
 """Find the table in an Nsight Compute CSV, whatever its layout and whatever was printed around it."""
 
-import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+import polars as pl
+
+from nsys_diagnose.core import parallel
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.readers.ncu.labels import metric_of
-from nsys_diagnose.readers.text import decode
+from nsys_diagnose.readers.ncu.details import read_details
+from nsys_diagnose.readers.ncu.launches import Cells, RawLaunch, RawLaunches, is_launch
+from nsys_diagnose.readers.ncu.table import Lines, cells_of, key_of
+from nsys_diagnose.readers.text import as_utf8
 
 MAX_CSV_BYTES = 1 << 30  # a full set of metrics for some 20,000 launches
 EXPORT_AGAIN = "export it again with: LC_ALL=C ncu --import REPORT.ncu-rep --csv --page raw --print-units base"
 _DELIMITERS = ",;\t|"
-_NAME_KEYS = ("original demangled name", "demangled name", "kernel name", "function name", "mangled name")
+_NAME_HEADING = r"(?i-u)(kernel|function)[\s_]+name"
 _GUI_HEADER = re.compile(r'^[\s,;"]*ID"?\s*[,;\t|]\s*"?\d+', re.I)
 
 
-@dataclass
-class RawLaunch:
-    """One launch, or in a summary several alike, as text."""
-
+class _Header(NamedTuple):
     line: int
-    columns: dict[str, str]
-    """The cells that say which launch it is, by their heading in lower case."""
-    cells: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Value and unit, by metric name."""
-
-    @property
-    def name(self) -> str:
-        return next((self.columns[key] for key in _NAME_KEYS if self.columns.get(key)), "")
+    start: int
+    end: int
+    """Bytes from the start of the file."""
+    delimiter: str
+    headings: list[str]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    """Each line is parsed alone, so that a stray quote in program output cannot swallow the rows after it."""
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    except csv.Error:
-        return []
-
-
-def _key(heading: str) -> str:
-    return re.sub(r"[\s_]+", " ", heading.strip('\ufeff" ')).lower()
-
-
-def _header(line: str) -> tuple[str, list[str]] | None:
-    if not re.search(r"(kernel|function)[\s_]+name", line[:2000], re.I):
-        return None
+def _headings(line: str) -> tuple[str, list[str]] | None:
     for delimiter in _DELIMITERS:
-        cells = _cells(line, delimiter)
-        keys = set(map(_key, cells))
+        cells = cells_of(line, delimiter)
+        keys = set(map(key_of, cells))
         if keys & {"kernel name", "function name"} and keys & {"id", "invocations"}:
             return delimiter, cells
     return None
 
 
-def _tables(lines: list[str]) -> Iterator[tuple[list[str], list[tuple[int, list[str]]]]]:
-    """Each header with its numbered rows. Files get concatenated, so there can be several."""
-    headers = [(number, header) for number, line in enumerate(lines) if (header := _header(line))]
-    for (number, (delimiter, headings)), end in zip(
-        headers, [*(number for number, _ in headers[1:]), len(lines)], strict=False
-    ):
-        rows = ((index + 1, _cells(lines[index], delimiter)) for index in range(number + 1, end))
-        yield headings, [(line_number, cells) for line_number, cells in rows if any(cells)]
+def _may_be_header(block: Lines) -> tuple[int, list[tuple[int, int, str]]]:
+    """Its count of lines; and for each line that has the heading of a name, its number, its end and itself."""
+    whole = block.as_text()
+    if not whole.str.contains(_NAME_HEADING).item():
+        return block.count, []
+    lines = whole.str.split("\n").explode().to_frame().with_row_index()
+    ends = (pl.col("text").str.len_bytes().cast(pl.Int64) + 1).cum_sum() + block.start
+    found = lines.select("index", ends.alias("end"), "text").filter(pl.col("text").str.contains(_NAME_HEADING))
+    return block.count, found.rows()
 
 
-def _is_launch(row: dict[str, str]) -> bool:
-    counter = row.get("id", row.get("invocations", ""))
-    return bool(re.fullmatch(r"\d[\d,. \u202f\xa0]*", counter) and (row.get("kernel name") or row.get("function name")))
+def _headers(whole: Lines) -> Iterator[_Header]:
+    """Files get concatenated, so there can be several."""
+    first_line = 1
+    for line_count, candidates in parallel.each(_may_be_header, whole.blocks()):
+        for index, end, line in candidates:
+            if found := _headings(line):
+                yield _Header(first_line + index, end - len(line.encode()) - 1, min(end, whole.end), *found)
+        first_line += line_count
 
 
-def _long_layout(keys: list[str], rows: list[tuple[int, list[str]]]) -> list[RawLaunch]:
-    """The details page and the summary: one row for each launch and metric."""
-    launches: dict[tuple[str | None, ...], RawLaunch] = {}
-    identity = ("id", "process id", "kernel name", "grid size", "block size", "device")
-    for number, cells in rows:
-        row = dict(zip(keys, cells, strict=False))
-        if not _is_launch(row):
-            continue
-        launch = launches.setdefault(tuple(map(row.get, identity)), RawLaunch(number, row))
-        label, unit, value = (
-            row.get("metric name"),
-            row.get("metric unit", ""),
-            row.get("metric value", row.get("average")),
-        )
-        if label and value is not None:
-            metric = metric_of(label, unit, row.get("body item label", "")) or label
-            if not launch.cells.get(metric, ("",))[0]:
-                launch.cells[metric] = (value, unit)
-    return [launch for launch in launches.values() if launch.cells]
-
-
-def _wide_layout(path: Path, headings: list[str], rows: list[tuple[int, list[str]]]) -> list[RawLaunch]:
+def _read_wide(path: Path, header: _Header, lines: Lines, found: RawLaunches) -> None:
     """The raw page: a row of units, then one row for each launch."""
-    keys = list(map(_key, headings))
-    named = [(number, dict(zip(keys, cells, strict=False)), cells) for number, cells in rows]
+    headings, keys = header.headings, list(map(key_of, header.headings))
+    named = [place for place, heading in enumerate(headings) if "__" not in heading]
+
+    def rows() -> Iterator[tuple[int, dict[str, str], list[str]]]:
+        texts = (text for block in lines.blocks() for text in block.texts())
+        for number, text in enumerate(texts, header.line + 1):
+            if any(cells := cells_of(text, header.delimiter)):
+                yield number, {keys[place]: cells[place] for place in named if place < len(cells)}, cells
+
     in_headings = [re.fullmatch(r"(.*?)\s*\[(.*)\]", heading) for heading in headings]
-    unit_rows = [cells for _, row, cells in named if not row.get("id") and not row.get("kernel name")]
-    if named and not unit_rows and not any(in_headings):
+    units = next((cells for _, row, cells in rows() if not row.get("id") and not row.get("kernel name")), [])
+    if not units and not any(in_headings) and next(rows(), None):
         raise InputError(f"{path} has no row of units under its header, so its numbers cannot be read; {EXPORT_AGAIN}")
-    units = (unit_rows[0] if unit_rows else []) + [""] * len(headings)
     metrics = [
         (match[1].lower(), match[2]) if match else (heading.lower(), unit)
-        for heading, match, unit in zip(headings, in_headings, units, strict=False)
+        for heading, match, unit in zip(headings, in_headings, units + [""] * len(headings), strict=False)
     ]
-    return [
-        RawLaunch(
-            number,
-            row,
-            {metric: (cell, unit) for (metric, unit), cell in zip(metrics, cells, strict=False) if "_" in metric},
-        )
-        for number, row, cells in named
-        if _is_launch(row)
-    ]
+    for number, row, cells in rows():
+        if is_launch(row):
+            values = {
+                metric: (cell, unit) for (metric, unit), cell in zip(metrics, cells, strict=False) if "_" in metric
+            }
+            found.add(RawLaunch(number, row), values)
 
 
-def _gui_layout(lines: list[str]) -> list[RawLaunch]:
+def _read_gui(lines: list[str], found: RawLaunches) -> None:
     """The GUI's export: one row for each metric, as `name [unit]`, and one column for each launch."""
     first = next((number for number, line in enumerate(lines) if _GUI_HEADER.match(line)), None)
     if first is None:
-        return []
+        return
     delimiter = max(_DELIMITERS, key=lines[first].count)
-    margin = list(map(_key, _cells(lines[first], delimiter))).index("id")
-    launches = [RawLaunch(first + 1, {}) for cell in _cells(lines[first], delimiter)[margin + 1 :] if cell]
+    margin = list(map(key_of, cells_of(lines[first], delimiter))).index("id")
+    launches = [(RawLaunch(first + 1, {}), Cells()) for cell in cells_of(lines[first], delimiter)[margin + 1 :] if cell]
     for line in lines[first:]:
-        heading, *values = _cells(line, delimiter)[margin:] or [""]
+        heading, *values = cells_of(line, delimiter)[margin:] or [""]
         name, _, unit = heading.removesuffix("]").partition(" [")
-        for launch, value in zip(launches, values, strict=False):
+        for (launch, cells), value in zip(launches, values, strict=False):
             if "__" in name or name.startswith("memory_"):
-                launch.cells[name] = (value, unit)
+                cells[name] = (value, unit)
             else:
-                launch.columns[_key(name)] = value
-    return [launch for launch in launches if launch.name]
+                launch.columns[key_of(name)] = value
+    for launch, cells in launches:
+        if launch.name:
+            found.add(launch, cells)
 
 
 def _no_launches_error(path: Path, lines: list[str]) -> InputError:
@@ -147,19 +121,28 @@ def _no_launches_error(path: Path, lines: list[str]) -> InputError:
     )
 
 
-def read_csv(path: Path, shown: Path) -> list[RawLaunch]:
+def read_csv(path: Path, shown: Path) -> RawLaunches:
     """`shown` is the path that the user gave, which differs for a compressed file."""
     if path.stat().st_size > MAX_CSV_BYTES:
         raise InputError(f"{shown} is over {MAX_CSV_BYTES >> 30} GiB; export fewer launches with ncu's --launch-count")
-    lines = re.split(r"\r\n|\r|\n", decode(path.read_bytes()))
-    launches: list[RawLaunch] = []
-    for headings, rows in _tables(lines):
-        keys = list(map(_key, headings))
+    data = as_utf8(path.read_bytes())
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    whole, found = Lines(data, 0, len(data)), RawLaunches()
+    headers, last_line = list(_headers(whole)), data[data.rfind(b"\n") + 1 :]
+    for header, end in zip(headers, [*(header.start for header in headers[1:]), whole.end], strict=False):
+        keys, lines = list(map(key_of, header.headings)), Lines(data, header.end, end)
         if "metric name" in keys and "metric unit" not in keys:
             raise InputError(f"{shown} has no Metric Unit column, so its numbers cannot be read; {EXPORT_AGAIN}")
-        if rows and rows[-1][0] == len(lines) and lines[-1].startswith('"') and lines[-1].count('"') % 2:
-            raise InputError(f"{shown} is cut off in the middle of line {len(lines)}; copy it again")
-        launches += _long_layout(keys, rows) if "metric name" in keys else _wide_layout(shown, headings, rows)
-    if launches := launches or _gui_layout(lines):
-        return launches
-    raise _no_launches_error(shown, lines)
+        if header.end < end == whole.end and last_line.startswith(b'"') and last_line.count(b'"') % 2:
+            line_count = data.count(b"\n") + 1
+            raise InputError(f"{shown} is cut off in the middle of line {line_count}; copy it again")
+        if "metric name" in keys:
+            read_details(lines, header.line + 1, header.delimiter, keys, found)
+        else:
+            _read_wide(shown, header, lines, found)
+    if not found.launches:
+        _read_gui(texts := whole.texts(), found)
+        if not found.launches:
+            raise _no_launches_error(shown, texts)
+    return found

@@ -1,6 +1,7 @@
 """The metric behind each label of Nsight Compute's details page."""
 
 import re
+from functools import lru_cache
 
 ELAPSED = "avg.pct_of_peak_sustained_elapsed"
 
@@ -53,6 +54,7 @@ _TENSOR_SUFFIXES = {
 }
 
 
+@lru_cache(maxsize=2**12)  # every block of a long file has the same labels
 def metric_of(label: str, unit: str, item: str) -> str | None:
     """`label` is a label, a metric's name, or `Label (name)`. `item` is the row's Body Item Label."""
     if named := re.fullmatch(r"(?:.* \()?([\w.:]*(?:__|memory_l\d_)[\w.:]+)\)?", label):

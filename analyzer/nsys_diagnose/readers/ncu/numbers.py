@@ -4,12 +4,19 @@ import math
 import re
 from collections.abc import Iterable
 
+import polars as pl
+
+from nsys_diagnose.core.arrays import Floats
+from nsys_diagnose.core.parallel import SLICE_ROWS
+
 _MISSING = {"", "n/a", "na", "nan", "-nan", "(!) nan", "(!) n/a", "no data", "#n/a", "-", "inf", "null", "none"}
 _SPACES = re.compile(r"[\s'\u2019]")  # also group digits, in French and Swiss locales
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _LOCALE_FREE = re.compile(r"[-+]?\d+\.\d{6}")  # ncu prints these with a dot in every locale
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?\d{1,3}([.,]\d{2,3})*[.,]\d{3}")
+_TO_ONES = bytes.maketrans(b"23456789", b"11111111")
+_GROUP_MARKS = {".": ("[,]",), ",": ("[.]", "[ \u202f\xa0]")}  # for each decimal mark
 
 _PREFIXES = {"": 1.0, "K": 1e3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _SECONDS = {
@@ -46,12 +53,20 @@ def _value(bare: str, decimal: str | None) -> float:
     return value
 
 
+def _forms(texts: pl.Series) -> set[str]:
+    """The distinct texts, with every digit but 0 as 1. Millions of numbers have few forms, which say as much."""
+    forms: set[bytes] = set()
+    for first in range(0, len(texts), SLICE_ROWS):
+        forms.update(texts[first : first + SLICE_ROWS].str.join("\n").item().encode().translate(_TO_ONES).split(b"\n"))
+    return set(map(bytes.decode, forms))
+
+
 class Numbers:
     """Reads the numbers of one file. `994.671` means nothing alone, so the file's other numbers decide."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         marks = set()
-        for bare in map(_bare, set(texts)):
+        for bare in map(_bare, _forms(pl.Series(texts, dtype=pl.String))):
             if (mark := _decimal_mark(bare)) and not _LOCALE_FREE.fullmatch(bare):
                 try:
                     _value(bare, mark)
@@ -59,6 +74,15 @@ class Numbers:
                     continue
                 marks.add(mark)
         self._decimal = marks.pop() if len(marks) == 1 else None
+
+    def read_plain(self, texts: pl.Series) -> Floats:
+        """In bulk, what `read` gives for numbers in the file's usual form. NaN for all others."""
+        text, marks = pl.col("text"), _GROUP_MARKS.get(self._decimal or "", ())
+        wholes = "|".join(["[0-9]{1,30}", *(f"[1-9][0-9]{{0,2}}({mark}[0-9]{{3}}){{1,9}}" for mark in marks)])
+        plain = text.str.contains(f"^({wholes})([{self._decimal}][0-9]+)?$" if self._decimal else f"^{wholes}$")
+        bare = text.str.replace_all("|".join(marks), "").str.replace(",", ".", literal=True) if marks else text
+        numbers = pl.when(plain).then(bare.cast(pl.Float64, strict=False))
+        return texts.to_frame("text").select(numbers).to_series().to_numpy(writable=True)
 
     def read(self, text: str, whole: bool = False) -> float | None:
         """None if missing. `whole` says that the value is a count. Raises ValueError with the rest of a sentence."""

@@ -1,9 +1,12 @@
-"""Arithmetic, traffic and their peaks, from one launch's counters."""
+"""Arithmetic, traffic and their peaks, from the launches' counters."""
 
 import re
 
+import numpy as np
+
+from nsys_diagnose.core.arrays import Flags, Floats
 from nsys_diagnose.readers.ncu.labels import ELAPSED
-from nsys_diagnose.readers.ncu.values import Values, first, product, ratio, total
+from nsys_diagnose.readers.ncu.values import Values, first, nonzero, only, ratio
 
 SECTOR_BYTES = 32
 L1_WRITEBACK_BYTES = 128
@@ -14,36 +17,38 @@ _SCALAR = {"fp64": ("d", (1, 1, 2)), "fp32": ("f", (1, 1, 2)), "fp16": ("h", (2,
 _PACKED_FP32 = {"fadd2": 2, "fmul2": 2, "ffma2": 4}  # on compute capability 10
 _TENSOR_PATH = re.compile(r"sm__ops_path_tensor_((?:op_\w+?_)?src_\w+)\.sum(\.per_second|\.per_cycle_elapsed)?")
 
+ByKey = dict[str, Floats]
 
-def _instructions(values: Values, op: str) -> float | None:
+
+def _instructions(values: Values, op: str) -> Floats:
     return values.summed(*(f"{unit}__sass_thread_inst_executed_op_{op}_pred_on" for unit in ("sm", "smsp")))
 
 
-def _fma_flops(values: Values, unit: str, letter: str, lanes: int) -> float | None:
+def _fma_flops(values: Values, unit: str, letter: str, lanes: int) -> Floats:
     """FLOPs a cycle from the derived metric, for pages that show only that."""
     return values(
         *(f"derived__{unit}__sass_thread_inst_executed_op_{letter}fma_pred_on_{end}" for end in (f"x{lanes}", "flops"))
     )
 
 
-def scalar_flops(values: Values) -> tuple[dict[str, float], dict[str, float]]:
+def scalar_flops(values: Values) -> tuple[ByKey, ByKey]:
     """FLOPs and peak FLOP/s by precision, off the tensor cores."""
     flops, peaks = {}, {}
     for precision, (letter, weights) in _SCALAR.items():
         add, multiply, fused = (
-            product(_instructions(values, letter + op), weight)
+            _instructions(values, letter + op) * weight
             for op, weight in zip(("add", "mul", "fma"), weights, strict=True)
         )
-        fused = first(fused, product(_fma_flops(values, "smsp", letter, weights[2]), values.clock_hz, values.time_s))
+        fused = first(fused, _fma_flops(values, "smsp", letter, weights[2]) * values.clock_hz * values.time_s)
         if precision == "fp16":  # some versions count only the fused form
-            add, multiply = add or 0, multiply or 0
-        if (count := total(add, multiply, fused)) is not None:
-            packed = _PACKED_FP32 if precision == "fp32" else {}
-            flops[precision] = count + sum((_instructions(values, op) or 0) * weight for op, weight in packed.items())
+            add, multiply = first(add, 0), first(multiply, 0)
+        packed = _PACKED_FP32 if precision == "fp32" else {}
+        flops[precision] = (
+            add + multiply + fused + sum(first(_instructions(values, op), 0) * weight for op, weight in packed.items())
+        )
         sustained = values(f"sm__sass_thread_inst_executed_op_{letter}fma_pred_on.sum.peak_sustained")
-        per_cycle = first(product(sustained, weights[2]), _fma_flops(values, "sm", letter, weights[2]))
-        if peak := product(per_cycle, values.clock_hz):
-            peaks[precision] = peak
+        per_cycle = first(sustained * weights[2], _fma_flops(values, "sm", letter, weights[2]))
+        peaks[precision] = nonzero(per_cycle * values.clock_hz)
     return flops, peaks
 
 
@@ -55,60 +60,63 @@ def _ancestors(path: str) -> set[str]:
     return totals - {path}
 
 
-def tensor_flops(values: Values) -> tuple[dict[str, float], dict[str, float]] | None:
-    """As `scalar_flops`, for the types that did any work. None if the report has no tensor op counters."""
-    paths = {match[1] for name in values.raw.cells if (match := _TENSOR_PATH.fullmatch(name))}
-    counts = {
-        path: count for path in sorted(paths) if (count := values.summed(f"sm__ops_path_tensor_{path}")) is not None
-    }
-    flops: dict[str, float] = {}
-    peaks: dict[str, float] = {}
+def tensor_flops(values: Values) -> tuple[ByKey, ByKey, Flags]:
+    """As `scalar_flops`, for the types that did any work; and whether each launch has tensor op counters at all."""
+    paths = {match[1] for name in values.names if (match := _TENSOR_PATH.fullmatch(name))}
+    counts = {path: values.summed(f"sm__ops_path_tensor_{path}") for path in sorted(paths)}
+    flops: ByKey = {}
+    peaks: ByKey = {}
+    counted = np.zeros(len(values.launches), dtype=np.bool_)
     for path, count in counts.items():
+        counted |= ~np.isnan(count)
         key = "tensor_" + re.sub(r".*src_|_(dst|sparsity)_.*", "", path).replace("fp16_bf16_tf32", "fp16")
         key = key.replace("fp4_fp6_fp8", "fp8").replace("fp4_fp6", "fp4")
-        if count and not _ancestors(path) & counts.keys():
-            flops[key] = flops.get(key, 0) + count
+        in_total = first(np.nan, *(counts[total] for total in _ancestors(path) & counts.keys()))
+        own, earlier = only(np.isnan(in_total), nonzero(count)), flops.get(key, np.nan)
+        flops[key] = first(earlier + own, own, earlier)
         # The peak of a total is the sparse one, so only a path that ran dense can give the roof.
-        dense = path.endswith("_sparsity_off") or (path == "src_fp64")
-        peak = product(values(f"sm__ops_path_tensor_{path}.sum.peak_sustained"), values.clock_hz)
-        if count and dense and peak:
-            peaks[key] = max(peaks.get(key, 0), peak)
-    return (flops, peaks) if counts else None
+        if path.endswith("_sparsity_off") or path == "src_fp64":
+            peak = values(f"sm__ops_path_tensor_{path}.sum.peak_sustained") * values.clock_hz
+            peaks[key] = np.fmax(peaks.get(key, np.nan), only(count > 0, nonzero(peak)))
+    return flops, peaks, counted
 
 
-def _dram(values: Values) -> tuple[float | None, float | None]:
+def _dram(values: Values) -> tuple[Floats, Floats]:
+    read, written = (values(f"dram__bytes_{way}.sum", f"dram__bytes_op_{way}.sum") for way in ("read", "write"))
     moved_bytes = first(
         values("dram__bytes.sum"),
-        total(*(values(f"dram__bytes_{way}.sum", f"dram__bytes_op_{way}.sum") for way in ("read", "write"))),
+        read + written,
         values.summed("dram__bytes"),
-        product(total(values("dram__sectors_read.sum"), values("dram__sectors_write.sum")), SECTOR_BYTES),
+        (values("dram__sectors_read.sum") + values("dram__sectors_write.sum")) * SECTOR_BYTES,
     )
-    memory_hz = product(values("device__attribute_memory_clock_rate"), 1000)
+    memory_hz = values("device__attribute_memory_clock_rate") * 1000
     peak = first(
-        product(values("dram__bytes.sum.peak_sustained"), values("dram__cycles_elapsed.avg.per_second")),
-        product(memory_hz, 2, ratio(values("device__attribute_global_memory_bus_width"), 8)),
-        ratio(ratio(moved_bytes, values.time_s), values.share(f"gpu__dram_throughput.{ELAPSED}")),
+        values("dram__bytes.sum.peak_sustained") * values("dram__cycles_elapsed.avg.per_second"),
+        memory_hz * 2 * (values("device__attribute_global_memory_bus_width") / 8),
+        ratio(moved_bytes / values.time_s, values.share(f"gpu__dram_throughput.{ELAPSED}")),
     )
     return moved_bytes, peak
 
 
-def _cache(values: Values, unit: str, counters: tuple[str, ...], width_bytes: int) -> tuple[float | None, float | None]:
+def _cache(values: Values, unit: str, counters: tuple[str, ...], width_bytes: int) -> tuple[Floats, Floats]:
     """Writeback traffic where the report has it with its peak; else all requested bytes, with the peak of those."""
-    clock_hz = values(f"{unit}__cycles_elapsed.avg.per_second") or (values.clock_hz if unit == "l1tex" else None)
-    moved_bytes = product(values.summed(*counters), width_bytes)
-    peak = product(values(*(f"{counter}.sum.peak_sustained" for counter in counters)), width_bytes, clock_hz)
-    if moved_bytes is not None and peak:
-        return moved_bytes, peak
-    moved_bytes = first(values(f"{unit}__t_bytes.sum"), product(values(f"{unit}__t_sectors.sum"), SECTOR_BYTES))
+    clock_hz = nonzero(values(f"{unit}__cycles_elapsed.avg.per_second"))
+    clock_hz = first(clock_hz, values.clock_hz) if unit == "l1tex" else clock_hz
+    peak = nonzero(values(*(f"{counter}.sum.peak_sustained" for counter in counters)) * width_bytes * clock_hz)
+    written = only(peak > 0, values.summed(*counters) * width_bytes)
+    requested = first(
+        values(f"{unit}__t_bytes.sum", unless=written), values(f"{unit}__t_sectors.sum", unless=written) * SECTOR_BYTES
+    )
     # A counter's mean over the units, and its sum, are the same share of their peaks.
     names = (
         f"{unit}__t_{what}.{end}" for what in ("sectors", "bytes") for end in (ELAPSED, ELAPSED.replace("avg", "sum"))
     )
-    share = values.share(*names) or 0
-    return moved_bytes, ratio(ratio(moved_bytes, values.time_s), share) if share >= MIN_PEAK_SHARE else None
+    share = values.share(*names, unless=written)
+    requested_peak = requested / values.time_s / only(share >= MIN_PEAK_SHARE, share)
+    return first(written, requested), np.where(np.isnan(written), requested_peak, peak)
 
 
-def traffic(values: Values) -> tuple[dict[str, float], dict[str, float]]:
+def traffic(values: Values) -> tuple[ByKey, ByKey]:
     """Bytes and peak bytes a second, by memory level."""
     writebacks = ("l1tex__lsu_writeback_active_mem_lg", "l1tex__lsu_writeback_active_mem_lgds")
     levels = {
@@ -117,6 +125,6 @@ def traffic(values: Values) -> tuple[dict[str, float], dict[str, float]]:
         "l1": _cache(values, "l1tex", writebacks, L1_WRITEBACK_BYTES),
     }
     return (
-        {level: moved for level, (moved, _) in levels.items() if moved is not None},
-        {level: peak for level, (_, peak) in levels.items() if peak},
+        {level: moved for level, (moved, _) in levels.items()},
+        {level: nonzero(peak) for level, (_, peak) in levels.items()},
     )
