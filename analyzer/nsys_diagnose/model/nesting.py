@@ -40,16 +40,6 @@ class RangeTree:
             unsure = unsure[rows[unsure] != NO_RANGE]
         return rows
 
-    def paths(self, rows: Ints, names: pl.Series) -> pl.Series:
-        """For each of `rows`, the list of the `names` of the ranges from the outermost in to that one."""
-        distinct, places = np.unique(rows, return_inverse=True)
-        levels, owner, above = [], np.arange(len(distinct)), distinct
-        while len(above):
-            levels.append(pl.DataFrame({"owner": owner, "name": names.gather(above)}))
-            inside = self.parent[above] != NO_RANGE
-            owner, above = owner[inside], self.parent[above][inside]
-        return pl.concat(reversed(levels)).group_by("owner").agg("name").sort("owner")["name"].gather(places)
-
     @cached_property
     def depth(self) -> Ints:
         depth: Ints = (self.parent != NO_RANGE).astype(np.int64)
@@ -81,3 +71,13 @@ class ThreadRanges:
         tree = RangeTree(pl.DataFrame({"start_ns": start, "end_ns": end}))
         self.parent[order] = np.append(order, NO_RANGE)[tree.parent]
         self.flat = lanes.unfolded(Spans.of(tree.flat.start_ns, tree.flat.end_ns, order[tree.flat.tag]))
+
+    def paths(self, rows: Ints, names: pl.Series) -> pl.Series:
+        """For each of `rows`, the list of the `names` of the ranges from the outermost in to that one."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        levels, owner, above = [], np.arange(len(distinct)), distinct
+        while len(above):
+            levels.append(pl.DataFrame({"owner": owner, "name": names.gather(above)}))
+            inside = self.parent[above] != NO_RANGE
+            owner, above = owner[inside], self.parent[above][inside]
+        return pl.concat(reversed(levels)).group_by("owner").agg("name").sort("owner")["name"].gather(places)

@@ -39,19 +39,6 @@ def source_name(path: str) -> str:
     return library[1] if library else re.split(r"[/\\]", path)[-1]
 
 
-def range_labels(names: pl.Series) -> pl.Series:
-    """Each name with its counters replaced by #. A number is a counter if it is all that tells two names apart."""
-    name = pl.col("name")
-    counted = name.str.replace_all(r"#?\b\d+\b|\d+$", "#").str.replace_all(r"_\d+", "_#")
-    labels = (
-        names.to_frame("name")
-        .with_columns(label=counted)
-        .select(pl.when(name.n_unique().over("label") > 1).then("label").otherwise(name))
-        .to_series()
-    )
-    return labels.cast(pl.Enum(labels.unique().sort()))
-
-
 def public_text(text: pl.Expr) -> pl.Expr:
     """A name as it may appear in a report: no home folder, no control characters, of bounded length."""
     return text.str.slice(0, MAX_NAME_CHARS).str.replace_all(_HOME, "~").str.replace_all(r"\p{Cc}", " ")

@@ -1,15 +1,18 @@
 """Every launch, gap and step of a diagnosis as polars frames, with the thread and the ranges behind each."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Ints, column, groups, translated
+from nsys_diagnose.core.arrays import Ints, column, translated
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.model.causes import IDLE_REASONS, Cause
 from nsys_diagnose.model.detail import Detail, GpuDetail, range_name
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
-from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
+from nsys_diagnose.model.nesting import NO_RANGE, ThreadRanges
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
 
 _NOBODY = -1
@@ -42,30 +45,17 @@ _LAUNCHES: _Schema = {
 def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> pl.Series:
     """A thread that is in no range takes the path of another in its stream group, as a finding's instances do."""
     ranges = detail.ranges.select("start_ns", "end_ns", "thread", range_name())
-    trees = {owner: RangeTree(ranges[rows]) for owner, rows in groups(column(ranges, "thread"))}
-    found, place = [pl.Series([[]], dtype=_PATH)], np.zeros(len(thread), dtype=np.int64)
-    count = 1
-
-    def look_up(owner: int, rows: Ints) -> None:
-        nonlocal count
-        rows = rows[place[rows] == 0]
-        if owner not in trees or not len(rows):
-            return
-        innermost = trees[owner].innermost_at(times_ns[rows])
-        if (inside := innermost != NO_RANGE).any():
-            found.append(trees[owner].paths(innermost[inside], trees[owner].ranges["name"]))
-            place[rows[inside]] = count + np.arange(inside.sum())
-            count += len(found[-1])
-
-    for owner, rows in groups(thread):
-        look_up(owner, rows)
-    leaders = dict(detail.threads.select("thread", "leader").drop_nulls().iter_rows())
-    unplaced = np.flatnonzero(place == 0)
-    by_leader = dict(groups(translated(thread[unplaced], leaders, _NOBODY, np.int64)))
+    tree = ThreadRanges(ranges)
+    rows = tree.flat.tags_at(thread, times_ns, NO_RANGE)
+    leaders, annotated = dict(detail.threads.select("thread", "leader").drop_nulls().iter_rows()), defaultdict(list)
     for member, leader in leaders.items():
-        if leader in by_leader:
-            look_up(member, unplaced[by_leader[leader]])
-    return pl.concat(found).gather(place)
+        annotated[leader] += [tree.flat[member]] if member in tree.flat.rows else []
+    shared = KeyedSpans.of({leader: Spans.overlay(parts) for leader, parts in annotated.items() if parts})
+    outside = np.flatnonzero(rows == NO_RANGE)
+    rows[outside] = shared.tags_at(translated(thread[outside], leaders, _NOBODY, np.int64), times_ns[outside], NO_RANGE)
+    inside, paths = rows != NO_RANGE, pl.Series([[]], dtype=_PATH)
+    paths = pl.concat([paths, tree.paths(rows[inside], ranges["name"])]) if inside.any() else paths
+    return paths.gather(np.cumsum(inside) * inside)
 
 
 def _with_places(detail: Detail, events: pl.DataFrame) -> pl.DataFrame:

@@ -8,10 +8,11 @@ from nsys_diagnose.model import catalogue
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.call_names import call_kind, plain_call_name
-from nsys_diagnose.readers.events import in_time_order, kinds_of, public_text, range_labels, without_inner_calls
+from nsys_diagnose.readers.events import in_time_order, kinds_of, public_text, without_inner_calls
 from nsys_diagnose.readers.kineto.columns import Category
 from nsys_diagnose.readers.kineto.device import collective_sizes, correlation
 from nsys_diagnose.readers.kineto.operators import input_bytes, parse_signature
+from nsys_diagnose.readers.labels import range_labels
 
 _EVENT = ("start_ns", "end_ns", "thread", "name")
 _LIBRARY_ANNOTATION = r"^(nccl|gloo|ucc|mpi):"
@@ -54,7 +55,7 @@ def read_ranges(frames: dict[Category, pl.DataFrame]) -> pl.DataFrame:
     ]
     ranges = in_time_order(concat_events(parts), "thread", "library", "name")
     names, codes = pl.Series(categories(ranges["name"]), dtype=pl.String), ranges["name"].to_physical()
-    return ranges.with_columns(name=names.gather(codes), label=range_labels(names).gather(codes))
+    return ranges.with_columns(name=names.gather(codes), label=range_labels(ranges, codes, names))
 
 
 def read_overhead(records: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:

@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core.arrays import translated
-from nsys_diagnose.readers.events import UNNAMED, in_time_order, public_text, range_labels, usable_times
+from nsys_diagnose.readers.events import UNNAMED, in_time_order, public_text, usable_times
+from nsys_diagnose.readers.labels import range_labels
 from nsys_diagnose.readers.nsys.export import NO_ID, THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.nsys.operators import OPERATOR_SUFFIX, read_operators
 from nsys_diagnose.readers.tables import Columns
@@ -24,7 +25,7 @@ class Nvtx(NamedTuple):
 
 
 def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
-    """For each row its place in a table of the distinct names, which has name, label and operator.
+    """For each row its place in a table of the distinct names, which has name, plain and operator.
 
     Millions of ranges share few names, so the work on text is done once for each name.
     """
@@ -34,13 +35,12 @@ def _range_names(export: Export, rows: pl.DataFrame) -> tuple[pl.Series, pl.Data
     )
     interned = export.texts(rows["id"].drop_nulls()).rename({"id": "key", "text": "name"})
     names = pl.concat([pl.DataFrame({"key": [NO_ID], "name": [UNNAMED]}), inline, interned])
-    names = names.with_columns(plain=pl.col("name").str.replace(OPERATOR_SUFFIX, ""))
     names = names.with_columns(
-        label=range_labels(names["plain"]),
+        plain=pl.col("name").str.replace(OPERATOR_SUFFIX, ""),
         operator=pl.col("name").str.contains(f"{OPERATOR_SUFFIX}|^aten::|^autograd::"),
     )
     key = pl.coalesce(-1 - pl.col("text").to_physical().cast(pl.Int64), "id")
-    places = dict(zip(names["key"][1:], range(1, names.height), strict=True))
+    places = dict(zip(names["key"][1:].to_list(), range(1, names.height), strict=True))
     place = pl.Series(translated(rows.select(key.fill_null(NO_ID)).to_series().to_numpy(), places, 0, np.uint32))
     return place, names
 
@@ -73,11 +73,11 @@ def read_nvtx(export: Export) -> Nvtx:
     if dropped := rows.height - threads.height - ranges.height:
         export.dropped_rows["NVTX_EVENTS"] += dropped
     del rows, place
-    rank = names["name"].rank("dense")  # ties must not depend on how the file numbers its strings
-    ranges = in_time_order(ranges.with_columns(rank=rank.gather(ranges["place"])), "thread", "rank")
+    # Ties must not depend on how the file numbers its strings.
+    ranges = in_time_order(ranges.with_columns(names["name"].gather(ranges["place"])), "thread", "name")
     operators, signatures = read_operators(ranges, names)
-    named = names.select("name", "label", "operator")[ranges["place"]]
+    label = range_labels(ranges, ranges["place"], names["plain"])
     ranges = ranges.select(
-        *TIMES, "thread", named["name"], named["label"], library=pl.col("domain") | named["operator"]
+        *TIMES, "thread", "name", label, library=pl.col("domain") | names["operator"].gather(ranges["place"])
     )
     return Nvtx(ranges, operators, signatures, threads.select("thread", name=names["name"].gather(threads["place"])))
