@@ -44,12 +44,12 @@ def test_pieces_keep_their_tag():
     assert (pieces.start_ns.tolist(), pieces.tag.tolist()) == ([0, 6, 20], [7, 7, 8])
 
 
-def test_nest_finds_the_innermost_range_and_its_depth():
+def test_nest_finds_the_innermost_range_and_its_parent():
     rows = [("outer", 0, 100), ("first", 10, 20), ("second", 30, 60), ("deep", 40, 50), ("next", 100, 110)]
     tree = RangeTree(pl.DataFrame(rows, schema=["name", "start_ns", "end_ns"], orient="row"))
 
     assert tree.innermost_at(np.array([-1, 5, 25, 45, 55, 70, 100, 110])).tolist() == [-1, 0, 0, 3, 2, 0, 4, -1]
-    assert tree.depth.tolist() == [0, 1, 1, 2, 0]
+    assert tree.parent.tolist() == [-1, 0, 0, 2, -1]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -3,10 +3,12 @@ import io
 import sys
 import types
 
+import polars as pl
 import pytest
 
 from nsys_diagnose import InputError, diagnose
 from nsys_diagnose.model.catalogue.kernel_names import join_key
+from nsys_diagnose.readers.ncu import table
 from nsys_diagnose.readers.ncu.numbers import Numbers, scale
 from sample_traces.simulator.counters import counter_rows
 from sample_traces.simulator.workload import Workload
@@ -55,6 +57,13 @@ def read(tmp_path):
 
 FORMS = {
     "details page": text_of(details()),
+    "details page, quoted, with CRLF": text_of(details(), quoting=csv.QUOTE_ALL, lineterminator="\r\n"),
+    "details page, sorted by metric": text_of([details()[0], *sorted(details()[1:], key=lambda row: row[6])]),
+    "details page, with spaces": "".join(" , ".join(f'"{cell}"' for cell in row) + "\n" for row in details()),
+    "details page, with program output inside": (
+        f'{text_of(details()[:99])}loss "1,5\n\n{text_of(details()[99:110])}done "\n{text_of(details()[110:])}'
+    ),
+    "details pages, joined": text_of(details(RAW[:5])) + text_of(details(RAW[:2] + RAW[5:]), delimiter=";"),
     "GUI export": text_of(gui()).encode("utf-8-sig"),
     "German, semicolons": text_of(renumbered(german), delimiter=";"),
     "French": text_of(renumbered(lambda cell: german(cell).replace(".", "\u202f"))),
@@ -73,8 +82,10 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_clean_file_s_result(read, form):
-    clean, other = read(text_of(RAW)), read(FORMS[form])
+def test_every_form_gives_the_clean_file_s_result(read, form, monkeypatch):
+    clean = read(text_of(RAW))
+    monkeypatch.setattr(table, "BLOCK_BYTES", 5000)  # so that launches lie across blocks
+    other = read(FORMS[form])
     assert len(clean.kernels) == 14
     assert (other.kernels, other.roofline) == (clean.kernels, clean.roofline)
 
@@ -94,6 +105,30 @@ def test_every_form_gives_the_clean_file_s_result(read, form):
 )
 def test_numbers(text, context, value):
     assert Numbers(context).read(text) == value
+
+
+@pytest.mark.parametrize("context", [[], ["1.5"], ["1,5"]])
+def test_numbers_read_in_bulk_are_those_read_one_by_one(context):
+    wholes = ("0", "7", "012", "1234", "1,234", "1.234", "0,123", "1\u202f234", "12,345,678", "12.345.678", "1,23,456")
+    texts = [whole + fraction for whole in wholes for fraction in ("", ".5", ",5", ".250", ",250", ".181792", "e3")]
+    numbers = Numbers(context)
+    in_bulk = {
+        text: value for text, value in zip(texts, numbers.read_plain(pl.Series(texts)), strict=True) if value >= 0
+    }
+    assert in_bulk == {text: numbers.read(text) for text in in_bulk}
+    assert ("1,234.5" in in_bulk, "1.234,5" in in_bulk, "7" in in_bulk) == (
+        context == ["1.5"],
+        context == ["1,5"],
+        True,
+    )
+
+
+def test_a_bad_cell_is_placed_by_the_line_of_its_launch(read, monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", 5000)
+    rows = details([*RAW[:9], [*RAW[9][:FIRST_METRIC], "12 Jan", *RAW[9][FIRST_METRIC + 1 :]]])
+    line = 2 + next(number for number, row in enumerate(rows) if row[0] == RAW[9][0])
+    with pytest.raises(InputError, match=f"gpu__time_duration.sum of the launch on line {line}, '12 Jan'"):
+        read("==PROF== Connected\n" + text_of(rows))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,23 @@ def server(kernels: int, threads: int, annotated: bool, at_once: int = 1) -> Rec
     return out
 
 
+def with_host_detail(out: Recording) -> Recording:
+    """Around each launch: an operator, a wait for the GIL that a busy thread holds, a turn on a CPU, and a sample."""
+    rival = PID - 1
+    for number, call in enumerate(out.rows[recording.RUNTIME]):
+        start_ns, end_ns, thread = (int(call[key] or 0) for key in ("start", "end", "globalTid"))
+        tid = thread % 2**24
+        out.range(f"aten::op_{'abc'[number % 3]}, op_id = {number}", start_ns - 1 * US, end_ns + 1 * US, tid=tid)
+        out.range("Waiting for GIL", start_ns - 4 * US, start_ns - 2 * US, tid=tid)
+        out.range("Holding GIL", start_ns - 4 * US, start_ns - 2 * US, tid=rival)
+        for time_ns, arrives in ((start_ns - 1 * US, 1), (end_ns + 1 * US, 0)):
+            out.add("SCHED_EVENTS", start=time_ns, cpu=number % 4, isSchedIn=arrives, globalTid=thread)
+        out.add("COMPOSITE_EVENTS", id=number, start=end_ns + 1 * US, globalTid=thread, cpuCycles=1)
+        function, module = out.intern("serve"), out.intern("server")
+        out.add("SAMPLING_CALLCHAINS", id=number, symbol=function, module=module, stackDepth=0)
+    return out
+
+
 def words(count: int) -> list[str]:
     """Distinct names that differ in more than a counter, as those with a key or a file's name do."""
     choices = random.Random(0).choices

@@ -119,11 +119,13 @@ class KeyedSpans:
 
     def __and__(self, spans: Spans) -> "KeyedSpans":
         """The parts of every key's intervals that lie in `spans`."""
-        return self.within(KeyedSpans.of({0: spans}), np.zeros(len(self), dtype=np.int64))
+        return self._cut_to(spans, *spans.met_by(self.start_ns, self.end_ns))
 
     def within(self, other: "KeyedSpans", keys: Ints) -> "KeyedSpans":
         """The parts of these intervals that lie in those of `other`, where they go by `keys`."""
-        ours, theirs = other.met_by(keys, self.start_ns, self.end_ns)
+        return self._cut_to(other, *other.met_by(keys, self.start_ns, self.end_ns))
+
+    def _cut_to(self, other: "Spans | KeyedSpans", ours: Ints, theirs: Ints) -> "KeyedSpans":
         start_ns = np.maximum(self.start_ns[ours], other.start_ns[theirs])
         return KeyedSpans(self.key[ours], start_ns, np.minimum(self.end_ns[ours], other.end_ns[theirs]), self.tag[ours])
 

@@ -41,15 +41,6 @@ class RangeTree:
         return rows
 
     @cached_property
-    def depth(self) -> Ints:
-        depth: Ints = (self.parent != NO_RANGE).astype(np.int64)
-        above = self.parent.copy()
-        while len(rows := np.flatnonzero(above != NO_RANGE)):
-            depth[rows] += depth[above[rows]]
-            above[rows] = above[above[rows]]
-        return depth
-
-    @cached_property
     def flat(self) -> Spans:
         """The thread's annotated time, tagged with the row of the innermost range."""
         edges_ns = np.sort(np.concatenate([self._start_ns, self._end_ns]))

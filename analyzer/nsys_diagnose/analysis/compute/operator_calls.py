@@ -1,11 +1,14 @@
 """Give each piece of GPU work to one call of one operator, and sum the calls that are alike."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls
-from nsys_diagnose.core.arrays import Flags, Ints, categories, column, groups
+from nsys_diagnose.core.arrays import Flags, Ints, categories, column
+from nsys_diagnose.core.keyed import Lanes
 from nsys_diagnose.model.catalogue import operators as catalogue
 from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.model.operators import MATRIX_OPERATORS
@@ -13,6 +16,12 @@ from nsys_diagnose.model.trace import COMPUTE_KINDS, HostEvents, OpKind
 
 COPY_KINDS = (OpKind.DEVICE_COPY, OpKind.MEMSET)
 LOOK_AHEAD = 3  # calls; a convolution's result goes to the next, but batch norm first counts its batches
+
+
+class OperatorCalls(NamedTuple):
+    calls: pl.DataFrame
+    """Thread by thread, outer ones first, with what the catalogue knows of them. Times are places on `lanes`."""
+    lanes: Lanes
 
 
 def _innermost(calls: pl.DataFrame, among: Flags, times_ns: Ints) -> Ints:
@@ -33,7 +42,7 @@ def _outermost(calls: pl.DataFrame, rows: Ints) -> Ints:
 
 
 def _owners(calls: pl.DataFrame, launch_ns: Ints) -> Ints:
-    """The row of one thread's `calls` for each launch: the innermost with a formula, or else the innermost.
+    """The row of `calls` for each launch: the innermost with a formula, or else the innermost.
 
     A matrix operator that launches work itself also takes that of the matrix operators inside it, since its formula
     already counts their FLOPs.
@@ -51,22 +60,24 @@ def _owners(calls: pl.DataFrame, launch_ns: Ints) -> Ints:
 
 
 def _followers(calls: pl.DataFrame) -> list[pl.Series]:
-    """For each convolution of one thread, the signatures of the calls after it, in or out of it."""
+    """For each convolution, the signatures of its thread's calls after it, in or out of it."""
     convolutions = np.flatnonzero(calls["convolution"].to_numpy())
     # A convolution directly inside another is the same call under a second name.
     rows = np.flatnonzero(calls["computes"].to_numpy())
     rows = np.setdiff1d(rows, convolutions[_outermost(calls, convolutions) != convolutions], assume_unique=True)
     after, signatures = np.searchsorted(rows, convolutions, "right"), column(calls, "signature")[rows]
-    columns = []
+    thread, columns = column(calls, "thread"), []
+    threads = np.append(thread[rows], np.full(LOOK_AHEAD, NO_THREAD))
     for step in range(LOOK_AHEAD):
         values = np.zeros(calls.height, dtype=np.uint64)
         values[convolutions] = np.append(signatures, np.zeros(LOOK_AHEAD, np.uint64))[after + step]
+        values[convolutions[threads[after + step] != thread[convolutions]]] = 0
         columns.append(pl.Series(f"after_{step}", values))
     return columns
 
 
-def calls_by_thread(host: HostEvents) -> dict[int, pl.DataFrame]:
-    """Each thread's calls of operators, outer ones first, with what the catalogue knows of them."""
+def operator_calls(host: HostEvents) -> OperatorCalls:
+    """`host` has some."""
     formulas = {name: found for name in host.signatures["name"].unique() if (found := catalogue.formula(name))}
     kinds = {
         "known": list(formulas),
@@ -79,9 +90,11 @@ def calls_by_thread(host: HostEvents) -> dict[int, pl.DataFrame]:
         kind: pl.col("signature").is_in(host.signatures.filter(pl.col("name").is_in(names))["signature"].implode())
         for kind, names in kinds.items()
     }
-    calls = host.operators.with_columns(**flags)
-    by_thread = {thread: calls[rows] for thread, rows in groups(column(calls, "thread"))}
-    return {thread: own.with_columns(_followers(own)) for thread, own in by_thread.items()}
+    calls = host.operators[np.argsort(column(host.operators, "thread"), kind="stable")]
+    events = [column(calls, name) for name in ("thread", "start_ns", "end_ns")]
+    start, end = (lanes := Lanes(*events)).places(*events)
+    calls = calls.with_columns(**flags, start_ns=pl.Series(start), end_ns=pl.Series(end))
+    return OperatorCalls(calls.with_columns(_followers(calls)), lanes)
 
 
 def timed_work(gpu: GpuWindow) -> pl.DataFrame:
@@ -92,8 +105,8 @@ def timed_work(gpu: GpuWindow) -> pl.DataFrame:
     return ops.with_columns(time_ns=end_ns - start_ns, inside_ns=end_ns.clip(*gpu.span) - start_ns.clip(*gpu.span))
 
 
-def like_calls(ops: pl.DataFrame, host: HostEvents, by_thread: dict[int, pl.DataFrame]) -> list[pl.DataFrame]:
-    """Sums of one GPU's calls, by signature, followers, main kernel and `gradients`, in a frame for each thread.
+def like_calls(ops: pl.DataFrame, host: HostEvents, operators: OperatorCalls) -> pl.DataFrame:
+    """Sums of one GPU's calls, by signature, followers, main kernel and `gradients`.
 
     `calls` is their number, and `whole_calls` counts one at the window's edge by the part of its time inside.
     `copied_bytes` is the traffic of those that are plain copies or memsets, which the trace records.
@@ -111,35 +124,29 @@ def like_calls(ops: pl.DataFrame, host: HostEvents, by_thread: dict[int, pl.Data
         + (~is_copy).cast(pl.Int64) * 2**57,
         copied_bytes=pl.col("size_bytes").cast(pl.Float64) * is_copy * (1 + (pl.col("kind") == OpKind.DEVICE_COPY)),
     )
-    call, parts = column(ops, "call"), []
-    keys = ["signature", *(f"after_{step}" for step in range(LOOK_AHEAD))]
-    for thread, rows in groups(at_calls(host.calls, "thread", call, NO_THREAD)):
-        if (calls := by_thread.get(thread)) is None:
-            continue
-        owners = _owners(calls, column(host.calls, "start_ns")[call[rows]])
-        each = (
-            ops[rows]
-            .with_columns(owner=pl.Series(owners))
-            .filter(pl.col("owner") != NO_RANGE)
-            .group_by("owner")
-            .agg(
-                pl.col("name", "kind", "grid", "block").get(pl.col("rank").arg_max()),
-                pl.col("time_ns", "inside_ns", "copied_bytes").sum(),
-                pl.col("gradients").bitwise_or(),
-            )
-            .filter(pl.col("inside_ns") > 0)
-            .sort("owner")
+    call, keys = column(ops, "call"), ["signature", *(f"after_{step}" for step in range(LOOK_AHEAD))]
+    launches = at_calls(host.calls, "thread", call, NO_THREAD), at_calls(host.calls, "start_ns", call)
+    each = (
+        ops.with_columns(owner=pl.Series(_owners(operators.calls, *operators.lanes.places(*launches))))
+        .filter(pl.col("owner") != NO_RANGE)
+        .group_by("owner")
+        .agg(
+            pl.col("name", "kind", "grid", "block").get(pl.col("rank").arg_max()),
+            pl.col("time_ns", "inside_ns", "copied_bytes").sum(),
+            pl.col("gradients").bitwise_or(),
         )
-        part = pl.col("inside_ns") / pl.col("time_ns")
-        parts.append(
-            each.hstack(calls.select(keys)[each["owner"]])
-            .group_by(*keys, "name", "gradients", is_copy.alias("is_copy"), maintain_order=True)
-            .agg(
-                pl.col("inside_ns").sum(),
-                pl.col("grid", "block").get(pl.col("inside_ns").arg_max()),
-                (pl.col("copied_bytes") * part).sum(),
-                calls=pl.len(),
-                whole_calls=part.sum(),
-            )
+        .filter(pl.col("inside_ns") > 0)
+        .sort("owner")
+    )
+    part = pl.col("inside_ns") / pl.col("time_ns")
+    return (
+        each.hstack(operators.calls.select(keys)[each["owner"]])
+        .group_by(*keys, "name", "gradients", is_copy.alias("is_copy"), maintain_order=True)
+        .agg(
+            pl.col("inside_ns").sum(),
+            pl.col("grid", "block").get(pl.col("inside_ns").arg_max()),
+            (pl.col("copied_bytes") * part).sum(),
+            calls=pl.len(),
+            whole_calls=part.sum(),
         )
-    return parts
+    )

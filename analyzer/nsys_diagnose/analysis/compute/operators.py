@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import polars as pl
 
-from nsys_diagnose.analysis.compute.operator_calls import LOOK_AHEAD, calls_by_thread, like_calls, timed_work
+from nsys_diagnose.analysis.compute.operator_calls import LOOK_AHEAD, like_calls, operator_calls, timed_work
 from nsys_diagnose.analysis.compute.operator_work import Call, Work, work_of
 from nsys_diagnose.analysis.compute.peaks import gpu_peaks, peak_bytes_per_s
 from nsys_diagnose.analysis.structure.window import Window
@@ -218,14 +218,14 @@ def group_operators(timeline: Timeline, window: Window, job: Job) -> Operators:
     host = timeline.host
     if host.operators.is_empty() or not window.gpus:
         return Operators()
-    by_thread, all_ns, parts = calls_by_thread(host), 0, []
+    calls, all_ns, parts = operator_calls(host), 0, []
     for gpu in window.gpus:
         ops = timed_work(gpu)
         all_ns += int(ops["inside_ns"].sum())
-        parts += [(gpu.device, part) for part in like_calls(ops, host, by_thread)]
+        parts.append((gpu.device, like_calls(ops, host, calls)))
     after = [f"after_{step}" for step in range(LOOK_AHEAD)]
     keys = [part[key] for _, part in parts for key in ("signature", *after)]
-    signatures = _signatures(host.signatures, pl.concat(keys)) if keys else {}
+    signatures = _signatures(host.signatures, pl.concat(keys))
     in_backward, alike = _backward_results(signatures), defaultdict(list)
     for device, part in parts:
         for row in part.iter_rows(named=True):

@@ -10,6 +10,7 @@ import polars as pl
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, in_launch_order
+from nsys_diagnose.analysis.timeline.threads import Threads
 from nsys_diagnose.core import parallel
 from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.intervals import Span, Spans
@@ -41,9 +42,9 @@ class _GroupActivity(NamedTuple):
     """Before each launch, and after the last: the duration of all operations launched so far."""
 
 
-def _by_stream_group(timeline: Timeline, calls: Ints) -> list[tuple[int, Ints | slice]]:
-    """Each group's leader, and which of `calls` it made. Most programs have one group, which then needs no copies."""
-    leaders = timeline.threads.leaders_of(at_calls(timeline.host.calls, "thread", calls, NO_THREAD))
+def _by_stream_group(threads: Threads, thread: Ints) -> list[tuple[int, Ints | slice]]:
+    """Each group's leader, and its rows of `thread`. Most programs have one group, which then needs no copies."""
+    leaders = threads.leaders_of(thread)
     parts = [(int(leaders[0]), slice(None))] if len(leaders) and leaders.min() == leaders.max() else groups(leaders)
     return [(leader, rows) for leader, rows in parts if leader != NO_THREAD]
 
@@ -53,7 +54,10 @@ def _late(timeline: Timeline, gpu: GpuWindow) -> dict[int, list[Spans]]:
     by_leader = defaultdict(list)
     for reason in HOST_LATE:
         spans = gpu.pieces(reason)
-        for leader, rows in _by_stream_group(timeline, gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)):
+        call = gpu.ledger.calls_behind(reason, spans, gpu.timeline.ops)
+        for leader, rows in _by_stream_group(
+            timeline.threads, at_calls(timeline.host.calls, "thread", call, NO_THREAD)
+        ):
             by_leader[leader].append(spans[rows])
     ranked = {leader: sorted(parts, key=len) for leader, parts in by_leader.items()}
     return {leader: [parts[-1], Spans.merge(parts[:-1])] for leader, parts in ranked.items()}
@@ -64,7 +68,7 @@ def _activity_by_leader(timeline: Timeline, window: Window) -> defaultdict[int, 
     for gpu in window.gpus:
         late, ops = _late(timeline, gpu), in_launch_order(gpu.ops, None, "start_ns", "end_ns")
         call = column(ops, "call")
-        rows_of = dict(_by_stream_group(timeline, call))
+        rows_of = dict(_by_stream_group(timeline.threads, at_calls(timeline.host.calls, "thread", call, NO_THREAD)))
         for leader in late.keys() | rows_of.keys():
             rows = rows_of.get(leader, slice(0))
             launched_ns = np.append(0, column(ops, "end_ns")[rows])
@@ -75,16 +79,18 @@ def _activity_by_leader(timeline: Timeline, window: Window) -> defaultdict[int, 
     return by_leader
 
 
-def _group_totals(ranges: pl.DataFrame, activities: list[_GroupActivity], span: Span, part: slice) -> pl.DataFrame:
-    """`ranges` are one stream group's."""
+def _totals(
+    threads: Threads, ranges: pl.DataFrame, activities: dict[int, list[_GroupActivity]], span: Span, part: slice
+) -> pl.DataFrame:
     ranges = ranges[part]
     start_ns, end_ns = column(ranges, "start_ns"), column(ranges, "end_ns")
     gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
-    for activity in activities:
-        for late in activity.late:
-            idle_ns += late.covered_between(start_ns, end_ns)
-        gpu_ns += activity.launched_ns[np.searchsorted(activity.launch_ns, end_ns)]
-        gpu_ns -= activity.launched_ns[np.searchsorted(activity.launch_ns, start_ns)]
+    for leader, rows in _by_stream_group(threads, column(ranges, "thread")):
+        for activity in activities.get(leader, ()):
+            for late in filter(len, activity.late):
+                idle_ns[rows] += late.covered_between(start_ns[rows], end_ns[rows])
+            gpu_ns[rows] += activity.launched_ns[np.searchsorted(activity.launch_ns, end_ns[rows])]
+            gpu_ns[rows] -= activity.launched_ns[np.searchsorted(activity.launch_ns, start_ns[rows])]
     times = {"host_ns": np.clip(end_ns, *span) - np.clip(start_ns, *span), "gpu_ns": gpu_ns, "idle_ns": idle_ns}
     rows = (
         ranges.select("label", "library")
@@ -100,10 +106,8 @@ def range_totals(timeline: Timeline, window: Window) -> pl.DataFrame:
         return pl.DataFrame()
     span = Span(min(gpu.span.start_ns for gpu in window.gpus), max(gpu.span.end_ns for gpu in window.gpus))
     activities = _activity_by_leader(timeline, window)
-    ranges, parts = _outermost(timeline.host.ranges.select("start_ns", "end_ns", "thread", "label", "library")), []
-    for leader, rows in groups(timeline.threads.leaders_of(column(ranges, "thread"))):
-        own = ranges.rechunk() if len(rows) == ranges.height else ranges[rows]
-        parts += parallel.in_slices(partial(_group_totals, own, activities.get(leader, []), span), own.height)
+    ranges = _outermost(timeline.host.ranges.select("start_ns", "end_ns", "thread", "label", "library")).rechunk()
+    parts = parallel.in_slices(partial(_totals, timeline.threads, ranges, activities, span), ranges.height)
     return (
         pl.concat(parts)
         .group_by("label")

@@ -35,18 +35,24 @@ def _occurrences(codes: Ints, pattern: Ints) -> Ints:
 
 
 def repeated_blocks(ranges: pl.DataFrame, launch_ns: Ints, step: Span) -> list[Spans]:
-    """For each kind of block, where it is. `ranges` are one thread's, with `operator`; `launch_ns` its launches.
+    """For each kind of block, where it is. `ranges` are one thread's, some an `operator`; `launch_ns` its launches.
 
     Blocks are learnt from `step`, so that the step itself is not taken for one.
     """
-    reach_ns = pl.col("end_ns").cum_max().shift()
-    operators = ranges.filter("operator").filter(reach_ns.is_null() | (pl.col("start_ns") >= reach_ns))
-    start_ns, end_ns = column(operators, "start_ns"), column(operators, "end_ns")
-    launches = np.searchsorted(launch_ns, end_ns) - np.searchsorted(launch_ns, start_ns) > 0
-    start_ns, end_ns = start_ns[launches], end_ns[launches]
-    codes = column(operators, "label")[launches].astype(np.int64)
-    around = RangeTree(ranges.filter(~pl.col("operator"))).innermost_at(start_ns)
+    all_start_ns, all_end_ns, operator = (
+        column(ranges, "start_ns"),
+        column(ranges, "end_ns"),
+        ranges["operator"].to_numpy(),
+    )
+    rows = np.flatnonzero(operator)
+    rows = rows[np.append(True, all_start_ns[rows[1:]] >= np.maximum.accumulate(all_end_ns[rows])[:-1])]
+    rows = rows[np.searchsorted(launch_ns, all_end_ns[rows]) > np.searchsorted(launch_ns, all_start_ns[rows])]
+    start_ns, end_ns, codes = all_start_ns[rows], all_end_ns[rows], column(ranges, "label")[rows].astype(np.int64)
     first, last = np.searchsorted(start_ns, step)
+    if last - first < MIN_OPERATORS * MIN_REPEATS:
+        return []
+    others = pl.DataFrame({"start_ns": all_start_ns[~operator], "end_ns": all_end_ns[~operator]})
+    around = RangeTree(others).innermost_at(start_ns)
     searched = slice(first, min(last, first + MAX_SEARCHED))
     # A block lies within one of the program's ranges, so operators in different ones never count as equal.
     sample = codes[searched] + ((around[searched] + 1) << 32)

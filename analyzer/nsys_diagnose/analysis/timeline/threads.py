@@ -1,6 +1,6 @@
 """Which host threads launch onto the same stream, and which NVTX range each one is in."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
@@ -117,3 +117,18 @@ class Threads:
             np.add.at(times_ns, shared.tag, shared.time_in(lender[rest.tag], rest))
         codes = np.flatnonzero(times_ns)
         return Counter(dict(zip(self._labels.gather(codes), times_ns[codes].tolist(), strict=True)))
+
+    def time_by_group(self, spans: Spans) -> list[Counter[str]]:
+        """`time_by_label` for the leader of each stream group, in their order, where it finds any time."""
+        own, shared, _ = self._labelled
+        alone = [group[0] for group in self.stream_groups if group[0] not in shared.rows]
+        parts = []
+        for flat in (own.where(np.isin(own.key, alone)), shared):
+            inside = flat & spans
+            times = {"leader": inside.key, "code": inside.tag, "time_ns": inside.end_ns - inside.start_ns}
+            parts.append(pl.DataFrame(times).group_by("leader", "code").sum())
+        by_leader: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        totals = pl.concat(parts)
+        for leader, label, time_ns in totals.with_columns(code=self._labels.gather(totals["code"])).iter_rows():
+            by_leader[leader][label] = time_ns
+        return [by_leader[group[0]] for group in self.stream_groups if group[0] in by_leader]

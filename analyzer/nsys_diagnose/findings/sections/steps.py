@@ -65,10 +65,10 @@ def _explanation(
     if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
         return "the prefill of the next request"
     labels: Counter[str] = Counter()
-    writing_ns = 0
-    for group in timeline.threads.stream_groups:
-        writing_ns += (activity.os_time(group[0], OsKind.WRITE) & steps).total_ns
-        labels |= timeline.threads.time_by_label(group[0], steps)
+    for times_ns in timeline.threads.time_by_group(steps):
+        labels |= times_ns
+    writing = (activity.os_time(group[0], OsKind.WRITE) for group in timeline.threads.stream_groups)
+    writing_ns = sum((spans & steps).total_ns for spans in writing if len(spans))
     for name, pattern in catalogue.OCCASIONAL_WORK.items():
         matching = {label: time_ns for label, time_ns in labels.items() if pattern.search(label)}
         if sum(matching.values()) >= TELLING_SHARE * excess_ns:
@@ -81,8 +81,8 @@ def _explanation(
         return "extra GPU work, as for an evaluation or a larger input"
     if cause == Cause.HOST_CODE:
         idle = gpu.ledger.within_cause(cause, steps)
-        for group in timeline.threads.stream_groups:
-            for label, time_ns in sorted(timeline.threads.time_by_label(group[0], idle).items()):
+        for times_ns in timeline.threads.time_by_group(idle):
+            for label, time_ns in sorted(times_ns.items()):
                 if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
                     return f"host code in \u201c{names.range(label)}\u201d"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
