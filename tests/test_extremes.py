@@ -65,8 +65,8 @@ def test_a_thread_for_each_request_changes_no_range_s_totals(tmp_path):
     assert one.nvtx_ranges == many.nvtx_ranges
     model = next(row for row in many.nvtx_ranges if row.name == "model")
     assert (model.count, model.gpu_ns) == (40, 2000 * 12_000 + 40 * 2_000)
-    assert [(node.name, node.total_ns, node.idle_ns) for node in many.compute.tree] == [
-        (node.name, node.total_ns, node.idle_ns) for node in one.compute.tree
+    assert [(node.name, node.count, node.total_ns) for node in many.compute.tree] == [
+        (node.name, node.count, node.total_ns) for node in one.compute.tree
     ]
 
 
