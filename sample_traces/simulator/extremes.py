@@ -14,7 +14,7 @@ from sample_traces.simulator.workload import MS, US, Workload
 
 KERNELS_PER_REQUEST = 50
 RANGES_PER_KERNEL = 10
-ROWS_PER_LAUNCH = 75  # as on the details page of a full set of sections
+ROWS_PER_LAUNCH = 82  # as on the details page of a full set of sections
 
 
 def _launch(out: Recording, number: int, time_ns: int, tid: int) -> None:

@@ -140,6 +140,8 @@ class Spans:
 
     def __and__(self, other: "Spans") -> "Spans":
         """The parts of `self` that lie in `other`, with the tags of `self`."""
+        if not len(self) or not len(other):
+            return self[:0]
         ours, theirs = self.pairs(other)
         return Spans(
             np.maximum(self.start_ns[ours], other.start_ns[theirs]),

@@ -131,7 +131,7 @@ class KeyedSpans:
 
     def met_by(self, keys: Ints, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
         """As `Spans.met_by`."""
-        if not len(self):
+        if not len(self) or not len(keys):
             return np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64)
         lanes, placed = self._laid_out
         return placed.met_by(*lanes.places(keys, start_ns, end_ns))

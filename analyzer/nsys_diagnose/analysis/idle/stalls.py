@@ -23,7 +23,8 @@ def split_stalls(timeline: Timeline, activity: HostActivity, thread: int, stalls
         return kinds | {WORKERS: Spans.merge([behind, kinds.get(WORKERS, Spans.of())])}
     if not host.os_calls.is_empty():
         waiting, reading = activity.os_time(thread, OsKind.WAIT), activity.os_time(thread, OsKind.READ)
-        return {WORKERS: stalls & waiting, FETCH: (stalls - waiting) & reading, PREP: stalls - waiting - reading}
+        awake = stalls - waiting
+        return {WORKERS: stalls & waiting, FETCH: awake & reading, PREP: awake - reading}
     workers = activity.worker_waits[thread]
     rest = stalls - workers
     times_ns = activity.sample_times_ns.get(thread, ())
