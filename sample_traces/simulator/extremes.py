@@ -17,7 +17,7 @@ RANGES_PER_KERNEL = 10
 ROWS_PER_LAUNCH = 82  # as on the details page of a full set of sections
 
 
-def _launch(out: Recording, number: int, time_ns: int, tid: int) -> None:
+def _launch(out: Recording, number: int, time_ns: float, tid: int) -> None:
     correlation = out.correlation()
     out.call("cudaLaunchKernel", time_ns, time_ns + 5 * US, correlation, tid=tid)
     out.kernel(f"layer_{number % 25}", time_ns + 8 * US, time_ns + 20 * US, out.place(correlation))

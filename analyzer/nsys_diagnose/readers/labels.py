@@ -28,7 +28,7 @@ def _without_rare_words(labels: pl.Series, first: pl.Series, share: float, notab
     """`first` marks one of each label. A `notable` one stays if no word would be left: `warmup` among bare keys."""
     pieces = labels.str.extract_all(r"[\W_]+|[^\W_]+")
     counts = pieces.filter(first).explode().rename("piece").value_counts()
-    kept = counts.filter((pl.col("count") > share * first.sum()) | ~pl.col("piece").str.contains(_WORD))["piece"]
+    kept = counts.filter((pl.col("count") > share * int(first.sum())) | ~pl.col("piece").str.contains(_WORD))["piece"]
     folded = pieces.list.eval(pl.when(pl.element().is_in(kept.implode())).then(pl.element()).otherwise(pl.lit("#")))
     frame = pl.DataFrame({"name": labels, "label": folded.list.join(""), "first": first, "notable": notable})
     folds = (pl.col("first").sum().over("label") >= MIN_ALIKE) & (_LABEL.str.contains(_WORD) | ~pl.col("notable"))

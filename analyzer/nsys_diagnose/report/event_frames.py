@@ -47,7 +47,8 @@ def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> pl.Series:
     ranges = detail.ranges.select("start_ns", "end_ns", "thread", range_name())
     tree = ThreadRanges(ranges)
     rows = tree.flat.tags_at(thread, times_ns, NO_RANGE)
-    leaders, annotated = dict(detail.threads.select("thread", "leader").drop_nulls().iter_rows()), defaultdict(list)
+    leaders = dict(detail.threads.select("thread", "leader").drop_nulls().iter_rows())
+    annotated: defaultdict[int, list[Spans]] = defaultdict(list)
     for member, leader in leaders.items():
         annotated[leader] += [tree.flat[member]] if member in tree.flat.rows else []
     shared = KeyedSpans.of({leader: Spans.overlay(parts) for leader, parts in annotated.items() if parts})

@@ -214,14 +214,14 @@ def join(
         key = (profile.name, profile.grid or profile.blocks, profile.block or profile.threads, profile.gpu_name)
         if (launch := (key, profile.capability)) not in matches:
             matches[launch] = _match(profile, by_name.get(profile.name) or by_key.get(join_key(profile.name), []))
-        if isinstance(group := matches[launch], KernelGroup):
-            whole = completed(profile, group.gpu)
-            if not group.gpu or fits_in(whole, group.gpu, group.longest_ns):
-                group.profiles.append(whole)
+        if isinstance(found := matches[launch], KernelGroup):
+            whole = completed(profile, found.gpu)
+            if not found.gpu or fits_in(whole, found.gpu, found.longest_ns):
+                found.profiles.append(whole)
                 continue
-            reasons[profile.name] = Mismatch("work", profile.duration_ns, group.longest_ns)
+            reasons[profile.name] = Mismatch("work", profile.duration_ns, found.longest_ns)
         else:
-            reasons[profile.name] = group
+            reasons[profile.name] = found
         if key not in leftovers:
             leftovers[key] = KernelGroup(profile.name, family(profile.name, collective_pattern))
         leftovers[key].profiles.append(completed(profile, None))

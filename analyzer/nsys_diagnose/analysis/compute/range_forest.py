@@ -74,13 +74,15 @@ class RangeForest:
         self._label_passes = _label_passes(texts)
         self._parts: list[tuple[Ints, ...]] = []
         self._count = 0
+        self._flat = KeyedSpans.of({})
+        """By thread, its time in ranges, tagged with the row of the innermost."""
         self._add_unrecorded(np.array([ROOT]), ROOT_LABEL)
         owning = [group for group in threads.stream_groups if not work.keys().isdisjoint(group)]
         roots = self._add_threads(ranges, [thread for group in owning for thread in group], work)
         self._join()
         hung = {thread: self._hang_autograd(thread, autograd[thread], roots.get(thread)) for thread in sorted(autograd)}
         self._flat = self._flat.replacing(hung)
-        self._stand_ins = {}
+        self._stand_ins: dict[int, int] = {}
         """For each thread, whose ranges it is in: its own or, if it has none, the first of its group's."""
         for group in owning:
             first = next((thread for thread in group if thread in roots), group[0])
@@ -110,7 +112,7 @@ class RangeForest:
             ranges = pl.concat([ranges, *blocks])
             ranges = ranges.sort("thread", "start_ns", "end_ns", descending=[False, False, True], maintain_order=True)
         tree, first = ThreadRanges(ranges), self._count
-        self._flat: KeyedSpans = replace(tree.flat, tag=tree.flat.tag + first)
+        self._flat = replace(tree.flat, tag=tree.flat.tag + first)
         label, start_ns, end_ns, source = (column(ranges, name) for name in ("label", "start_ns", "end_ns", "source"))
         outermost, roots = tree.parent == NO_RANGE, {}
         step, steps_held = np.zeros((2, ranges.height), dtype=np.int64)

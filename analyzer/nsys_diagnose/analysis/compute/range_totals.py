@@ -92,12 +92,12 @@ def _totals(
             gpu_ns[rows] += activity.launched_ns[np.searchsorted(activity.launch_ns, end_ns[rows])]
             gpu_ns[rows] -= activity.launched_ns[np.searchsorted(activity.launch_ns, start_ns[rows])]
     times = {"host_ns": np.clip(end_ns, *span) - np.clip(start_ns, *span), "gpu_ns": gpu_ns, "idle_ns": idle_ns}
-    rows = (
+    counted = (
         ranges.select("label", "library")
         .hstack(pl.DataFrame(times))
         .filter((pl.col("host_ns") > 0) | (pl.col("gpu_ns") > 0))
     )
-    return rows.group_by("label").agg(pl.len(), pl.col(*times).sum(), pl.col("library").all())
+    return counted.group_by("label").agg(pl.len(), pl.col(*times).sum(), pl.col("library").all())
 
 
 def range_totals(timeline: Timeline, window: Window) -> pl.DataFrame:

@@ -22,7 +22,7 @@ def _held_by_rivals(host: HostEvents, group: Collection[int]) -> pl.DataFrame:
 def gil_waits(host: HostEvents, stream_groups: list[list[int]]) -> KeyedSpans:
     """Taking a free GIL is recorded as a wait too, and the threads of one stream group take turns by design."""
     waits = KeyedSpans.cover(host.interpreter.filter(state=int(InterpreterState.WAITS_FOR_GIL)))
-    found = {}
+    found: dict[int, Spans] = {}
     for group in stream_groups:
         if waiting := [thread for thread in group if thread in waits.rows]:
             held = Spans.cover(_held_by_rivals(host, group))

@@ -81,7 +81,7 @@ class Threads:
     @cached_property
     def _labelled(self) -> _Labelled:
         own = self._labelled_time(self.group_leaders)
-        shared, lenders = {}, {}
+        shared, lenders = dict[int, Spans](), dict[int, int]()
         for group in self.stream_groups:
             annotated = [member for member in group if member in own.rows]
             if borrowers := [member for member in group if annotated and annotated != [member]]:

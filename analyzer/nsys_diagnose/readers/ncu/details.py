@@ -38,7 +38,7 @@ def _distinct(rows: pl.DataFrame, hashed: str, keys: tuple[str, ...]) -> dict[in
     keys = tuple(key for key in dict.fromkeys(keys) if key in rows.columns)
     firsts = rows.select(hashed, "line", *keys).filter(pl.col(hashed).is_first_distinct())
     return {
-        number: (line, dict(zip(keys, map(str.strip, cells), strict=True)))
+        number: (line, dict(zip(keys, ((cell or "").strip() for cell in cells), strict=True)))
         for number, line, *cells in firsts.iter_rows()
     }
 
@@ -59,7 +59,9 @@ def _read_block(delimiter: str, keys: list[str], lines: Lines) -> _Block:
     }
     text = pl.col("metric value" if "metric value" in wanted else "average").str.strip_chars()
     cells = rows.select("launch", "counter", text=text).filter(
-        pl.col("launch").is_in(_hashes(launches).implode()), pl.col("counter").is_in(_hashes(metrics).implode())
+        pl.col("text").is_not_null(),
+        pl.col("launch").is_in(_hashes(launches).implode()),
+        pl.col("counter").is_in(_hashes(metrics).implode()),
     )
     measured = set(cells["launch"].unique())
     return _Block(rows.height, {key: first for key, first in launches.items() if key in measured}, metrics, cells)

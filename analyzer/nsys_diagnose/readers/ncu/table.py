@@ -56,7 +56,7 @@ class Lines:
             start = end
 
     def frame(self, delimiter: str, width: int, wanted: dict[str, int]) -> pl.DataFrame:
-        """A row for each line, with the `wanted` of its `width` cells. They may have spaces around them."""
+        """A row for each line, with the `wanted` of its `width` cells. They may have spaces around them, or be null."""
         content, header = self.content, delimiter.join(map(str, range(width))) + "\n"
         # polars takes no space before an opening quote, and reads on past the end of a line whose quote is not closed.
         if not content.startswith(b" ") and not self.as_text().str.contains(f'{delimiter} "', literal=True).item():
@@ -66,11 +66,10 @@ class Lines:
                     separator=delimiter,
                     columns=sorted(wanted.values()),
                     infer_schema=False,
-                    empty_string_is_null=False,
                     truncate_ragged_lines=True,
                 )
                 if frame.height == self.count:
-                    return pl.DataFrame({key: frame[str(place)].fill_null("") for key, place in wanted.items()})
-        rows = [cells_of(line, delimiter) + [""] * width for line in self.texts()]
+                    return pl.DataFrame({key: frame[str(place)] for key, place in wanted.items()})
+        rows = [cells_of(line, delimiter) + [None] * width for line in self.texts()]
         columns = {key: [cells[place] for cells in rows] for key, place in wanted.items()}
         return pl.DataFrame(columns, dict.fromkeys(wanted, pl.String))

@@ -103,7 +103,7 @@ class Values:
     def _metric(self, name: str) -> tuple[Floats, dict[int, str]]:
         """As `_parsed`, by launch."""
         if name not in self._read:
-            cells, values, errors = self._cells_of(name), np.full(len(self.launches), np.nan), {}
+            cells, values, errors = self._cells_of(name), np.full(len(self.launches), np.nan), dict[int, str]()
             for counter, rows in groups(column(cells, "counter")):
                 unit, launch = self._counters[counter][1], column(cells, "launch")[rows]
                 counted = name.startswith(_COUNTS) or (name.endswith(".sum") and is_count(unit))
