@@ -9,6 +9,7 @@ import polars as pl
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.model.errors import InputError
+from nsys_diagnose.readers.formats import EXPORT
 from nsys_diagnose.readers.ncu.details import read_details
 from nsys_diagnose.readers.ncu.launches import Cells, RawLaunch, RawLaunches, is_launch
 from nsys_diagnose.readers.ncu.table import Lines, cells_of, key_of
@@ -113,12 +114,11 @@ def _no_launches_error(path: Path, lines: list[str]) -> InputError:
     if any("ERR_NVGPUCTRPERM" in line for line in complaints):
         return InputError(f"{path} holds no launches: ncu may not read counters; run it with that permission")
     if complaints:
-        return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]}); profile again")
+        return InputError(f"{path} holds no launches, only ncu's complaint ({complaints[0][:120]!r}); profile again")
     if any(re.search(r"kernel name", line, re.I) for line in lines[:50]):
         return InputError(f"{path} has no launches in a layout that ncu writes; {EXPORT_AGAIN}")
     return InputError(
-        f"{path} is not an SQLite file, a PyTorch profiler trace or an ncu CSV; "
-        "make one with: nsys export --type sqlite REPORT.nsys-rep"
+        f"{path} is not an SQLite file, a PyTorch profiler trace or an ncu CSV; make one with: {EXPORT} REPORT.nsys-rep"
     )
 
 
