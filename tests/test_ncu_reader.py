@@ -188,6 +188,16 @@ def test_tensor_totals_and_their_parts_are_not_added(read):
     assert read(one_launch(*metrics)).kernels[0].counters.flops == {"tensor_fp16": 30, "tensor_int8": 7}
 
 
+def test_a_geforce_s_name_gives_the_rates_that_its_compute_capability_would(read):
+    metrics = [["Duration", "ms", "1"], ["SM Frequency", "Ghz", "1"], ["# SMs", "SM", "82"]]
+    metrics += [
+        ["SM: Pipe Tensor Cycles Active", "%", "50"],
+        ["device__attribute_display_name", "", "GeForce RTX 3090"],
+    ]
+    told, untold = (read(one_launch(*metrics, capability=text)).kernels[0].counters for text in ("8.6", ""))
+    assert told.flops == untold.flops == {"tensor_fp16": 0.5 * 1024 * 82 * 1e6}
+
+
 def test_tensor_work_is_estimated_from_the_pipe_and_marked(read):
     basics = [["Duration", "ms", "1"], ["SM Frequency", "Ghz", "1"], ["# SMs", "SM", "100"]]
     diagnosis = read(one_launch(*basics, ["SM: Pipe Tensor Cycles Active", "%", "50"], name="gemm_bf16"))

@@ -122,11 +122,15 @@ def _model(gpu_name: str | None) -> tuple[Capability | None, Datasheet | _Build 
     return next(rows, (None, None))
 
 
+def capability_of(gpu_name: str | None) -> Capability | None:
+    return _model(gpu_name)[0]
+
+
 def has_tensor_cores(capability: Capability | None, gpu_name: str | None = None) -> bool | None:
     """None if neither tells."""
     if re.search(_NO_TENSOR_CORES, gpu_name or ""):
         return False
-    known = capability or _model(gpu_name)[0]
+    known = capability or capability_of(gpu_name)
     return known >= _FIRST_TENSOR_CORES if known else None
 
 
@@ -136,7 +140,7 @@ def flops_per_clock(capability: Capability | None, gpu_name: str | None = None) 
     With a name, the rates are that model's when it accumulates in FP32, as autocast does. With none, they are the
     architecture's best.
     """
-    name, capability = gpu_name or "", capability or _model(gpu_name)[0] or (0, 0)
+    name, capability = gpu_name or "", capability or capability_of(gpu_name) or (0, 0)
     rates = {key: rate for key, rate in zip(_KEYS, _PER_CLOCK.get(capability, ()), strict=False) if rate}
     if not rates or not has_tensor_cores(capability, name):
         return {key: rate for key, rate in rates.items() if not key.startswith("tensor")}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from nsys_diagnose.analysis.compute.peaks import flops_per_clock
+from nsys_diagnose.analysis.compute.peaks import capability_of, flops_per_clock
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.catalogue import families
 from nsys_diagnose.model.job import Job
@@ -53,7 +53,7 @@ def _rates(
     """FLOPs a clock on one SM: for the kernel of this name, and what the tensor pipe's activity is a share of."""
     rates = flops_per_clock(capability, gpu_name)
     # A GeForce's pipe reads half busy at its FP32-accumulating limit, so activity is a share of the full rate.
-    pipe_rates = flops_per_clock(capability) if "GeForce" in (gpu_name or "") else rates
+    pipe_rates = flops_per_clock(capability or capability_of(gpu_name)) if "GeForce" in (gpu_name or "") else rates
     if "tensor_fp16" in rates and not re.search(_FP32_ACCUMULATION, name):
         rates["tensor_fp16"] = pipe_rates["tensor_fp16"]
     return rates, pipe_rates
