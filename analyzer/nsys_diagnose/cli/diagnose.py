@@ -19,7 +19,7 @@ from nsys_diagnose.cli.options import (
     window_arguments,
     window_options,
 )
-from nsys_diagnose.cli.tuning import prepare_process
+from nsys_diagnose.cli.tuning import prepare_process, return_freed_memory
 from nsys_diagnose.cli.views import view_arguments, view_options, view_paths, write_views
 from nsys_diagnose.report.files import check_outputs
 
@@ -65,7 +65,12 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
         arguments: dict[str, Any] = (
             window_arguments(options) | view_arguments(options) | {"job": job_of(options), "gate": gate_of(options)}
         )
-        with progress(quiet) as stage:
+        with progress(quiet) as show:
+
+            def stage(name: str) -> None:
+                return_freed_memory()
+                show(name)
+
             prepare_process()
             from nsys_diagnose.api import diagnose
 

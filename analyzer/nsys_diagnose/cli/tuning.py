@@ -11,6 +11,7 @@ from importlib import import_module
 from nsys_diagnose.cli import interrupts
 
 SWITCH_INTERVAL_S = 0.0002  # at Python's 5 ms, a thread back from numpy or SQLite waits longer than it worked
+TRIM_FROM_BYTES = 2 * 10**9  # below this the heap serves every array, and giving it back only costs page faults
 
 # glibc's mallopt. By default each large array is fresh pages from the kernel, and each thread hoards its own heap.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -25,6 +26,13 @@ def _reuse_freed_memory() -> None:
             mallopt = import_module("ctypes").CDLL(None).mallopt
             for option, value in _MALLOC_OPTIONS.items():
                 mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    """Between stages, since what one leaves in the heap is in pieces too small for the next one's arrays."""
+    if sys.platform == "linux" and import_module("psutil").Process().memory_info().rss > TRIM_FROM_BYTES:
+        with suppress(ImportError, OSError, AttributeError):
+            import_module("ctypes").CDLL(None).malloc_trim(0)
 
 
 @interrupts.deferred()

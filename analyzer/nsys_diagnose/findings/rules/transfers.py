@@ -32,8 +32,12 @@ from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind
 
 def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame) -> Fact | None:
     """A second stream that looks as if it should overlap, and cannot."""
-    kernels, streams = window.ops(*COMPUTE_KINDS), timeline.blocking_streams
-    if streams.is_empty() or kernels.is_empty() or copies.is_empty():
+    streams = timeline.blocking_streams
+    if streams.is_empty() or copies.is_empty():
+        return None
+    # Only these columns: all of them, for every kernel, would be the largest array of a diagnosis.
+    placed = pl.concat(gpu.ops.select("kind", "pid", "stream") for gpu in window.gpus)
+    if (kernels := placed.filter(pl.col("kind").is_in(COMPUTE_KINDS))).is_empty():
         return None
     for legacy, other in ((kernels, copies), (copies, kernels)):
         if min(on_streams(legacy, streams, True).mean(), on_streams(other, streams, False).mean()) >= MOSTLY:

@@ -23,7 +23,7 @@ OVERHEAD_TABLES = ("PROFILER_OVERHEAD", "CUPTI_ACTIVITY_KIND_OVERHEAD")
 # The tables that grow with a run's length, and the bytes that a row takes at the peak of an analysis.
 # Those down to OSRT_API are measured with benchmarks/speed.py; the others follow from the width of their frames.
 ROW_BYTES = {
-    **dict.fromkeys(WORK, 210),
+    **dict.fromkeys(WORK, 250),
     CALLS: 60,
     "NVTX_EVENTS": 130,
     "OSRT_API": 40,
