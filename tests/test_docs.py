@@ -1,10 +1,15 @@
 """The manual keeps step with the code. `UPDATE_DOCS=1 pytest tests/test_docs.py` rewrites what is generated."""
 
+import doctest
 import os
 import re
+import shlex
+import subprocess
+from itertools import pairwise
 
 import click
 import pytest
+from markdown_it import MarkdownIt
 
 from conftest import ROOT
 from nsys_diagnose.cli import COMMANDS
@@ -14,6 +19,27 @@ from nsys_diagnose.findings.kernel_rules.registry import KERNEL_RULES
 from nsys_diagnose.findings.rules.registry import RULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FINDING_IDS = [*(rule.id for rule in (*RULES, *KERNEL_RULES)), slower_than_profiled.ID]
+FINDING_PARTS = ["What it looks like.", "Look-alikes.", "The fix.", "The gain"]
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def tokens_of(page):
+    return MarkdownIt().enable("table").parse(text_of(page))
+
+
+def links_of(page):
+    inline = (child for token in tokens_of(page) for child in token.children or ())
+    return [target for child in inline if (target := child.attrGet("href") or child.attrGet("src"))]
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = (text.content for opening, text in pairwise(tokens_of(page)) if opening.type == "heading_open")
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def same_as_generated(path, text):
@@ -32,16 +58,54 @@ def test_the_command_reference_is_the_help_text():
     same_as_generated(ROOT / "docs" / "commands.md", text)
 
 
-def test_the_list_of_findings_is_the_registry():
-    first_cells = re.findall(
-        r"^\| (`[^|]+) \|", (ROOT / "docs" / "findings.md").read_text().split("## Warnings")[0], re.M
-    )
-    ids = [rule.id for rule in (*RULES, *KERNEL_RULES)]
-    assert sorted(re.findall(r"`(.+?)`", " ".join(first_cells))) == sorted([*ids, slower_than_profiled.ID])
+def test_each_finding_has_one_whole_section_that_the_index_links_to():
+    sections = [
+        (found, f"{page.name}#{found}", re.findall(r"^\*\*(.+?)\*\*", body, re.M))
+        for page in PAGES
+        if page.name.startswith("findings-")
+        for found, body in re.findall(r"^#+ `(.+?)`$(.*?)(?=^#|\Z)", text_of(page), re.M | re.S)
+    ]
+    assert sorted(found for found, _, _ in sections) == sorted(FINDING_IDS)
+    index = links_of(ROOT / "docs" / "findings.md")
+    assert [found for found, link, parts in sections if link not in index or parts != FINDING_PARTS] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_the_readme_lists_every_page(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists()
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "sample_traces" / "README.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_to_one_heading_in_it(page):
+    for link in links_of(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchors_of(target).count(anchor) == 1, link
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links_of(PAGES[0])) == set()
+
+
+def test_the_walkthrough_s_commands_print_what_it_says(command, tmp_path):
+    (tmp_path / "sample_traces").symlink_to(ROOT / "sample_traces")
+    tokens = tokens_of(ROOT / "docs" / "walkthrough.md")
+    session = "".join(token.content for token in tokens if token.info == "console")
+    steps = re.findall(r"^\$ (.+)\n((?:(?!\$ ).*\n)*)", session, re.M)
+    status, printed = 0, ""
+    for line, quoted in steps:
+        if line == "echo $?":
+            output, status = f"{status}\n", 0
+        else:
+            assert status == 0, f"the page does not say that the command before {line!r} fails"
+            program, *arguments = shlex.split(line)
+            if program == "nsys-diagnose":
+                done = command(*arguments, encoding="utf-8")
+            else:
+                done = subprocess.run([program, *arguments], cwd=tmp_path, capture_output=True, encoding="utf-8")
+            output, status = done.stdout or done.stderr, done.returncode
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        assert doctest.OutputChecker().check_output(quoted, output, flags), f"$ {line}\n{output}"
+        printed += output
+    assert status == 0
+
+    figure = re.compile(r"[\d.]*\d(?:\N{MULTIPLICATION SIGN}|%| ms| steps/s)")
+    in_prose = set(figure.findall(" ".join(token.content for token in tokens if token.type == "inline")))
+    assert in_prose
+    assert in_prose <= set(figure.findall(printed))
