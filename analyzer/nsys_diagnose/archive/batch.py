@@ -17,10 +17,12 @@ from nsys_diagnose.archive.catalogue import Catalogue, open_catalogue
 from nsys_diagnose.archive.discovery import CATALOGUE_NAME, Item, find_items
 from nsys_diagnose.archive.index import write_index
 from nsys_diagnose.archive.supervisor import Outcome
+from nsys_diagnose.core.text import printable
 from nsys_diagnose.core.units import HOUR
 from nsys_diagnose.model.catalogue.matching import any_of
-from nsys_diagnose.model.errors import InputError, OptionError, OutputError
+from nsys_diagnose.model.errors import InputError, OptionError, OutputError, refuse_if_forked
 from nsys_diagnose.model.job import DEFAULT_CURRENCY, Job
+from nsys_diagnose.model.redaction import redacted_errors
 from nsys_diagnose.model.selection import parse_selection, texts
 
 DEFAULT_TIMEOUT_S = 1800.0  # far more than a trace that fits in memory takes
@@ -43,7 +45,7 @@ class BatchResult:
 
 def _text(value: object) -> str:
     """File names need not be valid Unicode, and SQLite and pages need that."""
-    return "".join(char if char.isprintable() else "?" for char in str(value))
+    return printable(str(value))
 
 
 def _signature(item: Item, options: dict[str, Any]) -> str:
@@ -152,12 +154,14 @@ def batch(
         "job": asdict(job),
         "redact": redact,
     }
-    # A mistake in an option is one error now, not one for each profile.
-    parse_selection(window, step_marker, options["devices"])
-    any_of([*options["data_patterns"], *options["collective_patterns"]])
+    refuse_if_forked()
     limits, folder = _limits(jobs, memory_gb, timeout_s), Path(os.path.realpath(output))
-    progress("Finding profiles")
-    found = find_items(map(Path, paths), folder)
+    with redacted_errors(redact, {os.path.realpath(path): f"path {number}" for number, path in enumerate(paths, 1)}):
+        # A mistake in an option is one error now, not one for each profile.
+        parse_selection(window, step_marker, options["devices"])
+        any_of([*options["data_patterns"], *options["collective_patterns"]])
+        progress("Finding profiles")
+        found = find_items(map(Path, paths), folder)
     found = [item.numbered(number) for number, item in enumerate(found, 1)] if redact else found
     if not (items := {item.key: item for item in found}):
         raise InputError("there is no profile under those paths; give folders with .sqlite, .nsys-rep or ncu files")
