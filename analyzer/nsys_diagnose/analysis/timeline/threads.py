@@ -14,6 +14,7 @@ from nsys_diagnose.core.arrays import Ints, categories, column, run_starts, tran
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import NO_TAG, Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
+from nsys_diagnose.model.detail import range_name
 from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
 
@@ -69,7 +70,7 @@ class Threads:
         around = self.range_index.overlapping(Span(time_ns, time_ns + 1))
         in_ranges = set(column(around, "thread").tolist())
         owner = next((member for member in (thread, *self.group_of(thread)) if member in in_ranges), thread)
-        return around.filter(thread=owner)["name"].to_list()
+        return around.filter(thread=owner).select(range_name())["name"].to_list()
 
     def _labelled_time(self, threads: Collection[int]) -> KeyedSpans:
         """By thread, its time in the program's own ranges, tagged with the label of the innermost."""
