@@ -1,6 +1,6 @@
 import pytest
 
-from nsys_diagnose.readers.formats import MAGIC, is_json, is_ncu_text
+from nsys_diagnose.readers.formats import MAGIC, is_ncu_text, json_format
 from nsys_diagnose.readers.text import ENCODINGS, decode
 
 TABLE = (
@@ -22,4 +22,4 @@ def test_a_head_may_be_cut_in_mid_character(encoding):
 
 @pytest.mark.parametrize("head", [b"", *(magic + bytes(range(256)) for magic in MAGIC)], ids=len)
 def test_a_binary_head_is_no_table_and_no_json(head):
-    assert (is_ncu_text(head), is_json(head)) == (False, False)
+    assert (is_ncu_text(head), json_format(head)) == (False, None)
