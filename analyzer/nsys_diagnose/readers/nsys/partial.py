@@ -86,6 +86,10 @@ class PartialTables:
     def _reaches(self, table: str, bounds: Bounds) -> bool:
         return bool(self._overlap(table, np.array([bounds.start_ns]), np.array([bounds.end_ns]))[0])
 
+    def stop_counting(self) -> None:
+        """For the stack samples that are read later, on demand, when there is no going back to a smaller part."""
+        self._counted.update(ROW_BYTES)
+
     def _hold(self, size_bytes: int) -> None:
         with self._counting:
             self.held_bytes += size_bytes

@@ -29,11 +29,18 @@ def _no_work(tables: Tables, budget: Budget) -> OptionError:
     return OptionError(f"the window holds no GPU time in {tables.path}; choose another{budget.work_span()}")
 
 
+def _read_part(part: PartialTables) -> Trace:
+    """Raises `TooManyRows`."""
+    trace = read_trace(part)
+    part.stop_counting()
+    return trace
+
+
 def _read_window(tables: Tables, asked: Span, margin_ns: int, budget: Budget, allowance: Allowance) -> Trace:
     """Raises `TooManyRows`."""
     read = Spans.of([asked.start_ns - margin_ns], [asked.end_ns + margin_ns])
     part = PartialTables(tables, read, read, {}, budget)
-    trace = read_trace(part)
+    trace = _read_part(part)
     if budget.op_count and trace.device.ops.is_empty():
         raise _no_work(tables, budget)
     allowance.left_bytes -= part.held_bytes
@@ -46,7 +53,7 @@ def _read_sample(tables: Tables, surveyed: Surveyed, whole: bool, budget: Budget
         margin_ns = MARGIN_NS * shrinkage if whole else None
         if plan := choose_sample(surveyed.survey, surveyed.profile, share * shrinkage, margin_ns):
             with suppress(TooManyRows):
-                trace = read_trace(PartialTables(tables, plan.on_host, plan.on_gpu, surveyed.bounds, budget))
+                trace = _read_part(PartialTables(tables, plan.on_host, plan.on_gpu, surveyed.bounds, budget))
                 dropped = {table: count for table, count in trace.capture.dropped_rows.items() if table not in WORK}
                 duration_ns = trace.capture.duration_ns if whole else None
                 capture = replace(trace.capture, dropped_rows=dropped | surveyed.dropped_rows, duration_ns=duration_ns)
