@@ -19,6 +19,7 @@ from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model.causes import BUSY_REASONS, Reason
+from nsys_diagnose.model.detail import range_name
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
@@ -141,7 +142,8 @@ class Evidence:
         thread, path, host_call = None, [], None
         if call != NO_CALL:
             thread, by_call = int(calls["thread"][call]), reason in PLACED_BY_CALL
-            path = self._timeline.threads.path_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
+            around = self._timeline.threads.ranges_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
+            path = around.select(range_name())["name"].to_list()
             host_call = calls["name"][call] if by_call else self._host_call(thread, span)
         return Instance(
             device=gpu.device.key,

@@ -14,7 +14,6 @@ from nsys_diagnose.core.arrays import Ints, categories, column, run_starts, tran
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import NO_TAG, Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
-from nsys_diagnose.model.detail import range_name
 from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
 
@@ -65,12 +64,12 @@ class Threads:
         """NO_THREAD for one that launches nothing."""
         return translated(thread, self.group_leaders, NO_THREAD, np.int64)
 
-    def path_at(self, thread: int, time_ns: int) -> list[str]:
-        """The names of all ranges around a moment, from the outermost in."""
+    def ranges_at(self, thread: int, time_ns: int) -> pl.DataFrame:
+        """All ranges around a moment, from the outermost in."""
         around = self.range_index.overlapping(Span(time_ns, time_ns + 1))
         in_ranges = set(column(around, "thread").tolist())
         owner = next((member for member in (thread, *self.group_of(thread)) if member in in_ranges), thread)
-        return around.filter(thread=owner).select(range_name())["name"].to_list()
+        return around.filter(thread=owner)
 
     def _labelled_time(self, threads: Collection[int]) -> KeyedSpans:
         """By thread, its time in the program's own ranges, tagged with the label of the innermost."""

@@ -27,7 +27,7 @@ def _launch_path(group: KernelGroup, timeline: Timeline) -> list[str]:
     index, row = group.longest
     if (call := timeline.gpus[index].ops["call"][row]) == NO_CALL:
         return []
-    return timeline.threads.path_at(*timeline.host.calls.select("thread", "start_ns").row(call))
+    return timeline.threads.ranges_at(*timeline.host.calls.select("thread", "start_ns").row(call))["name"].to_list()
 
 
 def _tile_loss(group: KernelGroup, timeline: Timeline) -> Headroom:
