@@ -57,7 +57,8 @@ def _launched_unseen(ops: pl.DataFrame, calls: pl.DataFrame, read: Spans) -> Fla
     keys = (column(ops, "pid").astype(np.int64) << 32) + column(ops, "correlation")
     process = column(holes, "pid").astype(np.int64) << 32
     unseen = Spans.union(process + column(holes, "last") + 1, process + column(holes, "next"))
-    return unseen.contains(keys) & (column(ops, "kind") != OpKind.MIGRATION)
+    flags: Flags = unseen.contains(keys) & (column(ops, "kind") != OpKind.MIGRATION)
+    return flags
 
 
 def _stream_ends(ops: pl.DataFrame, launch_ns: Ints, stretch: Ints) -> pl.DataFrame:
@@ -99,7 +100,7 @@ def _whole_calls(calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
 
 def _without_first_waits(refs: pl.DataFrame, calls: pl.DataFrame, stretches: Spans) -> pl.DataFrame:
     """A stretch's first sync on a stream may have waited for work that is cut out, so it says nothing of the clocks."""
-    rows = call_rows(calls, column(refs, "pid"), column(refs, "correlation"))
+    rows = call_rows(calls, column(refs, "pid"), column(refs, "correlation")).astype(np.int64)
     refs = refs.with_columns(
         kind=pl.Series(at_calls(calls, "kind", rows, CallKind.OTHER)), end_ns=pl.Series(at_calls(calls, "end_ns", rows))
     )

@@ -125,7 +125,7 @@ class PartialTables:
 
     def _wanted(self, table: str, rows: pl.DataFrame) -> Flags:
         start_ns, end_ns = _times(rows)
-        wanted = self._overlap(table, start_ns, end_ns) & (start_ns != FOREVER_NS)
+        wanted: Flags = self._overlap(table, start_ns, end_ns) & (start_ns != FOREVER_NS)
         if table in (*WORK, *STREAM_REFS):
             keys = _call_keys(rows)
             launched: Flags = self._calls[np.searchsorted(self._calls, keys)] == keys

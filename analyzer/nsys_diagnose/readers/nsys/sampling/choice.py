@@ -129,8 +129,8 @@ def choose_sample(survey: Survey, profile: Profile, read_share: float, margin_ns
     strata = list(pairwise(np.linspace(end_length, cell_count - end_length, count + 1).astype(np.int64).tolist()))
 
     rare, cells_ns = _rare_gaps(survey.gaps, profile, wanted / cell_count), profile.cells_ns.copy()
-    for columns in (ELAPSED, FIRST_GAP_CLASS + gap_classes(rare.length_ns)):
-        np.subtract.at(cells_ns, (rare.tag, columns), rare.length_ns)
+    for cell, gap_class, length_ns in zip(rare.tag, gap_classes(rare.length_ns), rare.length_ns, strict=True):
+        cells_ns[cell, [ELAPSED, FIRST_GAP_CLASS + gap_class]] -= length_ns
     before_ns = np.pad(np.cumsum(cells_ns, axis=0), ((1, 0), (0, 0)))
     fits = (_fit(before_ns, strata, round(length * part), slack, rare) for part in LENGTH_SHARES)
     fit = min(fits, key=lambda fit: fit.misfit - SHORTER_COST * fit.length / length)
