@@ -18,6 +18,7 @@ from nsys_diagnose.readers.nsys.sampling.survey import ELAPSED, FIRST_GAP_CLASS,
 STRETCH_OPS = 250_000  # a hundred steps of a large model, so that what recurs every few steps shows between two seams
 MIN_STRATA = 3
 END_OPS = 60_000  # in the first stretch, enough for set-up and warm-up; as many are in the last
+INNER_SHARE = 0.75  # of those two, what is taken for workload when the sample is balanced
 SLACK_SHARE = 1 / 8  # of a stretch, read beyond each of its ends, so that it can be cut at the same point of a step
 MIN_STRETCH_CELLS = 16  # fewer are no stretch: in a short trace a cell is one operation
 MAX_SHARE = 0.6  # of a stratum; a longer stretch has too few places to choose from
@@ -62,11 +63,11 @@ def _edge_risks(before_ns: Floats, firsts: Ints, length: int, slack: int) -> Flo
 def _fit(before_ns: Floats, strata: list[tuple[int, int]], length: int, slack: int, rare: Spans) -> _Fit:
     """Keeps the running error small too, so that one phase of the run does not make up for another.
 
-    The others make up for the inner halves of the first and last stretches. The outer ones may not be the workload.
+    The others make up for the inner parts of the first and last stretches.
     """
-    (low, _), (_, high), half = strata[0], strata[-1], strata[0][0] // 2
-    share = (length * len(strata) + 2 * half) / (high - low + 2 * half)
-    ends_ns = (1 - share) * (before_ns[low] - before_ns[low - half] + before_ns[high + half] - before_ns[high])
+    (low, _), (_, high), inner = strata[0], strata[-1], int(INNER_SHARE * strata[0][0])
+    share = (length * len(strata) + 2 * inner) / (high - low + 2 * inner)
+    ends_ns = (1 - share) * (before_ns[low] - before_ns[low - inner] + before_ns[high + inner] - before_ns[high])
     places = [_places(stratum, length, rare) for stratum in strata]
     risks = [_edge_risks(before_ns, firsts, length, slack) for firsts in places]
     errors_ns = [
