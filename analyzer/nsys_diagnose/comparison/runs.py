@@ -125,7 +125,8 @@ def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[
         )
     if speedup.low <= 1 <= speedup.high or max(ratio, 1 / ratio) < 1 + MIN_CHANGE:
         within = "" if ratio == 1 else f": {units.factor(ratio)} is within the noise"
-        return "unchanged", f"{what} has not changed{within}."
+        figure = {"step": "Step time", "window": "Run time", "work": "The time for the same work"}.get(basis, what)
+        return "unchanged", f"{figure} has not changed{within}."
     if ratio > 1:
         main = max(causes, key=lambda change: change.before_ns - change.after_ns)
         better = "higher" if basis == "item" else "faster"

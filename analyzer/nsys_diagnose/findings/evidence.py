@@ -20,7 +20,7 @@ from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
-from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo
+from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, CaptureInfo
 
 INSTANCES = 5  # enough to see whether the worst is alone
 MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
@@ -165,6 +165,29 @@ class Evidence:
                 candidates += [(gpu, reason, Span(start_ns, end_ns), op_row) for start_ns, end_ns, op_row in rows]
         candidates.sort(key=lambda item: (-item[2].length_ns, item[2].start_ns))
         return tuple(self.instance(*item) for item in candidates[:INSTANCES])
+
+    def faulting_kernels(self, least_ns: int) -> tuple[Instance, ...]:
+        """The launches that spent longest in page faults, if that was over `least_ns`."""
+        candidates = []
+        for gpu in self._window.gpus:
+            ops = gpu.timeline.ops.with_row_index("op_row").filter(pl.col("kind").is_in(COMPUTE_KINDS))
+            faults = gpu.timeline.faults.clip(gpu.span)
+            stalled_ns = pl.Series(faults.covered_between(column(ops, "start_ns"), column(ops, "end_ns")))
+            stalls = ops.select(stalled_ns.alias("stalled_ns"), "start_ns", "end_ns", "op_row")
+            worst = stalls.filter(pl.col("stalled_ns") > least_ns).sort(
+                "stalled_ns", descending=True, maintain_order=True
+            )
+            candidates += [
+                (time_ns, gpu, Span(*span), row) for time_ns, *span, row in worst.head(INSTANCES).iter_rows()
+            ]
+        candidates.sort(key=lambda item: -item[0])
+        return tuple(
+            replace(
+                self.instance(gpu, Reason.COMPUTE, span, row),
+                evidence=f"page faults were being served for {units.duration(time_ns)} of this kernel's time",
+            )
+            for time_ns, gpu, span, row in candidates[:INSTANCES]
+        )
 
     def longest_launch(self, group: KernelGroup) -> Instance | None:
         if group.longest is None:

@@ -7,12 +7,11 @@ from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.replay.predict import MIN_TIME_LEFT, Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.lost_records import LostRecords
-from nsys_diagnose.core import units
 from nsys_diagnose.findings.plan import make_plan, stated
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.findings.speedups import DIGITS, ceiling, replayed_speedup
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind
+from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, predicted_factor
 from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
 
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
@@ -92,7 +91,7 @@ def _not_worth_doing(
         least = min([FASTER_GPU_WORTHWHILE, *(max(gain, WORTHWHILE) for gain in advised)])
         if (speedup := max(1 / replay.time_left(doubled), 1)) < least:
             limit = replay.bottleneck_after(doubled).label
-            value = f"Kernels twice as fast would give {units.factor(speedup)}, with {limit} as the limit."
+            value = f"Kernels twice as fast would give {predicted_factor(speedup)}, with {limit} as the limit."
             facts.append(
                 Fact(label="A faster GPU, or faster kernels", value=value, numbers={"speedup": round(speedup, DIGITS)})
             )
@@ -101,7 +100,8 @@ def _not_worth_doing(
     return tuple(facts) + tuple(
         Fact(
             label=finding.title,
-            value=f"It would give {units.factor(finding.speedup.expected)}{_MASKED * (finding.share >= LARGE_SHARE)}.",
+            value=f"It would give {predicted_factor(finding.speedup.expected)}"
+            f"{_MASKED * (finding.share >= LARGE_SHARE)}.",
             numbers={"speedup": finding.speedup.expected},
         )
         for finding in findings
@@ -135,7 +135,10 @@ def _in_order(
         else:
             # Such time has no gain, but the more there is, the less the rest can be trusted.
             missing = Cause.DEVICE_WAIT if lost.lacks_graph_nodes else Cause.UNEXPLAINED
-            saved = 1 if lost.too_many and detection.cause == missing else window.share(detection.cause) / 2
+            recapture = (lost.too_many and detection.cause == missing) or (
+                window.is_cold and detection.cause == Cause.INITIALIZATION
+            )
+            saved = 1 if recapture else window.share(detection.cause) / 2
         return -round(saved, 3), positions.get(detection.id, len(plan)), -detection.cost_ns
 
     return sorted(gains, key=order)
@@ -158,6 +161,7 @@ def rank(
     ranked = [
         (detection, gain and stated(gain, [detection])) for detection, gain in _in_order(window, lost, ranked, plan)
     ]
+    with_gain = {detection.cause: detection.id for detection, speedup in reversed(ranked) if speedup}
     findings = tuple(
         Finding(
             id=detection.id,
@@ -183,6 +187,7 @@ def rank(
             frames=detection.draft.frames,
             actions=detection.draft.actions,
             confirm=detection.draft.confirm,
+            gain_counted_under=with_gain.get(cause) if (cause := detection.draft.gain_counted_under) else None,
         )
         for detection, speedup in ranked
     )

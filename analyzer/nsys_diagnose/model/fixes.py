@@ -6,11 +6,18 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from nsys_diagnose.core import units
 from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.model.redaction import REDACTED
 
 WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
+
+
+def predicted_factor(speedup: float) -> str:
+    """Rounding must not make a gain that is dismissed look like one that is advised."""
+    text = units.factor(speedup)
+    return f"under {text}" if speedup < WORTHWHILE and text == units.factor(WORTHWHILE) else text
 
 
 class FixKind(StrEnum):

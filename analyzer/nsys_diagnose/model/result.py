@@ -268,6 +268,8 @@ class Finding:
     frames: tuple[HotFrame, ...]
     actions: tuple[str, ...]
     confirm: str
+    gain_counted_under: str | None = None
+    """With no `speedup`: the id of the finding whose change deals with this one too, and has the gain."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from nsys_diagnose.core import units
-from nsys_diagnose.report import breakdown, outline, words
+from nsys_diagnose.report import breakdown, outline, plan_words, words
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
@@ -81,7 +81,7 @@ def environment_for_html() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= FILTERS | {"with_code": _with_code}
-    environment.globals |= {"words": words, "breakdown": breakdown, "outline": outline}
+    environment.globals |= {"words": words, "plan_words": plan_words, "breakdown": breakdown, "outline": outline}
     return environment
 
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.report import words
+from nsys_diagnose.report import plan_words, words
 
 
 def _first_findings(diagnosis: DiagnosisFields) -> Table:
@@ -41,7 +41,9 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
     if words.first_findings(diagnosis):
         console.print("", _first_findings(diagnosis), "", sep="")
-    for line in words.asked_for(diagnosis):
+    for line in filter(
+        None, [plan_words.in_a_line(diagnosis), words.few_steps(diagnosis), *words.asked_for(diagnosis)]
+    ):
         console.print(Text(line))
     if what_if := diagnosis.what_if:
         console.print(Text(f"What if {' and '.join(what_if.changes)}: {words.gain_in_full(what_if.speedup)}"))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
-from nsys_diagnose.model.fixes import WORTHWHILE
+from nsys_diagnose.model.fixes import WORTHWHILE, predicted_factor
 from nsys_diagnose.model.host_results import StepPath
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.profiler import Profiler
@@ -21,6 +21,7 @@ from nsys_diagnose.model.result import (
     Segment,
     SlowSteps,
     Speedup,
+    Steps,
     Transfer,
 )
 
@@ -32,7 +33,12 @@ MIN_LISTED_SHARE = 0.02  # of the critical path, in one line
 LOADER_PACED_EXCESS = 0.1  # of a step; a smaller difference between the two views needs no explaining
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 TOP_FIXES = 3  # what fits on the first screen
+FEW_STEPS = 2  # so few cannot show how steps vary
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
+
+KERNEL_COSTS = (
+    "For a finding on kernels, the cost is the time at stake: the part of their time that the fix could save."
+)
 
 _VERDICTS = {"gpu_bound": "GPU-bound", "inconclusive": "inconclusive", "no_gpu_activity": "no GPU activity"}
 _RANK_COLUMNS = {
@@ -75,8 +81,14 @@ def whole(diagnosis: DiagnosisFields) -> str:
 
 
 def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
-    what = "at stake" if finding.cause == Cause.COMPUTE else label(finding.cause)
-    return f"{what}: {units.percent(finding.share)} of {whole(diagnosis)}"
+    """A cost that is more than its cause has in the ledger says so, since a reader sees the two side by side."""
+    share = f"{units.percent(finding.share)} of {whole(diagnosis)}"
+    if finding.cause == Cause.COMPUTE:
+        return f"at stake: {share}"
+    listed = next((part.share for part in parts(total_ledger(diagnosis)) if part.cause == finding.cause), 0)
+    if finding.share > listed and units.percent(finding.share) != units.percent(listed):
+        share += f", counting {units.percent(finding.share - listed)} listed under other causes"
+    return f"{label(finding.cause)}: {share}"
 
 
 def fact_value(fact: Fact) -> str:
@@ -170,7 +182,8 @@ def generation_lines(generation: Generation | None) -> list[str]:
     mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
     lines = [
         f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
-        f"sequence, over {units.count(generation.decode_steps, 'step')}; {label(generation.decode_bottleneck)}."
+        f"sequence; {label(generation.decode_bottleneck)}. The loop has "
+        f"{units.count(generation.decode_steps, 'decode step')}, counting those that are not timed, such as the last."
     ]
     if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
         worst = f" (at worst {units.duration(generation.first_token_max_ns)})" if generation.request_count > 1 else ""
@@ -189,7 +202,31 @@ def token_evidence(generation: Generation) -> str:
 def gain(speedup: Speedup | None) -> str:
     if speedup is None:
         return "no estimate"
-    return ("at most " if speedup.method == "ceiling" else "") + units.factor(speedup.expected)
+    if speedup.method == "ceiling":
+        return f"at most {units.factor(speedup.expected)}"
+    return (units.factor if speedup.method == "measured" else predicted_factor)(speedup.expected)
+
+
+def step_after(speedup: Speedup, step_ns: int | None) -> str:
+    """The step time that goes with a gain. Empty without steps."""
+    return "at least " * (speedup.method == "ceiling") + units.duration(step_ns) if step_ns else ""
+
+
+def few_steps(diagnosis: DiagnosisFields) -> str:
+    """A range allows for doubt about the fix, not for a step that was unlike the others."""
+    steps = diagnosis.steps
+    if steps is None or steps.count > FEW_STEPS or not any(finding.speedup for finding in diagnosis.findings):
+        return ""
+    return (
+        f"The gains rest on only {units.count(steps.count, 'timed step')}, so their ranges leave out how steps vary. "
+        "Capture more steps to check them."
+    )
+
+
+def step_times(steps: Steps) -> str:
+    mean, median, least, most = map(units.duration, (steps.mean_ns, steps.median_ns, steps.min_ns, steps.max_ns))
+    times = mean if steps.count == 1 else f"mean {mean}, median {median}, from {least} to {most}"
+    return f"{units.count(steps.count, 'steady step')} on {steps.device}: {times}."
 
 
 def gain_range(speedup: Speedup) -> str:
@@ -237,6 +274,8 @@ def _plan_gain(factor: float, last: PlanStep, when: str) -> tuple[str, str]:
 
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
     """The one gain that a finding is known by, and what kind of gain it is."""
+    if other := _numbers(diagnosis).get(finding.gain_counted_under or ""):
+        return f"Counted under fix {other}", "that change deals with this too"
     if (speedup := finding.speedup) is None:
         return "No estimate", "this trace cannot tell what fixing it would gain"
     if joint := joint_gain(diagnosis, finding):
@@ -256,12 +295,15 @@ def top_fixes(diagnosis: DiagnosisFields) -> list[Finding]:
 
 
 def first_findings(diagnosis: DiagnosisFields) -> list[Finding]:
-    """What every view opens with: the top fixes and, even with no gain, the first finding and the verdict's."""
+    """What every view opens with: the top fixes and, even with no gain, the first finding and the verdict's.
+
+    Whatever ranks above one of them is shown too, so that the numbers have no gap.
+    """
     findings = diagnosis.findings
     behind_verdict = [finding for finding in findings if finding.cause == diagnosis.verdict.bottleneck]
     unpriced = [finding for finding in (*findings[:1], *behind_verdict[:1]) if finding.speedup is None]
     shown = {finding.id for finding in (*unpriced, *top_fixes(diagnosis))}
-    return [finding for finding in findings if finding.id in shown]
+    return list(findings[: max(map(_numbers(diagnosis).__getitem__, shown), default=0)])
 
 
 def later_findings(diagnosis: DiagnosisFields) -> list[Finding]:
@@ -412,16 +454,15 @@ def path_causes(path: StepPath) -> str:
 
 def loader_paced(diagnosis: DiagnosisFields) -> str:
     """Why the critical path has far more data stall than the GPU's idle time does, or nothing."""
-    path, ledger_ns = diagnosis.critical_path, total_ledger(diagnosis)
-    idle_share = ledger_ns[Cause.DATA_STALL] / max(sum(ledger_ns.values()), 1)
-    if path is None or path.cause_ns.get(Cause.DATA_STALL, 0) / path.length_ns < idle_share + LOADER_PACED_EXCESS:
+    if (path := diagnosis.critical_path) is None:
         return ""
+    shares = [device.ledger_ns.get(Cause.DATA_STALL, 0) / max(device.window_ns, 1) for device in diagnosis.devices]
+    explained = path.cause_ns.get(Cause.DATA_STALL, 0) / path.length_ns - LOADER_PACED_EXCESS
+    if explained < sum(shares) / len(shares):
+        return ""
+    if explained < max(shares):
+        return " It follows the GPU that waits for input, so it has more data stall than the average GPU."
     return " The loader seems to run flat out, so it sets the pace even while the GPU computes."
-
-
-def plan_titles(diagnosis: DiagnosisFields) -> str:
-    titles = {finding.id: finding.title for finding in diagnosis.findings}
-    return "; then ".join(f"\u201c{titles[step.finding]}\u201d" for step in diagnosis.plan)
 
 
 def range_name(diagnosis: DiagnosisFields) -> str:

@@ -1,6 +1,6 @@
 """Separate kinds of work in one run: training and validation, prefill and decode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -24,6 +24,8 @@ class PhaseSpans:
     label: str = ""
     """Of its NVTX ranges, if it has any."""
     kernels_per_step: int | None = None
+    like_loops: int = 0
+    """For the main loop: the other loops that do the same work, and are counted with it."""
 
 
 def _edges_ns(sequence: LaunchSequence) -> Ints:
@@ -85,7 +87,7 @@ def _by_content(sequence: LaunchSequence, loops: list[Loop], main: Loop) -> list
     breaks = Spans.of(main.ends[:-1], main.firsts[1:])
     if len(breaks):
         others.append(PhaseSpans("other", _on_gpu(sequence, breaks.start_ns, breaks.end_ns), None))
-    return [of_steps("main", firsts, ends), *others]
+    return [replace(of_steps("main", firsts, ends), like_loops=len(same) - 1), *others]
 
 
 def _same_work(sequence: LaunchSequence, ours: Loop, theirs: Loop) -> bool:

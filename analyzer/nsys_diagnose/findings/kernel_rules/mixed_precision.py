@@ -57,12 +57,9 @@ RULE = KernelRule(
     name="32-bit precision",
     title="Run the model in mixed precision",
     seen="working on 32-bit values",
-    why=(
-        "Their names show 32-bit inputs. In 16 bits, matrix work and attention have a higher peak, and the rest "
-        "moves fewer bytes."
-    ),
+    why=("Their names show 32-bit inputs. In 16 bits, matrix work has a higher peak, and the rest moves fewer bytes."),
     advice=_BF16,
-    confirm="In a new trace, the matrix and attention kernels should have `bf16` or `f16` in their names.",
+    confirm="In a new trace, the kernels that do matrix work should have `bf16` or `f16` in their names.",
     judge=_judge,
-    assumption="matrix work and attention run on 16-bit tensor cores, as fast as libraries usually do",
+    assumption="matrix work runs on 16-bit tensor cores, as fast as libraries usually do",
 )

@@ -9,7 +9,7 @@ from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.evidence import INSTANCES, Evidence
-from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.framework import Framework
 from nsys_diagnose.findings.kernel_rules import (
     bank_conflicts,
@@ -115,9 +115,15 @@ def _detection(
         KernelSaving(group.name, *group.packed, loss.won.times(loss.share), rule.launches_go) for group, loss in losses
     )
     advice = [shapes[0][1].advice or rule.advice for shapes in worst]
+    cost_ns = min(round(lost_ns), busy_ns)
+    affected, at_stake = (_in_words(share_of(time_ns), kernels) for time_ns in (affected_ns, cost_ns))
+    seen = f"{affected} goes to {units.count(len(by_name), 'kernel')} {rule.seen}."
+    if at_stake != affected:
+        saved = amount(window, cost_ns) if kernels.traced else at_stake
+        seen += f" At stake is the part that the fix could save: {saved}."
     draft = Draft(
         title=rule.title,
-        seen=f"{_in_words(share_of(affected_ns), kernels)} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
+        seen=seen,
         why=rule.why,
         confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
         facts=tuple(map(kernel_fact, worst)),
@@ -130,7 +136,7 @@ def _detection(
     )
     launches = filter(None, (evidence.longest_launch(shapes[0][0]) for shapes in worst))
     instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
-    return Detection(rule.id, Cause.COMPUTE, min(round(lost_ns), busy_ns), draft, instances)
+    return Detection(rule.id, Cause.COMPUTE, cost_ns, draft, instances)
 
 
 def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[KernelGroup]) -> RuleOutcome:

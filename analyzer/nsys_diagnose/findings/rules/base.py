@@ -41,6 +41,10 @@ class Draft:
     """For a change that the replay cannot make: the gain, as the rule has worked it out."""
     assumption: str | None = None
     """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
+    gain_counted_under: Cause | None = None
+    """With no assumption: the cause whose fix deals with this too."""
+    instances: tuple[Instance, ...] = ()
+    """Places to look that the ledger gives to another cause. They come before its own."""
 
 
 def in_doubt(draft: Draft) -> Draft:

@@ -96,7 +96,7 @@ def _for_pipeline(window: Window, draft: Draft, bubble_ns: int, framework: Frame
         why="The GPUs take turns: each waits in a send or receive while its neighbour computes what it needs.",
         facts=(time_fact("Pipeline bubble", window, bubble_ns), *draft.facts),
         actions=framework.actions(_MICRO_BATCHES),
-        confirm="In a new trace, the bubble should be about half as long, and compute no longer.",
+        confirm="In a new trace, the bubble should be about half as long, and compute about as long as now.",
         fixes=(),
         estimate=estimated_speedup(window, (LEAST_BUBBLE_WON * bubble_ns, bubble_ns / 2, MOST_BUBBLE_WON * bubble_ns)),
         assumption="each batch is split into twice as many micro-batches, which still fill the GPU",
@@ -105,25 +105,17 @@ def _for_pipeline(window: Window, draft: Draft, bubble_ns: int, framework: Frame
 
 def _for_late_ranks(window: Window, draft: Draft, waiting_ns: int) -> Draft:
     """Faster links do nothing for time spent waiting. Where another finding is the cause, the gain is that one's."""
-    idle_ns = max(
-        window.time_ns(cause) for cause in (Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER)
-    )
-    elsewhere = idle_ns * (len(window.gpus) - 1) >= MOSTLY * waiting_ns
+    late_by = max((Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER), key=window.time_ns)
+    elsewhere = window.time_ns(late_by) * (len(window.gpus) - 1) >= MOSTLY * waiting_ns
     return replace(
         draft,
         title="Remove the wait for straggler ranks",
-        facts=(
-            time_fact("Waiting for the last rank", window, waiting_ns),
-            fact(
-                "Speed-up",
-                "counted under the finding that makes a rank late" if elsewhere else None,
-            ),
-            *draft.facts,
-        ),
+        facts=(time_fact("Waiting for the last rank", window, waiting_ns), *draft.facts),
         actions=("Fix what holds up the last rank. The table of ranks names it, if it is always the same one.",),
         fixes=(),
         removable=waiting_ns / window.time_ns(Cause.COMMUNICATION),
         assumption=None if elsewhere else "no rank waits for another",
+        gain_counted_under=late_by if elsewhere else None,
     )
 
 
@@ -146,7 +138,7 @@ def _for_parallelism(
             title="Reduce tensor-parallel communication",
             actions=_TENSOR_PARALLEL,
             fixes=(Fix(FixKind.COMM, factor=2),),
-            assumption="communication takes half the time, and compute no longer",
+            assumption="communication takes half the time, and compute stays as it is",
         )
     if ranges(frameworks.DDP_RANGE).is_empty() or not mostly_in(frameworks.GRADIENT_HOOK_RANGE):
         return draft

@@ -36,6 +36,11 @@ _SHORTEN = (
     "Make this code faster, run it on several threads, or move it to the GPU if it is arithmetic.",
     "Do it less often if it is logging, checkpointing or checking.",
 )
+_READ_BACK = (
+    "Prefetch the results to the host with `cudaMemPrefetchAsync` before reading them, or reduce them on the GPU and "
+    "read only the outcome.",
+    "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`.",
+)
 _WRITES = "Hand the data to a writer thread, write less often, or write to a faster disk."
 _NAME_IT = "The trace does not say what this code is: {}."
 _HOW_TO_NAME = {
@@ -140,8 +145,18 @@ def _draft(
         assumption=assumption,
     )
     if window.time_ns(Reason.HOST_PAGING) > window.time_ns(Reason.HOST_WORK):
-        why = "After its last launch the program went on reading managed memory, which the GPU only served."
-        return replace(draft, why=why, fixes=(), assumption=None)
+        return replace(
+            draft,
+            title="Speed up the host's reading of managed memory",
+            seen=f"The GPU was idle for {amount(window, cost_ns)}, mostly after the last launch.",
+            why=(
+                "The program went on reading managed memory, which the GPU only served. The trace does not show how "
+                "much of that time is page faults, and how much the host's own work."
+            ),
+            actions=_READ_BACK,
+            fixes=(),
+            assumption=None,
+        )
     if _hidden(window, path):
         return replace(
             draft,

@@ -6,7 +6,8 @@ from nsys_diagnose.analysis.ranks.collectives import Collectives
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import parallel, units
 from nsys_diagnose.findings.claims import claimed_part, unclaimed_part
-from nsys_diagnose.findings.evidence import Evidence
+from nsys_diagnose.findings.evidence import INSTANCES, Evidence
+from nsys_diagnose.findings.facts import worst_gpu
 from nsys_diagnose.findings.rules import (
     allocation,
     blocking_sync,
@@ -94,10 +95,13 @@ def _run(
         or any(_holds_up_one_rank(cause, window, collectives) for cause in causes)
         or stages.call(rule.sets_the_pace)
     ):
-        instances = evidence.worst_instances(reason for cause in causes for reason in cause.reasons)
+        draft = stages.call(rule.draft)
+        draft = replace(draft, facts=(*draft.facts, worst_gpu(window, causes)))
+        longest = evidence.worst_instances(reason for cause in causes for reason in cause.reasons)
+        instances = (*draft.instances, *longest)[:INSTANCES]
         cause = max(causes, key=window.time_ns) if rule.cause in causes else rule.cause
         explains = {taken: window.time_ns(taken) for taken in causes if rule.claim}
-        detection = Detection(rule.id, cause, cost_ns, stages.call(rule.draft), instances, explains, rule.explanation)
+        detection = Detection(rule.id, cause, cost_ns, draft, instances, explains, rule.explanation)
         return RuleOutcome(ended("found", f"{units.percent(share)} of the window."), detection)
     no_work = NotCheckable("It needs a trace with GPU work.", "--trace=cuda")
     if obstacle := stages.call(rule.not_checkable) if window.gpus else no_work:

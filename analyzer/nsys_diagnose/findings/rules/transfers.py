@@ -113,11 +113,8 @@ def _draft(
     if max((UP, DOWN), key=lambda either: window.time_ns(either.cause)) == direction:
         both = f"{draft.seen} {other.noun.capitalize()}s did for {amount(window, window.time_ns(other.cause))}."
         return replace(draft, seen=both, facts=(*draft.facts, _other_direction(window, other)))
-    shared = fact(
-        "Speed-up", f"not counted here: the same change serves the {other.noun}s, and its gain is given there"
-    )
     return replace(
-        draft, title=f"Overlap the {direction.noun}s too", facts=(shared, *draft.facts), fixes=(), assumption=None
+        draft, title=f"Overlap the {direction.noun}s too", fixes=(), assumption=None, gain_counted_under=other.cause
     )
 
 

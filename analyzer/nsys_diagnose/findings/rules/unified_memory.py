@@ -10,6 +10,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.page_faults import ON_DEMAND
 from nsys_diagnose.core import units
+from nsys_diagnose.findings.evidence import Evidence
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule
@@ -42,7 +43,7 @@ def _prefetched(window: Window) -> tuple[int, float]:
     return stalled_ns, link_ns
 
 
-def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: ProgramNames) -> Draft:
+def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: ProgramNames, evidence: Evidence) -> Draft:
     migrations, inside_ns = window.ops(OpKind.MIGRATION), window.faulting_ns()
     moved = f"{units.size(total_bytes(migrations))} in {units.count(migrations.height, 'migration')}"
     cost_ns = window.time_ns(Cause.UNIFIED_MEMORY) + inside_ns
@@ -50,9 +51,11 @@ def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: Progra
         sum(_moved_bytes(gpu, which) for gpu in window.gpus)
         for which in (ON_DEMAND, pl.col("reason") == MigrationReason.EVICTION)
     )
+    inside = f" {units.percent(inside_ns / cost_ns)} of that lies inside kernels, and is listed under compute."
+    exposed = evidence.worst_instances(Cause.UNIFIED_MEMORY.reasons)
     draft = Draft(
         title="Reduce page migrations of managed memory",
-        seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.",
+        seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.{inside if inside_ns else ''}",
         why="Pages moved while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
@@ -68,6 +71,7 @@ def _draft(window: Window, capture: CaptureInfo, kernels: Kernels, names: Progra
         ),
         confirm="In a new trace, migrations should be few and large, and the kernels that faulted shorter.",
         assumption="no migration or fault is exposed",
+        instances=evidence.faulting_kernels(least_ns=exposed[0].duration_ns if exposed else 0),
     )
     if evicted_bytes > MOSTLY * demanded_bytes:
         return replace(

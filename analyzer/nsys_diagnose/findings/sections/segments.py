@@ -55,6 +55,8 @@ def _phase_names(phases: list[PhaseSpans], names: Names) -> Iterator[str]:
             yield names.range(phase.label)
         elif phase.kind == "other":
             yield f"other work {next(numbers)}{each}"
+        elif phase.like_loops:
+            yield f"main loop and {units.count(phase.like_loops, 'other loop')} of the same work{each}"
         else:
             yield {"rest": "everything else", "main": "main loop"}.get(phase.kind, phase.kind) + each
 
