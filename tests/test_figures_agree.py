@@ -87,8 +87,7 @@ def test_a_finding_on_kernels_ties_their_time_to_its_cost(trace):
     at_stake = words.cost(diagnosis, found).removeprefix("at stake: ")
 
     assert not found.seen.startswith(at_stake)
-    assert "At stake is the part that the fix could save" in found.seen
-    assert found.seen.endswith(f"({at_stake}).")
+    assert f"a step ({at_stake}): the part of these kernels' time" in facts(found)["At stake"]
     assert words.KERNEL_COSTS in compare(diagnosis, diagnosis).to_markdown()
     assert "attention" not in repr(finding(diagnosis, "mixed-precision"))
 
@@ -120,7 +119,7 @@ def test_a_late_rank_s_figures_say_whose_they_are(simulated):
     stall, waiting = finding(diagnosis, "data-stall"), finding(diagnosis, "communication")
 
     assert "a step on the average GPU" in stall.seen
-    assert facts(stall)["Worst GPU"].startswith(diagnosis.devices[1].key)
+    assert facts(stall)["Most affected GPU"].startswith(diagnosis.devices[1].key)
     assert waiting.gain_counted_under == "data-stall"
     for text in views(diagnosis).values():
         assert "Counted under fix 1" in text

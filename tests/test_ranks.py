@@ -76,4 +76,5 @@ def test_a_rank_with_no_gpu_work_is_not_counted_as_idle(tmp_path, trace):
 
 def test_waiting_for_a_slow_rank_is_not_blamed_on_the_link(simulated):
     first = simulated(Workload(ranks=4, straggler=1, straggler_slowness=2)).findings[0]
-    assert (first.id, first.facts[-1].label) == ("load-imbalance", "Same launches")
+    assert first.id == "load-imbalance"
+    assert "Same launches" in {fact.label for fact in first.facts}

@@ -42,7 +42,7 @@ def worst_gpu(window: Window, causes: tuple[Cause, ...]) -> Fact | None:
     if share <= UNEVEN_RATIO * sum(map(window.share, causes)):
         return None
     value = f"{alone.gpus[0].device.key}, with {_for_one_gpu(alone, time_ns)} ({units.percent(share)} of its window)"
-    return fact("Worst GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)
+    return fact("Most affected GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)
 
 
 def time_fact(label: str, window: Window, time_ns: int, remark: str = "") -> Fact | None:

@@ -13,7 +13,6 @@ from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.profiler import Profiler
 from nsys_diagnose.model.result import (
     DiagnosisFields,
-    Fact,
     Finding,
     Generation,
     Instance,
@@ -89,11 +88,6 @@ def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
     if finding.share > listed and units.percent(finding.share) != units.percent(listed):
         share += f", counting {units.percent(finding.share - listed)} listed under other causes"
     return f"{label(finding.cause)}: {share}"
-
-
-def fact_value(fact: Fact) -> str:
-    """A list of names and shares divides the time that its finding is about."""
-    return fact.value + ("" if not fact.shares else " of this time" if len(fact.shares) == 1 else " (of this time)")
 
 
 def precision(key: str | None) -> str:

@@ -116,17 +116,14 @@ def _detection(
     )
     advice = [shapes[0][1].advice or rule.advice for shapes in worst]
     cost_ns = min(round(lost_ns), busy_ns)
-    affected, at_stake = (_in_words(share_of(time_ns), kernels) for time_ns in (affected_ns, cost_ns))
-    seen = f"{affected} goes to {units.count(len(by_name), 'kernel')} {rule.seen}."
-    if at_stake != affected:
-        saved = amount(window, cost_ns) if kernels.traced else at_stake
-        seen += f" At stake is the part that the fix could save: {saved}."
+    saved = amount(window, cost_ns) if kernels.traced else _in_words(share_of(cost_ns), kernels)
+    at_stake = f"{saved}: the part of these kernels' time that the fix could save"
     draft = Draft(
         title=rule.title,
-        seen=seen,
+        seen=f"{_in_words(share_of(affected_ns), kernels)} goes to {units.count(len(by_name), 'kernel')} {rule.seen}.",
         why=rule.why,
         confidence="measured" if 2 * counted_ns >= lost_ns else "inferred",
-        facts=tuple(map(kernel_fact, worst)),
+        facts=(*map(kernel_fact, worst), fact("At stake", at_stake, time_ns=cost_ns, share=share_of(cost_ns))),
         actions=tuple(dict.fromkeys(action for by_framework in advice for action in framework.actions(by_framework))),
         confirm=rule.confirm,
         fixes=(Fix(FixKind.KERNELS, savings=savings),),
