@@ -4,6 +4,7 @@ Being a process of its own, it can hang, run out of memory or be killed without 
 """
 
 import json
+import math
 import os
 import re
 import signal
@@ -47,6 +48,8 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     top = next((finding for finding in diagnosis.findings if finding.worth_fixing), None)
     # A ceiling is a bound and no prediction, so it must not lift a profile above those with a real gain.
     speedup = diagnosis.plan[-1].speedup.expected if diagnosis.plan else None
+    if diagnosis.plan and diagnosis.plan[-1].speedup.method == "ceiling":
+        speedup = round(math.prod(step.added for step in diagnosis.plan), 3)
     causes = {
         cause: sum(device.ledger_ns[cause] for device in devices) for cause in (devices[0].ledger_ns if devices else ())
     }
