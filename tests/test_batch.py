@@ -1,6 +1,7 @@
 import base64
 import csv
 import gzip
+import math
 import os
 import re
 import shutil
@@ -109,9 +110,10 @@ def test_the_index_links_filters_and_keeps_names_as_text(clean, show):
 def test_the_index_gives_money_per_gpu_hour_and_the_first_fix_its_own_gain(clean, show):
     row = pl.read_parquet(clean[1] / "profiles.parquet").row(0, named=True)
     result = Diagnosis.from_json((clean[1] / row["report"]).with_suffix(".json").read_bytes())
-    plan, first = result.plan[-1].speedup.expected, result.findings[0].speedup.expected
-    assert plan > first
-    assert row["saving_per_gpu_hour"] == pytest.approx(4 * (1 - 1 / plan))
+    plan, first = math.prod(step.added for step in result.plan), result.findings[0].speedup.expected
+    assert result.plan[-1].speedup.method == "ceiling"
+    assert result.plan[-1].speedup.expected > plan > first  # what is expected counts, not the best case
+    assert row["saving_per_gpu_hour"] == pytest.approx(4 * (1 - 1 / plan), rel=1e-3)
     with show((clean[1] / "index.html").read_text(encoding="utf-8"), viewport={"width": 800, "height": 900}) as page:
         cells = [
             " ".join(text.split()) for text in page.locator("#profiles tbody tr").first.locator("td").all_inner_texts()
