@@ -2,6 +2,7 @@
 
 from markupsafe import Markup
 
+from nsys_diagnose.core import parallel
 from nsys_diagnose.model.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
@@ -10,7 +11,7 @@ from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.report import operator_words, roofline
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
 from nsys_diagnose.report.timeline import places
-from nsys_diagnose.report.timeline.packing import pack_timeline
+from nsys_diagnose.report.timeline.packing import TimelinePacker
 
 MAX_PAGE_BYTES = 4_000_000  # small enough to attach to a ticket; plotly.js has 1.9 MB of it
 TIMELINE_SLOT = Markup("<!--timeline-->")
@@ -23,16 +24,7 @@ SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
 
-def _with_timeline(page: str, diagnosis: DiagnosisFields, detail: Detail) -> str:
-    """The events get the room that the rest of the page leaves. No name can hold the slot, since names are escaped."""
-    packed = pack_timeline(diagnosis, detail, MAX_PAGE_BYTES - len(page.encode(errors="replace")) - SLOT_BYTES)
-    return page.replace(
-        TIMELINE_SLOT, environment_for_html().get_template("timeline/widget.html.j2").render(packed=packed)
-    )
-
-
-def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive: bool = False) -> str:
-    events = detail if detail and detail.gpus else None
+def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> str:
     series = diagnosis.steps.series if diagnosis.steps else ()
     chart_data = {
         "causes": {
@@ -47,12 +39,12 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
         "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
-    page = render_page(
+    return render_page(
         "report.html.j2",
         ("tree.js", "charts.js", *TIMELINE_SCRIPTS, "steps.js", "point_labels.js", "roofline.js", "report.js"),
         charts=bool(series or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
-        timeline=events and TIMELINE_SLOT,
+        timeline=has_timeline and TIMELINE_SLOT,
         instance_span=places.instance_span,
         in_archive=in_archive,
         chart_data=pack_json(chart_data),
@@ -63,7 +55,20 @@ def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive:
         first_screen_devices=FIRST_SCREEN_DEVICES,
         shown_devices=SHOWN_DEVICES,
     )
-    return _with_timeline(page, diagnosis, events) if events else page
+
+
+def render_report(diagnosis: DiagnosisFields, detail: Detail | None, in_archive: bool = False) -> str:
+    """The events get the room that the rest of the page leaves. No name can forge their slot: names are escaped."""
+    if detail is None or not detail.gpus:
+        return _page(diagnosis, False, in_archive)
+    with parallel.threads() as pool:  # the templates need the interpreter, and packing mostly does not
+        rendering = pool.submit(_page, diagnosis, True, in_archive)
+        packer = TimelinePacker(diagnosis, detail)
+        fullest = packer.fullest()
+    page = rendering.result()
+    packed = packer.fitted(fullest, MAX_PAGE_BYTES - len(page.encode(errors="replace")) - SLOT_BYTES)
+    widget = environment_for_html().get_template("timeline/widget.html.j2")
+    return page.replace(TIMELINE_SLOT, widget.render(packed=packed))
 
 
 def render_comparison(comparison: ComparisonFields) -> str:

@@ -81,7 +81,7 @@ def _joined(parts: list[tuple[Source, Ints]]) -> tuple[pl.DataFrame, list[Look]]
     return events[np.lexsort([column(events, name) for name in ("start_ns", "lane", "owner")])], list(numbers)
 
 
-class _Packer:
+class TimelinePacker:
     def __init__(self, diagnosis: DiagnosisFields, detail: Detail) -> None:
         self._diagnosis, self._detail = diagnosis, detail
         # The system calls of threads that have nothing else to show are left to the Perfetto file.
@@ -93,7 +93,7 @@ class _Packer:
             for source in sources_of(diagnosis, detail)
         ]
         self._sources = [source for source in self._sources if source.events.height]
-        self.crowding = Crowding(self._sources)
+        self._crowding = Crowding(self._sources)
         first_ns = min(int(source.start_ns[0]) for source in self._sources)
         self._run = Span(first_ns, max(int(source.end_ns.max()) for source in self._sources) + 1)
         self._origin_ns = first_ns // units.SECOND * units.SECOND
@@ -127,7 +127,7 @@ class _Packer:
         leader = self._diagnosis.steps.device if self._diagnosis.steps else self._detail.gpus[0].key
         edges_ns = next(gpu.step_edges_ns for gpu in self._detail.gpus if gpu.key == leader)
         evidence = places.evidence(self._diagnosis, self._detail)
-        return detailed_stretches(self.crowding, self._run, self._window, edges_ns, evidence, budget)
+        return detailed_stretches(self._crowding, self._run, self._window, edges_ns, evidence, budget)
 
     def _lanes(self, table: Table, events: pl.DataFrame, density: list[Density], out: _Columns) -> list[dict[str, Any]]:
         counts = {(owner, lane): count for owner, lane, count in events.group_by("owner", "lane").len().iter_rows()}
@@ -182,14 +182,14 @@ class _Packer:
         }
         return {name: self._relative(span) for name, span in spans.items() if span and span.length_ns}
 
-    def pack(self, budget: int) -> PackedTimeline:
-        sources, whole = self._sources, self.crowding.total <= budget
+    def _pack(self, budget: int) -> PackedTimeline:
+        sources, whole = self._sources, self._crowding.total <= budget
         stretches = Spans.of([self._run.start_ns], [self._run.end_ns]) if whole else self._stretches(budget)
         rows = (
             [np.arange(s.events.height) for s in sources] if whole else kept_rows(sources, stretches, self._run, budget)
         )
         bins, density = (None, {}) if whole else self._density()
-        tick_ns = 1 if self.crowding.total <= min(budget, EXACT_EVENTS) else COARSE_TICK_NS
+        tick_ns = 1 if self._crowding.total <= min(budget, EXACT_EVENTS) else COARSE_TICK_NS
         parts = defaultdict(list)
         for source, own in zip(sources, rows, strict=True):
             parts[source.table].append((source, own))
@@ -228,15 +228,16 @@ class _Packer:
             "threads": self._threads(tables),
             "tables": tables,
         }
-        return PackedTimeline(pack_json(description), pack(bytes(out.data)), sum(map(len, rows)), self.crowding.total)
+        return PackedTimeline(pack_json(description), pack(bytes(out.data)), sum(map(len, rows)), self._crowding.total)
 
+    def fullest(self) -> PackedTimeline:
+        return self._pack(min(MAX_EVENTS, self._crowding.total))
 
-def pack_timeline(diagnosis: DiagnosisFields, detail: Detail, room_bytes: int) -> PackedTimeline | None:
-    """As many events as fit."""
-    packer = _Packer(diagnosis, detail)
-    budget = min(MAX_EVENTS, packer.crowding.total)
-    while (packed := packer.pack(budget)).size_bytes > room_bytes:
-        budget = int(budget * RETRY_MARGIN * room_bytes / packed.size_bytes)
-        if budget < MIN_EVENTS:
-            return None
-    return packed
+    def fitted(self, packed: PackedTimeline, room_bytes: int) -> PackedTimeline | None:
+        """`packed` if it fits, or else as many events as do."""
+        budget = min(MAX_EVENTS, self._crowding.total)
+        while packed.size_bytes > room_bytes:
+            if (budget := int(budget * RETRY_MARGIN * room_bytes / packed.size_bytes)) < MIN_EVENTS:
+                return None
+            packed = self._pack(budget)
+        return packed
