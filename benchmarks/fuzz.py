@@ -5,6 +5,7 @@ python -m benchmarks.fuzz [--first-seed N] [--cases N]
 
 import json
 import random
+import shutil
 import sqlite3
 import tempfile
 import traceback
@@ -13,10 +14,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import click
+import polars as pl
 
-from nsys_diagnose import InputError, diagnose
+from nsys_diagnose import Diagnosis, InputError, compare, diagnose
+from nsys_diagnose.readers.memory import LOADED_BYTES
+from nsys_diagnose.readers.nsys import budget
 from sample_traces.simulator.counters import write_counters
 from sample_traces.simulator.kineto import kineto_document
 from sample_traces.simulator.program import simulate
@@ -28,6 +33,8 @@ _WORKLOADS = (
     Workload(steps=5, layers=1, ranks=2, overlap_comm=True, prefetch=True, item_sync=True, host_ns=MS),
     Workload(steps=5, layers=1, graph=True, graph_nodes=False, alloc_ns=MS),
 )
+_TARGETS = ("rows", "rows", "rows", "pages", "csv", "events", "events", "json", "parquet", "sample", "result")
+SAMPLED_STEPS = 60
 _ODD_VALUES = (None, 0, -1, 1.5, 1e300, 2**31, 2**62, 2**63 - 1, -(2**63), 10**15, "", "text", b"\xff\xfe", "\ud7ff<b>")
 _ODD_JSON: tuple[object, ...] = (
     True,
@@ -100,34 +107,81 @@ def _sound_kernels(path: Path) -> int | None:
     return None
 
 
+def _damage_database(path: Path, draw: random.Random) -> None:
+    with closing(sqlite3.connect(path)) as database, database:
+        for _ in range(draw.randint(1, 3)):
+            _damage_rows(database, draw)
+
+
+def _as_parquet(path: Path, folder: Path) -> Path:
+    """A column has one type there, so it takes that of its first value."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with closing(sqlite3.connect(path)) as database:
+        database.text_factory = lambda data: data.decode(errors="replace")
+        for (table,) in database.execute("SELECT name FROM sqlite_master").fetchall():
+            cursor = database.execute(f"SELECT * FROM {table}")
+            rows, columns = cursor.fetchall(), {}
+            for place, (name, *_) in enumerate(cursor.description):
+                kind = next((type(row[place]) for row in rows if row[place] is not None), None)
+                columns[name] = [row[place] if type(row[place]) is kind else None for row in rows]
+            pl.DataFrame(columns).write_parquet(folder / f"{table}.parquet")
+    return folder
+
+
+def _damage_result(path: Path, draw: random.Random) -> None:
+    """One value, at any depth, becomes an odd one."""
+    document = holder = json.loads(path.read_text())
+    while True:
+        key = draw.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not isinstance(holder[key], dict | list) or not holder[key] or draw.random() < 0.2:
+            break
+        holder = holder[key]
+    holder[key] = draw.choice([*(value for value in _ODD_VALUES if not isinstance(value, bytes)), *_ODD_JSON])
+    path.write_text(json.dumps(document))
+
+
+def _saved_result_case(diagnosis: Diagnosis, path: Path, draw: random.Random) -> str:
+    path.write_text(diagnosis.to_json())
+    draw.choice([_damage_result, _damage_result, _damage_bytes])(path, draw)
+    comparison = compare(path, diagnosis) if draw.random() < 0.5 else compare(diagnosis, path)
+    assert comparison.to_html() and comparison.to_markdown() and comparison.to_json()
+    return "reported"
+
+
+def _damaged_trace(target: str, workload: Workload, folder: Path, draw: random.Random) -> Path:
+    if target in ("events", "json"):
+        document = kineto_document(simulate(replace(workload, operators=True, graph_nodes=True)).recording)
+        for _ in range(draw.randint(1, 3) if target == "events" else 0):
+            _damage_events(document, draw)
+        (trace := folder / "t.json").write_text(json.dumps(document))
+    else:
+        trace = simulate(workload).recording.write(folder / "t.sqlite")
+    if target in ("rows", "parquet", "sample"):
+        _damage_database(trace, draw)
+    if target in ("pages", "json"):
+        _damage_bytes(trace, draw)
+    if target == "parquet":
+        trace = _as_parquet(trace, folder / "parquet")
+        if draw.random() < 0.4:
+            _damage_bytes(draw.choice(sorted(trace.iterdir())), draw)
+    return trace
+
+
 def case(seed: int, folder: Path) -> str:
     """Returns how it ended, and raises if it ended badly."""
     draw = random.Random(seed)
-    workload = draw.choice(_WORKLOADS)
-    trace, counters = (
-        simulate(workload).recording.write(folder / "t.sqlite"),
-        write_counters(workload, folder / "c.csv"),
-    )
-    target = draw.choice(["rows", "rows", "rows", "rows", "pages", "csv", "events", "events", "json"])
-    if target in ("events", "json"):
-        document, trace = (
-            kineto_document(simulate(replace(workload, operators=True, graph_nodes=True)).recording),
-            folder / "t.json",
-        )
-        for _ in range(draw.randint(1, 3) if target == "events" else 0):
-            _damage_events(document, draw)
-        trace.write_text(json.dumps(document))
-        if target == "json":
-            _damage_bytes(trace, draw)
-    elif target == "rows":
-        with closing(sqlite3.connect(trace)) as database, database:
-            for _ in range(draw.randint(1, 3)):
-                _damage_rows(database, draw)
-    else:
-        _damage_bytes(trace if target == "pages" else counters, draw)
-    window = draw.choice(["auto", "full"])
+    workload, target, window = draw.choice(_WORKLOADS), draw.choice(_TARGETS), draw.choice(["auto", "full"])
+    workload = replace(workload, steps=SAMPLED_STEPS) if target == "sample" else workload
+    trace, counters = _damaged_trace(target, workload, folder, draw), write_counters(workload, folder / "c.csv")
+    if target == "csv":
+        _damage_bytes(counters, draw)
+    memory_gb = (LOADED_BYTES + trace.stat().st_size) / 1e9 if target == "sample" else None
     try:
-        diagnosis = diagnose(trace, counters, window=window)
+        with patch.multiple(budget, MIN_SAMPLE_BYTES=0, SMALL_BYTES=0):  # so that a small trace can be sampled
+            diagnosis = diagnose(trace, counters, window=window, memory_gb=memory_gb)
+        if target == "result":
+            return _saved_result_case(diagnosis, folder / "saved.json", draw)
     except InputError as error:
         assert ";" in str(error), "a refusal names its remedy"
         return "refused"
@@ -138,7 +192,7 @@ def case(seed: int, folder: Path) -> str:
         assert sum(device.kernel_count for device in diagnosis.devices) == count
     assert type(diagnosis).from_json(diagnosis.to_json()) == diagnosis
     assert diagnosis.to_html() and diagnosis.to_markdown()
-    return "warned" if diagnosis.warnings else "reported"
+    return "sampled" if diagnosis.sampling else "warned" if diagnosis.warnings else "reported"
 
 
 @click.command(help=__doc__)

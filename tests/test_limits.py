@@ -28,7 +28,7 @@ resource = pytest.importorskip("resource", reason="these tests set POSIX limits"
 
 @pytest.mark.parametrize("seed", range(120))
 def test_damage_ends_in_a_sound_report_or_a_clear_refusal(seed, tmp_path):
-    assert case(seed, tmp_path) in ("reported", "warned", "refused")
+    assert case(seed, tmp_path) in ("reported", "warned", "sampled", "refused")
 
 
 def capped(**limits):

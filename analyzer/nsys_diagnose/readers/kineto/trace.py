@@ -19,7 +19,7 @@ from nsys_diagnose.readers.kineto.stacks import PythonCalls
 from nsys_diagnose.readers.kineto.stream import Device, Document, Event, not_kineto, read_events
 from nsys_diagnose.readers.memory import Allowance
 
-EVENT_BYTES = 400  # at the peak of an analysis, for each event that is kept; measured with benchmarks/kineto.py
+EVENT_BYTES = 400  # at the peak of an analysis, for each event that is kept; above what benchmarks/kineto.py measures
 EPOCH_FROM_NS = 10**18  # September 2001; an earlier time counts from a machine's start, not from 1970
 WARP_THREADS = 32
 _WORK = (Category.KERNEL, Category.COPY, Category.MEMSET)
