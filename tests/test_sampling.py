@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import polars as pl
 import pytest
@@ -23,6 +24,7 @@ from sample_traces.simulator.program import simulate
 from sample_traces.simulator.recording import KERNEL, PID, global_tid
 from sample_traces.simulator.scenarios import PLANTERS, planted
 from sample_traces.simulator.workload import MS, US, Machine, Workload
+from test_timeline import filled_share, go, hover
 
 STEPS = 200
 WORKLOADS = {
@@ -167,6 +169,12 @@ def test_every_view_says_what_is_sampled(long_run, show):
     assert Diagnosis.from_json(part.to_json()).sampling == part.sampling
     assert "Exact totals (all else is sampled)" in part.to_markdown()
     with show(part.to_html()) as page:
+        stretches = part.sampling.stretches
+        before, after = max(pairwise(stretches), key=lambda pair: pair[1].start_ns - pair[0].end_ns)
+        middle_ns = (before.end_ns + after.start_ns) // 2
+        go(page, middle_ns - 1 * MS, middle_ns + 1 * MS)
+        assert filled_share(page, "GPU time by cause") < 0.05  # its label, and no compute
+        assert hover(page, "GPU time by cause", middle_ns)["title"].startswith("Not read")
         assert kernels in page.locator("#sampling").text_content()
         assert "is not idle" in page.locator("#timeline").text_content()
 

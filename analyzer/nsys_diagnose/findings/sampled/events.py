@@ -60,8 +60,11 @@ def _gpu(gpu: GpuDetail, sample: JoinedSample) -> GpuDetail:
 
 def at_recorded_times(detail: Detail, sample: JoinedSample) -> Detail:
     host, steps = sample.host, detail.steps
+    extents_ns = np.array([gpu.extent for gpu in detail.gpus], dtype=np.int64).reshape(-1, 2)
+    read = _spans(sample.device, Spans.union(*extents_ns.T))
     return replace(
         detail,
+        unread=read.complement(read.hull),
         gpus=tuple(_gpu(gpu, sample) for gpu in detail.gpus),
         calls=_moved(host, detail.calls),
         ranges=_in_pieces(host, detail.ranges),

@@ -105,6 +105,9 @@ class TimelinePacker:
     def _relative(self, span: tuple[int, int]) -> list[int]:
         return [int(time_ns) - self._origin_ns for time_ns in span]
 
+    def _listed(self, spans: Spans) -> list[list[int]]:
+        return list(map(self._relative, zip(spans.start_ns, spans.end_ns, strict=True)))
+
     def _bins(self, bins: Bins) -> dict[str, int]:
         return {"start": bins.start_ns - self._origin_ns, "width": bins.width_ns}
 
@@ -222,7 +225,8 @@ class TimelinePacker:
             "tick_ns": tick_ns,
             "bounds": self._relative(self._run),
             "views": self._views(),
-            "detailed": list(map(self._relative, zip(stretches.start_ns, stretches.end_ns, strict=True))),
+            "detailed": self._listed(stretches - self._detail.unread),
+            "unread": self._listed(self._detail.unread),
             "bins": bins and self._bins(bins),
             "gpus": self._gpus(out),
             "threads": self._threads(tables),
