@@ -205,3 +205,13 @@ def test_output_every_few_steps_is_named(trace):
     found = finding(trace.diagnose(window="auto"), "host-code")
     assert found.title == "Write output in the background, or less often"
     assert facts(found)["When"].startswith("mostly 4 gaps")
+
+
+@pytest.mark.parametrize(("waits", "writes"), [(False, True), (True, False)])
+def test_a_short_write_before_a_long_wait_is_no_file_output(trace, waits, writes):
+    for start in range(0, 50_000, 10_000):
+        trace.kernel(start, start + 10, start + 1000)
+        trace.os_call("write", start + 1100, start + 1105)
+        if waits:
+            trace.os_call("poll", start + 1200, start + 9900)
+    assert ("File output" in facts(finding(trace.diagnose(), "host-code"))) == writes

@@ -123,3 +123,13 @@ def test_an_export_that_is_older_than_its_report_is_pointed_out(trace, beside, s
     add_table(trace.write(), "META_DATA_CAPTURE", "name value", [("PROFILING_SESSION_UUID", ONE)])
     trace.path.with_suffix(".nsys-rep").write_text(f"NVIDIA Tegra Profiler Report 1.\n{beside}\n")
     assert ("stale_export" in codes(diagnose(trace.path))) == stale
+
+
+def test_graph_nodes_are_kept_where_the_listed_options_do_not_name_them(trace):
+    trace.call("cudaGraphLaunch", -20, -10)
+    assert options(capture_of(trace, CUDA))["--cuda-graph-trace"] == "node"
+
+
+def test_the_markdown_says_what_the_next_capture_is_for(trace):
+    trace.kernel(0, 10, 100)
+    assert "- No NVTX: Ranges around the step" in trace.diagnose().to_markdown()

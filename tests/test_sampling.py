@@ -264,3 +264,18 @@ def test_the_command_and_a_batch_report_on_a_trace_over_their_limit(trace, comma
     assert "sampled" in row["warnings"]
     assert row["window_ns"] == pytest.approx(count * period_us * 1000, rel=0.001)
     assert run(0.55) == (1, {})
+
+
+def test_a_sample_says_what_is_scaled_up_and_what_rests_on_a_few_gaps(long_run):
+    pauses, steady = sampled(long_run("three long checkpoints")), sampled(long_run("sync"))
+    assert "too few to be sure of the cause" in message(pauses, "sampled")
+    assert "too few" not in message(steady, "sampled")
+    assert f"about {next(part.step_count for part in steady.segments if part.judged)} steps" in steady.to_markdown()
+
+
+def test_a_sample_of_a_window_does_not_describe_the_whole_run(long_run):
+    loop = next(part for part in diagnose(long_run("sync")).segments if part.judged)
+    part = sampled(long_run("sync"), 0.3, window=f"{(loop.start_ns + loop.step_ns * 9) / 1e9}s:{loop.end_ns / 1e9}s")
+    assert message(part, "sampled").startswith("The window does not fit")
+    assert part.segments == ()
+    assert "The whole run" not in part.to_html()

@@ -224,6 +224,6 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
         warnings=warnings,
     )
     if sample := capture.sample:
-        diagnosis = of_the_whole_run(diagnosis, sample, window, names)
+        diagnosis = of_the_whole_run(diagnosis, sample, window, names, request.selection.kind == "time")
     detail = event_detail(window, timeline, capture, path, steps, names)
     return diagnosis, at_recorded_times(detail, sample) if sample else detail

@@ -77,6 +77,8 @@ def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, sp
     ):
         return None
     value = "The same change also removes or hides time that is listed under other causes."
+    if any(saving.launches_go for fix in detection.draft.fixes for saving in fix.savings):
+        value = "The change also removes launches, and the idle time between them."
     return Fact(label="Why the gain exceeds the cost", value=value)
 
 

@@ -146,12 +146,12 @@ def segment_name(segment: Segment) -> str:
     return _SEGMENT_KINDS.get(segment.kind, segment.kind)
 
 
-def segment_steps(segment: Segment) -> str:
-    return (
-        f"{units.count(segment.step_count or 0, 'step')} of {units.duration(segment.step_ns)}"
-        if segment.step_ns
-        else ""
-    )
+def segment_steps(diagnosis: DiagnosisFields, segment: Segment) -> str:
+    """A sample's count is scaled up."""
+    if not segment.step_ns:
+        return ""
+    about = "about " if diagnosis.sampling else ""
+    return f"{about}{units.count(segment.step_count or 0, 'step')} of {units.duration(segment.step_ns)}"
 
 
 def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:

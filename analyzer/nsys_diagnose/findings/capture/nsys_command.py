@@ -34,7 +34,10 @@ def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict
     host, gpus = timeline.host, timeline.gpus
     gil_states = [InterpreterState.HOLDS_GIL, InterpreterState.WAITS_FOR_GIL]
     hooked = any(name.startswith("PyTorch autograd") for name in categories(host.overhead["name"]))
+    launches_graphs = any(name.endswith("GraphLaunch") for name in categories(host.calls["name"]))
+    whole_graphs = any((gpu.ops["kind"] == OpKind.GRAPH).any() for gpu in gpus)
     seen = {
+        "--cuda-graph-trace=node": launches_graphs and not whole_graphs,  # older versions did so unasked
         SHAPES: has_shapes and hooked,  # otherwise the program records them itself
         "--trace=mpi": not host.mpi_calls.is_empty(),
         "--trace=python-gil": host.interpreter["state"].is_in(gil_states).any(),
@@ -42,10 +45,7 @@ def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict
     }
     if capture.profiler_options is not None:
         return seen
-    launches_graphs = any(name.endswith("GraphLaunch") for name in categories(host.calls["name"]))
-    whole_graphs = any((gpu.ops["kind"] == OpKind.GRAPH).any() for gpu in gpus)
     return seen | {
-        "--cuda-graph-trace=node": launches_graphs and not whole_graphs,
         "--cuda-um-gpu-page-faults=true": any(len(gpu.faults) for gpu in gpus),
         "--gpuctxsw=true": any(gpu.contexts.height for gpu in gpus),
         _METRICS: any(gpu.metrics.height for gpu in gpus),

@@ -115,7 +115,9 @@ def _draft(
     writing = Spans.cover(
         host.os_calls.filter(pl.col("thread").is_in(timeline.threads.group_leaders), kind=int(OsKind.WRITE))
     )
-    writes = gaps[gaps.touches(writing)].total_ns > MOSTLY * gaps.total_ns
+    # A thread that mostly waits wrote only to wake another, as when a loader starts its workers.
+    waits = evidence.share_in(host.os_calls.filter(kind=int(OsKind.WAIT)), Reason.HOST_WORK) >= MOSTLY
+    writes = not waits and gaps[gaps.touches(writing)].total_ns > MOSTLY * gaps.total_ns
     draft = Draft(
         title="Write output in the background, or less often" if writes and fix != _HALVED else title,
         seen=f"The GPU waited for host code for {amount(window, cost_ns)}.",

@@ -166,7 +166,10 @@ def _draft(
         why=(
             "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
             "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
-            if host_late
+            if host_late and not in_graphs
+            else "The gaps lie between the kernels of CUDA graphs. Recording each of a graph's kernels slows it, so "
+            "the gaps may be the profiler's: compare the step time with that of a run without the profiler."
+            if in_graphs and len(durations_ns)
             else "The work was already queued. Each operation takes microseconds to start, and there are many."
         ),
         facts=(

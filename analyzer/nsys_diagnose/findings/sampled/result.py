@@ -12,12 +12,14 @@ from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.sections.segments import window_option
 from nsys_diagnose.model.catalogue.kernel_names import short_names
+from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.result import DataWarning, Device, DiagnosisFields, Instance, Segment
 from nsys_diagnose.model.sampling import DeviceTotals, Sampling, Stretch, WorkTotal
 from nsys_diagnose.model.stretches import Axis, GpuSurvey, JoinedSample
 from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind
 
 LISTED_KERNELS = 100  # with exact totals; the rest are in each GPU's sum
+LONG_GAP_SHARE = 0.02  # of the sample; one such gap with the wrong cause moves a share by two points
 MAX_BUSY_ERROR = 0.02  # of the window; a sample that is further from the exact share does not stand for the run
 
 _IS_KERNEL = pl.col("kind").is_in(KERNEL_KINDS)
@@ -75,7 +77,23 @@ def _sampling(sample: JoinedSample, window: Window, devices: tuple[Device, ...],
     )
 
 
-def _warnings(sampling: Sampling) -> Iterator[DataWarning]:
+def _few_long_gaps(window: Window) -> str:
+    """Causes are told by what recurs, which a sample may hold too little of."""
+    lengths_ns = [
+        length_ns[length_ns >= LONG_GAP_SHARE * gpu.span.length_ns]
+        for gpu in window.gpus
+        for length_ns in (gpu.pieces(reason).length_ns for reason in (Reason.HOST_WORK, Reason.LOADER_PATTERN))
+    ]
+    if not (count := sum(map(len, lengths_ns))):
+        return ""
+    share = sum(int(length_ns.sum()) for length_ns in lengths_ns) / window.total_ns
+    return (
+        f" {units.percent(share)} of the sample lies in only {units.count(count, 'long gap')}, too few to be sure of "
+        "the cause: the whole trace may show another."
+    )
+
+
+def _warnings(sampling: Sampling, window: Window, whole: str) -> Iterator[DataWarning]:
     devices = sampling.devices
     busy_ns, length_ns = sum(gpu.busy_ns for gpu in devices), sum(gpu.end_ns - gpu.start_ns for gpu in devices)
     kernels = units.count(sum(gpu.kernel_count for gpu in devices), "kernel")
@@ -83,12 +101,12 @@ def _warnings(sampling: Sampling) -> Iterator[DataWarning]:
     stretches = units.count(len(sampling.stretches), "stretch", "stretches")
     yield DataWarning(
         code="sampled",
-        message=f"The trace does not fit in memory, so {units.percent(sampling.operation_share)} of its GPU work was "
-        f"diagnosed, in {stretches} across the run. These totals are exact: {kernels}, {units.size(copied_bytes)} "
-        f"copied or set, and the {'GPU' if len(devices) == 1 else 'average GPU'} busy for "
+        message=f"The {whole} does not fit in memory, so {units.percent(sampling.operation_share)} of its GPU work was "
+        f"diagnosed, in {stretches} across it. These totals are exact: {kernels}, {units.size(copied_bytes)} "
+        f"of copies and memsets, and the {'GPU' if len(devices) == 1 else 'average GPU'} busy for "
         f"{units.percent(busy_ns / max(length_ns, 1))} of {units.duration(length_ns / len(devices))}. All other "
-        "shares, counts, costs and gains are the sample's. Timestamps are the trace's own. "
-        "Raise --memory-gb to read more.",
+        "shares, costs, gains and step numbers are the sample's, and so are counts unless they say \u201cabout\u201d. "
+        f"Timestamps are the trace's own.{_few_long_gaps(window)} Raise --memory-gb to read more.",
     )
     if abs(sampling.busy_share - sampling.sampled_busy_share) > MAX_BUSY_ERROR:
         yield DataWarning(
@@ -152,17 +170,18 @@ def _window_text(window: Window, axis: Axis) -> str:
 
 
 def of_the_whole_run(
-    result: DiagnosisFields, sample: JoinedSample, window: Window, names: ProgramNames
+    result: DiagnosisFields, sample: JoinedSample, window: Window, names: ProgramNames, of_a_part: bool
 ) -> DiagnosisFields:
+    """A sample `of_a_part` of the run gives no segments, since its edges would pass for warm-up and tear-down."""
     axis, steps = sample.device, result.steps
     sampling = _sampling(sample, window, result.devices, names)
     return replace(
         result,
         sampling=sampling,
-        warnings=(*_warnings(sampling), *result.warnings),
+        warnings=(*_warnings(sampling, window, "window" if of_a_part else "trace"), *result.warnings),
         verdict=replace(result.verdict, window=_window_text(window, axis)),
         devices=tuple(_device(device, axis) for device in result.devices),
-        segments=tuple(_segment(segment, axis) for segment in result.segments),
+        segments=tuple(_segment(segment, axis) for segment in result.segments if not of_a_part),
         phases=tuple(replace(phase, start_ns=axis.at(phase.start_ns)) for phase in result.phases),
         steps=steps
         and replace(

@@ -132,7 +132,7 @@ def _host_sources(detail: Detail) -> Iterator[Source]:
 def _run_sources(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[Source]:
     def segment_look(row: int) -> Look:
         segment = segments[row]
-        note = ", ".join(filter(None, (words.segment_steps(segment), words.label(segment.bottleneck))))
+        note = ", ".join(filter(None, (words.segment_steps(diagnosis, segment), words.label(segment.bottleneck))))
         return Look(words.segment_name(segment), "judged" if segment.judged else "segment", note)
 
     def path_look(cause: str, gpu: int) -> Look:
