@@ -63,6 +63,11 @@ def groups(keys: NDArray[Any]) -> list[tuple[int, Ints]]:
     return list(zip(map(int, grouped["key"]), np.split(order, ends[:-1]), strict=True))
 
 
+def groups_or_whole(keys: NDArray[Any]) -> list[tuple[int, Ints | slice]]:
+    """As `groups`, but a lone key gets a slice, so that taking its rows copies nothing."""
+    return [(int(keys[0]), slice(None))] if len(keys) and keys.min() == keys.max() else [*groups(keys)]
+
+
 def translated(keys: NDArray[Any], mapping: Mapping[int, int], default: int, dtype: DTypeLike) -> NDArray[Any]:
     """Each key's value in `mapping`, or `default`.
 

@@ -7,6 +7,11 @@ import polars as pl
 from nsys_diagnose.core.arrays import categories, column, sorting_order
 
 
+def frames_of(events: object) -> dict[str, pl.DataFrame]:
+    """The attributes that are frames, by name."""
+    return {name: value for name, value in vars(events).items() if isinstance(value, pl.DataFrame)}
+
+
 def _recoded(names: pl.Series, dtype: pl.Enum) -> pl.Series:
     """Convert to another Enum by mapping the few distinct names, not millions of strings."""
     assert isinstance(names.dtype, pl.Enum)

@@ -22,7 +22,7 @@ class Lanes:
     """
 
     def __init__(self, keys: Ints, *times_ns: Ints) -> None:
-        """Nothing is empty."""
+        """None of the arrays may be empty."""
         self._keys = np.unique(keys[run_starts(keys)])
         self._low_ns = min(int(own.min()) for own in times_ns) - 1
         self._high_ns = max(int(own.max()) for own in times_ns) + 1

@@ -16,7 +16,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, issued_by
 from nsys_diagnose.core import parallel
-from nsys_diagnose.core.arrays import Ints, among, column, groups
+from nsys_diagnose.core.arrays import Ints, among, column, groups_or_whole
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 
 _KEYS = ("name", "pass", "node", "convolves")
@@ -54,11 +54,6 @@ class _Launched(NamedTuple):
     autograd: dict[int, int]
 
 
-def _by_thread(thread: Ints) -> list[tuple[int, Ints | slice]]:
-    """Most programs have one thread, which then needs no copies."""
-    return [(int(thread[0]), slice(None))] if len(thread) and thread.min() == thread.max() else [*groups(thread)]
-
-
 def _launched(timeline: Timeline, traits: KernelTraits, gpu: GpuWindow) -> _Launched:
     kernels, overlapped_ns = kernel_shares(gpu)
     calls, call = timeline.host.calls, column(kernels, "call")
@@ -78,7 +73,7 @@ def _thread_work(gpus: list[_Launched]) -> dict[int, ThreadWork]:
     launches, steps = defaultdict(list), dict[int, Ints]()
     for launched in gpus:
         starts_ns = _step_starts_ns(launched)
-        for thread, rows in _by_thread(launched.thread):
+        for thread, rows in groups_or_whole(launched.thread):
             launches[thread].append(launched.launch_ns[rows])
             steps.setdefault(thread, starts_ns)
     return {thread: ThreadWork(parts, steps[thread]) for thread, parts in launches.items() if thread != NO_THREAD}

@@ -77,7 +77,7 @@ def _followers(calls: pl.DataFrame) -> list[pl.Series]:
 
 
 def operator_calls(host: HostEvents) -> OperatorCalls:
-    """`host` has some."""
+    """`host` has at least one operator."""
     formulas = {name: found for name in host.signatures["name"].unique() if (found := catalogue.formula(name))}
     kinds = {
         "known": list(formulas),

@@ -12,7 +12,7 @@ from nsys_diagnose.analysis.timeline.build import Timeline
 from nsys_diagnose.analysis.timeline.launches import NO_THREAD, at_calls, in_launch_order
 from nsys_diagnose.analysis.timeline.threads import Threads
 from nsys_diagnose.core import parallel
-from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.core.arrays import Ints, column, groups_or_whole
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import Lanes
 from nsys_diagnose.model.causes import Queue, Reason
@@ -43,10 +43,8 @@ class _GroupActivity(NamedTuple):
 
 
 def _by_stream_group(threads: Threads, thread: Ints) -> list[tuple[int, Ints | slice]]:
-    """Each group's leader, and its rows of `thread`. Most programs have one group, which then needs no copies."""
-    leaders = threads.leaders_of(thread)
-    parts = [(int(leaders[0]), slice(None))] if len(leaders) and leaders.min() == leaders.max() else groups(leaders)
-    return [(leader, rows) for leader, rows in parts if leader != NO_THREAD]
+    """Each group's leader, and its rows of `thread`."""
+    return [(leader, rows) for leader, rows in groups_or_whole(threads.leaders_of(thread)) if leader != NO_THREAD]
 
 
 def _late(timeline: Timeline, gpu: GpuWindow) -> dict[int, list[Spans]]:

@@ -22,7 +22,7 @@ class FoldedRanges(NamedTuple):
     node_of: Ints
     """For each row of the forest that has work under it."""
     ranges: pl.DataFrame
-    """Those rows: node, parent (a row of the forest), step, source and the `TOTALS`."""
+    """Those rows: node, parent (a row of the forest), label, step, source and the `TOTALS`."""
 
 
 def fold(forest: RangeForest, compute_ns: Ints, launches: Ints, idle_ns: Ints) -> FoldedRanges:

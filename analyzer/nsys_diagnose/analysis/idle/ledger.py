@@ -31,6 +31,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 START_LATENCY_NS = 10 * US  # what any queued operation can take to start; longer, it is waiting for something
 # What waits while the GPU runs another process. Copies have engines of their own, and go on.
 _PREEMPTIBLE = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.START_LATENCY, Reason.QUEUED)
+_HIDEABLE = (Reason.DISPATCH, Reason.HOST_WORK)  # what queued work would have hidden
 
 
 class _Awaited(NamedTuple):
@@ -113,7 +114,7 @@ def _drained_by(pieces: dict[Reason, Spans], ops: pl.DataFrame, timeline: Timeli
     work = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.DEVICE_COPY)
     waited_ns = np.sum([pieces[kind].covered_between(start_ns[blocking], end_ns[blocking]) for kind in work], axis=0)
     pid = column(ops, "pid")
-    hideable = Spans.merge([pieces[Reason.DISPATCH], pieces[Reason.HOST_WORK]])
+    hideable = Spans.merge(pieces[reason] for reason in _HIDEABLE)
     exposed = []
     for blocked_pid, in_process in groups(column(calls, "thread")[blocking] // THREADS_PER_PID):
         issued = in_launch_order(ops, blocked_pid, "start_ns")
@@ -202,10 +203,9 @@ def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) 
         busy = pool.submit(_busy, gpu.ops)
         pieces = _idle(gpu.ops, calls, activity, gpu.clock, gpu.faults, column(calls, "start_ns")[lost]) | busy.result()
     drained_by = _drained_by(pieces, gpu.ops, timeline)
-    hideable = (Reason.DISPATCH, Reason.HOST_WORK)
     awaited = np.searchsorted(column(gpu.ops, "start_ns"), drained_by.end_ns)
     after_sync = Spans.of(drained_by.start_ns, drained_by.end_ns, awaited)
-    remaining = {reason: pieces[reason] - drained_by for reason in hideable}
+    remaining = {reason: pieces[reason] - drained_by for reason in _HIDEABLE}
     return Ledger(_with_switches(pieces | remaining | {Reason.AFTER_SYNC: after_sync}, gpu.switched_out), drained_by)
 
 

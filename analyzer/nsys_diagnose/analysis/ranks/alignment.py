@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nsys_diagnose.analysis.ranks.files import device_span
 from nsys_diagnose.analysis.ranks.partners import PARTNER_SLACK_NS
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import Ints, column
@@ -77,11 +78,9 @@ def _by_collectives(first: Trace, other: Trace, guess_ns: int) -> Shift | None:
 def _unrelated(first: Trace, other: Trace, shift_ns: int) -> str | None:
     if first.device.ops.is_empty() or other.device.ops.is_empty():
         return None  # a rank that ran nothing is still a rank
-    spans = [
-        (column(trace.device.ops, "start_ns")[0] + by_ns, column(trace.device.ops, "end_ns").max() + by_ns)
-        for trace, by_ns in ((first, 0), (other, shift_ns))
-    ]
-    if (apart_ns := max(spans[0][0], spans[1][0]) - min(spans[0][1], spans[1][1])) > MAX_SKEW_NS:
+    ours, theirs = device_span(first), device_span(other)
+    apart_ns = max(ours.start_ns, theirs.start_ns + shift_ns) - min(ours.end_ns, theirs.end_ns + shift_ns)
+    if apart_ns > MAX_SKEW_NS:
         return f"they ran {units.duration(apart_ns)} apart"
     names = [
         set(trace.device.ops.filter(trace.device.ops["kind"] <= OpKind.COLLECTIVE)["name"].unique())

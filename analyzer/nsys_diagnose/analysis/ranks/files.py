@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
-from nsys_diagnose.core.frames import concat_events
-from nsys_diagnose.model.trace import CaptureInfo, EventCounts, Stack, Trace
+from nsys_diagnose.core.arrays import column
+from nsys_diagnose.core.frames import concat_events, frames_of
+from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.model.trace import CaptureInfo, EventCounts, GpuEvents, HostEvents, Stack, Trace
 
 _STACKS_PER_FILE = 1 << 40
+
+
+def device_span(trace: Trace) -> Span:
+    """From the start of the first operation to the end of the last."""
+    return Span(int(column(trace.device.ops, "start_ns")[0]), int(column(trace.device.ops, "end_ns").max()))
 
 
 def with_changes(frame: pl.DataFrame, **changes: pl.Expr) -> pl.DataFrame:
@@ -27,6 +35,16 @@ def placed_in_time(frame: pl.DataFrame, number: int, shift_ns: int) -> pl.DataFr
         end_ns=pl.col("end_ns") + shift_ns,
         stack=pl.col("stack") + number * _STACKS_PER_FILE,
     )
+
+
+def merged_frames(
+    parts: list[GpuEvents] | list[HostEvents], place: Callable[[pl.DataFrame, int], pl.DataFrame]
+) -> dict[str, Any]:
+    """Each kind of frame of several files as one. `place` moves a frame of one file, given its number."""
+    return {
+        name: concat_events([place(getattr(part, name), number) for number, part in enumerate(parts)])
+        for name in frames_of(parts[0])
+    }
 
 
 class MergedStacks:

@@ -24,13 +24,9 @@ SAME_PACE = 0.05  # steps that differ by more are not in lockstep
 MIN_BESIDE_SHARE = 0.5  # of a GPU's compute; GPUs that take turns gain nothing from equal turns
 
 
-def _step_ns(gpu: GpuWindow) -> float:
-    return float(gpu.edges_ns[-1] - gpu.edges_ns[0]) / gpu.step_count
-
-
 def _in_lockstep(gpus: list[GpuWindow]) -> bool:
     """For GPUs with no exchange in the trace: whether one process drives them all at one pace."""
-    steps_ns = [_step_ns(gpu) for gpu in gpus if gpu.step_count]
+    steps_ns = [gpu.step_ns for gpu in gpus if gpu.step_count]
     same_pace = not steps_ns or (len(steps_ns) == len(gpus) and max(steps_ns) <= (1 + SAME_PACE) * min(steps_ns))
     return same_pace and bool(frozenset.intersection(*(gpu.timeline.pids for gpu in gpus)))
 

@@ -3,14 +3,12 @@
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import polars as pl
 
 from nsys_diagnose.analysis.ranks.alignment import Shift, align
-from nsys_diagnose.analysis.ranks.files import MergedStacks, merged_capture, placed_in_time, with_changes
+from nsys_diagnose.analysis.ranks.files import MergedStacks, merged_capture, merged_frames, placed_in_time, with_changes
 from nsys_diagnose.analysis.ranks.repeats import are_repeats, join_repeats
-from nsys_diagnose.core.frames import concat_events
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import (
     PIDS_PER_FILE,
@@ -24,6 +22,7 @@ from nsys_diagnose.model.trace import (
 )
 
 MAX_FILES = 500  # process ids of all files must fit in 31 bits
+_THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
 
 
 def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) -> pl.DataFrame:
@@ -31,7 +30,7 @@ def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) 
     return with_changes(
         placed_in_time(frame, number, shift.shift_ns),
         pid=pl.col("pid") % PIDS_PER_FILE + number * PIDS_PER_FILE,
-        thread=pl.col("thread") % (PIDS_PER_FILE * THREADS_PER_PID) + number * PIDS_PER_FILE * THREADS_PER_PID,
+        thread=pl.col("thread") % _THREADS_PER_FILE + number * _THREADS_PER_FILE,
         gpu=pl.col("gpu") + first_gpu,
     )
 
@@ -41,8 +40,8 @@ class _RankStacks(MergedStacks):
         super().__init__(traces, lambda frame, number: _placed(frame, number, shifts[number]))
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        thread, threads_per_file = pl.col("thread"), PIDS_PER_FILE * THREADS_PER_PID
-        by_file = calls.with_columns(thread % threads_per_file, file=thread // threads_per_file).group_by(
+        thread = pl.col("thread")
+        by_file = calls.with_columns(thread % _THREADS_PER_FILE, file=thread // _THREADS_PER_FILE).group_by(
             "file", maintain_order=True
         )
         return [
@@ -85,18 +84,9 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
     shifts = align(traces, names)
     first_gpus = [sum(len(trace.gpus) for trace in traces[:number]) for number in range(len(traces))]
 
-    def frames(parts: list[GpuEvents] | list[HostEvents]) -> dict[str, Any]:
-        names = [name for name, value in vars(parts[0]).items() if isinstance(value, pl.DataFrame)]
-        return {
-            name: concat_events(
-                [
-                    _placed(getattr(part, name), number, shifts[number], first_gpus[number])
-                    for number, part in enumerate(parts)
-                ]
-            )
-            for name in names
-        }
+    def place(frame: pl.DataFrame, number: int) -> pl.DataFrame:
+        return _placed(frame, number, shifts[number], first_gpus[number])
 
-    device = GpuEvents(**frames([trace.device for trace in traces]))
-    host = HostEvents(**frames([trace.host for trace in traces]), stacks=_RankStacks(traces, shifts))
+    device = GpuEvents(**merged_frames([trace.device for trace in traces], place))
+    host = HostEvents(**merged_frames([trace.host for trace in traces], place), stacks=_RankStacks(traces, shifts))
     return Trace(_gpus(traces, names, shifts), device, host, _capture([trace.capture for trace in traces])), shifts

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.analysis.ranks.files import MergedStacks, merged_capture, placed_in_time
+from nsys_diagnose.analysis.ranks.files import MergedStacks, device_span, merged_capture, merged_frames, placed_in_time
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, call_rows
 from nsys_diagnose.core.arrays import among, column
-from nsys_diagnose.core.frames import concat_events
+from nsys_diagnose.core.frames import frames_of
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, GpuEvents, HostEvents, Stack, Trace
@@ -19,16 +19,12 @@ from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, GpuEvents, HostEv
 _USE_BATCH = "to diagnose each use nsys-diagnose batch, and for before and after, nsys-diagnose compare"
 
 
-def _device_span(trace: Trace) -> Span:
-    return Span(int(column(trace.device.ops, "start_ns")[0]), int(column(trace.device.ops, "end_ns").max()))
-
-
 def _in_turn(first: Trace, other: Trace) -> bool:
     """Whether one GPU ran both, one after the other. They then share a node, so their wall clocks agree."""
     shared = {gpu.uuid for gpu in first.gpus if gpu.uuid} & {gpu.uuid for gpu in other.gpus}
     if not shared or first.capture.began_utc_ns is None or other.capture.began_utc_ns is None:
         return False
-    ours, theirs = _device_span(first), _device_span(other)
+    ours, theirs = device_span(first), device_span(other)
     later_ns = other.capture.began_utc_ns - first.capture.began_utc_ns
     return theirs.start_ns + later_ns >= ours.end_ns or theirs.end_ns + later_ns <= ours.start_ns
 
@@ -60,7 +56,7 @@ def _trimmed(trace: Trace) -> tuple[Trace, Span]:
     in_flight = among(column(host.calls, "kind"), ISSUE_KINDS) & (np.arange(host.calls.height) > rows.max())
     calls = host.calls.filter(~in_flight) if rows.max() != NO_CALL else host.calls
     work = calls.filter(pl.col("kind").is_in([*ISSUE_KINDS, *SYNC_KINDS]))
-    span = Spans.cover(work).hull if work.height else _device_span(trace)
+    span = Spans.cover(work).hull if work.height else device_span(trace)
     # A range that leads up to the first launch, such as loading its batch, is part of the first step.
     leading = host.ranges.filter(~pl.col("library"), pl.col("start_ns") >= 0)
     span = Span(min([span.start_ns, *leading["start_ns"].head(1)]), span.end_ns)
@@ -71,12 +67,8 @@ def _trimmed(trace: Trace) -> tuple[Trace, Span]:
         overlapping = frame.filter(pl.col("end_ns") > span.start_ns, pl.col("start_ns") < span.end_ns)
         return overlapping.with_columns(pl.col("start_ns", "end_ns").clip(*span))
 
-    frames: dict[str, Any] = {name: inside(frame) for name, frame in _frames(replace(host, calls=calls)).items()}
+    frames: dict[str, Any] = {name: inside(frame) for name, frame in frames_of(replace(host, calls=calls)).items()}
     return replace(trace, host=replace(host, **frames)), span
-
-
-def _frames(events: GpuEvents | HostEvents) -> dict[str, pl.DataFrame]:
-    return {name: value for name, value in vars(events).items() if isinstance(value, pl.DataFrame)}
 
 
 class _RepeatedStacks(MergedStacks):
@@ -108,31 +100,24 @@ def _highest_id(trace: Trace) -> int:
 
 def join_repeats(captures: Sequence[Trace]) -> Trace:
     """Nothing is known of the time between captures, so it is cut out: each begins where the one before ends."""
-    ordered = sorted(captures, key=lambda trace: (trace.capture.began_utc_ns or 0) + _device_span(trace).start_ns)
+    ordered = sorted(captures, key=lambda trace: (trace.capture.began_utc_ns or 0) + device_span(trace).start_ns)
     trimmed = [_trimmed(trace) for trace in ordered]
     traces, shifts_ns, first_ids = [trace for trace, _ in trimmed], [0], [0]
     for (before, host_before), (after, host_after) in pairwise(trimmed):
-        on_device_ns = _device_span(before).end_ns - _device_span(after).start_ns
+        on_device_ns = device_span(before).end_ns - device_span(after).start_ns
         shifts_ns.append(shifts_ns[-1] + max(host_before.end_ns - host_after.start_ns, on_device_ns))
         first_ids.append(first_ids[-1] + _highest_id(before))
     if first_ids[-1] + _highest_id(traces[-1]) > np.iinfo(np.uint32).max:
         raise InputError(f"these captures hold too many CUDA calls to be joined; {_USE_BATCH}")
 
-    def joined(parts: list[GpuEvents] | list[HostEvents]) -> dict[str, Any]:
-        return {
-            name: concat_events(
-                [
-                    _renumbered(placed_in_time(getattr(part, name), number, shifts_ns[number]), first_ids[number])
-                    for number, part in enumerate(parts)
-                ]
-            )
-            for name in _frames(parts[0])
-        }
+    def place(frame: pl.DataFrame, number: int) -> pl.DataFrame:
+        return _renumbered(placed_in_time(frame, number, shifts_ns[number]), first_ids[number])
 
-    host = HostEvents(**joined([trace.host for trace in traces]), stacks=_RepeatedStacks(traces, shifts_ns, first_ids))
+    stacks = _RepeatedStacks(traces, shifts_ns, first_ids)
+    host = HostEvents(**merged_frames([trace.host for trace in traces], place), stacks=stacks)
     capture = replace(
         merged_capture([trace.capture for trace in traces]),
         duration_ns=sum(trace.capture.duration_ns or 0 for trace in traces) or None,
         repeat_shifts_ns=tuple(shifts_ns[1:]),
     )
-    return Trace(traces[0].gpus, GpuEvents(**joined([trace.device for trace in traces])), host, capture)
+    return Trace(traces[0].gpus, GpuEvents(**merged_frames([trace.device for trace in traces], place)), host, capture)

@@ -43,6 +43,10 @@ class CriticalPath:
     """The path itself, at the times of the trace. `gpu` is an index into the timeline's, or ON_HOST."""
 
 
+def _op_causes(kinds: pl.Series) -> pl.Series:
+    return pl.Series([kind.reason.cause.value for kind in OpKind]).gather(kinds)
+
+
 def _causes_of_ops(ops: pl.DataFrame, time_ns: Floats) -> Counter[Cause]:
     by_kind = np.bincount(column(ops, "kind"), time_ns, minlength=len(OpKind))
     times_ns: Counter[Cause] = Counter()
@@ -136,7 +140,7 @@ class Walk:
         """label, cause and time_ns."""
         threads, ops = self._timeline.threads, self._graph.sample.ops
         rows = np.flatnonzero(self._work_ns)
-        causes = pl.Series([kind.reason.cause.value for kind in OpKind]).gather(ops["kind"][rows])
+        causes = _op_causes(ops["kind"][rows])
         work = {"label": threads.labels_at(*self._launches(rows)), "cause": causes, "time_ns": self._work_ns[rows]}
 
         thread, start_ns, end_ns = self._places()
@@ -165,7 +169,7 @@ class Walk:
         start_ns, end_ns = graph.node_ns[source], graph.node_ns[target]
         ran = op != NO_OP
         split_ns = np.where(ran, np.minimum(column(ops, "end_ns")[op], end_ns), start_ns)
-        op_causes, gpu = pl.Series([kind.reason.cause.value for kind in OpKind]), column(ops, "gpu")
+        gpu = column(ops, "gpu")
         runs = {"start_ns": start_ns[ran], "end_ns": split_ns[ran], "op": op[ran]}
         if (last := self._last) is not None:
             closing = graph.node_ns[graph.run_node[last]], ops["end_ns"][last], last
@@ -177,7 +181,7 @@ class Walk:
         delays = pl.DataFrame(
             {"start_ns": split_ns, "end_ns": end_ns, "cause": delay_causes, "gpu": place}, PATH_SCHEMA
         )
-        work = pl.DataFrame({**runs, "cause": op_causes.gather(ops["kind"][rows]), "gpu": gpu[rows]}, PATH_SCHEMA)
+        work = pl.DataFrame({**runs, "cause": _op_causes(ops["kind"][rows]), "gpu": gpu[rows]}, PATH_SCHEMA)
         parts = pl.concat([work, delays.filter(pl.Series(delays_ns.sum(axis=0)) > 0)]).filter(
             pl.col("end_ns") > pl.col("start_ns")
         )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.analysis.timeline.launches import NO_CALL
 from nsys_diagnose.analysis.timeline.waits import NO_OP
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import HostTime
@@ -46,7 +47,7 @@ HELD_UP = {
 
 _DEFAULTS: dict[str, Any] = {
     "op": NO_OP,
-    "call": -1,
+    "call": NO_CALL,
     "capturable": False,  # between two kernel launches, so that a CUDA graph could absorb it
     "waiting": 0.0,  # the part of the data stall spent waiting for a batch that has an ARRIVAL edge
     "sure": True,  # false where the trace only suggests that the loader sets the pace

@@ -35,7 +35,8 @@ QUEUE_CHECK_EVERY = 16  # launches; the queue's limit need not be exact to the l
 @dataclass(frozen=True)
 class HostGraph:
     events: pl.DataFrame
-    """node, time_ns, call, thread, returns (a call's return rather than its issue), from_ns (when waiting began)."""
+    """node, time_ns, call, thread, kind, capturable, returns (a call's return rather than its issue), and from_ns
+    (when waiting began)."""
     edges: list[pl.DataFrame]
     issue_node: Ints
     """For each operation, the node of its launch, or ORIGIN."""
@@ -55,8 +56,8 @@ def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
     issued_ns = np.minimum(issued_ns, column(launched, "start_ns") - 1)
     # Only a launch into a deep queue can have been blocked by it.
     from_ns = issued_ns.copy()
-    for _, in_process in groups(column(launched, "pid")):
-        finished_ns = np.sort(column(ops, "end_ns")[column(ops, "pid") == launched["pid"][int(in_process[0])]])
+    for pid, in_process in groups(column(launched, "pid")):
+        finished_ns = np.sort(column(ops, "end_ns")[column(ops, "pid") == pid])
         op_start_ns = column(launched, "start_ns")[in_process]
         depth = np.searchsorted(finished_ns, op_start_ns, "right") - np.searchsorted(
             finished_ns, start_ns[issues[in_process]]

@@ -17,14 +17,12 @@ MAX_CANDIDATES = 2_000  # positions tried for the sample
 @dataclass(frozen=True)
 class Sample:
     ops: pl.DataFrame
-    """The columns of `GpuTimeline.ops`, plus `row` (in that frame) and `closes`; sorted by start_ns.
+    """The columns of `GpuTimeline.ops`, plus `closes`; sorted by start_ns.
 
     The kernel that opens the step after the sample `closes` it: the sample ends when that kernel can start.
     """
     spans: dict[int, Span]
     """By GPU index."""
-    whole: bool
-    """Whether the sample is the whole window."""
 
 
 def _typical_span(gpu: GpuWindow, budget_ops: int) -> Span:
@@ -57,11 +55,11 @@ def _matching_span(gpu: GpuWindow, span: Span) -> Span:
 
 
 def take_sample(window: Window) -> Sample:
-    whole = sum(gpu.ops.height for gpu in window.gpus) <= SAMPLE_OPS
+    op_count = sum(gpu.ops.height for gpu in window.gpus)
     spans = {gpu.index: gpu.span for gpu in window.gpus}
-    if not whole:
+    if op_count > SAMPLE_OPS:
         leader = window.leader or max(window.gpus, key=lambda gpu: gpu.ops.height)
-        span = _typical_span(leader, SAMPLE_OPS * leader.ops.height // sum(gpu.ops.height for gpu in window.gpus))
+        span = _typical_span(leader, SAMPLE_OPS * leader.ops.height // op_count)
         spans = {gpu.index: span if gpu is leader else _matching_span(gpu, span) for gpu in window.gpus}
     frames = []
     for gpu in window.gpus:
@@ -70,6 +68,6 @@ def take_sample(window: Window) -> Sample:
         first = int(np.searchsorted(start_ns, span.start_ns))
         # One more than those that start inside: the gap at the end of the span is spent waiting for it.
         last = min(int(np.searchsorted(start_ns, span.end_ns)) + 1, len(start_ns))
-        ops = all_ops[first : max(first, last) if span.length_ns > 0 else first].with_row_index("row", first)
+        ops = all_ops[first : max(first, last) if span.length_ns > 0 else first]
         frames.append(ops.with_columns(closes=pl.col("start_ns") >= span.end_ns))
-    return Sample(pl.concat(frames).sort("start_ns", maintain_order=True).rechunk(), spans, whole)
+    return Sample(pl.concat(frames).sort("start_ns", maintain_order=True).rechunk(), spans)

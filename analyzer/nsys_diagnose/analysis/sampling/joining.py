@@ -10,6 +10,7 @@ from nsys_diagnose.analysis.sampling.joined_time import JoinedStacks, Joiner, ro
 from nsys_diagnose.analysis.sampling.seams import busiest_launches, find_cuts
 from nsys_diagnose.analysis.timeline.launches import NO_CALL, at_calls, call_rows, with_calls
 from nsys_diagnose.core.arrays import Flags, Ints, among, column, sorting_order
+from nsys_diagnose.core.frames import frames_of
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.model.stretches import Cut, JoinedSample, SamplePlan
 from nsys_diagnose.model.trace import (
@@ -111,11 +112,7 @@ def _without_first_waits(refs: pl.DataFrame, calls: pl.DataFrame, stretches: Spa
 
 
 def _frames(events: GpuEvents | HostEvents, joiner: Joiner, other_than: str) -> dict[str, Any]:
-    return {
-        name: joiner.events(frame)
-        for name, frame in vars(events).items()
-        if isinstance(frame, pl.DataFrame) and name != other_than
-    }
+    return {name: joiner.events(frame) for name, frame in frames_of(events).items() if name != other_than}
 
 
 def join_stretches(trace: Trace, plan: SamplePlan) -> Trace:

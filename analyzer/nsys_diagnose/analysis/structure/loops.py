@@ -61,11 +61,8 @@ class Loop:
     @property
     def first(self) -> int:
         """Its first position, which for tokens is that of the first prefill."""
-        return (
-            min(int(self.firsts[0]), *self.tokens.prefills.start_ns[:1].tolist(), FOREVER_NS)
-            if self.tokens
-            else int(self.firsts[0])
-        )
+        prefills = self.tokens.prefills if self.tokens else Spans.of()
+        return int(min([self.firsts[0], *prefills.start_ns[:1]]))
 
     @property
     def end(self) -> int:

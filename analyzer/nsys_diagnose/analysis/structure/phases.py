@@ -42,10 +42,8 @@ def _on_gpu(sequence: LaunchSequence, firsts: Ints, lasts: Ints) -> Spans:
 
 
 def range_phases(sequence: LaunchSequence, ranges: pl.DataFrame, loops: list[Loop]) -> list[PhaseSpans]:
-    """One phase for each name among `ranges`."""
+    """One phase for each name among `ranges`. The sequence is not empty."""
     phases = []
-    if not len(sequence):
-        return []
     for (label,), same_name in ranges.sort("label", maintain_order=True).group_by("label", maintain_order=True):
         host = Spans.cover(same_name)
         firsts, lasts = (np.searchsorted(sequence.launch_ns, times_ns) for times_ns in (host.start_ns, host.end_ns))

@@ -64,6 +64,11 @@ class GpuWindow:
         return max(len(self.edges_ns) - 1, 0)
 
     @property
+    def step_ns(self) -> float:
+        """The mean step. Only for a GPU with a loop."""
+        return float(self.edges_ns[-1] - self.edges_ns[0]) / self.step_count
+
+    @property
     def by_cause(self) -> dict[Cause, int]:
         return self.ledger.by_cause(self.span)
 
@@ -135,7 +140,7 @@ class Window:
             return None
         edges_ns = self.leader.edges_ns
         whole = edges_ns[-1] - edges_ns[0] >= WHOLE_STEPS_SHARE * self.leader.span.length_ns
-        return float(edges_ns[-1] - edges_ns[0]) / self.leader.step_count if whole else None
+        return self.leader.step_ns if whole else None
 
     def per_step(self, total: float) -> float | None:
         """A total over all GPUs, for one step of one GPU."""
