@@ -25,7 +25,7 @@ def _largest_first(change: Change) -> tuple[int, int, str]:
 
 
 def _noise_ns(before: ScaledRun, after: ScaledRun, cause: str) -> float:
-    first, second = (noise_of(run.diagnosis.steps, cause) if run.diagnosis.steps else None for run in (before, after))
+    first, second = (noise_of(run.diagnosis.steps, cause) for run in (before, after))
     return margin(first.scaled(before.time_ns), second.scaled(after.time_ns)) if first and second else 0
 
 

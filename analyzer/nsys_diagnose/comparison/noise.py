@@ -21,11 +21,13 @@ class Noise(NamedTuple):
         return Noise(self.relative_variance * factor**2, self.degrees_of_freedom)
 
 
-def noise_of(steps: Steps, cause: str | None = None) -> Noise | None:
-    """Of the step, or of one cause in it. None for a single step.
+def noise_of(steps: Steps | None, cause: str | None = None) -> Noise | None:
+    """Of the step, or of one cause in it. None with fewer than two steps.
 
     A periodic stall is a pattern, not noise, so each batch holds whole periods.
     """
+    if steps is None:
+        return None
     series = steps.series
     period = next((slow.every for slow in steps.slow if slow.every), 1) if len(series) == steps.count else 1
     period = period if len(series) >= 3 * period else 1

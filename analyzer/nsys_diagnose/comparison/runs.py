@@ -78,7 +78,7 @@ def _work_caveats(work: Work | None, has_steps: bool) -> Iterator[str]:
 def _measured_speedup(before: ScaledRun, after: ScaledRun) -> tuple[Speedup, bool]:
     """The speed-up, and whether both runs have enough steps to give it a confidence interval."""
     ratio = before.time_ns / after.time_ns
-    first, second = (noise_of(run.diagnosis.steps) if run.diagnosis.steps else None for run in (before, after))
+    first, second = (noise_of(run.diagnosis.steps) for run in (before, after))
     factor = math.exp(margin(first, second)) if first and second else 1.0
     speedup = Speedup(
         expected=round(ratio, 6), low=round(ratio / factor, 6), high=round(ratio * factor, 6), method="measured"

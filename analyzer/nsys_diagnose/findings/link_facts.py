@@ -22,9 +22,13 @@ def moved_text(window: Window, copies: pl.DataFrame) -> str:
     return f"{moved} a step" if each else moved
 
 
+def mostly_pageable(copies: pl.DataFrame) -> bool:
+    return 2 * total_bytes(copies.filter("pageable")) > total_bytes(copies)
+
+
 def _rates_by_gpu(window: Window, copies: pl.DataFrame) -> Fact | None:
     """Of like copies, so that a difference is the link's."""
-    pageable = 2 * total_bytes(copies.filter("pageable")) > total_bytes(copies)
+    pageable = mostly_pageable(copies)
     rates = {gpu.device.key: large_copy_rate(copies.filter(gpu=gpu.index, pageable=pageable)) for gpu in window.gpus}
     known = {key: rate for key, rate in rates.items() if rate}
     if len(known) < 2:

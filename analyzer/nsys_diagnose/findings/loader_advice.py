@@ -42,9 +42,9 @@ VIDEO = LoaderAdvice(
 
 
 def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
+    # Inside a framework's workers, a decoder is just one more step of a sample.
+    launchers = [thread // THREADS_PER_PID for thread in timeline.threads.group_leaders]
     for pattern, advice in ((catalogue.DALI_RANGE, DALI), (catalogue.VIDEO_DECODER_RANGE, VIDEO)):
-        # Inside a framework's workers, a decoder is just one more step of a sample.
-        launchers = [thread // THREADS_PER_PID for thread in timeline.threads.group_leaders]
         ranges = catalogue.named(timeline.host.ranges, "label", pattern)
         if (ranges["thread"] // THREADS_PER_PID).is_in(launchers).any():
             return advice

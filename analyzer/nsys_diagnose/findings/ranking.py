@@ -72,9 +72,8 @@ def _speedup(
 
 
 def _gain_beyond_cost(window: Window, kernels: Kernels, detection: Detection, speedup: Speedup | None) -> Fact | None:
-    if speedup is None or 1 - 1 / speedup.expected <= SURPRISING_GAIN_RATIO * detection.cost_ns / _shortened_ns(
-        window, kernels
-    ):
+    most_saved = SURPRISING_GAIN_RATIO * detection.cost_ns / _shortened_ns(window, kernels)
+    if speedup is None or 1 - 1 / speedup.expected <= most_saved:
         return None
     value = "The same change also removes or hides time that is listed under other causes."
     return Fact(label="Why the gain exceeds the cost", value=value)

@@ -123,6 +123,10 @@ def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
     return ""
 
 
+def steps_text(gpu: GpuWindow) -> str:
+    return units.count(gpu.step_count, "step" if gpu.loop and gpu.loop.label else "inferred step")
+
+
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.span.length_ns), gpu.timeline.extent.length_ns
     part = f"{length} of the GPU's {units.duration(whole_ns)}"
@@ -131,8 +135,7 @@ def _workload_text(window: Window, gpu: GpuWindow) -> str:
     if 2 * work_ns < whole_ns:
         part += f", so only {units.percent(gpu.span.length_ns / whole_ns)} of the run"
     if gpu.loop:
-        steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
-        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
+        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps_text(gpu)}, {part}"
     if gpu.span == gpu.timeline.extent:
         return f"first GPU operation to last, {length} (no loop was found)"
     return f"{'one cold pass' if window.is_cold else 'the workload'}, {part} (no loop was found)"

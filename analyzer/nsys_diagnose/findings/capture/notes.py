@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import polars as pl
-
 from nsys_diagnose.analysis.compute.kernels import Kernels
 from nsys_diagnose.analysis.compute.operators import Operators
+from nsys_diagnose.analysis.compute.transfers import DURATION_NS
 from nsys_diagnose.analysis.replay.loader_limits import worker_count
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.analysis.timeline.build import Timeline
@@ -36,10 +35,10 @@ class _Note(NamedTuple):
 
 
 def _graph_share(window: Window) -> float:
-    graphs = window.ops(OpKind.GRAPH) if window.gpus else None
-    if graphs is None or graphs.is_empty():
+    graphs = window.ops(OpKind.GRAPH)
+    if graphs.is_empty():
         return 0.0
-    return min(int(graphs.select((pl.col("end_ns") - pl.col("start_ns")).sum()).item()) / max(window.total_ns, 1), 1)
+    return min(int(graphs.select(DURATION_NS.sum()).item()) / max(window.total_ns, 1), 1)
 
 
 def _length_notes(window: Window) -> Iterator[_Note]:

@@ -1,7 +1,7 @@
 """How to record a better capture with Nsight Systems."""
 
 from nsys_diagnose.findings.capture.advice import Need, Remedy
-from nsys_diagnose.findings.capture.nsys_command import CAPTURE_RANGE, SHAPES
+from nsys_diagnose.findings.capture.nsys_command import CAPTURE_RANGE, PYTHON_SAMPLES, SHAPES
 from nsys_diagnose.model.trace import CaptureInfo
 
 SHAPES_FROM_VERSION = (2025, 1)  # an nsys that does not know an option refuses to run
@@ -26,7 +26,7 @@ _REMEDIES = {
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),
     Need.OS_CALLS: Remedy(),
-    Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", ("--python-sampling=true",)),
+    Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", (PYTHON_SAMPLES,)),
     Need.NATIVE_STACKS: Remedy(
         "nsys takes them by default where the system allows it; nsys status --environment says whether it does.",
         ("--sample=process-tree",),

@@ -10,13 +10,14 @@ from nsys_diagnose.model.trace import CaptureInfo, InterpreterState, OpKind
 
 CAPTURE_RANGE = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 SHAPES = "--pytorch=autograd-shapes-nvtx"
+PYTHON_SAMPLES = "--python-sampling=true"
 FIRST_GPU_METRICS = (7, 5)  # asked for metrics on a GPU before Turing, nsys refuses to start
 OUTPUT = "next"  # not nsys's usual `report`, which is likely to be this capture, and is needed for a comparison
 
 _LISTS = ("--trace", "--pytorch", "--cudabacktrace")
 # Without it, a second run leaves the old files in place, and they are diagnosed again.
 _OVERWRITE = "--force-overwrite=true"
-_METRICS, _PYTHON_SAMPLES = "--gpu-metrics-devices=all", "--python-sampling=true"
+_METRICS = "--gpu-metrics-devices=all"
 _CAUTIONS = {
     CAPTURE_RANGE[0]: "With `--capture-range`, nsys records nothing unless the program calls `cudaProfilerStart()`.",
     "--cuda-graph-trace=node": "`--cuda-graph-trace=node` slows the launch of a graph, which can widen its gaps.",
@@ -49,7 +50,7 @@ def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict
         "--cuda-um-gpu-page-faults=true": any(len(gpu.faults) for gpu in gpus),
         "--gpuctxsw=true": any(gpu.contexts.height for gpu in gpus),
         _METRICS: any(gpu.metrics.height for gpu in gpus),
-        _PYTHON_SAMPLES: not timeline.python_samples.is_empty(),
+        PYTHON_SAMPLES: not timeline.python_samples.is_empty(),
     }
 
 
@@ -86,7 +87,7 @@ def next_capture(
     unsampled = capture.profiler_options is not None and not any(option.startswith("--sample") for option in had)
     options = _merged([*_singly(["--trace=cuda,nvtx,osrt"]), *had, *(["--sample=none"] if unsampled else []), *added])
     by_rank = capture.file_count > 1 or is_lone_rank(timeline)
-    needs_json = _PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
+    needs_json = PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
 
     cautions = [_CAUTIONS[option] for option in dict.fromkeys(added) if option in _CAUTIONS]
     if capture.on_windows and timeline.host.os_calls.is_empty():

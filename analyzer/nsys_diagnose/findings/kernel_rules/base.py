@@ -36,6 +36,11 @@ class Headroom:
 NO_HEADROOM = Headroom(0)
 
 
+def left_of_whole(left: Outcomes, share: float) -> Outcomes:
+    """Of all the launches' time, for a change that touches only `share` of it and leaves `left` of that."""
+    return Outcomes(*(1 - share * (1 - part) for part in left))
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelRule:
     id: str

@@ -3,7 +3,7 @@
 from nsys_diagnose.analysis.compute.chains import Chains
 from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.findings.framework import PLAIN_CUDA
-from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
+from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule, left_of_whole
 from nsys_diagnose.model.catalogue.families import Family
 from nsys_diagnose.model.fixes import Outcomes
 
@@ -19,7 +19,7 @@ def _judge(group: KernelGroup, chains: Chains) -> Headroom | None:
     if not (share := chains.attention.get((group.name, *group.packed))):
         return NO_HEADROOM
     product = group.family in (Family.MATMUL, Family.MATRIX_VECTOR)
-    left = Outcomes(*(1 - share * (1 - part) for part in (PRODUCTS_LEFT if product else PIECES_LEFT)))
+    left = left_of_whole(PRODUCTS_LEFT if product else PIECES_LEFT, share)
     note = "one of attention's products" if product else "a pass over the scores, which a fused kernel never stores"
     return Headroom.leaving(left, note, attention_share=share)
 

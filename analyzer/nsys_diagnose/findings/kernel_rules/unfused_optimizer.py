@@ -4,7 +4,7 @@ from nsys_diagnose.analysis.compute.chains import Chains
 from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.analysis.compute.traits import ProgramTraits, is_foreach_step
 from nsys_diagnose.findings.framework import PLAIN_CUDA
-from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule
+from nsys_diagnose.findings.kernel_rules.base import NO_HEADROOM, Headroom, KernelRule, left_of_whole
 from nsys_diagnose.model.fixes import Outcomes
 
 MIN_STEPS = 2  # a single foreach operator is plain SGD, or clipping, and has nothing to fuse with
@@ -19,7 +19,7 @@ def _judge(group: KernelGroup, program: ProgramTraits, chains: Chains) -> Headro
     if program.foreach_steps >= MIN_STEPS and is_foreach_step(group.name):
         return Headroom.leaving(ADAPTIVE_LEFT if program.adaptive else MOMENTUM_LEFT, "one step of the update")
     if program.trains and (share := chains.update.get((group.name, *group.packed))):
-        left = Outcomes(*(1 - share * (1 - part) for part in ADAPTIVE_LEFT))
+        left = left_of_whole(ADAPTIVE_LEFT, share)
         return Headroom.leaving(left, "one step of the update, for one tensor at a time", update_share=share)
     return NO_HEADROOM
 

@@ -40,7 +40,7 @@ class Draft:
     estimate: Speedup | None = None
     """For a change that the replay cannot make: the gain, as the rule has worked it out."""
     assumption: str | None = None
-    """What the gain assumes. With no `fixes` the gain is a ceiling; with no assumption there is none."""
+    """What the gain assumes. With no `fixes` or `estimate` the gain is a ceiling; with no assumption, there is none."""
     gain_counted_under: Cause | None = None
     """With no assumption: the cause whose fix deals with this too."""
     instances: tuple[Instance, ...] = ()
@@ -90,7 +90,7 @@ class Rule:
     name: str
     cause: Cause
     draft: Callable[..., Draft]
-    """Called when the cause takes at least MIN_FINDING_SHARE of the window, or holds up one rank."""
+    """Called when the cost is at least MIN_FINDING_SHARE of the working time, holds up one rank, or sets the pace."""
     not_checkable: Callable[..., NotCheckable | None] = lambda: None
     """Called otherwise."""
     remark: Callable[..., str | None] = lambda: None

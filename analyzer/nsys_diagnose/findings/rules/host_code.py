@@ -28,6 +28,7 @@ MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels 
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
 MIN_RARE_STEPS = 2  # between two long gaps; closer together, they are simply part of a step
 _HALVED = Fix(FixKind.HOST, HostTime.WORK, factor=2)
+_IF_HALVED = "this work takes half the time"
 _OVERLAP = (
     "Launch the next GPU work first and do this work while it runs, or move it to another thread or process.",
     "Do it less often if it is logging, checkpointing or checking; move it to the GPU if it is arithmetic.",
@@ -88,7 +89,7 @@ def _remedy(window: Window, work_ns: float, decodes_video: bool) -> tuple[str, t
     if decodes_video:
         return "Decode video in parallel", (VIDEO.more_workers, VIDEO.cheaper), _HALVED, "frames come twice as fast"
     if sum(map(window.time_ns, BUSY_REASONS)) < ENOUGH_GPU_WORK * work_ns:
-        return "Shorten the host's work between launches", _SHORTEN, _HALVED, "this work takes half the time"
+        return "Shorten the host's work between launches", _SHORTEN, _HALVED, _IF_HALVED
     overlapped = Fix(FixKind.HOST, HostTime.OVERLAPPED_WORK)
     return "Overlap the host's work with the GPU's", _OVERLAP, overlapped, "this work runs while the GPU does"
 
@@ -166,7 +167,7 @@ def _draft(
             facts=(_on_the_path(path, names),),
             actions=_SHORTEN,
             fixes=(_HALVED,),
-            assumption="this work takes half the time",
+            assumption=_IF_HALVED,
         )
     return in_doubt(draft) if evidence.doubtful_share(activity, Reason.HOST_WORK) >= MOSTLY and not frames else draft
 

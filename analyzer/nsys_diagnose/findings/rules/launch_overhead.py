@@ -13,7 +13,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import Ints, among, column
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.evidence import Evidence
-from nsys_diagnose.findings.facts import amount, fact
+from nsys_diagnose.findings.facts import LISTED, amount, fact
 from nsys_diagnose.findings.framework import PLAIN_CUDA, VLLM, Framework
 from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.rules.base import MOSTLY, Draft, NotCheckable, Rule, in_doubt, needs_calls
@@ -94,7 +94,9 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     longest = [
         f"{length:,} ({units.count(count, 'time')})" for length, count in zip(lengths[::-1], counts[::-1], strict=True)
     ]
-    return fact(label, f"launches between blocking calls: {', '.join(longest[:3])}", longest_run_launches=runs.max())
+    return fact(
+        label, f"launches between blocking calls: {', '.join(longest[:LISTED])}", longest_run_launches=runs.max()
+    )
 
 
 def _changing_shapes(window: Window) -> Fact | None:

@@ -4,7 +4,7 @@ from nsys_diagnose.analysis.compute.like_kernels import stretched_share
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.findings.claims import Claim
+from nsys_diagnose.findings.claims import Claim, claim_reasons
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.rules.base import SUSPECT_HOST_SHARE, Draft, NotCheckable, Rule
 from nsys_diagnose.model.causes import Cause, Reason
@@ -15,9 +15,7 @@ MIN_INSIDE_SHARE = 0.9  # of the lost time must lie inside kernels for shorter k
 
 
 def _claim(window: Window) -> Claim | None:
-    if not window.time_ns(Reason.SWITCHED_OUT):
-        return None
-    return Claim({gpu.index: gpu.pieces(Reason.SWITCHED_OUT) for gpu in window.gpus}, (Cause.DEVICE_WAIT,))
+    return claim_reasons(window, Reason.SWITCHED_OUT)
 
 
 def _inside_kernels_ns(gpu: GpuWindow) -> int:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import polars as pl
 
 from nsys_diagnose.analysis.compute.links import is_integrated
-from nsys_diagnose.analysis.compute.transfers import DURATION_NS, total_bytes
+from nsys_diagnose.analysis.compute.transfers import DURATION_NS
 from nsys_diagnose.analysis.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.findings.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.findings.link_facts import mostly_pageable
 from nsys_diagnose.findings.loader_advice import LoaderAdvice
 from nsys_diagnose.findings.rules.base import MIN_FINDING_SHARE, MOSTLY
 from nsys_diagnose.model.causes import Cause, Reason
@@ -91,8 +92,7 @@ class Remedy(NamedTuple):
 
 
 def _pageable(window: Window, direction: Direction) -> bool:
-    copies = window.ops(direction.kind)
-    return 2 * total_bytes(copies.filter("pageable")) > total_bytes(copies)
+    return mostly_pageable(window.ops(direction.kind))
 
 
 def _pin_and_overlap(window: Window, framework: Framework, directions: tuple[Direction, ...]) -> Remedy:

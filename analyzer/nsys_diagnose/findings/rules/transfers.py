@@ -51,9 +51,10 @@ def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame
 
 def _other_direction(window: Window, direction: Direction) -> Fact | None:
     copies = window.ops(direction.kind)
-    size_bytes, rate = window.per_step(total_bytes(copies)) or total_bytes(copies), large_copy_rate(copies)
+    each_bytes, rate = window.per_step(total_bytes(copies)), large_copy_rate(copies)
+    size_bytes = each_bytes or total_bytes(copies)
     value = units.size(size_bytes) + " a step" * bool(window.step_ns) + (f", at {units.rate(rate)}" if rate else "")
-    return fact(f"The {direction.noun}s", value, bytes_per_step=window.per_step(total_bytes(copies)), bytes_per_s=rate)
+    return fact(f"The {direction.noun}s", value, bytes_per_step=each_bytes, bytes_per_s=rate)
 
 
 def _draft(

@@ -11,6 +11,7 @@ from nsys_diagnose.core.arrays import run_starts
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.findings.names import ProgramNames
 from nsys_diagnose.findings.sections.segments import window_option
+from nsys_diagnose.findings.verdict import steps_text
 from nsys_diagnose.model.catalogue.kernel_names import short_names
 from nsys_diagnose.model.result import DataWarning, Device, DiagnosisFields, Instance, Segment
 from nsys_diagnose.model.sampling import DeviceTotals, Sampling, Stretch, WorkTotal
@@ -144,9 +145,8 @@ def _instances(instances: tuple[Instance, ...], sample: JoinedSample) -> Iterato
 def _window_text(window: Window, axis: Axis) -> str:
     gpu = window.leader or window.gpus[0]
     span, length = axis.span(gpu.span), units.duration(gpu.span.length_ns)
-    steps = units.count(gpu.step_count, "step" if gpu.loop and gpu.loop.label else "inferred step")
     return (
-        f"a sample of {f'{steps}, ' if gpu.loop else ''}{length} of the {units.duration(span.length_ns)} "
+        f"a sample of {f'{steps_text(gpu)}, ' if gpu.loop else ''}{length} of the {units.duration(span.length_ns)} "
         f"from {units.timestamp(span.start_ns)} to {units.timestamp(span.end_ns)}"
     )
 

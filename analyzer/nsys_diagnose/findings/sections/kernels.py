@@ -1,4 +1,4 @@
-"""The table of kernels, the roofline, and the Nsight Compute command that would fill their gaps."""
+"""The table of kernels, the roofline, how much of the time has counters, and profiles that do not fit the trace."""
 
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable

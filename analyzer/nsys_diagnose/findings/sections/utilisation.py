@@ -28,8 +28,8 @@ HEALTHY_MFU, GOOD_MBU = 0.35, 0.6
 MAX_DISAGREEMENT = 1.5  # between model FLOPs and counted ones; attention and padding explain less than this
 NEARLY_ALL = 0.97  # of the matrix kernels' time; less could move MFU by a point
 _GIVE_FLOPS = "give --flops-per-step, or --parameters and --tokens-per-step; or capture operators' shapes"
-# The work behind these stays the same when kernels get faster; the time behind the others does not.
 _CHANGE_THE_PEAK = (no_tensor_cores.RULE.id, mixed_precision.RULE.id, memory_bound_decode.RULE.id)
+# The work behind these stays the same when kernels get faster; the time behind the others does not.
 _WORK_RUNGS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
 _TIME_RUNGS = (
     "computing",
@@ -136,16 +136,8 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
     moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
     mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
     weights = ""
-    if (
-        not moved_bytes
-        and bandwidth
-        and (roof := decode_roof(window.leader))
-        and window.leader
-        and window.leader.tokens
-    ):
-        read_bytes_per_s = (
-            roof.weight_bytes * len(window.gpus) * units.SECOND / float(window.leader.tokens.token_ns.mean())
-        )
+    if not moved_bytes and bandwidth and (roof := decode_roof(leader)) and leader and leader.tokens:
+        read_bytes_per_s = roof.weight_bytes * len(window.gpus) * units.SECOND / float(leader.tokens.token_ns.mean())
         mbu = read_bytes_per_s / bandwidth if read_bytes_per_s <= bandwidth else None
         weights = f"{units.size(roof.weight_bytes)} of weights, estimated from the uploads, and "
     missing = (
@@ -185,9 +177,9 @@ def _warnings(values: dict[str, float | None]) -> tuple[DataWarning, ...]:
 
 
 def _cost(window: Window, job: Job) -> Cost | None:
-    useful = window.share(Cause.COMPUTE) * (job.allocated_share or 1) * (1 - (job.restart_loss or 0))
     if not job.gpu_hour_price:
         return None
+    useful = window.share(Cause.COMPUTE) * (job.allocated_share or 1) * (1 - (job.restart_loss or 0))
     per_useful_hour = round(job.gpu_hour_price / useful, 4) if useful else None
     return Cost(
         gpu_hour_price=job.gpu_hour_price,
