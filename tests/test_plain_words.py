@@ -10,7 +10,7 @@ from rich.console import Console
 
 from conftest import sample
 from nsys_diagnose import Job, batch, compare, diagnose
-from nsys_diagnose.report import terminal, words
+from nsys_diagnose.report import comparison_words, terminal, words
 from sample_traces.simulator.scenarios import SAMPLES
 from sample_traces.simulator.workload import MS, Workload
 
@@ -159,8 +159,8 @@ def test_a_comparison_says_what_its_times_and_colours_are():
     comparison = compare(sample("data-stall"), sample("healthy"))
     html = comparison.to_html()
 
-    assert f"The times below are {words.comparison_basis(comparison)}." in comparison.to_markdown()
-    assert "step" in words.comparison_basis(comparison)
+    assert f"The times below are {comparison_words.basis(comparison)}." in comparison.to_markdown()
+    assert "step" in comparison_words.basis(comparison)
     legend = readable(re.search(r'<ul class="legend">.*?</ul>', html, re.DOTALL)[0])
     assert all(cause in legend for cause in ("Compute", "Data stall"))
 

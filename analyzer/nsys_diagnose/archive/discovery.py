@@ -12,6 +12,7 @@ from nsys_diagnose.readers import unpack
 from nsys_diagnose.readers.formats import (
     SNIFF_BYTES,
     Format,
+    files_of,
     is_kineto_text,
     is_ncu_text,
     is_parquet_export,
@@ -21,6 +22,7 @@ from nsys_diagnose.readers.formats import (
 CATALOGUE_NAME = "catalogue.sqlite"
 MAX_STEM_CHARS = 60  # keeps a report's name within any file system's limit
 
+REPORT_NAME = re.compile(r"\.(nsys-rep|qdrep|ncu-rep)")  # reading one takes a tool of NVIDIA's
 _PACKED = r"(\.(gz|xz|zst|zstd))?$"
 # A damaged profile no longer looks like one, so its name has to count too: it must be listed, not passed over.
 _TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep|pt\.trace\.json){_PACKED}", re.I)
@@ -51,7 +53,7 @@ class Item:
     @property
     def stamps(self) -> list[tuple[str, int, int]]:
         """The name, size and time of each file, to tell whether any has changed. If redacted, the inode names it."""
-        files = [file for path in self.paths for file in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
+        files = [file for path in self.paths for file in files_of(path)]
         try:
             stats = [(file.name, file.stat()) for file in files]
         except OSError:
@@ -87,9 +89,7 @@ def _without_duplicate_forms(paths: list[Path]) -> list[Path]:
     """A report, its export and a compressed copy are one profile: take the form that is quickest to read."""
 
     def read_cost(path: Path) -> tuple[bool, bool]:
-        return bool(re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path.name)), bool(
-            re.search(r"\.(gz|xz|zst|zstd)$", path.name)
-        )
+        return bool(REPORT_NAME.search(path.name)), bool(re.search(r"\.(gz|xz|zst|zstd)$", path.name))
 
     quickest = {_stem(path): read_cost(path) for path in sorted(paths, key=read_cost, reverse=True)}
     return [path for path in paths if read_cost(path) == quickest[_stem(path)]]

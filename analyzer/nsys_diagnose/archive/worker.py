@@ -6,7 +6,6 @@ Being a process of its own, it can hang, run out of memory or be killed without 
 import json
 import math
 import os
-import re
 import signal
 import sys
 from collections import Counter
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nsys_diagnose.api import diagnose
+from nsys_diagnose.archive.discovery import REPORT_NAME
 from nsys_diagnose.archive.supervisor import failure
 from nsys_diagnose.model.errors import DiagnoseError, OptionError, OutputError
 from nsys_diagnose.model.job import Job
@@ -96,9 +96,7 @@ def run_task(task: dict[str, Any]) -> dict[str, Any]:
             or isinstance(error.__cause__, OSError | MemoryError)
             or not Path(task["paths"][0]).exists()
         )
-        needs_tool = any(
-            re.search(r"\.(nsys-rep|qdrep|ncu-rep)", path) for path in task["paths"]
-        )  # which may be installed by then
+        needs_tool = any(map(REPORT_NAME.search, task["paths"]))  # which may be installed by then
         nameless = f"{_NAMELESS_ERRORS.get(type(error), 'it cannot be read as a profile')}; {_FOR_DETAILS}"
         return failure(str(error), nameless) | {"settled": not passing and not needs_tool}
     except BaseException as error:  # polars' panics are not Exceptions; whatever it is, it fails this item alone

@@ -63,9 +63,8 @@ def _load(context: click.Context, _: click.Parameter, path: Path | None) -> Path
                 near = difflib.get_close_matches(key.lower(), known, 1)
                 hint = f"did you mean {near[0]}?" if near else "keys are the long flags, with no [section]"
                 raise OptionError(f"{path}: there is no option {written!r}; {hint}")
-            if key in accepted and not (
-                key == "output" and accepted[key].required
-            ):  # a report's name is no batch's folder
+            # A report's name is no batch's folder.
+            if key in accepted and not (key == "output" and accepted[key].required):
                 context.default_map[str(accepted[key].name)] = _value(path, key, accepted[key], value)
     return path
 

@@ -1,1 +1,1 @@
-"""The only code that knows NVIDIA's table, column and metric names."""
+"""The only code that knows the profilers' names for tables, columns, events and metrics."""

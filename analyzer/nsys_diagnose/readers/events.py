@@ -54,6 +54,11 @@ def usable_times() -> pl.Expr:
     )
 
 
+def usable_size() -> pl.Expr:
+    """`size_bytes`, with null where it is damaged."""
+    return pl.when(pl.col("size_bytes").is_between(0, MAX_COPY_BYTES)).then("size_bytes")
+
+
 def kinds_of(names: pl.Series, classify: Callable[[str], IntEnum]) -> pl.Series:
     """Classify an Enum column, once for each distinct name."""
     assert isinstance(names.dtype, pl.Enum)

@@ -51,6 +51,11 @@ def is_parquet_export(path: Path) -> bool:
     return (path / "StringIds.parquet").is_file()
 
 
+def files_of(path: Path) -> list[Path]:
+    """A file itself, or the tables of a Parquet export in name order."""
+    return sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+
+
 def is_ncu_text(head: bytes) -> bool:
     return bool(_NCU_TEXT.search(decode(head)))
 

@@ -18,7 +18,7 @@ from nsys_diagnose.model.result import DataWarning, Input
 from nsys_diagnose.model.stretches import SamplePlan
 from nsys_diagnose.model.trace import Trace
 from nsys_diagnose.readers import unpack
-from nsys_diagnose.readers.formats import EXPORT, EXPORT_AGAIN, Format, format_of
+from nsys_diagnose.readers.formats import EXPORT, EXPORT_AGAIN, Format, files_of, format_of
 from nsys_diagnose.readers.kineto.trace import read_kineto
 from nsys_diagnose.readers.memory import Allowance
 from nsys_diagnose.readers.ncu.csv_file import read_csv
@@ -59,16 +59,12 @@ def shown_name(path: Path) -> str:
     return printable(_HOST_IN_NAME.sub("worker", path.name or path.resolve().name))
 
 
-def _files(path: Path) -> list[Path]:
-    return sorted(path.glob("*.parquet")) if path.is_dir() else [path]
-
-
 @contextmanager
 def _unchanging(path: Path) -> Iterator[None]:
     """A file that is being written can read as damaged, or as a shorter run."""
 
     def stamps() -> list[tuple[int, int]]:
-        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, _files(path))]
+        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files_of(path))]
 
     def check() -> None:
         if stamps() != before:
@@ -86,7 +82,7 @@ def _unchanging(path: Path) -> Iterator[None]:
 def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
     """Size and SHA-256: of a file, or of a folder's tables one after another in name order."""
     digest, size_bytes = hashlib.sha256(), 0
-    for part in _files(path):
+    for part in files_of(path):
         with part.open("rb") as file:
             while not abandoned.is_set() and (block := file.read(unpack.BLOCK_BYTES)):
                 digest.update(block)

@@ -1,1 +1,1 @@
-"""HTML, Markdown and terminal views of a `Diagnosis`: they format, and never calculate."""
+"""HTML, Markdown, terminal, Perfetto and frame views of results: they format, and never calculate."""

@@ -8,7 +8,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.report import operator_words, roofline
+from nsys_diagnose.report import roofline
 from nsys_diagnose.report.page import environment_for_html, pack_json, render_page
 from nsys_diagnose.report.timeline import places
 from nsys_diagnose.report.timeline.packing import TimelinePacker
@@ -48,8 +48,6 @@ def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> s
         instance_span=places.instance_span,
         in_archive=in_archive,
         chart_data=pack_json(chart_data),
-        operator_words=operator_words,
-        roofline=roofline,
         matrix_families=MATRIX_FAMILIES,
         shown_rows=SHOWN_ROWS,
         first_screen_devices=FIRST_SCREEN_DEVICES,

@@ -6,8 +6,7 @@ import jinja2
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.report import breakdown, operator_words, plan_words, roofline, words
-from nsys_diagnose.report.page import FILTERS, TEMPLATES
+from nsys_diagnose.report.page import FILTERS, GLOBALS, TEMPLATES
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|~&$!{}]|^[#+=-])")
 # Trackers turn these into mentions, issue links, addresses and emoji even when escaped; only code is left alone.
@@ -50,8 +49,5 @@ def render_markdown(template: str, result: DiagnosisFields | ComparisonFields) -
         lstrip_blocks=True,
     )
     environment.filters |= FILTERS | {"code": _code, "block": _block, "cell_code": _cell_code, "with_code": _Markdown}
-    environment.globals["operator_words"] = operator_words
-    environment.globals["plan_words"] = plan_words
-    environment.globals["roofline"] = roofline
-    environment.globals["breakdown"] = breakdown
-    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(d=result, words=words)).strip() + "\n"
+    environment.globals |= GLOBALS
+    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(d=result)).strip() + "\n"

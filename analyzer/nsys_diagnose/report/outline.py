@@ -20,12 +20,12 @@ def sections(html: Markup) -> list[Section]:
     return [Section(match[2], Markup(match[4]).striptags()) for match in _SECTION.finditer(html)]
 
 
-def folded(html: Markup, unfolded: tuple[str, ...] = UNFOLDED) -> Markup:
+def folded(html: Markup) -> Markup:
     """Each section shows only its heading until it is opened, which needs no script."""
 
     def fold(match: re.Match[str]) -> str:
         opening, anchor, heading, _, body = match.groups()
-        if anchor in unfolded:
+        if anchor in UNFOLDED:
             return match[0]
         return f'{opening}\n<details class="fold"><summary>{heading}</summary>{body}</details>\n</section>'
 

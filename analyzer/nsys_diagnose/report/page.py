@@ -1,4 +1,4 @@
-"""The one place that sets up Jinja and packs assets into a page."""
+"""What all templates can use, Jinja's set-up for HTML, and the packing of assets into a page."""
 
 import base64
 import gzip
@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from nsys_diagnose.core import units
-from nsys_diagnose.report import breakdown, outline, plan_words, words
+from nsys_diagnose.report import breakdown, comparison_words, operator_words, outline, plan_words, roofline, words
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the templates inside the package; a checkout has them at its top.
@@ -39,6 +39,14 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "number": "{:,}".format,
     "label": words.label,
     "sentence": words.sentence_case,
+}
+GLOBALS = {
+    "words": words,
+    "plan_words": plan_words,
+    "operator_words": operator_words,
+    "comparison_words": comparison_words,
+    "breakdown": breakdown,
+    "roofline": roofline,
 }
 
 
@@ -81,7 +89,7 @@ def environment_for_html() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= FILTERS | {"with_code": _with_code}
-    environment.globals |= {"words": words, "plan_words": plan_words, "breakdown": breakdown, "outline": outline}
+    environment.globals |= GLOBALS | {"outline": outline}
     return environment
 
 

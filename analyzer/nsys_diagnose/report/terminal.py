@@ -6,7 +6,7 @@ from rich.text import Text
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.report import plan_words, words
+from nsys_diagnose.report import comparison_words, plan_words, words
 
 
 def _first_findings(diagnosis: DiagnosisFields) -> Table:
@@ -59,7 +59,7 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
 
 def print_comparison(console: Console, comparison: ComparisonFields) -> None:
     console.print(Text(comparison.summary, "bold"))
-    for line in words.comparison_lines(comparison):
+    for line in comparison_words.outcome_lines(comparison):
         console.print(Text(line))
     for difference in comparison.differences:
         console.print(Text.assemble((f"{difference.name}: ", "dim"), f"{difference.before} \u2192 {difference.after}"))

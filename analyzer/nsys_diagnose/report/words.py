@@ -1,12 +1,11 @@
-"""Wording and colours that every view shares."""
+"""Wording that every view shares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
-from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
 from nsys_diagnose.model.fixes import WORTHWHILE, predicted_factor
 from nsys_diagnose.model.host_results import StepPath
 from nsys_diagnose.model.profile import BOUND_LABELS
@@ -40,6 +39,12 @@ KERNEL_COSTS = (
 )
 
 _VERDICTS = {"gpu_bound": "GPU-bound", "inconclusive": "inconclusive", "no_gpu_activity": "no GPU activity"}
+_SEGMENT_KINDS = {"setup": "set-up", "warmup": "warm-up", "pass": "single pass"}
+_TOKEN_EVIDENCE = {
+    "nvtx": "Ranges name these steps as decoding",
+    "kernels": "the steps run kernels that only decoding uses",
+    "pattern": "that these steps are tokens is inferred from the pattern of launches and copies",
+}
 _RANK_COLUMNS = {
     "compute_ns": "Compute",
     "collective_ns": "In collectives",
@@ -104,14 +109,6 @@ def parts(ledger_ns: Mapping[str, int]) -> list[Part]:
 
 def total_ledger(diagnosis: DiagnosisFields) -> dict[str, int]:
     return {cause: sum(device.ledger_ns.get(cause, 0) for device in diagnosis.devices) for cause in Cause}
-
-
-_SEGMENT_KINDS = {"setup": "set-up", "warmup": "warm-up", "pass": "single pass"}
-_TOKEN_EVIDENCE = {
-    "nvtx": "Ranges name these steps as decoding",
-    "kernels": "the steps run kernels that only decoding uses",
-    "pattern": "that these steps are tokens is inferred from the pattern of launches and copies",
-}
 
 
 def shown_segments(diagnosis: DiagnosisFields) -> list[Segment]:
@@ -335,77 +332,6 @@ def which_steps(slow: SlowSteps) -> str:
     if slow.every:
         return f"One step in {slow.every}, from step {slow.first} ({slow.count:,} times)"
     return f"Step {slow.first}"
-
-
-def difference(change: Change) -> str:
-    time_ns = change.after_ns - change.before_ns
-    return ("+" if time_ns > 0 else "\N{MINUS SIGN}") + units.duration(abs(time_ns)) if time_ns else "none"
-
-
-def notable(changes: Iterable[Change]) -> list[Change]:
-    return [change for change in changes if not change.is_noise]
-
-
-def finding_status(change: FindingChange) -> str:
-    if change.trend is None:
-        return change.status.replace("_", " ")
-    if change.status == "new":
-        return "new" if change.trend == "grown" else "newly reported, but no larger"
-    removed = f"{units.percent(change.removed_share or 0)} of its cost has gone"
-    if change.status == "resolved":
-        return "resolved" if change.trend == "gone" else f"resolved: {removed}"
-    text = {"unchanged": "remaining", "grown": "worse", "reduced": f"reduced: {removed}"}.get(
-        change.trend, f"mostly fixed: {removed}"
-    )
-    return text if change.after_ns is not None else f"{text}, and now under the threshold"
-
-
-def finding_title(change: FindingChange) -> str:
-    return f"{change.title} (now: {change.later_title})" if change.later_title else change.title
-
-
-def finding_costs(change: FindingChange) -> list[tuple[int | None, str]]:
-    """Before and after, each with its text."""
-    costs_ns = [change.unreported_ns if cost_ns is None else cost_ns for cost_ns in (change.before_ns, change.after_ns)]
-    return [
-        (cost_ns, "not known" if cost_ns is None else units.duration(cost_ns) if cost_ns else "none")
-        for cost_ns in costs_ns
-    ]
-
-
-def comparison_basis(comparison: ComparisonFields) -> str:
-    """What the times of causes, kernels and findings are for."""
-    if not comparison.speedup:
-        return ""
-    if comparison.basis == "step":
-        matched = comparison.work and comparison.work.status == "matched"
-        return "for the work of an earlier step" if matched else "for one step"
-    return "for the same items" if comparison.basis == "item" else "for the analysed window"
-
-
-def comparison_lines(comparison: ComparisonFields) -> list[str]:
-    """What was measured, and what had been predicted."""
-    if (speedup := comparison.speedup) is None:
-        return []
-    before, after = (
-        f"{units.figure(run.items_per_step / run.time_ns * units.SECOND)} items/s"
-        if run.items_per_step
-        else units.duration(run.time_ns)
-        for run in (comparison.before, comparison.after)
-    )
-    if (work := comparison.work) and work.status == "matched":
-        after = f"{units.duration(comparison.after.time_ns / work.ratio)} for the same work"
-    interval = f" (95% interval {gain_range(speedup)})" if speedup.low < speedup.high else ""
-    lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
-    if prediction := comparison.prediction:
-        titles = " and ".join(
-            f"\u201c{finding.title}\u201d" for finding in comparison.findings if finding.id in prediction.findings
-        )
-        removed = units.percent(prediction.removed_share)
-        lines.append(
-            f"For {titles}, {gain_in_full(prediction.speedup)} had been predicted; {removed} of that cost has gone."
-        )
-    return lines
 
 
 def asked_for(diagnosis: DiagnosisFields) -> list[str]:

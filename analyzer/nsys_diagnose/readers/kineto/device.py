@@ -8,7 +8,7 @@ from nsys_diagnose.core.frames import concat_events, renamed
 from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import BLOCK_FACTORS, CallKind, OpKind
-from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of, usable_size
 from nsys_diagnose.readers.kineto.columns import Category
 from nsys_diagnose.readers.kineto.operators import data_type
 
@@ -38,13 +38,13 @@ def _placed(events: pl.DataFrame, ordinals: list[int], pid: int) -> pl.DataFrame
 
 
 def read_ops(frames: dict[Category, pl.DataFrame], ordinals: list[int], pid: int) -> pl.DataFrame:
-    """`Trace.ops`, with null for a stream or a size that is missing."""
+    """`GpuEvents.ops`, with null for a stream or a size that is missing."""
     kernels, copies, memsets = frames[Category.KERNEL], frames[Category.COPY], frames[Category.MEMSET]
     resources = (
         within("registers", _MAX_REGISTERS).fill_null(0) * BLOCK_FACTORS[3]
         + within("shared_bytes", _MAX_SHARED_BYTES).fill_null(0) * BLOCK_FACTORS[4]
     )
-    size, no_launch = within("size_bytes", MAX_COPY_BYTES), dict.fromkeys(("grid", "block"), pl.lit(0, pl.Int64))
+    size, no_launch = usable_size(), dict.fromkeys(("grid", "block"), pl.lit(0, pl.Int64))
     parts = [
         kernels.with_columns(
             kinds_of(kernels["name"], kernel_kind),

@@ -15,6 +15,7 @@ from nsys_diagnose.model.errors import InputError
 BLOCK_CHARS = 8 << 20  # some 25,000 events, which repay the fixed cost of making a frame
 MAX_PENDING_BLOCKS = 8  # no event, header or trailer is this long, so text that still does not decode is damaged
 
+OTHER_PROGRAM = "a Trace Event file of another program, not of the PyTorch profiler"
 _EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
 # Up to the last object that another follows. A quote ends a string, so `{"` is seldom inside one.
 _WHOLE_EVENTS = re.compile(r'(.*\})\s*,\s*(?=\{\s*")', re.S)
@@ -107,7 +108,7 @@ def read_events(path: Path, shown: Path, take: Callable[[list[Event]], None]) ->
         while len(pending) <= MAX_PENDING_BLOCKS * BLOCK_CHARS and (block := file.read(BLOCK_CHARS)):
             pending += block
             if not header and pending.lstrip().startswith("["):
-                raise not_kineto(shown, "a Trace Event file of another program, not of the PyTorch profiler")
+                raise not_kineto(shown, OTHER_PROGRAM)
             if not header and (opening := _EVENTS.search(pending)):
                 header, pending = pending[: opening.end()], pending[opening.end() :]
             if header and (whole := _WHOLE_EVENTS.match(pending)):

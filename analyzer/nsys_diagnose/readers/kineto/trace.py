@@ -16,7 +16,7 @@ from nsys_diagnose.readers.kineto import device, host
 from nsys_diagnose.readers.kineto.columns import Category, EventColumns
 from nsys_diagnose.readers.kineto.operators import read_signatures
 from nsys_diagnose.readers.kineto.stacks import PythonCalls
-from nsys_diagnose.readers.kineto.stream import Device, Document, Event, not_kineto, read_events
+from nsys_diagnose.readers.kineto.stream import OTHER_PROGRAM, Device, Document, Event, not_kineto, read_events
 from nsys_diagnose.readers.memory import Allowance
 
 EVENT_BYTES = 400  # at the peak of an analysis, for each event that is kept; above what benchmarks/kineto.py measures
@@ -28,7 +28,7 @@ _OUR_CATEGORIES = {Category.CALL, Category.OPERATOR, Category.ANNOTATION, "Opera
 
 def _refuse_others(shown: Path, document: Document, categories: set[str], calls: pl.DataFrame) -> None:
     if document.device_properties is None and not categories & _OUR_CATEGORIES:
-        raise not_kineto(shown, "a Trace Event file of another program, not of the PyTorch profiler")
+        raise not_kineto(shown, OTHER_PROGRAM)
     names = " ".join(gpu.name or "" for gpu in document.device_properties or ())
     is_rocm = re.search(r"\b(AMD|Radeon|Instinct)\b", names) or any(
         name.startswith("hip") for name in calls["name"].unique()

@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from nsys_diagnose.core.units import MS
-from nsys_diagnose.readers.nsys.export import Export
+from nsys_diagnose.readers.nsys.export import SETTING, Export
 
 # The table also holds the command line and the environment, so no text of it is passed on: only our names for these.
 _OPTIONS = {
@@ -56,7 +56,7 @@ def _options_with_values(settings: dict[str, str]) -> list[str]:
 
 def read_capture_options(export: Export) -> tuple[str, ...] | None:
     """None if the export does not record them."""
-    table = export.file.read("META_DATA_CAPTURE", {key: (key, pl.String) for key in ("name", "value")}).drop_nulls()
+    table = export.file.read("META_DATA_CAPTURE", SETTING).drop_nulls()
     # Older versions keep the CUDA options with the process that they launched.
     rows = table.with_columns(pl.col("name").str.replace(r"^PROCESS_\d+:", "")).sort("name", "value").rows()
     if not any(name == "CAPTURE_EVENT_TYPE" for name, _ in rows):

@@ -4,7 +4,7 @@ import polars as pl
 
 from nsys_diagnose.model.catalogue.families import GRAPH_NAME
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, OpKind
-from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, kernel_kind, kinds_of
+from nsys_diagnose.readers.events import OP_NAMES, kernel_kind, kinds_of, usable_size
 from nsys_diagnose.readers.nsys.budget import STREAM_REFS
 from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns, Packed
@@ -32,10 +32,7 @@ _FIRST_GRAPH_NAME = -100  # below the ids that other operations borrow
 
 
 def sized(chunk: pl.DataFrame) -> pl.DataFrame:
-    size = pl.col("size_bytes")
-    return (
-        chunk.with_columns(pl.when(size.is_between(0, MAX_COPY_BYTES)).then(size)) if "size_bytes" in chunk else chunk
-    )
+    return chunk.with_columns(usable_size()) if "size_bytes" in chunk else chunk
 
 
 def copy_kinds() -> pl.Expr:
@@ -49,7 +46,7 @@ def kernel_name_column(export: Export) -> str:
 
 
 def read_ops(export: Export) -> pl.DataFrame:
-    """`Trace.ops`, unsorted and with `ordinal` in place of `gpu`."""
+    """`GpuEvents.ops`, unsorted and with `ordinal` in place of `gpu`."""
 
     def read(table: str, columns: Columns, *expected: str) -> pl.DataFrame:
         return export.events(f"CUPTI_ACTIVITY_KIND_{table}", {**_PLACE, **columns}, ("ordinal",), sized, expected)

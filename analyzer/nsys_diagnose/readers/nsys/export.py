@@ -18,6 +18,7 @@ NO_ID = -(2**31)
 TIMES: Columns = {"start_ns": ("start", pl.Int64), "end_ns": ("end", pl.Int64)}
 THREAD: Columns = {"thread": ("globalTid", pl.Int64)}
 PROCESS: Columns = {"pid": ("globalPid", pl.Int64)}
+SETTING: Columns = {"name": ("name", pl.String), "value": ("value", pl.String)}
 
 
 def unpack_ids(chunk: pl.DataFrame) -> pl.DataFrame:
@@ -100,7 +101,7 @@ class Export:
     def setting(self, tables: tuple[str, ...], name: str) -> str | None:
         """One value from a name-value table. These tables also hold secrets: ask only for what is harmless."""
         for table in tables:
-            rows = self.file.read(table, {"name": ("name", pl.String), "value": ("value", pl.String)})
+            rows = self.file.read(table, SETTING)
             for value in rows.filter(pl.col("name") == name)["value"].drop_nulls():
                 return str(value)
         return None

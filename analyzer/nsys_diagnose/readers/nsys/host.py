@@ -5,7 +5,7 @@ import polars as pl
 from nsys_diagnose.model import catalogue
 from nsys_diagnose.readers.call_names import call_kind, os_kind, plain_call_name
 from nsys_diagnose.readers.events import in_time_order, kinds_of, without_inner_calls
-from nsys_diagnose.readers.nsys.budget import OVERHEAD_TABLES
+from nsys_diagnose.readers.nsys.budget import CALLS, OVERHEAD_TABLES
 from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
@@ -18,7 +18,7 @@ def read_calls(export: Export) -> pl.DataFrame:
     def shape(chunk: pl.DataFrame) -> pl.DataFrame:
         return chunk.with_columns(pl.col("failed").fill_null(0) != 0, pl.col("correlation").fill_null(0))
 
-    calls = export.events("CUPTI_ACTIVITY_KIND_RUNTIME", columns, ("thread",), shape)
+    calls = export.events(CALLS, columns, ("thread",), shape)
     names = export.names(calls["name"], "a CUDA call", plain_call_name)
     return without_inner_calls(in_time_order(calls.with_columns(names, kinds_of(names, call_kind)), "thread", "name"))
 

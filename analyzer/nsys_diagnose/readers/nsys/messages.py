@@ -3,13 +3,12 @@
 import polars as pl
 
 from nsys_diagnose.core.arrays import categories
-from nsys_diagnose.readers.events import MAX_COPY_BYTES, in_time_order, usable_times
+from nsys_diagnose.readers.events import in_time_order, usable_size, usable_times
 from nsys_diagnose.readers.nsys.budget import MPI_TABLES
 from nsys_diagnose.readers.nsys.export import THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _MPI_COLUMNS: Columns = {**THREAD, "name": ("textId", pl.Int32), "size_bytes": ("size", pl.Int64)}
-_SIZE = pl.when(pl.col("size_bytes").is_between(0, MAX_COPY_BYTES)).then("size_bytes")
 
 
 def _from_ranges(ranges: pl.DataFrame) -> pl.DataFrame | None:
@@ -26,7 +25,7 @@ def read_mpi_calls(export: Export, ranges: pl.DataFrame) -> pl.DataFrame:
     if rows.is_empty() and (older := _from_ranges(ranges)) is not None:
         return older
     # A wait has a row for each request, and a send-and-receive one for each direction.
-    calls = rows.group_by(*TIMES, "thread", "name", maintain_order=True).agg(_SIZE.max())
+    calls = rows.group_by(*TIMES, "thread", "name", maintain_order=True).agg(usable_size().max())
     return in_time_order(calls.with_columns(export.names(calls["name"], "an MPI call")), "thread", "name")
 
 
@@ -37,7 +36,7 @@ def read_messages(export: Export, any_collective: bool) -> pl.DataFrame:
 
     def shape(chunk: pl.DataFrame) -> pl.DataFrame:
         size = pl.col("json").str.extract(r'"Message size \[bytes\]":\s*(\d+)').cast(pl.Int64, strict=False)
-        return unpack_ids(chunk).with_columns(size_bytes=size).drop("json").with_columns(_SIZE).drop_nulls()
+        return unpack_ids(chunk).with_columns(size_bytes=size).drop("json").with_columns(usable_size()).drop_nulls()
 
     where = '"jsonText" IS NOT NULL'
     rows = export.file.read("NVTX_EVENTS" if wanted else "", columns, shape, where if wanted else None)

@@ -21,7 +21,7 @@ _LOWEST_CLOCK_HZ = 10**6  # clocks are labelled MHz and stored in Hz; anything s
 
 
 def read_metrics(export: Export, gpu_by_id: dict[int, int]) -> pl.DataFrame:
-    """`Trace.metrics`. `gpu_by_id` maps the export's GPU ids to our indices."""
+    """`GpuEvents.metrics`. `gpu_by_id` maps the export's GPU ids to our indices."""
     ids: Columns = {"type": ("typeId", pl.Int64), "metric_id": ("metricId", pl.Int32)}
     listed = export.file.read("TARGET_INFO_GPU_METRICS", {**ids, "name": ("metricName", pl.String)}).drop_nulls()
     rows = [

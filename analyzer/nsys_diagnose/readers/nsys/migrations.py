@@ -3,8 +3,9 @@
 import polars as pl
 
 from nsys_diagnose.model.trace import MigrationReason
-from nsys_diagnose.readers.events import MAX_COPY_BYTES, usable_times
-from nsys_diagnose.readers.nsys.export import PROCESS, TIMES, Export, unpack_ids
+from nsys_diagnose.readers.events import usable_size, usable_times
+from nsys_diagnose.readers.nsys.device import ORDINAL
+from nsys_diagnose.readers.nsys.export import TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _TABLE = "CUPTI_ACTIVITY_KIND_MEMCPY"
@@ -17,8 +18,7 @@ _REASONS = {
 }
 _COLUMNS: Columns = {
     **TIMES,
-    **PROCESS,
-    "ordinal": ("deviceId", pl.Int16),
+    **ORDINAL,
     "size_bytes": ("bytes", pl.Int64),
     "copy": ("copyKind", pl.Int64),
     "reason": ("migrationCause", pl.Int64),
@@ -29,11 +29,11 @@ def read_migrations(export: Export, present: bool) -> pl.DataFrame:
     """With pid and ordinal in place of `gpu`. Unless some are `present`, the table is not read a second time."""
     where = f'"copyKind" IN ({_TO_GPU}, {_TO_HOST}, {_BETWEEN_GPUS})'
     rows = export.file.read(_TABLE if present else "", _COLUMNS, unpack_ids, where if present else None)
-    size, reasons = pl.col("size_bytes"), {code: int(reason) for code, reason in _REASONS.items()}
+    reasons = {code: int(reason) for code, reason in _REASONS.items()}
     return (
         rows.filter(usable_times())
         .with_columns(
-            pl.when(size.is_between(0, MAX_COPY_BYTES)).then(size).otherwise(0),
+            usable_size().fill_null(0),
             pl.col("reason").replace_strict(reasons, default=None, return_dtype=pl.UInt8),
             inbound=pl.col("copy") != _TO_HOST,
         )

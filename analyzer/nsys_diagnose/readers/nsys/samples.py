@@ -12,6 +12,7 @@ import polars as pl
 
 from nsys_diagnose.model.trace import Frame, Stack
 from nsys_diagnose.readers.events import source_name
+from nsys_diagnose.readers.nsys.budget import CALLS
 from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
@@ -80,9 +81,7 @@ class ExportStacks:
         if "CUDA_CALLCHAINS" not in file.tables:
             return []
         columns: Columns = {**THREAD, "correlation": ("correlationId", pl.UInt32), "stack": ("callchainId", pl.Int64)}
-        rows = unpack_ids(
-            file.lookup("CUPTI_ACTIVITY_KIND_RUNTIME", columns, "correlationId", calls["correlation"].to_list())
-        )
+        rows = unpack_ids(file.lookup(CALLS, columns, "correlationId", calls["correlation"].to_list()))
         ids = rows.join(calls, on=["thread", "correlation"], how="semi")["stack"].drop_nulls().to_list()
         stacks = self._chains("CUDA_CALLCHAINS", ids)
         return [stacks[stack] for stack in ids if stack in stacks]

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-import polars as pl
-
+from nsys_diagnose.readers.nsys.export import SETTING
 from nsys_diagnose.readers.tables import Tables
 
 HEAD_BYTES = 1 << 20  # a report begins with its session's settings, of which only the environment can be long
@@ -21,7 +20,7 @@ def is_stale(export: Tables) -> bool:
             reported = _SESSION_ID.findall(file.read(HEAD_BYTES))
     except OSError:
         return False
-    settings = export.read("META_DATA_CAPTURE", {key: (key, pl.String) for key in ("name", "value")})
+    settings = export.read("META_DATA_CAPTURE", SETTING)
     exported = settings.filter(name="PROFILING_SESSION_UUID")["value"].drop_nulls()
     ids = _SESSION_ID.findall("".join(f"${text}" for text in exported).encode())
     return bool(reported and ids) and not set(ids) & set(reported)

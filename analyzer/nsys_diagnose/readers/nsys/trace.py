@@ -100,7 +100,8 @@ def read_trace(tables: Tables) -> Trace:
         contexts=read_contexts(export, gpu_by_id),
         metrics=read_metrics(export, gpu_by_id),
     )
-    interpreter, ranges = read_interpreter(export, ranges, ExportStacks(export))
+    stacks = ExportStacks(export)
+    interpreter, ranges = read_interpreter(export, ranges, stacks)
     host_events = HostEvents(
         calls=calls,
         ranges=ranges,
@@ -113,7 +114,7 @@ def read_trace(tables: Tables) -> Trace:
         turns=read_turns(export),
         interpreter=interpreter,
         thread_names=host.read_thread_names(export, thread_names),
-        stacks=ExportStacks(export),
+        stacks=stacks,
     )
     ranked = gpus.with_ranks(read_ranks(export, thread_names))
     return Trace(ranked, gpu_events, host_events, _capture_info(export, calls))

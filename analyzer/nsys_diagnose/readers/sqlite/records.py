@@ -12,7 +12,7 @@ from nsys_diagnose.core.arrays import Flags, Ints
 from nsys_diagnose.readers.sqlite.pages import NotPlain, Records, numbers_at, require, varints
 from nsys_diagnose.readers.tables import Columns, Packed
 
-_NULL, _FLOAT, _ZERO, _ONE, _FIRST_BLOB = 0, 7, 8, 9, 12  # from there on, even types are blobs and odd ones text
+_NULL, _FLOAT, _ONE, _FIRST_BLOB = 0, 7, 9, 12  # from there on, even types are blobs and odd ones text
 _FIXED_BYTES = np.array([0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0], dtype=np.uint8)
 _LAST_OWN_SIZE = 4  # up to this type, the type is the size
 _ONE_BYTE_VARINTS = 0x80

@@ -122,7 +122,7 @@ class _Cells(NamedTuple):
     """The key of the call that launched each one's first operation."""
     busy_before_ns: Ints
     profile_ns: Floats
-    op_count: int
+    cell_ops: int
     gaps: Spans
 
 
@@ -231,7 +231,7 @@ def survey_work(export: Export, budget: Budget, within: Span) -> Surveyed | None
         profiler.add(ops)
     cells = profiler.finish()
     launched_ns, bounds[CALLS] = launch_times(export.file, cells.calls, cells.edges_ns, budget)
-    profile = Profile(cells.profile_ns, cells.op_count, launched_ns)
+    profile = Profile(cells.profile_ns, cells.cell_ops, launched_ns)
 
     named = gpus.with_gpu_column(totals).with_columns(
         name=pl.col("name").replace_strict(texts, default=UNNAMED, return_dtype=pl.String),
