@@ -3,6 +3,7 @@
 import pytest
 
 from builders import facts, finding
+from nsys_diagnose import Job
 from sample_traces.simulator.recording import D2H, H2D, PAGEABLE, Shape
 
 SGEMM, TF32_GEMM = (
@@ -199,3 +200,13 @@ def test_unfolding_with_no_convolution_kernel_is_the_fallback(trace, product, fo
 def test_an_alternative_is_marked_as_no_part_of_the_plan(trace):
     text = run(trace, [(SGEMM, 20_000), (pointwise("AddFunctor"), 5)]).to_markdown()
     assert "not part of the plan" in text.split("### 2.")[1].splitlines()[2]
+
+
+def test_the_decoding_roof_is_the_user_s_peak_bandwidth(trace):
+    trace.out.gpu()
+    trace.copy(H2D, 14 * 10**9, (0, 5), (10, 900))
+    for start in range(1000, 200_000, 10_040):
+        trace.range("decode", start, start + 10_035)
+        trace.kernel(start, start + 10, start + 10_010, "void mul_mat_vec_q<(ggml_type)12>(const void *)")
+    found = trace.diagnose(window="auto", job=Job(peak_gb_per_s=2000)).findings[0]
+    assert facts(found)["Memory bandwidth utilisation (MBU)"].startswith("about 70%")

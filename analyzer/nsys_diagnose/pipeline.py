@@ -157,7 +157,7 @@ def run(paths: list[Path], scratch: ExitStack, request: Request, progress: Progr
     loader = loader_limits(window, timeline, activity, capture.cpu_cores, replay), loader_advice(timeline, framework)
     stages = Stages(window, timeline, activity, capture, kernels, collectives, replay, names, framework, evidence, code)
     stages = stages.replacing(
-        path, program_traits(kernels), operators, *loader, *(found.result() for found in patterns)
+        request.job, path, program_traits(kernels), operators, *loader, *(found.result() for found in patterns)
     )
     # Redacted names are numbered as they are first used, so only one thread gives the same numbers every time.
     thread_count = 1 if request.redact else parallel.MAX_ANALYSIS_THREADS

@@ -125,7 +125,7 @@ def _problems(
     if overruns := [text for gpu in window.gpus if (text := _overrun(gpu.timeline, capture))]:
         yield "impossible_times", f"{overruns[0]}. Its times look damaged, and the figures count it as it stands."
     if silent := _files_without_work(timeline, capture):
-        message = f"{silent} of the {capture.file_count} traces hold no GPU work, and are left out."
+        message = f"Left out, with no GPU work: {silent} of the {capture.file_count} traces."
         yield "rank_without_gpu_work", message
     if unseen := _unseen_ranks(timeline):
         yield "untraced_ranks", unseen

@@ -25,7 +25,7 @@ SCHEMAS: dict[str, Schema] = {
         "block": pl.Int64,  # likewise by BLOCK_FACTORS
     },
     # What a sync, an event record or a stream wait acted on.
-    "stream_refs": {**_ON_STREAM, "event": pl.Int64, "event_use": pl.Int64},
+    "stream_refs": {**_ON_STREAM, "event": pl.Int64},
     # The streams that synchronise implicitly: a context's legacy default stream, and those created as blocking.
     "blocking_streams": {"pid": pl.Int32, "stream": pl.Int32, "legacy": pl.Boolean},
     # Page faults on managed memory.

@@ -8,6 +8,7 @@ from nsys_diagnose.analysis.structure.window import GpuWindow
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.core.units import SECOND
 from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.job import Job
 from nsys_diagnose.model.trace import HOST_COPY_KINDS
 
 MAX_CREDIBLE = 1.0  # above the roof, a token does not read all that was uploaded, as in a mixture of experts
@@ -23,8 +24,8 @@ class DecodeRoof(NamedTuple):
     """In all the window's decode steps."""
 
 
-def decode_roof(gpu: GpuWindow | None) -> DecodeRoof | None:
-    if gpu is None or gpu.tokens is None or gpu.loop is None or not (peak := peak_bytes_per_s(gpu.device)):
+def decode_roof(gpu: GpuWindow | None, job: Job) -> DecodeRoof | None:
+    if gpu is None or gpu.tokens is None or gpu.loop is None or not (peak := peak_bytes_per_s(gpu.device, job)):
         return None
     before = gpu.timeline.ops_in(Span(gpu.timeline.extent.start_ns, int(gpu.loop.starts_ns[0])))
     uploaded, downloaded = (total_bytes(before.filter(kind=int(kind))) for kind in HOST_COPY_KINDS)

@@ -20,7 +20,7 @@ STAGED_UPLOAD_BYTES = 64 * 1024
 
 
 def stream_calls(refs: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """Syncs, event records and stream waits: call, kind, start_ns, pid, gpu, stream, event, event_use."""
+    """Syncs, event records and stream waits: call, kind, start_ns, pid, gpu, stream, event."""
     rows = call_rows(calls, column(refs, "pid"), column(refs, "correlation"))
     refs = refs.drop("correlation").with_columns(call=pl.Series(rows, dtype=pl.Int64)).filter(pl.col("call") != NO_CALL)
     refs = refs.sort("call", "gpu", "stream", nulls_last=True).unique("call", keep="first", maintain_order=True)

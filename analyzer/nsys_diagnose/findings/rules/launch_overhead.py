@@ -109,7 +109,7 @@ def _changing_shapes(window: Window) -> Fact | None:
     )
     changed = last.join(first, on="name", how="semi").join(first, on=["name", "grid"], how="anti").height
     remedy = "a static KV cache" if gpu.tokens else "inputs padded to a few sizes"
-    value = f"{units.count(changed, 'launch', 'launches')} of the last step have grids that the first lacks, "
+    value = f"the last step has {units.count(changed, 'launch', 'launches')} with a grid that the first lacks, "
     return fact("Shapes change", f"{value}so a graph needs {remedy} first" if changed else None, launch_count=changed)
 
 

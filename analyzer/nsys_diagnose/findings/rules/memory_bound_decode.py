@@ -9,22 +9,23 @@ from nsys_diagnose.findings.rules.base import Draft, Rule
 from nsys_diagnose.findings.speedups import estimated_speedup
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Outcomes
+from nsys_diagnose.model.job import Job
 
 AT_THE_ROOF = 0.6  # of the peak; well-tuned decoding reaches 0.6 to 0.9, and below that other things are in the way
 # Of the time in which weights are read, when they have half the bytes. Unpacking them takes some of it back.
 SAVED = Outcomes(cautious=0.3, expected=0.42, hopeful=0.5)
 
 
-def _reading_ns(window: Window) -> int:
+def _reading_ns(window: Window, job: Job) -> int:
     """The time that reading the weights takes at a well-tuned kernel's rate, over all GPUs."""
-    roof = decode_roof(window.leader)
+    roof = decode_roof(window.leader, job)
     if roof is None or roof.roof_share < AT_THE_ROOF:
         return 0
     return round(roof.compute_ns * min(roof.roof_share / PRACTICAL_TOP, 1) * len(window.gpus))
 
 
-def _draft(window: Window) -> Draft:
-    roof = decode_roof(window.leader)
+def _draft(window: Window, job: Job) -> Draft:
+    roof = decode_roof(window.leader, job)
     assert roof is not None
     return Draft(
         title="Quantise the weights further, or decode more sequences at once",
@@ -53,13 +54,13 @@ def _draft(window: Window) -> Draft:
             "reading of the weights then gives several tokens.",
         ),
         confirm="Decode two sequences at once: a step should take hardly any longer.",
-        estimate=estimated_speedup(window, SAVED.times(_reading_ns(window)), same_compute=False),
+        estimate=estimated_speedup(window, SAVED.times(_reading_ns(window, job)), same_compute=False),
         assumption="the weights take half the bytes",
     )
 
 
-def _remark(window: Window) -> str | None:
-    if roof := decode_roof(window.leader):
+def _remark(window: Window, job: Job) -> str | None:
+    if roof := decode_roof(window.leader, job):
         return f"Decoding reads the weights at about {units.percent(roof.roof_share)} of the memory's bandwidth."
     generates = window.leader and window.leader.tokens
     return "The uploads in this capture do not show how many bytes a token reads." if generates else None

@@ -62,8 +62,9 @@ def _alignment(shifts: list[Shift]) -> str:
     if len(matched) < 2:
         return "The files are aligned by capture start alone, which is as exact as the nodes' clocks."
     count, spread_ns = min(shift.matched for shift in matched), max(shift.spread_ns for shift in matched)
+    unmatched = len(shifts) - len(matched)
     fit = f"whose ends then agree to within {units.duration(spread_ns)}" if count > 1 else "too few to check the fit"
-    rest = f" {len(shifts) - len(matched)} files have only their capture start." if len(matched) < len(shifts) else ""
+    rest = f" For {units.count(unmatched, 'file')}, only the capture's start is known." if unmatched else ""
     if (skew_ns := max(abs(shift.skew_ns) for shift in matched)) > MAX_SKEW_NS:
         rest += f" The nodes' clocks disagree by {units.duration(skew_ns)}, so the collectives alone decided."
     return f"The files are aligned by capture start and {units.count(count, 'matching collective')}, {fit}.{rest}"

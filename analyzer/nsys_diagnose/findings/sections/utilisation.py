@@ -66,9 +66,7 @@ def _peak_flops(window: Window, precision: str | None, job: Job) -> tuple[float 
 
 
 def _peak_bandwidth(window: Window, job: Job) -> float | None:
-    if job.peak_gb_per_s:
-        return job.peak_gb_per_s * 1e9 * len(window.gpus)
-    peaks = [peak_bytes_per_s(gpu.device) or 0 for gpu in window.gpus]
+    peaks = [peak_bytes_per_s(gpu.device, job) or 0 for gpu in window.gpus]
     return sum(peaks) if all(peaks) else None
 
 
@@ -136,7 +134,7 @@ def _model_rungs(window: Window, kernels: Kernels, operators: Operators, job: Jo
     moved_bytes, bandwidth = (job.weight_bytes or 0) + (job.kv_cache_bytes or 0), _peak_bandwidth(window, job)
     mbu = moved_bytes / step_s / bandwidth if moved_bytes and step_s and bandwidth else None
     weights = ""
-    if not moved_bytes and bandwidth and (roof := decode_roof(leader)) and leader and leader.tokens:
+    if not moved_bytes and bandwidth and (roof := decode_roof(leader, job)) and leader and leader.tokens:
         read_bytes_per_s = roof.weight_bytes * len(window.gpus) * units.SECOND / float(leader.tokens.token_ns.mean())
         mbu = read_bytes_per_s / bandwidth if read_bytes_per_s <= bandwidth else None
         weights = f"{units.size(roof.weight_bytes)} of weights, estimated from the uploads, and "

@@ -81,9 +81,7 @@ def read_stream_refs(syncs: pl.DataFrame, calls: pl.DataFrame, ordinals: list[in
     if len(ordinals) == 1:  # without sync events, this much is still certain
         whole = calls.filter(kind=int(CallKind.DEVICE_SYNC)).join(syncs, on="correlation", how="anti")
         refs.append(whole.select("correlation", gpu=pl.lit(0, pl.Int16), pid=pl.lit(pid, pl.Int32)))
-    return (
-        pl.concat(refs, how="diagonal").with_columns(event_use=pl.lit(None, pl.Int64)).select(*SCHEMAS["stream_refs"])
-    )
+    return pl.concat(refs, how="diagonal").select(*SCHEMAS["stream_refs"])
 
 
 def collective_sizes(kernels: pl.DataFrame) -> pl.DataFrame:

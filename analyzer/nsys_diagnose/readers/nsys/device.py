@@ -110,12 +110,11 @@ def _on_context_device(export: Export, refs: pl.DataFrame) -> pl.DataFrame:
 
 
 def read_stream_refs(export: Export) -> pl.DataFrame:
-    events: Columns = {"event": ("eventId", pl.Int64), "event_use": ("eventSyncId", pl.Int64)}
-    columns: Columns = {**_PLACE, **events, "context": ("contextId", pl.Int64)}
+    columns: Columns = {**_PLACE, "event": ("eventId", pl.Int64), "context": ("contextId", pl.Int64)}
     refs = pl.concat(export.file.read(table, columns, unpack_ids) for table in STREAM_REFS)
     # 0 and the largest 32-bit value both stand for "none".
     return (
         _on_context_device(export, refs)
         .drop_nulls("correlation")
-        .with_columns(pl.when(pl.col(name).is_between(1, 2**32 - 2)).then(name) for name in ("event", "event_use"))
+        .with_columns(pl.when(pl.col("event").is_between(1, 2**32 - 2)).then("event"))
     )
