@@ -168,4 +168,4 @@ def test_a_graph_is_told_to_need_fixed_shapes_first(trace):
     for number in range(400):
         shape = Shape(blocks=32 + number // 100 * (number % 10 == 3))
         trace.kernel(20 * number, 20 * number + 8, 20 * number + 10, f"layer{number % 10}", shape=shape)
-    assert facts(trace.diagnose(window="auto").findings[0])["Shapes change"].startswith("1 launch of the last step")
+    assert facts(trace.diagnose(window="auto").findings[0])["Shapes change"].startswith("the last step has 1 launch")
