@@ -23,6 +23,12 @@ async function loadPlotly() {
   document.head.append(script);
 }
 
+function withChildren(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
 // Plotly reads labels as markup. It decodes exactly these three entities.
 function plain(text) {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

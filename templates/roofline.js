@@ -62,12 +62,6 @@ function speedOfLightChart(points) {
   return [traces, { xaxis: axis("Busiest memory unit, share of its peak"), yaxis: axis("Busiest compute unit, share of its peak"), shapes: [latency] }];
 }
 
-function withChildren(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
-
 // Of points that share a spot, only the one that was clicked starts open.
 function pointAdvice(point, open) {
   const link = ([anchor, text], className = "") => withChildren("a", { href: `#${anchor}`, className }, text);

@@ -108,17 +108,12 @@ function describePoint(data, strip, time, styles) {
 
 // Names reach the page as text nodes only. With `choose`, other events become buttons.
 function showDescription(element, description, choose) {
-  const made = (tag, ...children) => {
-    const child = document.createElement(tag);
-    child.append(...children);
-    return child;
-  };
   const part = (value) => {
     if (typeof value === "string" || !choose) return value.text ?? value;
-    return Object.assign(made("button", value.text), { type: "button", onclick: () => choose(value) });
+    return withChildren("button", { type: "button", onclick: () => choose(value) }, value.text);
   };
   element.hidden = !description;
   if (!description) return;
-  const facts = description.facts.flatMap(([label, ...parts]) => [made("dt", label), made("dd", ...parts.map(part))]);
-  element.replaceChildren(made("b", description.title), ...(facts.length ? [made("dl", ...facts)] : []));
+  const facts = description.facts.flatMap(([label, ...parts]) => [withChildren("dt", {}, label), withChildren("dd", {}, ...parts.map(part))]);
+  element.replaceChildren(withChildren("b", {}, description.title), ...(facts.length ? [withChildren("dl", {}, ...facts)] : []));
 }

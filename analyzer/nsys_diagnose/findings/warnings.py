@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.analysis.compute.groups import KernelGroup
-from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.ranks.untraced import is_lone_rank, untraced_processes
 from nsys_diagnose.analysis.replay.predict import Replay
 from nsys_diagnose.analysis.structure.window import GpuWindow, Window
@@ -146,7 +145,7 @@ def _problems(
 
 def unknown_gpu_warnings(groups: Iterable[KernelGroup]) -> tuple[DataWarning, ...]:
     """The rules that depend on the architecture pass over such kernels."""
-    unknown = [group for group in groups if group.profiles and not flops_per_clock(group.capability, group.gpu_name)]
+    unknown = [group for group in groups if group.profiled_on_unknown_architecture]
     if not unknown:
         return ()
     kernels = units.count(len({group.name for group in unknown}), "profiled kernel")

@@ -17,6 +17,7 @@ from nsys_diagnose.model.stretches import JoinedSample
 
 THREADS_PER_PID = 1 << 24
 PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
+THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
 GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
 BLOCK_FACTORS = (1, 2**11, 2**22, 2**29, 2**38)  # x, y, z, registers a thread, bytes of shared memory
 

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import polars as pl
 
+from nsys_diagnose.core import parallel
+
 
 class Packed(NamedTuple):
     """The sum of several columns, each times a factor. One wide number is read much faster than five small ones."""
@@ -67,3 +69,8 @@ def typed(chunk: pl.DataFrame | None, columns: Columns) -> pl.DataFrame:
         (pl.col(name) if name in chunk.columns else pl.lit(None)).cast(dtype, strict=False).alias(name)
         for name, (_, dtype) in columns.items()
     ).select(list(columns))
+
+
+def read_chunks(chunks: list[Chunk], columns: Columns, shape: Shape, thread_count: int) -> pl.DataFrame:
+    frames = parallel.each(lambda chunk: shape(chunk()), chunks, thread_count)
+    return pl.concat(frames) if frames else shape(typed(None, columns))

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from nsys_diagnose.analysis.compute import occupancy
+from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.compute.roofline import completed
 from nsys_diagnose.analysis.compute.same_work import fits_in
 from nsys_diagnose.core import parallel
@@ -77,6 +78,10 @@ class KernelGroup:
     @property
     def gpu_name(self) -> str | None:
         return (self.gpu.name if self.gpu else None) or (self.profiles[0].gpu_name if self.profiles else None)
+
+    @property
+    def profiled_on_unknown_architecture(self) -> bool:
+        return bool(self.profiles) and not flops_per_clock(self.capability, self.gpu_name)
 
     @property
     def sm_fill(self) -> float | None:

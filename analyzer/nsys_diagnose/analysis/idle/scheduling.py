@@ -10,7 +10,7 @@ from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import MS, US
-from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_PID, HostEvents
+from nsys_diagnose.model.trace import THREADS_PER_FILE, THREADS_PER_PID, HostEvents
 
 TAKEN_SHARE = 0.9  # of a thread's absence: if others held its CPU for this much, it could not have run there
 MAX_UNSEEN_WAIT_NS = 30 * MS  # some time slices; with no OS trace, a longer absence is more likely a sleep
@@ -23,8 +23,8 @@ SWITCH_INTERVAL_NS = (
 MIN_TIMED_OUT_WAITS = 20  # fewer sleeps of one length can be chance
 FULL_SHARE = 0.8  # of its CPUs' time; a job that uses this much of them, with threads to spare, has no others
 
-_THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
-_MACHINE = pl.col("thread") // _THREADS_PER_FILE
+_MACHINE = pl.col("thread") // THREADS_PER_FILE
+_CPU_IN_JOB = _MACHINE * 2**32 + pl.col("cpu")  # every machine numbers its CPUs from zero
 
 
 class ThreadTimes(NamedTuple):
@@ -61,11 +61,11 @@ class Scheduling:
 
     def _on_machine_of(self, thread: int) -> pl.DataFrame:
         """Each file of a job can be from another machine."""
-        return self._turns.filter(thread // _THREADS_PER_FILE == _MACHINE)
+        return self._turns.filter(thread // THREADS_PER_FILE == _MACHINE)
 
     @cached_property
     def _cpus_taken(self) -> KeyedSpans:
-        return KeyedSpans.cover(self._turns.with_columns(cpu=_MACHINE * 2**32 + pl.col("cpu")), "cpu")
+        return KeyedSpans.cover(self._turns.with_columns(cpu=_CPU_IN_JOB), "cpu")
 
     def _absences(self, threads: Collection[int]) -> pl.DataFrame:
         """Between each turn of a thread and its next, with the `cpu` that it came back to, and `runnable`."""
@@ -75,7 +75,7 @@ class Scheduling:
             pl.col("runnable").shift(),
             start_ns=pl.col("end_ns").cum_max().over("thread").shift(),
             end_ns="start_ns",
-            cpu=_MACHINE * 2**32 + pl.col("cpu"),
+            cpu=_CPU_IN_JOB,
         ).filter(pl.col("thread").diff() == 0, pl.col("end_ns") > pl.col("start_ns"))
 
     def _preempted(self, threads: Collection[int]) -> KeyedSpans:

@@ -12,7 +12,7 @@ from nsys_diagnose.analysis.ranks.repeats import are_repeats, join_repeats
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import (
     PIDS_PER_FILE,
-    THREADS_PER_PID,
+    THREADS_PER_FILE,
     CaptureInfo,
     Gpu,
     GpuEvents,
@@ -22,7 +22,6 @@ from nsys_diagnose.model.trace import (
 )
 
 MAX_FILES = 500  # process ids of all files must fit in 31 bits
-_THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
 
 
 def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) -> pl.DataFrame:
@@ -30,7 +29,7 @@ def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) 
     return with_changes(
         placed_in_time(frame, number, shift.shift_ns),
         pid=pl.col("pid") % PIDS_PER_FILE + number * PIDS_PER_FILE,
-        thread=pl.col("thread") % _THREADS_PER_FILE + number * _THREADS_PER_FILE,
+        thread=pl.col("thread") % THREADS_PER_FILE + number * THREADS_PER_FILE,
         gpu=pl.col("gpu") + first_gpu,
     )
 
@@ -41,7 +40,7 @@ class _RankStacks(MergedStacks):
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
         thread = pl.col("thread")
-        by_file = calls.with_columns(thread % _THREADS_PER_FILE, file=thread // _THREADS_PER_FILE).group_by(
+        by_file = calls.with_columns(thread % THREADS_PER_FILE, file=thread // THREADS_PER_FILE).group_by(
             "file", maintain_order=True
         )
         return [

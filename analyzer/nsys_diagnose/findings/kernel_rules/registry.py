@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from nsys_diagnose.analysis.compute.groups import KernelGroup
 from nsys_diagnose.analysis.compute.kernels import Kernels
-from nsys_diagnose.analysis.compute.peaks import flops_per_clock
 from nsys_diagnose.analysis.structure.window import Window
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.evidence import INSTANCES, Evidence
@@ -153,7 +152,7 @@ def _run(rule: KernelRule, stages: Stages, kernels: Kernels, judged: list[Kernel
         )
     if not judged or unjudged_ns > MAX_UNJUDGED_SHARE * sum(map(kernels.weight_ns, judged)):
         counters = "Nsight Compute's counters (--set full)"
-        if any(group.profiles and not flops_per_clock(group.capability, group.gpu_name) for group in judged):
+        if any(group.profiled_on_unknown_architecture for group in judged):
             counters += ", with the GPU's compute capability"
         needs = "a trace" if rule.launches_go and not kernels.traced else counters
         return RuleOutcome(ended("not_checkable", f"It needs {needs}."))

@@ -17,7 +17,7 @@ from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.readers.nsys.budget import CALLS, GPU_EVENTS, ROW_BYTES, STREAM_REFS, WORK, Budget
 from nsys_diagnose.readers.nsys.nvtx import NVTX_THREAD_NAME
-from nsys_diagnose.readers.tables import Chunk, Columns, Shape, Tables, typed, unchanged
+from nsys_diagnose.readers.tables import Chunk, Columns, Shape, Tables, read_chunks, unchanged
 
 # Their events change a state, so a stretch also needs the last before it and the first after, of each thread or GPU.
 _STATE_OWNERS = {"SCHED_EVENTS": "globalTid", "GPU_CONTEXT_SWITCH_EVENTS": "gpuId"}
@@ -157,6 +157,4 @@ class PartialTables:
         return [partial(self._kept, table, columns, row_bytes, chunk) for chunk in chunks]
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
-        chunks = self.chunks(table, columns, where)
-        frames = parallel.each(lambda chunk: shape(chunk()), chunks, self._budget.thread_count)
-        return pl.concat(frames) if frames else shape(typed(None, columns))
+        return read_chunks(self.chunks(table, columns, where), columns, shape, self._budget.thread_count)

@@ -19,7 +19,7 @@ from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers.formats import EXPORT_AGAIN, UNFINISHED
 from nsys_diagnose.readers.sqlite.pages import FILE_HEADER_BYTES, Leaves, NotPlain, Pages, page_bytes
 from nsys_diagnose.readers.sqlite.records import to_frame
-from nsys_diagnose.readers.tables import Chunk, Columns, Shape, selected, typed, unchanged
+from nsys_diagnose.readers.tables import Chunk, Columns, Shape, read_chunks, selected, typed, unchanged
 
 JOURNAL_MAGIC_BYTES = 8
 MIN_ROW_BYTES = 16  # no event is stored in less, which bounds how many a file can hold
@@ -132,10 +132,7 @@ class SqliteFile:
         return [partial(select, low, high) for low, high in self._row_ranges(table) or [(0, 0)]]
 
     def read(self, table: str, columns: Columns, shape: Shape = unchanged, where: str | None = None) -> pl.DataFrame:
-        frames = parallel.each(
-            lambda chunk: shape(chunk()), self.chunks(table, columns, where), parallel.MAX_READ_THREADS
-        )
-        return pl.concat(frames) if frames else shape(typed(None, columns))
+        return read_chunks(self.chunks(table, columns, where), columns, shape, parallel.MAX_READ_THREADS)
 
     def lookup(self, table: str, columns: Columns, key: str, values: Iterable[int]) -> pl.DataFrame:
         listed = ",".join(str(int(value)) for value in sorted(set(values)))

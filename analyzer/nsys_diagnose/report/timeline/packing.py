@@ -4,6 +4,7 @@
 """
 
 from collections import defaultdict
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ class TimelinePacker:
         self._window = Span(
             min(gpu.window.start_ns for gpu in detail.gpus), max(gpu.window.end_ns for gpu in detail.gpus)
         )
-        self._densities: tuple[Bins, dict[Table, list[Density]]] | None = None
+        self._fullest_count = min(MAX_EVENTS, self._crowding.total)
 
     def _relative(self, span: tuple[int, int]) -> list[int]:
         return [int(time_ns) - self._origin_ns for time_ns in span]
@@ -111,20 +112,17 @@ class TimelinePacker:
     def _bins(self, bins: Bins) -> dict[str, int]:
         return {"start": bins.start_ns - self._origin_ns, "width": bins.width_ns}
 
+    @cached_property
     def _density(self) -> tuple[Bins, dict[Table, list[Density]]]:
         """Ranges nest, so no one share describes their lane."""
-        if self._densities is None:
-            sources = [source for source in self._sources if source.table not in (Table.RANGES, Table.SEGMENTS)]
-            series = [rows.head(MAX_DENSITY_SERIES) for rows in parallel.each(density_series, sources)]
-            number = min(MAX_BINS, MAX_DENSITY_CELLS // sum(map(len, series)) + 1)
-            bins, by_table = (
-                Bins(self._run.start_ns, self._run.length_ns // number + 1, number),
-                defaultdict[Table, list[Density]](list),
-            )
-            for source, rows in zip(sources, series, strict=True):
-                by_table[source.table] += densities(source, rows, bins)
-            self._densities = bins, by_table
-        return self._densities
+        sources = [source for source in self._sources if source.table not in (Table.RANGES, Table.SEGMENTS)]
+        series = [rows.head(MAX_DENSITY_SERIES) for rows in parallel.each(density_series, sources)]
+        number = min(MAX_BINS, MAX_DENSITY_CELLS // sum(map(len, series)) + 1)
+        bins = Bins(self._run.start_ns, self._run.length_ns // number + 1, number)
+        by_table = defaultdict[Table, list[Density]](list)
+        for source, rows in zip(sources, series, strict=True):
+            by_table[source.table] += densities(source, rows, bins)
+        return bins, by_table
 
     def _stretches(self, budget: int) -> Spans:
         leader = self._diagnosis.steps.device if self._diagnosis.steps else self._detail.gpus[0].key
@@ -191,7 +189,7 @@ class TimelinePacker:
         rows = (
             [np.arange(s.events.height) for s in sources] if whole else kept_rows(sources, stretches, self._run, budget)
         )
-        bins, density = (None, {}) if whole else self._density()
+        bins, density = (None, {}) if whole else self._density
         tick_ns = 1 if self._crowding.total <= min(budget, EXACT_EVENTS) else COARSE_TICK_NS
         parts = defaultdict(list)
         for source, own in zip(sources, rows, strict=True):
@@ -235,11 +233,11 @@ class TimelinePacker:
         return PackedTimeline(pack_json(description), pack(bytes(out.data)), sum(map(len, rows)), self._crowding.total)
 
     def fullest(self) -> PackedTimeline:
-        return self._pack(min(MAX_EVENTS, self._crowding.total))
+        return self._pack(self._fullest_count)
 
     def fitted(self, packed: PackedTimeline, room_bytes: int) -> PackedTimeline | None:
         """`packed` if it fits, or else as many events as do."""
-        budget = min(MAX_EVENTS, self._crowding.total)
+        budget = self._fullest_count
         while packed.size_bytes > room_bytes:
             if (budget := int(budget * RETRY_MARGIN * room_bytes / packed.size_bytes)) < MIN_EVENTS:
                 return None
