@@ -19,6 +19,7 @@ Array = NDArray[Any]
 Result = TypeVar("Result")
 
 MANY_ROWS = 10_000  # about where polars has made up for the 0.4 ms that each of its queries costs
+MAX_SCATTERED_ROWS = 500  # each maps 64 KiB of every column
 BLOCK_ROWS = 200_000  # temporaries of this length are reused, where those of a whole trace are fresh memory each time
 
 
@@ -101,13 +102,20 @@ def last_true(flags: Array) -> int:
     return -1
 
 
+def row_parts(rows: Array, row_count: int) -> list[Array]:
+    """Row numbers in parts to take at once. Taking a row maps the pages around it, so even a few come in parts."""
+    count = max(len(slices(len(rows))), min(len(slices(row_count // 4)), len(rows) // MAX_SCATTERED_ROWS))
+    return np.array_split(rows, count) if count > 1 else [rows]
+
+
 def taken(values: Array, rows: Array | slice) -> Array:
     """`values[rows]`, for row numbers, flags or a slice."""
     if isinstance(rows, slice):
         return values[rows]
     if rows.dtype == np.bool_:
         return mapped(lambda block, kept: block[kept], values, rows)
-    return mapped(values.__getitem__, rows)
+    parts = row_parts(rows, len(values))
+    return np.asarray(values[rows]) if len(parts) == 1 else joined(parallel.streamed(values.__getitem__, parts))
 
 
 def full(row_count: int, value: Any, dtype: DTypeLike = np.int64) -> Array:
@@ -176,6 +184,12 @@ def ascends(values: Array) -> bool:
     return not any_of(np.less, values[1:], values[:-1])
 
 
+def cut_points(*columns: Array) -> Array:
+    """Ascending values, between each two of which about a block of the columns' values lie."""
+    stride = max(BLOCK_ROWS // 100, 1)
+    return np.unique(np.sort(np.concatenate([values[::stride] for values in columns]))[:: BLOCK_ROWS // stride][1:])
+
+
 def in_sorted_parts(work: Callable[[NDArray[np.int64]], Result], keys: Array) -> Iterator[Result]:
     """`work` on the stable order that sorts integer `keys`, in parts of about a block.
 
@@ -184,11 +198,10 @@ def in_sorted_parts(work: Callable[[NDArray[np.int64]], Result], keys: Array) ->
     """
     if is_one(len(keys)):
         return iter([work(np.argsort(keys, kind="stable"))])
-    blocks, stride = slices(len(keys)), max(BLOCK_ROWS // 100, 1)
+    blocks, cuts = slices(len(keys)), cut_points(keys)
     lowest, highest, is_sorted = map(
         np.array, zip(*_over(lambda own: (own.min(), own.max(), ascends(own)), [keys]), strict=True)
     )
-    cuts = np.unique(np.sort(keys[::stride])[:: BLOCK_ROWS // stride][1:])
 
     def part(number: int) -> Result:
         first = cuts[number - 1] if number else lowest.min()

@@ -120,8 +120,7 @@ def taken(frame: pl.DataFrame, rows: Ints | Flags | slice) -> pl.DataFrame:
         return frame[rows]
     if rows.dtype == np.bool_:
         return frame if rows.all() else taken(frame, blocks.true_rows(rows))
-    # A few scattered rows come in parts too, since taking them maps all the pages around them.
-    parts = np.array_split(rows, len(blocks.slices(max(len(rows), frame.height // 4))))
+    parts = blocks.row_parts(rows, frame.height)
     return frame[rows] if len(parts) == 1 else joined(parallel.streamed(frame.__getitem__, parts))
 
 
@@ -150,8 +149,8 @@ def _recoded(names: pl.Series, dtype: pl.Enum) -> pl.Series:
 
 def names_in_use(names: pl.Series) -> list[str]:
     """Of an Enum column, in the order of their codes."""
-    assert isinstance(names.dtype, pl.Enum)
-    return names.dtype.categories.gather(blocks.distinct(names.to_physical().to_numpy())).to_list()
+    texts = categories(names)
+    return [texts[code] for code in blocks.distinct(names.to_physical().to_numpy())]
 
 
 def concat_events(frames: list[pl.DataFrame], place: Place = lambda part, _: part) -> pl.DataFrame:

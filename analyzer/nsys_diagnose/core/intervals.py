@@ -307,7 +307,5 @@ def _periods(sets: Sequence[Spans]) -> list[Span]:
     """All time, cut so that about a block of the sets' intervals start in each period."""
     if blocks.is_one(sum(map(len, sets))):
         return [ALL_TIME]
-    stride = max(blocks.BLOCK_ROWS // 100, 1)
-    starts_ns = np.sort(np.concatenate([spans.start_ns[::stride] for spans in sets]))
-    cuts_ns = np.unique(np.append(starts_ns[:: blocks.BLOCK_ROWS // stride][1:], ALL_TIME))
+    cuts_ns = np.union1d(blocks.cut_points(*(spans.start_ns for spans in sets)), ALL_TIME)
     return [Span(*edges) for edges in pairwise(cuts_ns.tolist())]

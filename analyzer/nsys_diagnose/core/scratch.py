@@ -4,6 +4,7 @@ A file has no name from the moment that it is made. No other user can open it, a
 process ends. It is mapped, so numpy and polars use it as any other array.
 """
 
+import ctypes
 import errno
 import mmap
 import os
@@ -29,6 +30,7 @@ DEFAULT_BUDGET_BYTES = 2 * 10**9
 LIBRARY_BYTES = 300 * 10**6  # of the command on a trace of no size
 # Of the budget. The rest is for the blocks in flight, and for what is kept by range, step and name.
 HELD_SHARE, MAPPED_SHARE = 0.15, 0.05
+TRIM_SHARE = 0.4  # of the budget; with more held, freed memory goes back to the system, although reuse is quicker
 USABLE_SHARE = 0.9  # of the free memory
 MIN_FILE_BYTES = 2**17  # a shorter array is not worth an open file
 RELEASE_INTERVAL_S = 0.002  # a scan maps some tens of megabytes in this time
@@ -85,6 +87,12 @@ def _is_short_of_memory() -> bool:
     return held_bytes > own.most_held_bytes
 
 
+def _trim_heap() -> None:
+    """glibc keeps the pages of freed blocks that lie between live ones."""
+    with suppress(OSError, AttributeError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class _Mappings:
     """Pages that were read count as the process's memory until it lets go of them. They stay in the system's cache."""
 
@@ -102,7 +110,7 @@ class _Mappings:
                 threading.Thread(target=self._watch, args=(MAPPED_SHARE * budget_bytes(),), daemon=True).start()
 
     def _watch(self, room_bytes: float) -> None:
-        most_bytes, used_bytes, idle_rounds = 0.0, (0, 0), 0
+        most_bytes, trim_bytes, used_bytes, idle_rounds = 0.0, TRIM_SHARE / MAPPED_SHARE * room_bytes, (0, 0), 0
         while True:
             # A result can be kept for hours, and nobody reads it meanwhile.
             time.sleep(RELEASE_INTERVAL_S if idle_rounds * RELEASE_INTERVAL_S < IDLE_AFTER_S else IDLE_INTERVAL_S)
@@ -112,6 +120,9 @@ class _Mappings:
                     return
                 before_bytes, used_bytes = used_bytes, _held_and_mapped_bytes()
                 idle_rounds = idle_rounds + 1 if used_bytes == before_bytes else 0
+                if used_bytes[0] > trim_bytes:
+                    _trim_heap()
+                    trim_bytes = _held_and_mapped_bytes()[0] + room_bytes
                 if used_bytes[1] > most_bytes:
                     self._release()
                     most_bytes = min(_held_and_mapped_bytes()[1], LIBRARY_BYTES / 2) + room_bytes
@@ -124,11 +135,12 @@ class _Mappings:
 _mappings = _Mappings()
 
 
-def _open() -> IO[bytes]:
-    if sys.platform != "win32":  # each mapping keeps its file open, and many ranks need more than the usual 1,024
+@cache
+def _allow_many_files() -> None:
+    """Each mapping keeps its file open, and many ranks need more than the usual 1,024."""
+    if sys.platform != "win32":
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    return tempfile.TemporaryFile(prefix="nsys-diagnose-")
 
 
 class Writer:
@@ -153,7 +165,8 @@ class Writer:
     def _writing(self) -> Iterator[IO[bytes]]:
         try:
             if self._file is None:
-                self._file = _open()
+                _allow_many_files()
+                self._file = tempfile.TemporaryFile(prefix="nsys-diagnose-")  # noqa: SIM115
                 self._close = weakref.finalize(self, _close, self._file)
             yield self._file
         except OSError as error:

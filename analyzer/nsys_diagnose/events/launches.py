@@ -71,14 +71,10 @@ def at_calls(calls: pl.DataFrame, name: str, rows: Ints, missing: int = FOREVER_
     """A column of `calls` at `rows`, with `missing` for NO_CALL."""
     if calls.is_empty():
         return blocks.full(len(rows), missing)
-    every = column(calls, name)
-
-    def at(own: Ints) -> Ints:
-        values = every[own]
-        values[own == NO_CALL] = missing
-        return values
-
-    return blocks.mapped(at, rows)
+    values = blocks.taken(column(calls, name), rows)
+    for block in blocks.slices(len(rows)):
+        values[block][rows[block] == NO_CALL] = missing
+    return values
 
 
 def in_launch_order(ops: pl.DataFrame, pid: int | None, *wanted: str) -> pl.DataFrame:

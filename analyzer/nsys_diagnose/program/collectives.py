@@ -97,9 +97,14 @@ def _sizes(ops: pl.DataFrame, host: HostEvents) -> pl.Series:
     if host.messages.is_empty():
         return pl.repeat(None, ops.height, dtype=pl.Int64, eager=True)
     call = ops["call"].filter((ops["call"] != NO_CALL) & ops["call"].is_unique())
-    launches = host.calls[call].select("start_ns", "thread", call=call).sort("start_ns")
+    launches = frames.taken(host.calls.select("start_ns", "thread"), call.to_numpy()).with_columns(call=call)
     sent = host.messages.join_asof(
-        launches, on="start_ns", by="thread", strategy="forward", tolerance=MAX_LAUNCH_DELAY_NS, check_sortedness=False
+        launches.sort("start_ns"),
+        on="start_ns",
+        by="thread",
+        strategy="forward",
+        tolerance=MAX_LAUNCH_DELAY_NS,
+        check_sortedness=False,
     )
     by_call = sent.group_by("call").agg(pl.col("size_bytes").sum())
     return ops.select("call").join(by_call, on="call", how="left", maintain_order="left")["size_bytes"]
