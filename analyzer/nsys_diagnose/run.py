@@ -32,7 +32,8 @@ from nsys_diagnose.model.result import DataWarning, DiagnosisFields
 from nsys_diagnose.model.trace import CaptureInfo, Trace
 from nsys_diagnose.program.choice import choose_window
 from nsys_diagnose.program.collectives import Collectives, match_collectives
-from nsys_diagnose.program.framework import Framework, detect_framework
+from nsys_diagnose.program.description import Program
+from nsys_diagnose.program.pacing import Pace, find_pace
 from nsys_diagnose.program.slow_steps import step_ledgers
 from nsys_diagnose.program.window import Window, unnamed_request_waits
 from nsys_diagnose.readers.inputs import LoadedInputs, load
@@ -42,6 +43,7 @@ from nsys_diagnose.replay.predict import Replay
 from nsys_diagnose.topics import (
     capture,
     contention,
+    description,
     idle,
     kernels,
     loading,
@@ -53,6 +55,7 @@ from nsys_diagnose.topics import (
     utilisation,
     verdict,
 )
+from nsys_diagnose.topics.description.evidence import describe
 from nsys_diagnose.topics.kernels.breakdown import Breakdown, break_down
 from nsys_diagnose.topics.kernels.chains import Chains, find_chains
 from nsys_diagnose.topics.kernels.explanations import KernelFindings
@@ -113,13 +116,18 @@ class Run:
     reader_warnings = _Lazy[tuple[DataWarning, ...]](lambda run: tuple(run.loaded.warnings))
 
     lost = _Lazy[LostRecords](
-        lambda run: missing_records(run.timeline, [(gpu.timeline, gpu.ledger, gpu.span) for gpu in run.window.gpus])
+        lambda run: missing_records(
+            run.timeline, [(gpu.timeline, gpu.ledger, part) for gpu in run.window.gpus for part in gpu.parts]
+        )
     )
     lost_in_trace = _Lazy[LostRecords](lambda run: lost_in_trace(run.timeline))
     collectives = _Lazy[Collectives](lambda run: match_collectives(run.timeline, run.window))
     step_ledgers = _Lazy[StepLedgers | None](lambda run: step_ledgers(run.window.leader))
+    pace = _Lazy[Pace | None](lambda run: find_pace(run.window, run.timeline, run.activity))
     replay = _Lazy[Replay | None](
-        lambda run: Replay(run.timeline, run.ledgers, run.activity, run.window) if run.window.total_ns else None
+        lambda run: (
+            Replay(run.timeline, run.ledgers, run.activity, run.window, run.pace) if run.window.total_ns else None
+        )
     )
     critical_path = _Lazy[CriticalPath](
         lambda run: run.replay.critical_path() if run.replay and not run.lost.too_many else CriticalPath()
@@ -136,8 +144,8 @@ class Run:
     chains = _Lazy[Chains](lambda run: find_chains(run.window))
     breakdown = _Lazy[Breakdown | None](lambda run: break_down(run.timeline, run.window))
     operators = _Lazy[Operators](lambda run: group_operators(run.timeline, run.window, run.job))
-    framework = _Lazy[Framework](lambda run: detect_framework(run.timeline, run.kernel_names, run.capture))
-    loader_advice = _Lazy[LoaderAdvice](lambda run: loader_advice(run.timeline, run.framework))
+    program = _Lazy[Program](describe)
+    loader_advice = _Lazy[LoaderAdvice](lambda run: loader_advice(run.timeline, run.program.framework))
     loader_limits = _Lazy[LoaderLimits](
         lambda run: loader_limits(run.window, run.timeline, run.activity, run.capture.cpu_cores, run.replay)
     )
@@ -159,13 +167,14 @@ class Run:
 
 # Root causes take their time, and checks and warnings are listed, in this order.
 TOPICS = (
-    Topic[Run](section=steps.section),
+    Topic[Run](steps.RULES, steps.section),
     Topic[Run](loading.RULES),
     Topic[Run](idle.RULES),
     Topic[Run](contention.RULES, contention.section),
     Topic[Run](parallelism.RULES, parallelism.section),
     Topic[Run](transfers.RULES, transfers.section),
     Topic[Run](serving.RULES, serving.section),
+    Topic[Run](section=description.section),
     Topic[Run](section=capture.section),
     Topic[Run](kernels.RULES, kernels.section),
     Topic[Run](section=operators.section),

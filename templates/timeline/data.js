@@ -96,7 +96,7 @@ class TimelineData {
   event(table, index) {
     const lane = table.lanes[firstPlace(table.lanes.length, (place) => table.lanes[place].first + table.lanes[place].count > index)];
     const look = table.looks[table.look[index]];
-    const text = table.number ? `Step ${table.number[index]}` : look.text;
+    const text = table.number ? `${look.text[0].toUpperCase()}${look.text.slice(1)} ${table.number[index]}` : look.text;
     return { table, lane, index, look, text, start: table.start[index], end: table.end[index] };
   }
 

@@ -18,7 +18,7 @@ function rangeFact(ranges) {
 function onGpu(data, event) {
   const { key, shift } = data.gpus[event.lane.owner];
   const stream = event.table.name === "ops" ? `, ${event.lane.name.toLowerCase()}` : "";
-  const steps = data.around("steps", 0, event.start).flatMap((step) => [", in ", step]);
+  const steps = ["steps", "others"].flatMap((name) => data.around(name, 0, event.start)).flatMap((step) => [", in ", step]);
   const ownTime = shift ? [["In its own file", `from ${data.timestamp(event.start - shift)} s`]] : [];
   return [["Time", when(data, event)], ...ownTime, ["On", key + stream, ...steps]];
 }

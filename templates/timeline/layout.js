@@ -30,7 +30,7 @@ function threadGroup(data, thread, number) {
 
 class TimelineLayout {
   constructor(data) {
-    const run = { always: ["segments", "steps", "path"].flatMap((name) => data.lanes(name)).flatMap(laneStrips), strips: [] };
+    const run = { always: ["segments", "steps", "others", "path"].flatMap((name) => data.lanes(name)).flatMap(laneStrips), strips: [] };
     this.groups = [
       run,
       ...data.gpus.flatMap((gpu, number) => gpuGroups(data, gpu, number)),

@@ -4,16 +4,16 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from nsys_diagnose.catalogue.kernel_names import short_names
-from nsys_diagnose.comparison.pairing import Pair, pair_kernels
-from nsys_diagnose.comparison.work import step_count
+from nsys_diagnose.comparison.alignment import TRIMMED_STEPS, step_count, time_for_a_step_ns
+from nsys_diagnose.comparison.pairing import Pair, is_redacted, with_replacements
 from nsys_diagnose.comparison.workload import Workload, hiding_places
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import Change, FindingChange, Prediction, Trend
 from nsys_diagnose.model.redaction import Names
-from nsys_diagnose.model.result import DiagnosisFields, Finding, Steps
+from nsys_diagnose.model.result import DiagnosisFields, Finding
 
 MIN_CHANGE = 0.02  # two runs of one program differ by up to this, which their steps' spread does not show
 BATCHES = 10  # neighbouring steps are not independent, so the spread is taken between runs of them
@@ -27,10 +27,7 @@ MAX_KERNELS = 200  # those that changed most
 ADDRESSED_SHARE = 0.25  # a finding that lost this much of its cost was worked on
 MOSTLY_GONE_SHARE = 0.75  # what is left is less than a change that would count as work on it
 GONE_SHARE = 0.99
-
-
-def step_or_window_ns(run: DiagnosisFields) -> float:
-    return run.steps.mean_ns if run.steps else Workload(run).window_ns / max(len(run.devices), 1)
+_ABOUT_GRIDS = ("small-grid", "partial-warps")
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,9 @@ class ScaledRun:
     """A run's times, in the unit that both runs are compared in."""
 
     diagnosis: DiagnosisFields
+    other: DiagnosisFields
+    """The run that it is compared with."""
+    is_later: bool = False
     scale: float = 1.0
     """How many of its steps do the work of one step of the earlier run."""
     whole: bool = False
@@ -57,7 +57,36 @@ class ScaledRun:
     def time_ns(self) -> float:
         if self.whole:
             return self._total_ns / len(self.diagnosis.devices)
-        return step_or_window_ns(self.diagnosis) * self.scale
+        run = self.diagnosis
+        if run.steps is None:
+            return Workload(run).window_ns / max(len(run.devices), 1) * self.scale
+        if not (run.program and self.other.program and self.other.steps):
+            return run.steps.mean_ns * self.scale  # a result of version 0.1 has only its main loop
+        return time_for_a_step_ns(run, self.other if self.is_later else run, self.scale)
+
+    @property
+    def step_count(self) -> float:
+        """Its main loop's steps, counted in steps of the earlier run."""
+        return step_count(self.diagnosis) / self.scale
+
+    def batch_means_ns(self, cause: str | None) -> list[float]:
+        """The mean step, or one cause in it, for runs of steps. Empty with fewer than two steps.
+
+        A periodic stall is a pattern, so each run holds whole periods. A kernel that the other run lacks is a change.
+        """
+        if (steps := self.diagnosis.steps) is None:
+            return []
+        known = {kernel.short_name for kernel in self.other.kernels}
+        new = [slow.first for slow in steps.slow if slow.kernel and slow.kernel not in known and not slow.every]
+        series = [own for own in steps.series if not any(0 <= first - own.first < own.count for first in new)]
+        period = next((slow.every for slow in steps.slow if slow.every), 1) if len(series) == steps.count else 1
+        period = period if len(series) >= 3 * period else 1
+        size = max(len(series) // BATCHES // period, 1) * period
+        return [
+            sum(step.ledger_ns.get(cause, 0) if cause else sum(step.ledger_ns.values()) for step in batch)
+            / sum(step.count for step in batch)
+            for batch in (series[first : first + size] for first in range(0, len(series) - size + 1, size))
+        ]
 
     def scaled_ns(self, total_ns: float) -> int:
         """Scale a total over all GPUs to one GPU and `time_ns`."""
@@ -70,45 +99,35 @@ class ScaledRun:
         }
 
 
-class Noise(NamedTuple):
-    """The uncertainty of a run's mean step time."""
-
-    relative_variance: float
-    """The variance of the mean, divided by the square of the mean step."""
-    degrees_of_freedom: int
-
-    def scaled(self, factor: float) -> "Noise":
-        return Noise(self.relative_variance * factor**2, self.degrees_of_freedom)
+def drift_alike(before: ScaledRun, after: ScaledRun) -> bool:
+    """Whether both runs make the same steps, which get faster or slower in both, as a solver's do when it settles."""
+    first, second = (run.diagnosis.steps and run.diagnosis.steps.drift for run in (before, after))
+    if not (first and second) or abs(before.step_count - after.step_count) > TRIMMED_STEPS:
+        return False
+    return (first.late_ns > first.early_ns) == (second.late_ns > second.early_ns)
 
 
-def noise_of(steps: Steps | None, cause: str | None = None) -> Noise | None:
-    """The noise of the step, or of one cause in it. None with fewer than two steps.
-
-    A periodic stall is a pattern, not noise, so each batch holds whole periods.
-    """
-    if steps is None:
+def margins(before: ScaledRun, after: ScaledRun, cause: str | None = None) -> tuple[float, float] | None:
+    """What bounds the change in the step, or in one cause, with 95% confidence: as a time, and as a share of a step."""
+    first_ns, second_ns = ([own * run.scale for own in run.batch_means_ns(cause)] for run in (before, after))
+    if min(len(first_ns), len(second_ns)) < 2:
         return None
-    series = steps.series
-    period = next((slow.every for slow in steps.slow if slow.every), 1) if len(series) == steps.count else 1
-    period = period if len(series) >= 3 * period else 1
-    size = max(len(series) // BATCHES // period, 1) * period
-    batches = [series[first : first + size] for first in range(0, len(series) - size + 1, size)]
-    means_ns = [
-        sum(step.ledger_ns.get(cause, 0) if cause else sum(step.ledger_ns.values()) for step in batch)
-        / sum(step.count for step in batch)
-        for batch in batches
+    samples = [(first_ns, before.time_ns), (second_ns, after.time_ns)]
+    if drift_alike(before, after) and len(first_ns) == len(second_ns):  # so each step is held against its like
+        ratio = 1 if cause else sum(second_ns) / sum(first_ns)
+        samples = [([two - one * ratio for one, two in zip(first_ns, second_ns, strict=True)], after.time_ns)]
+    as_times = [(statistics.variance(own) / len(own), len(own) - 1) for own, _ in samples]
+    as_shares = [
+        (variance / step_ns**2, freedom) for (variance, freedom), (_, step_ns) in zip(as_times, samples, strict=True)
     ]
-    if len(means_ns) < 2:
-        return None
-    return Noise(statistics.variance(means_ns) / len(means_ns) / steps.mean_ns**2, len(means_ns) - 1)
+    return _welch(as_times), _welch(as_shares)
 
 
-def margin(before: Noise, after: Noise) -> float:
-    """What bounds the difference of two means with 95% confidence, by Welch's method, in the unit of the variances."""
-    variance = before.relative_variance + after.relative_variance
-    if not variance:
+def _welch(means: list[tuple[float, int]]) -> float:
+    """The margin of a difference of means, each with its variance and its degrees of freedom."""
+    if not (variance := sum(own for own, _ in means)):
         return 0.0
-    freedom = variance**2 / sum(noise.relative_variance**2 / noise.degrees_of_freedom for noise in (before, after))
+    freedom = variance**2 / sum(own**2 / degrees for own, degrees in means)
     return _T[min(max(int(freedom), 1), len(_T)) - 1] * math.sqrt(variance)
 
 
@@ -121,15 +140,10 @@ def _largest_first(change: Change) -> tuple[int, int, str]:
     return -abs(change.before_ns - change.after_ns), -change.before_ns, change.name
 
 
-def _noise_ns(before: ScaledRun, after: ScaledRun, cause: str) -> float:
-    first, second = (noise_of(run.diagnosis.steps, cause) for run in (before, after))
-    return margin(first.scaled(before.time_ns), second.scaled(after.time_ns)) if first and second else 0
-
-
 def cause_changes(before: ScaledRun, after: ScaledRun) -> tuple[Change, ...]:
     step_ns = max(before.time_ns, after.time_ns)
     changes = [
-        _change(cause, before_ns, after.ledger_ns[cause], step_ns, _noise_ns(before, after, cause))
+        _change(cause, before_ns, after.ledger_ns[cause], step_ns, (margins(before, after, cause) or (0,))[0])
         for cause, before_ns in before.ledger_ns.items()
         if before_ns or after.ledger_ns[cause]
     ]
@@ -150,11 +164,17 @@ def _kernel_change(name: str, pair: Pair, before: ScaledRun, after: ScaledRun) -
 
 
 def kernel_changes(before: ScaledRun, after: ScaledRun, names: Names) -> tuple[Change, ...]:
-    pairs = pair_kernels(before.diagnosis, after.diagnosis)
-    shorts = short_names(pair.name for pair in pairs)
-    changes = [_kernel_change(shorts[pair.name], pair, before, after) for pair in pairs]
-    ranked = sorted(changes, key=_largest_first)[:MAX_KERNELS]
-    return tuple(replace(change, name=names.of("kernel", change.name)) for change in ranked)
+    pairs = with_replacements(before.diagnosis, after.diagnosis, (before.step_count, after.step_count))
+    shorts = short_names(name for pair in pairs for name in (pair.name, pair.later_name) if name)
+    changes = [(_kernel_change(shorts[pair.name], pair, before, after), pair) for pair in pairs]
+
+    def shown(pair: Pair) -> str:
+        sides = zip(filter(None, (pair.name, pair.later_name)), pair.others, strict=False)
+        listed = (names.of("kernel", shorts[name]) + (f" and {more} more" if more else "") for name, more in sides)
+        return " \N{RIGHTWARDS ARROW} ".join(listed)
+
+    ranked = sorted(changes, key=lambda item: _largest_first(item[0]))[:MAX_KERNELS]
+    return tuple(replace(change, name=shown(pair)) for change, pair in ranked)
 
 
 def _unreported_ns(run: ScaledRun, finding: Finding, reported_ns: int) -> int | None:
@@ -179,6 +199,21 @@ def _trend(before_ns: int, after_ns: int) -> Trend:
     return "reduced" if removed >= ADDRESSED_SHARE else "unchanged"
 
 
+def _keeps_its_grids(finding: Finding, before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    """Whether the finding is about launch shapes, and the later run launches its kernels in the same ones."""
+    operations = {instance.operation for instance in finding.instances}
+    first, second = (
+        {
+            (own.short_name, shape.grid, shape.block)
+            for own in run.kernels
+            if own.short_name in operations
+            for shape in own.shapes
+        }
+        for run in (before, after)
+    )
+    return finding.id in _ABOUT_GRIDS and bool(first) and first == second and not is_redacted(before, after)
+
+
 def _finding_change(
     before: ScaledRun, after: ScaledRun, earlier: Finding | None, later: Finding | None
 ) -> FindingChange:
@@ -191,6 +226,8 @@ def _finding_change(
         unreported_ns = _unreported_ns(before if before_ns is None else after, finding, before_ns or after_ns or 0)
     first_ns, second_ns = (unreported_ns if cost_ns is None else cost_ns for cost_ns in (before_ns, after_ns))
     trend = None if first_ns is None or second_ns is None else _trend(first_ns, second_ns)
+    same_grids = bool(earlier) and _keeps_its_grids(finding, before.diagnosis, after.diagnosis)
+    trend = "unchanged" if same_grids and trend in ("gone", "mostly_gone", "reduced") else trend
     status: Literal["resolved", "remaining", "new", "not_checkable"] = "remaining"
     if trend is None:
         status = "not_checkable"
@@ -207,6 +244,7 @@ def _finding_change(
         trend=trend,
         unreported_ns=unreported_ns,
         removed_share=round(1 - second_ns / first_ns, 4) if first_ns and second_ns is not None else None,
+        same_grids=same_grids,
         later_title=later.title if later and later.title != finding.title else None,
     )
 
@@ -222,7 +260,7 @@ def prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...], gain
     saved_ns = {
         change.id: (change.before_ns or 0) - (change.after_ns or change.unreported_ns or 0)
         for change in changes
-        if change.id in gains and change.status != "not_checkable"
+        if change.id in gains and change.status != "not_checkable" and not change.same_grids
     }
     cost_ns = {change.id: change.before_ns or 0 for change in changes}
     addressed = [key for key in saved_ns if saved_ns[key] >= ADDRESSED_SHARE * cost_ns[key] > 0]

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from nsys_diagnose.catalogue import families
+from nsys_diagnose.comparison.alignment import step_count
 from nsys_diagnose.comparison.changes import ScaledRun
 from nsys_diagnose.comparison.pairing import has_opaque_graphs
-from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, agree, copied_bytes, step_count
+from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, agree, batch_size, copied_bytes
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Difference
 from nsys_diagnose.model.result import DiagnosisFields, Direction
@@ -22,14 +22,11 @@ def _gpus(run: DiagnosisFields) -> str | None:
 
 
 def _precision(run: DiagnosisFields) -> str | None:
-    """The main precision of the matrix kernels if their names say, since pointwise ones often stay in FP32."""
-    named = [(kernel, label) for kernel in run.kernels if kernel.count and (label := families.precision(kernel.name))]
-    times_ns: Counter[str] = Counter()
-    matrix = [(kernel, label) for kernel, label in named if kernel.family in families.MATRIX_FAMILIES]
-    # Elsewhere, bytes in a signature are pixels or masks rather than quantised numbers.
-    for kernel, label in matrix or [(kernel, label) for kernel, label in named if label != "int8"]:
-        times_ns[label] += kernel.total_ns
-    return times_ns.most_common(1)[0][0].upper() if times_ns else None
+    return run.program.precision.value.upper() if run.program and run.program.precision else None
+
+
+def _batch(run: DiagnosisFields) -> str | None:
+    return str(size) if (size := batch_size(run)) else None
 
 
 def _host_memory(run: DiagnosisFields) -> str | None:
@@ -51,6 +48,7 @@ def _workers(run: DiagnosisFields) -> str | None:
 _SETTINGS: dict[str, Callable[[DiagnosisFields], str | None]] = {
     "GPU": _gpus,
     "Main precision": _precision,
+    "Batch": _batch,
     "Host memory of copies": _host_memory,
     "Worker processes": _workers,
     "CUDA graphs traced whole": lambda run: "yes" if has_opaque_graphs(run) else "no",

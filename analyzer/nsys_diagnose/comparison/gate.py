@@ -60,6 +60,12 @@ def _step_count_ratio(before: Workload, after: Workload, comparison: ComparisonF
     return after.main_step_count * _work_ratio(comparison) / before.main_step_count
 
 
+def _step_ratio(before: Workload, after: Workload, comparison: ComparisonFields) -> float:
+    """The main loop's later step over its earlier one, for the same work."""
+    assert before.run.steps and after.run.steps
+    return after.run.steps.mean_ns / _work_ratio(comparison) / before.run.steps.mean_ns
+
+
 def _workload_ratio(before: Workload, after: Workload, step_ratio: float) -> float:
     """The later workload's time over the earlier one's, for as many steps.
 
@@ -86,7 +92,10 @@ def _slower(before: Workload, after: Workload, comparison: ComparisonFields, lim
     if ratio > 1 + limit:
         noise = " Its steps vary enough for that to be noise: capture more of them."
         yield f"The run is {by(ratio)}.{'' if comparison.speedup.high < 1 else noise}"
-    elif comparison.basis != "window" and round(whole := _workload_ratio(before, after, ratio), 6) > 1 + limit:
+    elif (
+        comparison.basis != "window"
+        and round(whole := _workload_ratio(before, after, _step_ratio(before, after, comparison)), 6) > 1 + limit
+    ):
         yield f"With its other loops, passes and pauses, the run is {by(whole)}. To check one loop, give --window."
     if (work := comparison.work) and work.status == "doubtful" and ratio <= 1 + limit < ratio / work.ratio:
         less = f"a step may hold {units.percent(work.ratio)} of the baseline's work, and would then be over the limit"

@@ -2,9 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Hashable
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.model.result import DiagnosisFields, Kernel
 
 # Inductor numbers its kernels in the order of compiling, and OpenACC and OpenMP name theirs by source line.
@@ -24,6 +27,10 @@ class Pair(NamedTuple):
     name: str
     before: Totals
     after: Totals
+    later_name: str | None = None
+    """If it is another kernel, in the same place in the step."""
+    others: tuple[int, int] = (0, 0)
+    """How many further kernels of each run are summed with it."""
 
 
 def is_redacted(*runs: DiagnosisFields) -> bool:
@@ -62,13 +69,52 @@ def pair_kernels(before: DiagnosisFields, after: DiagnosisFields) -> list[Pair]:
     for stem, sides in by_stem.items():
         first, second = ({kernel.name: kernel for kernel in kernels} for kernels in sides)
         if first and second and first.keys() != second.keys():
-            pairs.append(Pair(stem, *map(_totals, sides)))
+            pairs.append(Pair(stem, _totals(sides[0]), _totals(sides[1])))
         else:
-            pairs += [
-                Pair(name, *(_totals([side[name]] if name in side else []) for side in (first, second)))
-                for name in first | second
-            ]
+            for name in first | second:
+                ours, theirs = (_totals([side[name]] if name in side else []) for side in (first, second))
+                pairs.append(Pair(name, ours, theirs))
     return pairs
+
+
+def _replaced(first: list[Kernel], second: list[Kernel]) -> Pair:
+    mains = (max(side, key=lambda kernel: kernel.total_ns).name for side in (first, second))
+    return Pair(next(mains), _totals(first), _totals(second), next(mains), (len(first) - 1, len(second) - 1))
+
+
+def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tuple[float, float]) -> list[Pair]:
+    """As `pair_kernels`, but a kernel that is renamed or in another precision is paired by its place in the step.
+
+    `steps` are those of each run, counted in steps of the same work.
+    """
+    pairs = pair_kernels(before, after)
+    lone = {pair.name for pair in pairs if not (pair.before.launches and pair.after.launches)}
+    placed = (
+        [kernel for kernel in run.kernels if kernel.count and kernel.place is not None] for run in (before, after)
+    )
+    ours, theirs = (sorted(kernels, key=lambda kernel: kernel.place or 0) for kernels in placed)
+
+    def key(kernel: Kernel, side: int) -> Hashable:
+        return (kernel.family, round(kernel.count / steps[side])) if kernel.name in lone else kernel_stem(kernel.name)
+
+    matcher = SequenceMatcher(None, [key(own, 0) for own in ours], [key(own, 1) for own in theirs], autojunk=False)
+    found = [
+        ([ours[first + row]], [theirs[second + row]])
+        for first, second, size in matcher.get_matching_blocks()
+        for row in range(size)
+        if ours[first + row].name in lone
+    ]
+    taken = {kernel.name for sides in found for side in sides for kernel in side}
+    # A library picks other variants for another type, so one kernel's launches may go to several.
+    left = [grouped((own.family, own) for own in side if own.name in lone - taken) for side in (ours, theirs)]
+    for family in sorted(left[0].keys() & left[1].keys() - {Family.OTHER}):
+        first, second = (
+            sum(own.count for own in side[family]) / count for side, count in zip(left, steps, strict=True)
+        )
+        if family in MATRIX_FAMILIES or round(first) == round(second):
+            found.append((left[0][family], left[1][family]))
+    taken = {kernel.name for sides in found for side in sides for kernel in side}
+    return [*(pair for pair in pairs if pair.name not in taken), *(_replaced(*sides) for sides in found)]
 
 
 def shared_kernels(before: DiagnosisFields, after: DiagnosisFields) -> list[Pair]:

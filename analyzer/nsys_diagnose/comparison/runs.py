@@ -5,21 +5,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nsys_diagnose._version import __version__
+from nsys_diagnose.comparison.alignment import is_one_loop
 from nsys_diagnose.comparison.changes import (
     MIN_CHANGE,
     ScaledRun,
     cause_changes,
     finding_changes,
     kernel_changes,
-    margin,
-    noise_of,
+    margins,
     prediction,
-    step_or_window_ns,
 )
 from nsys_diagnose.comparison.differences import differences
 from nsys_diagnose.comparison.identity import why_another_program
 from nsys_diagnose.comparison.pairing import has_opaque_graphs, is_redacted, shared_kernels, time_shares
-from nsys_diagnose.comparison.work import does_the_whole_loop, have_work_in_common, weigh_work
+from nsys_diagnose.comparison.work import (
+    batches_of,
+    does_the_whole_loop,
+    have_work_in_common,
+    shows_nothing_alike,
+    steps_are_tokens,
+    weigh_work,
+)
 from nsys_diagnose.comparison.workload import Workload
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES
@@ -30,10 +36,15 @@ from nsys_diagnose.model.result import DataWarning, DiagnosisFields, Speedup
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
 MIN_COMPARED_SHARE = 0.8  # of the workload; with less, the rest could undo the change in the step
 MIN_SHARED_KERNEL_TIME = 0.2  # runs that share less of their kernel time may be different programs
+MAX_BATCH_RATIO = 256  # between two runs of one program
+ENOUGH_STEPS = 100  # with as many, more of them do not settle what these have not
+_IF_THE_SAME = "If a step does the same work in both, give --items-per-step 1 1"
+_BY_BATCH = "The traces show different batches, so an item is one sample of a batch. --items-per-step overrides that."
 # By the basis of the comparison: what is faster or slower, and what has not changed.
 _SUBJECTS = {
     "step": ("A step", "Step time"),
     "item": ("Throughput", "Throughput"),
+    "workload": ("The workload", "The workload's time"),
     "window": ("The run", "Run time"),
     "work": ("The same work", "The time for the same work"),
 }
@@ -98,8 +109,12 @@ def _work_in_words(work: Work, has_steps: bool) -> str:
 
 
 def _settle(work: Work) -> str:
+    # A ratio of threads is no number of items unless it could be one of batches.
+    times = max(work.ratio, 1 / work.ratio)
+    is_batch_ratio = round(times, 3) % 1 == 0 and times <= MAX_BATCH_RATIO
     items = " ".join(f"{max(value, 1):.4g}" for value in (1 / work.ratio, work.ratio))
-    return f"Give the items in a step of each run, as in --items-per-step {items}, to compare throughput"
+    example = f"as in --items-per-step {items}" if is_batch_ratio or len(work.measures) > 1 else "with --items-per-step"
+    return f"Give the items in a step of each run, {example}, to compare throughput"
 
 
 def _work_caveats(work: Work | None, has_steps: bool) -> Iterator[str]:
@@ -113,13 +128,19 @@ def _work_caveats(work: Work | None, has_steps: bool) -> Iterator[str]:
         yield f"The work was taken to be the same, but {_work_in_words(work, has_steps)}.{settle}"
 
 
+def _hangs_on(work: Work, speedup: float) -> bool:
+    """Whether the later run is faster if the work is the same and slower if it is not, or the reverse."""
+    low, high = sorted((speedup, speedup * work.ratio))
+    return low < 1 / (1 + MIN_CHANGE) and high > 1 + MIN_CHANGE
+
+
 def _measured_speedup(before: ScaledRun, after: ScaledRun) -> tuple[Speedup, bool]:
     """The speed-up, and whether both runs have enough steps to give it a confidence interval."""
     ratio = before.time_ns / after.time_ns
-    first, second = (noise_of(run.diagnosis.steps) for run in (before, after))
-    factor = math.exp(margin(first, second)) if first and second else 1.0
+    spread = margins(before, after)
+    factor = math.exp(spread[1]) if spread else 1.0
     low, high = round(ratio / factor, 6), round(ratio * factor, 6)
-    return Speedup(expected=round(ratio, 6), low=low, high=high, method="measured"), bool(first and second)
+    return Speedup(expected=round(ratio, 6), low=low, high=high, method="measured"), spread is not None
 
 
 def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[str]:
@@ -140,10 +161,20 @@ def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[
         yield "Steps come from ranges in one run and from the kernels in the other: check that they mean the same."
     for name, run in (("earlier", one), ("later", other)):
         workload = Workload(run)
-        if run.steps and workload.segments and not before.whole:
+        if run.steps and workload.segments and not before.whole and not (one.program and other.program):
             share = workload.main_step_count * run.steps.mean_ns / workload.time_ns
             if share < MIN_COMPARED_SHARE:
                 yield f"The compared loop is only {units.percent(share)} of the {name} run's workload."
+    if one.steps and other.steps and one.program and other.program and not (is_one_loop(one) and is_one_loop(other)):
+        steps = " to ".join(
+            units.duration(run.mean_ns * scale) for run, scale in ((one.steps, 1), (other.steps, after.scale))
+        )
+        yield (
+            "Times are for a step of the main loop with its share of the other loops, passes and pauses, at the "
+            f"earlier run's numbers of steps. The main loop's own step went from {steps}."
+        )
+    if steps_are_tokens(one, other) and not (one.generation and other.generation):
+        yield "One run generates tokens. The other makes as many steps at the same batch, so those count as tokens."
     if before.whole:
         yield "Only one run has steps, and both do the same work, so whole runs are compared, start-up included."
     if is_redacted(one, other):
@@ -156,12 +187,23 @@ def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[
         yield "A result has no grid sizes, so a larger batch could pass for slower kernels."
 
 
-def _outcome(speedup: Speedup, causes: tuple[Change, ...], basis: str) -> tuple[Outcome, str]:
+def _how_to_tell(before: DiagnosisFields, after: DiagnosisFields) -> str:
+    steps = [run.steps for run in (before, after) if run.steps]
+    if any(own.drift for own in steps):
+        return "They drift within a run, so compare the same steps of both."
+    if min(own.count for own in steps) < ENOUGH_STEPS:
+        return "Capture more steps."
+    return "They vary in long stretches: see the slow steps of each report, or repeat the runs."
+
+
+def _outcome(
+    speedup: Speedup, causes: tuple[Change, ...], basis: str, runs: tuple[ScaledRun, ScaledRun]
+) -> tuple[Outcome, str]:
     ratio, (what, figure) = speedup.expected, _SUBJECTS[basis]
     is_noise = speedup.low <= 1 <= speedup.high
     if is_noise and max(ratio, 1 / ratio) > 1 + MAX_UNCHANGED:
-        mean = units.factor(ratio)
-        return "inconclusive", f"The steps vary too much to tell: the mean gives {mean}. Capture more steps."
+        mean, remedy = units.factor(ratio), _how_to_tell(*(run.diagnosis for run in runs))
+        return "inconclusive", f"The steps vary too much to tell: the mean gives {mean}. {remedy}"
     if is_noise or max(ratio, 1 / ratio) < 1 + MIN_CHANGE:
         within = "" if ratio == 1 else f": {units.factor(ratio)} is within the noise"
         return "unchanged", f"{figure} has not changed{within}."
@@ -185,7 +227,7 @@ def _summary(run: ScaledRun, items: float | None, names: Names) -> RunSummary:
         gpus=tuple(device.name or "unnamed GPU" for device in diagnosis.devices),
         bottleneck=diagnosis.verdict.bottleneck,
         step_count=diagnosis.steps.count if diagnosis.steps else None,
-        time_ns=round(run.time_ns if run.whole else step_or_window_ns(diagnosis)),
+        time_ns=round(run.time_ns / run.scale),
         items_per_step=items,
         ledger_ns=run.ledger_ns,
     )
@@ -200,13 +242,20 @@ def compare_results(
     if redact:
         earlier, later = without_sentences(earlier), without_sentences(later)
     names, has_steps = Names(redact), bool(earlier.steps and later.steps)
+    batches = None if items_per_step else batches_of(earlier, later)
     reason = _why_not_comparable(earlier, later, items_per_step is not None)
+    items_per_step = items_per_step or (None if reason else batches)
     whole = not reason and (earlier.steps is None) != (later.steps is None)
     work = None if reason or items_per_step or whole else weigh_work(earlier, later)
     if work and work.status == "different":
         reason = _work_in_words(work, has_steps) + (f". {_settle(work)}" if has_steps else "")
+    elif work and work.status != "matched" and shows_nothing_alike(earlier, later):
+        reason = f"their steps share no kernels, and differ greatly in their launches. {_IF_THE_SAME}"
     items = items_per_step or (1, work.ratio if work and work.status == "matched" else 1)
-    before, after = ScaledRun(earlier, whole=whole), ScaledRun(later, items[0] / items[1], whole)
+    before, after = ScaledRun(earlier, later, whole=whole), ScaledRun(later, earlier, True, items[0] / items[1], whole)
+    if work and work.status == "doubtful" and not reason and _hangs_on(work, before.time_ns / after.time_ns):
+        settle = f". {_settle(work)}" if has_steps else ""
+        reason = f"{_work_in_words(work, has_steps)}, and which run is faster depends on that{settle}"
     comparison = ComparisonFields(
         tool_version=__version__,
         title=None,
@@ -229,8 +278,13 @@ def compare_results(
         return comparison
     causes, findings = cause_changes(before, after), () if whole else finding_changes(before, after)
     speedup, has_spread = _measured_speedup(before, after)
+    subject = (
+        "workload"
+        if comparison.basis == "step" and not (is_one_loop(earlier) and is_one_loop(later))
+        else comparison.basis
+    )
     is_matched = work is not None and work.status == "matched"
-    outcome, summary = _outcome(speedup, causes, "work" if is_matched else comparison.basis)
+    outcome, summary = _outcome(speedup, causes, "work" if is_matched else subject, (before, after))
     # Gains were predicted for the same work in a step: a larger batch spreads every cost, and fixes none.
     is_predicted = outcome in ("faster", "unchanged") and (items[0] == items[1] or (is_matched and items[1] < 1))
     return replace(
@@ -242,5 +296,5 @@ def compare_results(
         kernels=() if whole else kernel_changes(before, after, names),
         findings=findings,
         prediction=prediction(earlier, findings, before.time_ns - after.time_ns) if is_predicted else None,
-        caveats=(*_work_caveats(work, has_steps), *_caveats(before, after, has_spread)),
+        caveats=(*[_BY_BATCH] * bool(batches), *_work_caveats(work, has_steps), *_caveats(before, after, has_spread)),
     )

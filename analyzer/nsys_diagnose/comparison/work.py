@@ -9,9 +9,12 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from nsys_diagnose.catalogue.kernel_names import function_name
+from nsys_diagnose.comparison.alignment import MAX_LAUNCH_RATIO, TRIMMED_STEPS, level_ratio, loops_keep_pace, step_count
 from nsys_diagnose.comparison.pairing import Pair, has_opaque_graphs, is_redacted, shared_kernels, time_shares
+from nsys_diagnose.core.mappings import sums
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import Measure, Work
+from nsys_diagnose.model.operators import MATRIX_OPERATORS, TYPE_BYTES
 from nsys_diagnose.model.result import DiagnosisFields, Direction
 
 AGREEMENT = 1.1  # a window's edges and a last, short batch move a count by up to this factor
@@ -21,7 +24,8 @@ MIN_SCALED_SHARE = 0.9  # of the kernels and of their time, for one step to be a
 MAX_TRIED = 50  # ratios, the heaviest first; keeps runs with thousands of kernels quick
 SEVERAL_KERNELS = 3  # tuning may change the grids of one or two kernels alike, but hardly of more
 MIN_INPUT_BYTES = 1024  # a step; less is scalars and arguments, which say nothing of the amount of data
-TRIMMED_STEPS = 3  # the window leaves out up to this many, as warm-up and as the unfinished last
+MIN_TELLING_COPIES = 4  # any two programs may upload two arrays and download one
+MIN_TELLING_SHARE = 0.1  # of the kernel time; a helper kernel's grid says nothing of a step's work
 
 _UPLOADED = "bytes uploaded"
 _BYTES: dict[Direction, str] = {"h2d": _UPLOADED, "d2h": "bytes downloaded"}
@@ -40,8 +44,9 @@ class _KernelRatio(NamedTuple):
         return self.pair.before.time_ns + self.pair.after.time_ns
 
 
-def step_count(run: DiagnosisFields) -> int:
-    return run.steps.count if run.steps else 1
+def batch_size(run: DiagnosisFields) -> int | None:
+    batch = run.program and run.program.batch
+    return int(batch.value) if batch and batch.value.isdecimal() else None
 
 
 def copied_bytes(run: DiagnosisFields, direction: Direction) -> float:
@@ -165,7 +170,7 @@ def _by_grids(evidence: _Evidence) -> Work | None:
     alike = [kernel for kernel in scaled if agree(kernel.work, ratio)]
     same_way = [kernel for kernel in scaled if (kernel.work > 1) == (ratio > 1)]
     support = evidence.support(ratio)
-    is_most = max(evidence.shares(same_way)) > MAJORITY_SHARE * max(evidence.shares(kernels))
+    is_most = max(evidence.shares(same_way)) > max(MAJORITY_SHARE * max(evidence.shares(kernels)), MIN_TELLING_SHARE)
     if not is_most and not (support and len(alike) >= SEVERAL_KERNELS):
         return None
     measures = [Measure(name="threads launched by the same kernels", ratio=ratio), *support]
@@ -212,11 +217,67 @@ def _by_compute_time(evidence: _Evidence) -> Work | None:
     return None
 
 
+def _by_levels(evidence: _Evidence) -> Work | None:
+    """One run's step is another level of the same loop tree, as where a sync in each iteration has gone."""
+    ratio = level_ratio(evidence.before, evidence.after)
+    if ratio is None or not _differs(ratio):
+        return None
+    measures = [Measure(name="iterations of the same level of the loop", ratio=ratio), *evidence.support(ratio)]
+    is_against = any(agree(value, 1) for value in evidence.measures.values())
+    return _work("doubtful" if is_against else "matched", ratio, measures)
+
+
+def _same_steps(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    return abs(step_count(before) - step_count(after)) <= TRIMMED_STEPS
+
+
+def steps_are_tokens(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    """Whether a step is a token for as many sequences in both runs, however much each computes for it."""
+    if not (before.generation or after.generation) or batch_size(before) != batch_size(after):
+        return False
+    return batch_size(before) is not None and (
+        bool(before.generation and after.generation) or _same_steps(before, after)
+    )
+
+
+def batches_of(before: DiagnosisFields, after: DiagnosisFields) -> tuple[float, float] | None:
+    """The two batches, if the traces show them, and they are all that differs in a step's work."""
+    first, second = batch_size(before), batch_size(after)
+    if not (first and second and before.steps and after.steps) or first == second:
+        return None
+    # With more micro-batches in a step, or longer sequences, the batch alone is not the step's work.
+    runs = [
+        ([own for own in run.operators if own.family in MATRIX_OPERATORS], step_count(run)) for run in (before, after)
+    ]
+    calls = [sum(own.count for own in operators) / steps for operators, steps in runs]
+    flops = [sum(own.flops or 0 for own in operators) / steps for operators, steps in runs]
+    if all(calls) and all(flops):
+        return (first, second) if agree(*calls) and agree(flops[0] / first, flops[1] / second) else None
+    return (first, second) if before.generation and after.generation else None
+
+
+def shows_nothing_alike(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    """Whether the two runs' steps are built so differently that nothing says that they do the same work."""
+    if not (before.steps and after.steps) or is_redacted(before, after) or any(map(has_opaque_graphs, (before, after))):
+        return False
+    evidence = _Evidence(before, after)
+    first, second = (sum(kernel.count for kernel in run.kernels) / step_count(run) for run in (before, after))
+    return not (
+        max(first, second) <= MAX_LAUNCH_RATIO * min(first, second)
+        or max(evidence.shares(evidence.kernels)) > MAJORITY_SHARE
+        or any(map(evidence.is_same, evidence.measures))
+        or _same_steps(before, after)
+        or (before.steps.source == "nvtx" and before.steps.marker == after.steps.marker)
+    )
+
+
 def weigh_work(before: DiagnosisFields, after: DiagnosisFields) -> Work:
     """The ratio of the work in a step, for two runs that both have steps, or of which neither has."""
     evidence = _Evidence(before, after)
-    readers = (_by_repeats, _by_grids, _by_other_measures, _by_compute_time)
-    readings = [work for read in readers if (work := read(evidence))]
+    readers = [_by_repeats, _by_grids, _by_other_measures, _by_levels, _by_compute_time]
+    if not loops_keep_pace(before, after):  # totals over the window would count the other loops' work
+        readers = [_by_grids, _by_levels]
+    readings = [] if steps_are_tokens(before, after) else [work for read in readers if (work := read(evidence))]
     if not readings:
         return Work(status="same", ratio=1.0, measures=())
     work = next((reading for reading in readings if reading.status != "doubtful"), readings[0])
@@ -235,6 +296,20 @@ def does_the_whole_loop(looping: DiagnosisFields, single: DiagnosisFields) -> bo
     return any(steps / AGREEMENT <= ratio <= (steps + TRIMMED_STEPS) * AGREEMENT for ratio in ratios)
 
 
+def _copy_alike(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    """Whether both make as many uploads and downloads, of the same bytes or, in another precision, of fewer."""
+    first, second = (
+        sums((own.direction, own.count) for own in run.transfers if own.direction) for run in (before, after)
+    )
+    if first != second or len(first) < len(_BYTES) or sum(first.values()) < MIN_TELLING_COPIES:
+        return False
+    precisions = [run.program and run.program.precision for run in (before, after)]
+    widths = [TYPE_BYTES[own.value] for own in precisions if own]
+    low, high = sorted((1, widths[1] / widths[0])) if len(widths) == len(precisions) else (1, 1)
+    ratios = (copied_bytes(after, way) / max(copied_bytes(before, way), 1) for way in _BYTES)
+    return all(low / AGREEMENT <= ratio <= high * AGREEMENT for ratio in ratios)
+
+
 def have_work_in_common(before: DiagnosisFields, after: DiagnosisFields) -> bool:
     """Whether anything says that two runs with no steps are of one job."""
     evidence, runs = _Evidence(before, after), (before, after)
@@ -243,4 +318,5 @@ def have_work_in_common(before: DiagnosisFields, after: DiagnosisFields) -> bool
         len({sum(device.kernel_count for device in run.devices) for run in runs}) == 1
         or bool(evidence.kernels or (first & second and not is_redacted(*runs)))
         or any(map(evidence.is_same, evidence.measures))
+        or _copy_alike(before, after)
     )

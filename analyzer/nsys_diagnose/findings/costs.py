@@ -29,7 +29,7 @@ class TimeCost:
     @staticmethod
     def whole(window: Window) -> "TimeCost":
         """All the window's time, before any has a root cause."""
-        by_gpu = ((gpu.index, gpu.ledger.by_reason(gpu.span)) for gpu in window.gpus)
+        by_gpu = ((gpu.index, gpu.by_reason) for gpu in window.gpus)
         times_ns = {(index, reason): time_ns for index, own in by_gpu for reason, time_ns in own.items()}
         return TimeCost(window, (), Counter(times_ns), {})
 
@@ -60,7 +60,7 @@ class TimeCost:
 
     def within_ns(self, gpu: GpuWindow, spans: Spans) -> int:
         """How much of this cost lies in `spans`."""
-        inside = spans.clip(gpu.span)
+        inside = gpu.parts.clip(spans)
         return sum(gpu.ledger.within_cause(cause, self.part(gpu, cause, inside)).total_ns for cause in self.causes)
 
     def on_gpu_ns(self, gpu: GpuWindow, *entries: Cause | Reason) -> int:
@@ -74,7 +74,7 @@ class TimeCost:
 
     def gpu_share(self, gpu: GpuWindow, *entries: Cause | Reason) -> float:
         """The share of that GPU's own window."""
-        return self.on_gpu_ns(gpu, *entries) / max(gpu.span.length_ns, 1)
+        return self.on_gpu_ns(gpu, *entries) / max(gpu.parts.total_ns, 1)
 
     def is_mostly(self, reason: Reason) -> bool:
         return 2 * self.time_ns(reason) >= self.total_ns

@@ -13,6 +13,7 @@ from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.events.build import Timeline
+from nsys_diagnose.events.idle.batches import SURE_ODDS
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.launches import NO_CALL, NO_THREAD
 from nsys_diagnose.findings import names
@@ -117,6 +118,15 @@ class Evidence:
         """How much of the idle time for `reason` its threads spent in their own `events`."""
         return self._share_of(cost, KeyedSpans.cover(events), reason)
 
+    def loader_doubt(self, cost: TimeCost, reason: Reason) -> float:
+        """The doubt that the time for `reason` is, or is not, a loader's: 1 at even odds, and 0 where they are sure."""
+        doubt_ns = 0.0
+        for thread, spans in self.idle_by_thread(cost, [reason]):
+            for site in self._activity.upload_sites.get(thread // THREADS_PER_PID, ()):
+                if (doubt := 1 - abs(site.odds) / SURE_ODDS) > 0:
+                    doubt_ns += doubt * (spans & site.waits).total_ns
+        return doubt_ns / max(cost.time_ns(reason.cause), 1)
+
     def gil_signs(self, cost: TimeCost, *reasons: Reason) -> Fact | None:
         """Signs that the late thread waited for the GIL. They are only a hint, so the time keeps its cause."""
         if (share := self._share_of(cost, self._activity.scheduling.timed_out_waits, *reasons)) < MIN_GIL_SIGN_SHARE:
@@ -179,7 +189,7 @@ class Evidence:
         """The launches that spent longest in page faults, if that was over `least_ns`."""
         candidates = []
         for gpu in self._window.gpus:
-            faults, ops = gpu.timeline.faults.clip(gpu.span), gpu.timeline.ops
+            faults, ops = gpu.parts.clip(gpu.timeline.faults), gpu.timeline.ops
             stalled_ns = pl.Series(faults.covered_between(*columns(ops, "start_ns", "end_ns")))
             stalls = ops.with_columns(stalled_ns=stalled_ns, op_row=pl.Series(blocks.counting(ops.height)))
             stalls = frames.filtered(stalls, pl.col("kind").is_in(COMPUTE_KINDS), pl.col("stalled_ns") > least_ns)

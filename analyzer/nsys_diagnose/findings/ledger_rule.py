@@ -135,7 +135,8 @@ class LedgerRule(Rule[OwnNeeds]):
         proposed = replace(proposed, facts=(*proposed.facts, _worst_gpu(cost)))
         longest = run.evidence.worst_instances(cost, reasons_of(cost.causes))
         cause = max(cost.causes, key=cost.time_ns, default=self.cause)
-        detection = Detection(self.id, cause, cost_ns, proposed, (*proposed.instances, *longest)[:INSTANCES])
+        instances = (*proposed.instances, *longest)[:INSTANCES]
+        detection = Detection(self.id, cause, cost_ns, proposed, instances, cost=cost if cost.total_ns else None)
         if self.root_cause is None:
             return detection
         explains = {taken: cost.time_ns(taken) for taken in cost.causes}

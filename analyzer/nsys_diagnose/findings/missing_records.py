@@ -75,5 +75,5 @@ def not_python(run: Needs) -> str | None:
     threads = [pid * THREADS_PER_PID + pid for pid in pids]
     mains = run.timeline.host.thread_names.filter(pl.col("thread").is_in(threads))
     is_unknown = not pids or mains["thread"].n_unique() < len(pids)
-    may_be = run.framework.is_python or is_unknown or catalogue.named(mains, "name", PYTHON_THREAD).height
+    may_be = run.program.framework.is_python or is_unknown or catalogue.named(mains, "name", PYTHON_THREAD).height
     return None if may_be else "The program is not Python."

@@ -8,13 +8,14 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.lost_records import LostRecords
+from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.result import Check, Confidence, DiagnosisFields, Fact, HotFrame, Instance, Speedup, Status
 from nsys_diagnose.model.trace import CaptureInfo
 from nsys_diagnose.program.collectives import Collectives
-from nsys_diagnose.program.framework import Framework
+from nsys_diagnose.program.description import Program
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.predict import Replay
@@ -27,6 +28,7 @@ MIN_FINDING_SHARE = 0.01  # of the window; a smaller cost is within the noise be
 MAJORITY_SHARE = 0.5  # where a cost has two explanations, a finding gives that of the larger part
 # In a cold pass, these are mostly what a first call costs.
 START_UP_CAUSES = (Cause.INITIALIZATION, Cause.ALLOCATION, Cause.HOST_CODE)
+MIN_STATED_DOUBT = 0.25  # on a scale from sure to even odds; with more, a report gives both readings
 SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
 
 
@@ -39,7 +41,7 @@ class TraceNeeds(Protocol):
     activity: HostActivity
     lost: LostRecords
     job: Job
-    framework: Framework
+    program: Program
     collectives: Collectives
     replay: Replay | None
     critical_path: CriticalPath
@@ -68,6 +70,10 @@ class Recommendation:
     """What the gain assumes. With no `fixes` or `estimate` the gain is a ceiling; with no assumption, there is none."""
     gain_counted_under: Cause | None = None
     """With no assumption: the cause whose fix deals with this too."""
+    other_reading: str | None = None
+    """Where the evidence is nearly even: a sentence for the verdict, on what else this time could be."""
+    is_the_limit: bool = False
+    """Whether no other fix gains anything until this one is made. It then comes first, even with no gain to state."""
     instances: tuple[Instance, ...] = ()
     """Places to look that the ledger gives to another cause. They come before its own."""
     kernels: tuple[str, ...] = ()
@@ -86,6 +92,8 @@ class Detection:
     explains: dict[Cause, int] = field(default_factory=dict)
     """For a root cause: the time that it takes from each entry of the ledger."""
     explanation: str = ""
+    cost: TimeCost | None = None
+    """Where the ledger has it."""
 
 
 @dataclass(frozen=True)

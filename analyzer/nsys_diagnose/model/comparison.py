@@ -46,6 +46,8 @@ class FindingChange:
     """Its cost in the run that does not report it, if known."""
     removed_share: float | None
     """Of its earlier cost. Negative if that grew."""
+    same_grids: bool
+    """Whether it is about launch shapes that have not changed. Its trend is then never for the better."""
     later_title: str | None
     """The later run's advice, if it differs: once copies are pinned, what is left is to overlap them."""
 

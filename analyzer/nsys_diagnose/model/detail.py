@@ -10,6 +10,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.ledger import Ledger
 
@@ -29,16 +30,29 @@ class StepLedgers:
 
 
 @dataclass(frozen=True)
+class LoopSteps:
+    """Every step of one run of a loop, from its first warm-up step to its last."""
+
+    loop: int
+    first: int
+    """The number of the first of them."""
+    warm_up_count: int
+    start_ns: Ints
+    end_ns: int
+
+
+@dataclass(frozen=True)
 class GpuDetail:
     key: str
     extent: Span
-    window: Span
+    window: Parts
     ops: pl.DataFrame
     """`name` is a row of `Detail.op_names`. `call` is the row of the launch in `Detail.calls`, or negative."""
     ledger: Ledger
     first_step: int
     step_edges_ns: Ints
-    """The start of each steady step, and the end of the last."""
+    """The start of each steady step, and the end of the last, in the main loop."""
+    loops: tuple[LoopSteps, ...]
     metrics: pl.DataFrame
 
 

@@ -19,6 +19,8 @@ class PathRange:
 class StepPath:
     """The chain of host work, launches and GPU work in which each waited for the one before."""
 
+    is_step: bool
+    """Whether it is scaled to one mean step. If the window is not made of like steps, it is scaled to that."""
     length_ns: int
     """That of a mean step or, with no steps, of the window. A server's waits for requests are left out."""
     cause_ns: dict[str, int]

@@ -13,6 +13,7 @@ from typing import Literal
 from nsys_diagnose.model.breakdown import Caller, ComputeBreakdown, KernelExplanation, LaunchShape
 from nsys_diagnose.model.host_results import Exchange, HostThread, StepPath
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
+from nsys_diagnose.model.program import Drift, LoopTree, ProgramDescription
 from nsys_diagnose.model.sampling import Sampling
 
 SCHEMA_VERSION = 1
@@ -53,13 +54,17 @@ class Device:
     rank: int | None
     name: str | None
     window_start_ns: int
+    window_end_ns: int
     window_ns: int
+    """The time that is analysed: from the window's start to its end, less `between_ns`."""
     kernel_count: int
     kernel_time_ns: int
     busy_ns: int
     ledger_ns: dict[str, int]
     before_ns: dict[str, int]
     """The ledger from the GPU's first operation to the window: start-up, by default."""
+    between_ns: dict[str, int]
+    """The ledger of what the window leaves out between two loops: their set-up and warm-up, and pauses."""
     after_ns: dict[str, int]
     """The ledger from the window to the GPU's last operation."""
     clock_offset_ns: int
@@ -89,12 +94,18 @@ class SlowSteps:
     start_ns: int
     excess_ns: int
     """Over as many usual steps."""
+    excess_per_step_ns: int | None
+    """If they recur: that excess, spread over all steps."""
     cause: str
+    kernel: str | None
+    """For compute, the kernel that makes up most of the excess."""
     explanation: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Steps:
+    """Those of the main loop, which keeps the GPUs busy longest."""
+
     count: int
     mean_ns: int
     median_ns: int
@@ -105,6 +116,11 @@ class Steps:
     device: str
     series: tuple[StepGroup, ...]
     slow: tuple[SlowSteps, ...]
+    slowest: SlowSteps | None
+    """With its excess over the median step. Null if none stands out."""
+    drift: Drift | None
+    tree: LoopTree | None
+    """Null if the user marked the steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +145,10 @@ class Segment:
     step_ns: int | None
     """The mean, for a loop."""
     step_count: int | None
+    loop: int | None
+    """For a loop, its number on this GPU, from 1. Runs of the same work share it."""
+    first_step: int | None
+    """For a loop, the number of its first timed step. Its warm-up steps count from 0."""
     bottleneck: str
     ledger_ns: dict[str, int]
     judged: bool
@@ -270,6 +290,8 @@ class Finding:
     cost_ns: int
     """Summed over GPUs. For a kernel finding, the kernels' time times their headroom."""
     share: float
+    loop: int | None
+    """Where the window has several loops or passes: the number of the loop that holds most of the cost."""
     share_in_other_causes: float
     """How far `share` exceeds its cause's share of the ledger."""
     speedup: Speedup | None
@@ -381,6 +403,8 @@ class Kernel:
     shapes: tuple[LaunchShape, ...]
     callers: tuple[Caller, ...]
     """Of the main kernels, the few shapes and callers with most time."""
+    place: int | None
+    """Its rank, from 0, in the order in which a typical step, or the window, first runs its kernels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -553,6 +577,8 @@ class DiagnosisFields:
     options: dict[str, str]
     """Those that differ from their defaults, by the name of their flag."""
     framework: str
+    program: ProgramDescription | None
+    """Null in a result of version 0.1."""
     verdict: Verdict
     devices: tuple[Device, ...]
     ledger_ns: dict[str, int]

@@ -8,9 +8,9 @@ from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.repeats import (
     MAX_CHANCE_ITERATIONS,
-    MIN_AGREEING_SHARE,
+    MAX_MISMATCH,
     MIN_REPEATS,
-    MIN_SIMILARITY,
+    TOLERANCE,
     Repeat,
     in_another_loop,
     repeat_at,
@@ -58,7 +58,7 @@ def _aligned(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
         # An anchor that depends on the launches before it misses the first iteration.
         first = int(repeat.firsts[0]) - repeat.length
         names = part.names[max(first - offset, 0) : max(first - offset + repeat.length, 0)]
-        if similarity(names, part.names[repeat.typical]) >= MIN_SIMILARITY:
+        if similarity(names, part.names[repeat.typical]) >= 1 - MAX_MISMATCH:
             positions = np.append(positions, first)
         # The last iteration can end before it reaches the anchor.
         if repeat.firsts[-1] + repeat.length >= len(part):
@@ -96,7 +96,7 @@ def _with_uneven_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     members = np.arange(len(owners)) + (positions[rows] - np.cumsum(lengths) + lengths)[owners]
     owners, names = np.divmod(np.unique(owners * len(sequence.texts) + sequence.names[members]), len(sequence.texts))
     distinct, shared = (np.bincount(owners, weights, len(rows)) for weights in (None, np.isin(names, usual)))
-    rows = rows[shared >= MIN_AGREEING_SHARE * np.maximum(distinct, len(usual))]
+    rows = rows[shared >= (1 - TOLERANCE) * np.maximum(distinct, len(usual))]
     if not len(rows):
         return repeat
     # In a loop that varies this much, a long step is no interrupted one.

@@ -1,5 +1,6 @@
 """Choose the part of each GPU's time that the diagnosis is about."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import polars as pl
 
 from nsys_diagnose.core import blocks, frames, parallel, units
 from nsys_diagnose.core.arrays import Ints, column
-from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.core.paths import without_folders
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.model.errors import OptionError, listed
@@ -17,9 +19,9 @@ from nsys_diagnose.model.options import Selection
 from nsys_diagnose.program.generation import token_times
 from nsys_diagnose.program.loops import Loop, LoopFinder
 from nsys_diagnose.program.phases import find_phases, range_phases
-from nsys_diagnose.program.segments import WORKLOAD, RunSegment, find_segments, main_segment
+from nsys_diagnose.program.segments import WORKLOAD, RunSegment, find_segments, main_segment, workload
 from nsys_diagnose.program.sequence import LaunchSequence, launch_sequence
-from nsys_diagnose.program.window import GpuWindow, Window
+from nsys_diagnose.program.window import GpuWindow, Stretch, Window
 
 
 def ranges_called(ranges: pl.DataFrame, text: str, purpose: str) -> pl.DataFrame:
@@ -110,57 +112,71 @@ def _structure(
     return _Structure(gpu, ledger, span, sequence, segments)
 
 
-def _job_loop(structures: list[_Structure], marked: bool) -> RunSegment | None:
-    """The loop that keeps all the GPUs together busy longest, among those of the GPU that works most."""
+def _job_stretches(structures: list[_Structure], marked: bool) -> list[RunSegment]:
+    """The workload of the GPU that works most, if it has a loop. The one that keeps all GPUs busy longest is first."""
     looping = [own for own in structures if own.loops and (marked or main_segment(own.segments).loop)]
     if not looping:
-        return None
+        return []
 
     def job_busy_ns(segment: RunSegment) -> float:
         others = (other for structure in structures for other in structure.loops)
         return sum(other.busy_ns * (other.span & segment.span).length_ns / other.span.length_ns for other in others)
 
     busiest = max(looping, key=lambda structure: sum(segment.busy_ns for segment in structure.loops))
-    return max(busiest.loops, key=job_busy_ns)
+    main = max(busiest.loops, key=job_busy_ns)
+    # A user who marks the steps has said what the workload is.
+    stretches = [own for own in workload(busiest.segments, main) if own.number or not marked]
+    return sorted(stretches, key=lambda own: own.loop is not main.loop)
 
 
-def _analysed(structure: _Structure, job_loop: RunSegment | None) -> tuple[Loop | None, Span]:
-    """One GPU's part in the job's loop or, with none, its workload."""
-    if job_loop is None:
+def _beside(structure: _Structure, stretch: RunSegment) -> tuple[Loop | None, Span]:
+    """One GPU's part in a stretch of the job's workload."""
+    beside = max(structure.loops, key=lambda segment: (segment.span & stretch.span).length_ns, default=None)
+    if beside and beside.loop and stretch.loop:
+        shared_ns = (beside.span & stretch.span).length_ns
+        if shared_ns and 2 * shared_ns >= min(beside.span.length_ns, stretch.span.length_ns):
+            return beside.loop, beside.timed
+    return None, structure.span & stretch.span
+
+
+def _analysed(structure: _Structure, stretches: list[RunSegment]) -> list[tuple[Loop | None, Span]]:
+    """One GPU's part in each stretch, with no time in two of them. With no stretches, its own workload."""
+    if not stretches:
         work = [segment for segment in structure.segments if segment.kind in WORKLOAD] or structure.segments
-        return None, Span(work[0].span.start_ns, work[-1].span.end_ns)
-    beside = max(structure.loops, key=lambda segment: (segment.span & job_loop.span).length_ns, default=None)
-    shared = structure.span & job_loop.span
-    if not shared.length_ns:
-        beside = main_segment(structure.segments)  # it works at another time altogether
-        shared = beside.span
-    elif beside and 2 * (beside.span & job_loop.span).length_ns < min(beside.span.length_ns, job_loop.span.length_ns):
-        beside = None
-    if beside and beside.loop:
-        return beside.loop, Span(*beside.loop.edges_ns[[0, -1]].tolist())
-    return None, shared
+        return [(None, Span(work[0].span.start_ns, work[-1].span.end_ns))]
+    found = [_beside(structure, stretch) for stretch in stretches]
+    if not any(span.length_ns for _, span in found):
+        own = main_segment(structure.segments)  # it works at another time altogether
+        found[0] = own.loop, own.timed
+    for row, (loop, span) in enumerate(found[1:], 1):
+        left = Spans.union(*np.array([taken for _, taken in found[:row]]).T).complement(span).longest(1).hull
+        found[row] = (loop if left == span else None), left
+    return found
 
 
 def _gpu_window(
-    timeline: Timeline, selection: Selection, job_loop: RunSegment | None, asked: _Structure, whole: _Structure
-) -> GpuWindow:
-    (loop, span), sequence = _analysed(asked, job_loop), asked.sequence
+    timeline: Timeline, selection: Selection, stretches: list[RunSegment], asked: _Structure, whole: _Structure
+) -> tuple[GpuWindow, list[GpuWindow]]:
+    """With its part in each stretch."""
+    analysed, sequence = _analysed(asked, stretches), asked.sequence
     ranges, loops = timeline.host.ranges, [segment.loop for segment in asked.segments if segment.loop]
     chosen = ranges_called(ranges, selection.range_name, "window") if selection.range_name else ranges.clear()
+    loop = analysed[0][0]
     if chosen.height > 1 and len(sequence):
         phases = range_phases(sequence, chosen, loops)
     else:
         phases = find_phases(sequence, sequence.process_ranges(ranges), loops, loop)
-    return GpuWindow(
+    window = GpuWindow(
         timeline=asked.gpu,
         ledger=asked.ledger,
-        span=span if selection.kind == "auto" else asked.span,
+        parts=Parts.of(*(span for _, span in analysed)) if selection.kind == "auto" else Parts.of(asked.span),
         loop=loop,
         segments=whole.segments,
         phases=phases,
         tokens=token_times(sequence, loop, asked.ledger) if loop else None,
         chosen=selection.kind in ("time", "nvtx"),
     )
+    return window, [replace(window, parts=Parts.of(span), loop=own) for own, span in analysed]
 
 
 def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selection) -> Window:
@@ -174,15 +190,20 @@ def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selectio
         )
     structure_of = partial(_structure, timeline, ledgers, selection.step_marker)
     structures = parallel.each(lambda pair: structure_of(*pair), spans)
-    job_loop = _job_loop(structures, marked=selection.step_marker is not None)
-    if spans and job_loop is None and selection.step_marker is not None:
+    stretches = _job_stretches(structures, marked=selection.step_marker is not None)
+    if spans and not stretches and selection.step_marker is not None:
         raise OptionError(
             f"fewer than two ranges called {selection.step_marker!r} are followed by a kernel launch in the window, "
             "so they cannot mark steps; choose a range that repeats"
         )
 
-    def gpu_window(asked: _Structure) -> GpuWindow:
+    def gpu_window(asked: _Structure) -> tuple[GpuWindow, list[GpuWindow]]:
         whole = asked if asked.span == asked.gpu.extent else structure_of(asked.gpu, asked.gpu.extent)
-        return _gpu_window(timeline, selection, job_loop, asked, whole)
+        return _gpu_window(timeline, selection, stretches, asked, whole)
 
-    return Window(parallel.each(gpu_window, structures))
+    windows = parallel.each(gpu_window, structures)
+    parts = [
+        Stretch(segment, Window([own[row] for _, own in windows if own[row].parts.total_ns]))
+        for row, segment in enumerate(stretches if selection.kind == "auto" and len(stretches) > 1 else ())
+    ]
+    return Window([window for window, _ in windows], sorted(parts, key=lambda own: own.segment.span))

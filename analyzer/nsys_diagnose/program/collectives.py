@@ -123,7 +123,7 @@ def match_collectives(timeline: Timeline, window: Window) -> Collectives:
     ops = ops.with_columns(
         last_arrival_ns=arrival_ns, last_gpu=ops["gpu"].gather(partner), size_bytes=_sizes(ops, timeline.host)
     )
-    inside = [(pl.col("gpu") == gpu.index) & pl.col("start_ns").is_between(*gpu.span, "left") for gpu in window.gpus]
+    inside = [(pl.col("gpu") == gpu.index) & gpu.parts.hold_start for gpu in window.gpus]
     return Collectives(*(frame.filter(pl.any_horizontal(inside)) for frame in (ops, match_mpi_calls(timeline))))
 
 

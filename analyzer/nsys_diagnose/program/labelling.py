@@ -11,7 +11,7 @@ from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints, run_starts
 from nsys_diagnose.core.intervals import Span, Spans, first_after
 from nsys_diagnose.program.loops import MIN_SHARE, PAUSE_STEPS, Loop
-from nsys_diagnose.program.repeats import MAX_CHANCE_ITERATIONS, MAX_STRAY_LAUNCHES, MIN_REPEATS, MIN_SIMILARITY
+from nsys_diagnose.program.repeats import MAX_CHANCE_ITERATIONS, MAX_MISMATCH, MAX_STRAY_LAUNCHES, MIN_REPEATS
 from nsys_diagnose.program.sequence import LaunchSequence, Role
 
 MAX_TRIAL_LAUNCHES = 8  # an autotuner times each kernel only a few times
@@ -140,7 +140,7 @@ class Labeller:
         step = slice(loop.firsts[-2], loop.ends[-2])
         wanted = np.unique(symbols[step][self._sequence[step].are(Role.SUBSTANTIAL)])
         seen = blocks.distinct(blocks.taken(symbols, work))
-        return bool(np.isin(wanted, seen).sum() >= MIN_SIMILARITY * max(len(wanted), 1))
+        return bool(np.isin(wanted, seen).sum() >= (1 - MAX_MISMATCH) * max(len(wanted), 1))
 
     def _between(self, first: int, end: int, before: Loop | None, after: Loop | None) -> Iterator[Piece]:
         """The launches that lie between two loops, or before the first, or after the last."""
@@ -158,6 +158,10 @@ class Labeller:
         # After another loop, names alone are no evidence: it may be the same model at another size.
         if after and self._is_cold_step(work, after, sequence.shapes if before else sequence.names):
             yield from (Piece(Kind.SETUP, first, start), Piece(Kind.WARMUP, start, end))
+        elif not before and after and self.busy_ns(start, end) < self.busy_ns(end, len(sequence)):
+            # What runs once before the first loop prepares it, unless it outweighs all that follows.
+            yield Piece(Kind.SETUP, first, start)
+            yield Piece(Kind.WARMUP if _is_model(sequence[start:end]) else Kind.SETUP, start, end)
         elif _is_model(sequence[start:end]) or self._time_of_ns(work) >= self.busy_ns(neighbour.first, neighbour.end):
             yield from self._pass(first, start, end, last=after is None)
         elif after is None and before and self._is_late_step(first, end, before):

@@ -1,4 +1,4 @@
-"""Find every loop of a run, and cut each where it pauses or its work changes."""
+"""Find every loop of a run: the steps of each branch of its loop tree, cut where they pause or their work changes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,12 +15,11 @@ from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.program.boundaries import whole_steps
-from nsys_diagnose.program.levels import MIN_MAIN_SHARE, MIN_PART_SHARE, are_layers, choose_step, unbroken_run
 from nsys_diagnose.program.repeats import (
     MAX_CHANCE_ITERATIONS,
+    MAX_MISMATCH,
     MAX_TRIES,
     MIN_REPEATS,
-    MIN_SIMILARITY,
     Repeat,
     find_repeats,
     range_anchor,
@@ -28,10 +27,12 @@ from nsys_diagnose.program.repeats import (
 )
 from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity, sums_between
 from nsys_diagnose.program.tokens import Tokens, find_tokens
+from nsys_diagnose.program.tree import Branch, main_branch
 
 SAMPLE_LAUNCHES = 200_000  # enough for three of the longest real steps; a loop is recognised on this many
 PAUSE_STEPS = 10  # a gap as long as this many steps is no slow step: the program was doing something else
 MIN_SHARE = 0.02  # of a run or a loop; anything smaller changes no verdict, and only lengthens a table
+MIN_PART_SHARE = 0.25  # of an amount; anything smaller leaves the rest as the main part
 COLD_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
 
 
@@ -51,6 +52,12 @@ class Loop:
     tokens: Tokens | None = None
     cut_off: bool = False
     """Whether it goes on, and CUDA was no longer traced."""
+    first_number: int = 0
+    """Of its first step. A later run of the same work numbers on."""
+    resumes: bool = False
+    """Whether it is the loop before it, going on. It is not if the program filled memory between, for another run."""
+    branch: Branch | None = None
+    """The levels among which its step was chosen. None if the user chose it."""
 
     @cached_property
     def edges_ns(self) -> Ints:
@@ -58,8 +65,23 @@ class Loop:
         return self.starts_ns[self.warm_up_count :][run_starts(self.starts_ns[self.warm_up_count :])]
 
     @property
+    def timed(self) -> Span:
+        """Its steady steps. The last step has no end to be timed by."""
+        return Span(*self.edges_ns[[0, -1]].tolist())
+
+    @property
+    def first_timed(self) -> int:
+        """The number of its first steady step."""
+        return self.first_number + int(np.searchsorted(self.starts_ns, self.edges_ns[0]))
+
+    @property
     def step_ns(self) -> float:
         return float(np.diff(self.edges_ns).mean())
+
+    def does_as(self, other: "Loop", sequence: LaunchSequence) -> bool:
+        """Whether the two are runs of the same work."""
+        steps = (sequence[loop.firsts[-2] : loop.ends[-2]].shapes for loop in (self, other))
+        return similarity(*steps) >= 1 - MAX_MISMATCH
 
     @property
     def first(self) -> int:
@@ -84,29 +106,47 @@ def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
     return np.sort(first_ns)  # on several streams, steps can overtake
 
 
-def _pauses(starts_ns: Ints, ledger: Ledger) -> Ints:
-    """The steps that follow a long gap which does not recur. One that does belongs to the loop."""
+def _recurring_work(sequence: LaunchSequence, repeat: Repeat, row: int) -> bool:
+    """Whether the other work that follows this step also follows another one, or the last, and holds it up too."""
+    firsts, ends = repeat.firsts, repeat.ends
+    work = sequence[ends[row] : firsts[row + 1]]
+    if not len(names := blocks.distinct(blocks.taken(work.names, work.are(Role.SUBSTANTIAL)))):
+        return False
+    limits = np.append(firsts[1:], min(ends[-1] + len(work), len(sequence)))
+    others = (own for own in np.flatnonzero(ends < limits)[-MAX_TRIES:] if own != row)
+    least_ns = MIN_PART_SHARE * (sequence.start_ns[firsts[row + 1]] - sequence.end_ns[ends[row] - 1])
+    return any(
+        sequence.end_ns[limits[own] - 1] - sequence.end_ns[ends[own] - 1] >= least_ns
+        and np.isin(names, blocks.distinct(sequence.names[ends[own] : limits[own]])).all()
+        for own in others
+    )
+
+
+def _interruptions(sequence: LaunchSequence, repeat: Repeat, starts_ns: Ints, ledger: Ledger) -> list[int]:
+    """The steps that follow something long which happens once. Whatever recurs belongs to the loop."""
     lengths_ns = np.diff(starts_ns)
     if len(lengths_ns) < MAX_CHANCE_ITERATIONS:
-        return lengths_ns[:0]  # too few steps to tell that a gap does not recur
+        return []  # too few steps to tell that it does not recur
     usual_ns = np.median(lengths_ns)
     long = np.flatnonzero((lengths_ns >= PAUSE_STEPS * usual_ns) & (lengths_ns >= MIN_SHARE * lengths_ns.sum()))
     stalls_ns = lengths_ns[lengths_ns >= 2 * usual_ns]
     long = long[[np.count_nonzero(stalls_ns >= MIN_PART_SHARE * lengths_ns[row]) < MIN_REPEATS for row in long]]
-    # A loader that runs dry is part of the loop, even if the capture is too short to show it twice.
-    loading_ns = ledger.pieces[Reason.LOADER_NAMED].covered_between(starts_ns[long], starts_ns[long + 1])
-    waiting_ns = ledger.pieces[Reason.REQUEST_WAIT].covered_between(starts_ns[long], starts_ns[long + 1])
-    # So is a step in which the GPU computes for long, unless it is among the first, which fault their pages in.
-    working_ns = ledger.pieces[Reason.COMPUTE].covered_between(starts_ns[long], starts_ns[long + 1])
-    working_ns[long < MIN_REPEATS - 1] = 0
-    return long[2 * (loading_ns + waiting_ns + working_ns) < lengths_ns[long]] + 1
+    long = long[[not _recurring_work(sequence, repeat, row) for row in long.tolist()]]
+
+    def time_ns(reason: Reason) -> Ints:
+        return ledger.pieces[reason].covered_between(starts_ns[long], starts_ns[long + 1])
+
+    # A step's own wait for its input is part of it, and so are its own kernels, once their pages have faulted in.
+    own_kernels = (repeat.ends[long] == repeat.firsts[long + 1]) & (long >= MIN_REPEATS - 1)
+    own_ns = time_ns(Reason.LOADER_NAMED) + time_ns(Reason.REQUEST_WAIT) + time_ns(Reason.COMPUTE) * own_kernels
+    return list(map(int, long[2 * own_ns < lengths_ns[long]] + 1))
 
 
 def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
     """The steps from which the loop launches other shapes for good, as when a benchmark moves to its next size."""
     _, kinds, counts = np.unique(fingerprints(sequence.shapes, firsts, ends), return_inverse=True, return_counts=True)
     common = np.flatnonzero(counts[kinds] >= max(MIN_REPEATS, MIN_SHARE * len(kinds)))
-    if len(common) < MIN_MAIN_SHARE * len(kinds):
+    if len(common) < (1 - MIN_PART_SHARE) * len(kinds):
         return []  # shapes vary from step to step
     last = np.zeros(len(counts), dtype=np.int64)
     np.maximum.at(last, kinds[common], common)
@@ -116,7 +156,7 @@ def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
     return [
         old + 1
         for old, new in pairs
-        if similarity(shapes[firsts[old] : ends[old]], shapes[firsts[new] : ends[new]]) < MIN_SIMILARITY
+        if similarity(shapes[firsts[old] : ends[old]], shapes[firsts[new] : ends[new]]) < 1 - MAX_MISMATCH
     ]
 
 
@@ -170,17 +210,20 @@ class LoopFinder:
             yield self._loop(repeat, starts_ns, slice(count), 0, tokens)
             return
         cold_count = _cold_count(self._ledger, starts_ns) if self._cold_start or earliest else 0
-        cuts = (cold_count + _pauses(starts_ns[cold_count:], self._ledger)).tolist()
-        if not repeat.label and 2 * repeat.covered < repeat.ends[-1] - repeat.firsts[0]:
-            cuts = (np.flatnonzero(repeat.ends[:-1] < repeat.firsts[1:]) + 1).tolist()  # it is more often left than not
-        elif cold_count and (early := [row for row in cuts if row <= MIN_REPEATS]):
+        steady = replace(repeat, firsts=repeat.firsts[cold_count:], ends=repeat.ends[cold_count:])
+        cuts = [
+            cold_count + row for row in _interruptions(self._sequence, steady, starts_ns[cold_count:], self._ledger)
+        ]
+        if cold_count and (early := [row for row in cuts if row <= MIN_REPEATS]):
             cold_count, cuts = early[-1], cuts[len(early) :]  # a gap among the first steps ends the warm-up
         untraced = self._ledger.pieces[Reason.NOT_TRACED].covered_between(starts_ns[:-1], starts_ns[1:])
         resumed = (np.flatnonzero(untraced) + 1).tolist()
         for begin, end in pairwise(sorted({0, *cuts, *resumed, count})):
             if end - begin >= min(MIN_REPEATS, count):
                 loop = self._loop(repeat, starts_ns, slice(begin, end), cold_count, tokens)
-                yield loop and replace(loop, cut_off=end in resumed)
+                between = self._sequence[repeat.ends[begin - 1] : repeat.firsts[begin]]
+                resumes = begin in cuts and begin not in resumed and not between.count(Role.FILLING)
+                yield loop and replace(loop, cut_off=end in resumed, resumes=resumes)
             cold_count, tokens = 0, tokens and replace(tokens, prefills=Spans.of())
 
     def _split(self, repeat: Repeat, earliest: int) -> list[Loop]:
@@ -199,18 +242,20 @@ class LoopFinder:
         part = self._sequence[first:end]
         skipped = max(0, (len(part) - SAMPLE_LAUNCHES) // 2)
         sample = part[skipped : skipped + SAMPLE_LAUNCHES] if len(part) > SAMPLE_LAUNCHES else part
-        step = choose_step(sample, find_repeats(sample, self._ranges))
+        if (branch := main_branch(sample, find_repeats(sample, self._ranges))) is None:
+            return [], Span(first + skipped, first + skipped + len(sample))
+        step: Repeat | None = branch.levels[branch.ranking[0]].repeat
+        if step and len(step.firsts) == 1:
+            return [], Span(first + skipped + step.typical.start, first + skipped + step.typical.stop)
         if step and sample is not part:
             step = repeat_at(part, step.anchor, step.label, step.named_step, step.length)
         if step is None:
             return [], Span(first + skipped, first + skipped + len(sample))
         step = whole_steps(part, step)
-        if are_layers(part, step, self._ranges):
-            return [], Span(*(first + position for position in unbroken_run(part, step)))
         settled = Span(first + int(step.firsts[0]), first + int(step.ends[-1]))
         typical = slice(step.typical.start + first, step.typical.stop + first)
         step = replace(step, firsts=step.firsts + first, ends=step.ends + first, typical=typical)
-        return self._split(step, first), settled
+        return [replace(loop, branch=branch) for loop in self._split(step, first)], settled
 
     def find(self) -> list[Loop]:
         """In order. The largest part of the run that is still unexplained is searched next."""

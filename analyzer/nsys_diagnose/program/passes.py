@@ -18,13 +18,13 @@ from nsys_diagnose.core.intervals import Spans, first_after
 from nsys_diagnose.events.threads import Threads
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 from nsys_diagnose.program.sequence import sums_between
+from nsys_diagnose.program.step_evidence import MIN_UPDATE_LAUNCHES
 from nsys_diagnose.program.window import GpuWindow
 
 Passes = NDArray[np.int8]
 
 MIN_AUTOGRAD_SHARE = 0.9  # of the gradient kernels, or of a thread's runs; clipping launches a few elsewhere
 MIN_FORWARD_RATIO = 0.1  # of a backward pass's launches: its forward pass has a third to a half as many
-MIN_UPDATE_LAUNCHES = 16  # an unfused optimizer launches several kernels for each tensor; preparing a batch takes fewer
 MAX_READ_CHARS = 300  # of a name: the operation comes first, and the types of its arguments later
 _PRODUCTS = (*MATRIX_FAMILIES, Family.MATRIX_VECTOR)
 _LAYERS = (*_PRODUCTS, Family.NORMALISATION, Family.POOLING)

@@ -11,8 +11,7 @@ from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.program.loops import MIN_SHARE, Loop
-from nsys_diagnose.program.repeats import MIN_SIMILARITY
-from nsys_diagnose.program.sequence import LaunchSequence, Role, similarity
+from nsys_diagnose.program.sequence import LaunchSequence, Role
 
 MAX_PHASES = 6  # more kinds of step than this are noise to a reader
 
@@ -76,7 +75,7 @@ def _by_content(sequence: LaunchSequence, loops: list[Loop], main: Loop) -> list
         return PhaseSpans(kind, _on_gpu(sequence, firsts, ends), len(firsts), kernels_per_step=kernels)
 
     # The two sides of a pause are one phase.
-    same = [loop for loop in loops if loop is main or (not main.tokens and _same_work(sequence, loop, main))]
+    same = [loop for loop in loops if loop is main or (not main.tokens and loop.does_as(main, sequence))]
     firsts, ends = (np.concatenate(arrays) for arrays in zip(*((loop.firsts, loop.ends) for loop in same), strict=True))
     others = [of_steps("other", loop.firsts, loop.ends) for loop in loops if not any(loop is part for part in same)]
     if main.tokens and len(prefills := main.tokens.prefills):
@@ -87,11 +86,6 @@ def _by_content(sequence: LaunchSequence, loops: list[Loop], main: Loop) -> list
     if len(breaks):
         others.append(PhaseSpans("other", _on_gpu(sequence, breaks.start_ns, breaks.end_ns), None))
     return [replace(of_steps("main", firsts, ends), like_loops=len(same) - 1), *others]
-
-
-def _same_work(sequence: LaunchSequence, ours: Loop, theirs: Loop) -> bool:
-    steps = (sequence[loop.firsts[-2] : loop.ends[-2]].shapes for loop in (ours, theirs))
-    return similarity(*steps) >= MIN_SIMILARITY
 
 
 def _notable(phases: list[PhaseSpans]) -> list[PhaseSpans]:

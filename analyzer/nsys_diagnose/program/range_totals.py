@@ -9,7 +9,7 @@ import polars as pl
 
 from nsys_diagnose.core import blocks, frames
 from nsys_diagnose.core.arrays import Ints, column, columns, groups_or_whole
-from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import Lanes
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_THREAD, in_launch_order
@@ -82,7 +82,7 @@ def _activity_by_leader(timeline: Timeline, window: Window) -> _ByLeader:
     return by_leader
 
 
-def _times(threads: Threads, activities: _ByLeader, span: Span, ranges: pl.DataFrame) -> pl.DataFrame:
+def _times(threads: Threads, activities: _ByLeader, analysed: Spans, ranges: pl.DataFrame) -> pl.DataFrame:
     start_ns, end_ns = columns(ranges, "start_ns", "end_ns")
     gpu_ns, idle_ns = np.zeros(ranges.height, dtype=np.int64), np.zeros(ranges.height, dtype=np.int64)
     for leader, rows in _by_stream_group(threads, column(ranges, "thread")):
@@ -91,7 +91,7 @@ def _times(threads: Threads, activities: _ByLeader, span: Span, ranges: pl.DataF
                 idle_ns[rows] += late.covered_between(start_ns[rows], end_ns[rows])
             gpu_ns[rows] += activity.launched_ns[np.searchsorted(activity.launch_ns, end_ns[rows])]
             gpu_ns[rows] -= activity.launched_ns[np.searchsorted(activity.launch_ns, start_ns[rows])]
-    times = {"host_ns": np.clip(end_ns, *span) - np.clip(start_ns, *span), "gpu_ns": gpu_ns, "idle_ns": idle_ns}
+    times = {"host_ns": analysed.covered_between(start_ns, end_ns), "gpu_ns": gpu_ns, "idle_ns": idle_ns}
     timed = ranges.select("label", "library", count=pl.lit(1, pl.UInt32)).hstack(pl.DataFrame(times))
     return timed.filter((pl.col("host_ns") > 0) | (pl.col("gpu_ns") > 0))
 
@@ -100,10 +100,10 @@ def range_totals(timeline: Timeline, window: Window) -> pl.DataFrame:
     """label, count, host_ns, gpu_ns and idle_ns: the program's ranges first, each kind with the costliest first."""
     if not window.gpus or timeline.host.ranges.is_empty():
         return pl.DataFrame()
-    span = Span(min(gpu.span.start_ns for gpu in window.gpus), max(gpu.span.end_ns for gpu in window.gpus))
+    analysed = Spans.union(*np.array([part for gpu in window.gpus for part in gpu.parts]).T)
     activities = _activity_by_leader(timeline, window)
     ranges = _outermost(timeline.host.ranges.select("start_ns", "end_ns", "thread", "label", "library"))
     sums = pl.col("count", "host_ns", "gpu_ns", "idle_ns").sum(), pl.col("library").all()
-    totals = frames.totals(ranges, ["label"], *sums, first=partial(_times, timeline.threads, activities, span))
+    totals = frames.totals(ranges, ["label"], *sums, first=partial(_times, timeline.threads, activities, analysed))
     cost_ns = pl.col("gpu_ns") + pl.col("idle_ns")
     return totals.sort("library", cost_ns, "host_ns", "label", descending=[False, True, True, False]).drop("library")

@@ -7,7 +7,7 @@ typical one make up a repeat.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -16,13 +16,13 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames
-from nsys_diagnose.core.arrays import Flags, Ints, column, run_starts
+from nsys_diagnose.core.arrays import Flags, Ints, column, columns, count_between, run_starts
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity
 
 MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's
-MIN_SIMILARITY = 0.7  # of their launches; libraries pick kernels by shape, so equal steps differ in the rest
-MIN_AGREEING_SHARE = 0.9  # "each" and "equal" allow for exceptions, such as a cold first step
+MAX_MISMATCH = 0.3  # of their launches; libraries pick kernels by shape, so equal steps differ by this much
+TOLERANCE = 0.1  # "each" and "equal" allow for this share of exceptions, such as a cold first step
 MAX_STRAY_LAUNCHES = 8  # the inputs of one pass, or the odd kernels beside a loop; more are work of their own
 MAX_CHANCE_ITERATIONS = 8  # so few can be alike by chance, or be a detail of one step
 MAX_COLD_LENGTH_RATIO = 8  # of a first iteration's launches to a steady one's
@@ -45,6 +45,10 @@ class Repeat:
     ends: Ints
     """The positions of each iteration. What lies between one's end and the next one's first interrupts the repeat."""
     typical: slice
+    is_layer: bool = False
+    """Whether ranges say that its iterations are layers."""
+    in_one_step: bool = False
+    """Whether they lie in one range that is called a step."""
 
     @property
     def length(self) -> int:
@@ -63,7 +67,7 @@ class Repeat:
 
 
 def _alike(ours: Ints, theirs: Ints) -> Flags:
-    return np.minimum(ours, theirs) >= MIN_AGREEING_SHARE * np.maximum(ours, theirs)
+    return np.minimum(ours, theirs) >= (1 - TOLERANCE) * np.maximum(ours, theirs)
 
 
 def _usual_length(positions: Ints) -> int | None:
@@ -76,7 +80,7 @@ def _usual_length(positions: Ints) -> int | None:
 def _ends(positions: Ints, length: int, count: int) -> Ints:
     """An iteration runs to the next one, unless so much lies between that the two would not be alike."""
     nexts = np.append(positions[1:], np.minimum(positions[-1] + length, count))
-    return np.where((nexts - positions) * MIN_SIMILARITY <= length, nexts, positions + length)
+    return np.where((nexts - positions) * (1 - MAX_MISMATCH) <= length, nexts, positions + length)
 
 
 def _typical(prints: Ints, lengths: Ints, length: int) -> int:
@@ -93,14 +97,14 @@ def _like_typical(names: Ints, firsts: Ints, ends: Ints, prints: Ints, typical: 
     usual = np.bincount(names[typical], minlength=int(names.max()) + 1)
     counts = (np.bincount(names[firsts[row] : ends[row]], minlength=len(usual)) for row in examples)
     shared = np.array([np.minimum(count, usual).sum() for count in counts])
-    like: Flags = shared[kinds] >= MIN_SIMILARITY * np.maximum(ends - firsts, usual.sum())
+    like: Flags = shared[kinds] >= (1 - MAX_MISMATCH) * np.maximum(ends - firsts, usual.sum())
     # In a step of two or three kernels, one variant is already too much of a difference.
     in_place = np.diff(firsts) == usual.sum()
-    rare = np.bincount(kinds)[kinds] <= max((1 - MIN_AGREEING_SHARE) * len(kinds), 1)
+    rare = np.bincount(kinds)[kinds] <= max(TOLERANCE * len(kinds), 1)
     like[1:-1] |= like[:-2] & like[2:] & in_place[:-1] & in_place[1:] & rare[1:-1]
     if ends[-1] == len(names) and like[-2] and ends[-2] == firsts[-1]:  # the capture may have cut the last one short
         last = names[firsts[-1] :]
-        like[-1] |= similarity(last, names[typical][: len(last)]) >= MIN_SIMILARITY
+        like[-1] |= similarity(last, names[typical][: len(last)]) >= 1 - MAX_MISMATCH
     return like
 
 
@@ -188,7 +192,7 @@ def _kernel_anchors(sequence: LaunchSequence) -> list[Anchor]:
         symbols, positions = symbols[opens], positions[opens]
         for row in np.flatnonzero(covered):
             length = squares[row] / covered[row]
-            level = round(math.log(length, 1 / MIN_AGREEING_SHARE))
+            level = round(math.log(length, 1 / (1 - TOLERANCE)))
             candidates.append((covered[row] + length, int(positions[row]), level, symbols_of, int(symbols[row])))
     by_level: defaultdict[int, list[Symbols]] = defaultdict(list)
     anchors: list[Anchor] = []
@@ -217,7 +221,7 @@ def _opens_twice(sequence: LaunchSequence, repeat: Repeat) -> bool:
     middle = max(len(repeat.firsts) // 2 - 2, 0)
     parts = [sequence.names[first:end] for first, end in pairwise(repeat.firsts[middle : middle + 5])]
     apart = [
-        [similarity(ours, theirs) >= MIN_SIMILARITY for ours, theirs in zip(parts, parts[by:], strict=False)]
+        [similarity(ours, theirs) >= 1 - MAX_MISMATCH for ours, theirs in zip(parts, parts[by:], strict=False)]
         for by in (1, 2)
     ]
     return len(parts) > MIN_REPEATS and not any(apart[0]) and all(apart[1])
@@ -231,14 +235,36 @@ def _range_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> Iterator[R
         pl.len(), pl.col("library").all(), time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum()
     )
     is_step = catalogue.matches("label", catalogue.STEP_RANGE)
-    labels = labels.filter(pl.col("len") >= MIN_REPEATS)
     labels = labels.filter(~catalogue.matches("label", catalogue.NOT_STEP_RANGE), ~pl.col("library") | is_step)
     labels = labels.with_columns(named=is_step & ~catalogue.matches("label", catalogue.STEP_PART_RANGE))
+    labels = labels.filter(pl.col("len") >= MIN_REPEATS - pl.col("named"))
     labels = labels.sort("named", "time_ns", "label", descending=True).head(MAX_TRIES)
     for label, named in labels.select("label", "named").iter_rows():
         repeat = repeat_at(sequence, range_anchor(frames.filtered(ranges, label=label)), label, named)
-        if repeat and len(repeat.firsts) >= MIN_REPEATS and not _opens_twice(sequence, repeat):
+        if repeat and len(repeat.firsts) >= MIN_REPEATS - named and not _opens_twice(sequence, repeat):
             yield repeat
+
+
+def _with_marks(sequence: LaunchSequence, repeats: list[Repeat], ranges: pl.DataFrame) -> Iterator[Repeat]:
+    """Iterations are layers if they lie in one forward or backward range, or each has a range such as `layer 7`."""
+    patterns = catalogue.SINGLE_PASS_RANGE, catalogue.STEP_RANGE, catalogue.LAYER_RANGE
+    passes, steps, layers = (catalogue.named(ranges, "label", pattern) for pattern in patterns)
+    layers = layers.filter(~pl.col("library"))
+
+    def in_one(around: pl.DataFrame, opened_ns: Ints) -> bool:
+        most = count_between(opened_ns, *columns(around, "start_ns", "end_ns")).max(initial=0)
+        return bool(most >= (1 - MAX_MISMATCH) * len(opened_ns))
+
+    def are_numbered_layers(opened_ns: Ints) -> bool:
+        near = layers.filter(pl.col("end_ns") >= opened_ns[0], pl.col("start_ns") <= opened_ns[-1])
+        counts = near.group_by("label").agg(pl.len(), names=pl.col("name").n_unique())
+        numbered = column(counts.filter(pl.col("names") >= MIN_REPEATS), "len")
+        return bool((abs(numbered / len(opened_ns) - 1) <= MAX_MISMATCH).any())
+
+    for repeat in repeats:
+        opened_ns = sequence.launch_ns[repeat.firsts]
+        is_layer = in_one(passes, opened_ns) or (layers.height > 0 and are_numbered_layers(opened_ns))
+        yield repeat if repeat.named_step else replace(repeat, is_layer=is_layer, in_one_step=in_one(steps, opened_ns))
 
 
 def find_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> list[Repeat]:
@@ -246,4 +272,5 @@ def find_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> list[Repeat]
     if sequence.count(Role.KERNEL) < MIN_REPEATS:
         return []
     repeats = [*(_range_repeats(sequence, ranges) if ranges.height else ())]
-    return repeats + [repeat for anchor in _kernel_anchors(sequence) if (repeat := repeat_at(sequence, anchor))]
+    repeats += [repeat for anchor in _kernel_anchors(sequence) if (repeat := repeat_at(sequence, anchor))]
+    return list(_with_marks(sequence, repeats, ranges)) if ranges.height else repeats

@@ -8,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.program.labelling import Kind, Labeller, Piece
-from nsys_diagnose.program.levels import MIN_PART_SHARE, has_layers
-from nsys_diagnose.program.loops import MIN_SHARE, PAUSE_STEPS, Loop
-from nsys_diagnose.program.sequence import LaunchSequence
+from nsys_diagnose.program.loops import MIN_PART_SHARE, MIN_SHARE, PAUSE_STEPS, Loop
+from nsys_diagnose.program.sequence import LaunchSequence, Role
+from nsys_diagnose.program.step_evidence import is_whole_model
 
 WORKLOAD = (Kind.LOOP, Kind.PASS)
 
@@ -25,6 +26,12 @@ class RunSegment:
     """The summed duration of its launches."""
     cold: bool = False
     """Whether it is a model's pass that nothing warmed up."""
+    number: int | None = None
+    """Of its loop, from 1. Runs of the same work share one."""
+
+    @property
+    def timed(self) -> Span:
+        return self.loop.timed if self.loop else self.span
 
 
 def _usual_step_ns(loop: Loop) -> int:
@@ -58,10 +65,29 @@ def _spans(sequence: LaunchSequence, pieces: list[Piece], extent: Span) -> Itera
         if not (is_long or (piece.loop and piece.loop.cut_off)):
             # The workload's ledger is kept clear of time that may belong to its neighbour.
             end_ns = next_ns = end_ns if piece.kind in WORKLOAD and following.kind != Kind.LOOP else next_ns
+        if piece.kind == Kind.WARMUP and sequence[piece.end - 1 : piece.end].count(Role.LEFT_OVER):
+            end_ns = next_ns = min(max(idle.start_ns, start_ns), next_ns)  # the capture saw the host being late
         yield piece, Span(start_ns, end_ns)
         yield Piece(Kind.PAUSE, piece.end, piece.end), Span(end_ns, next_ns)
         start_ns = next_ns
     yield pieces[-1], Span(start_ns, extent.end_ns)
+
+
+def _numbered(sequence: LaunchSequence, segments: list[RunSegment]) -> Iterator[RunSegment]:
+    latest: dict[int, Loop] = {}
+    for segment in segments:
+        if (loop := segment.loop) is None:
+            yield segment
+            continue
+        alike = (
+            number
+            for number, own in latest.items()
+            if (loop.branch is own.branch and loop.resumes) or loop.does_as(own, sequence)
+        )
+        if before := latest.pop(number := next(alike, len(latest) + 1), None):
+            loop = replace(loop, first_number=before.first_number + len(before.firsts))
+        latest = {number: loop, **latest}
+        yield replace(segment, loop=loop, number=number)
 
 
 def find_segments(
@@ -78,7 +104,7 @@ def find_segments(
     busy_ns: Counter[Kind] = Counter()
     for piece in pieces:
         busy_ns[piece.kind] += labeller.busy_ns(piece.first, piece.end)
-    if loops and not marked and busy_ns[Kind.LOOP] < MIN_SHARE * busy_ns[Kind.PASS]:
+    if loops and not marked and busy_ns[Kind.LOOP] < MIN_SHARE * (busy_ns[Kind.PASS] + busy_ns[Kind.WARMUP]):
         return find_segments(sequence, [], warm_up, extent)
     segments = [
         RunSegment(piece.kind, span, piece.loop, labeller.busy_ns(piece.first, piece.end))
@@ -87,8 +113,8 @@ def find_segments(
     ]
     if [segment.kind for segment in segments if segment.kind != Kind.TEARDOWN] == [Kind.SETUP, Kind.PASS]:
         work = next(sequence[piece.first : piece.end] for piece in pieces if piece.kind == Kind.PASS)
-        segments[1] = replace(segments[1], cold=has_layers(work))
-    return segments or [RunSegment(Kind.PASS, extent, None, 0)]
+        segments[1] = replace(segments[1], cold=is_whole_model(work))
+    return list(_numbered(sequence, segments)) or [RunSegment(Kind.PASS, extent, None, 0)]
 
 
 def main_segment(segments: list[RunSegment]) -> RunSegment:
@@ -99,3 +125,22 @@ def main_segment(segments: list[RunSegment]) -> RunSegment:
     return max(
         [segment for segment in segments if segment.kind == kind] or segments, key=lambda segment: segment.busy_ns
     )
+
+
+def workload(segments: list[RunSegment], main: RunSegment) -> list[RunSegment]:
+    """What the verdict is about: each loop's timed steps, each pass, and each pause within a loop.
+
+    Set-up and warm-up are left out wherever they are, and so are pauses between two loops and trifles beside `main`.
+    """
+    work = [replace(own, span=own.timed) for own in segments if own.kind in WORKLOAD]
+    loops, taken = [own for own in work if own.loop], Spans.union(*np.array([own.span for own in work]).T)
+    for row, after in enumerate(loops):
+        before = next((own for own in reversed(loops[:row]) if own.number == after.number), None)
+        if before and after.loop and after.loop.resumes:
+            left = taken.complement(Span(before.span.end_ns, after.span.start_ns))
+            gaps = map(Span, left.start_ns.tolist(), left.end_ns.tolist())
+            work += [RunSegment(Kind.PAUSE, gap, None, 0, number=after.number) for gap in gaps]
+    kinds = grouped(((own.kind, own.number), own.span.length_ns) for own in work)
+    least_ns = MIN_SHARE * sum(own.span.length_ns for own in work)
+    kept = (own for own in work if own.number == main.number or sum(kinds[own.kind, own.number]) >= least_ns)
+    return sorted(kept, key=lambda own: own.span)

@@ -34,6 +34,7 @@ class Role(IntFlag):
     AUTOTUNER = auto()
     DECODING = auto()
     BACKWARD = auto()
+    FILLING = auto()  # of memory, with constants or random numbers
     LEFT_OVER = auto()  # launched before the capture began
 
 
@@ -54,10 +55,11 @@ def _role(name: str) -> Role:
     if catalogue.AUTOTUNE_KERNEL.search(function):
         return Role.KERNEL | Role.AUTOTUNER
     if catalogue.INITIALIZER_KERNEL.search(function):
-        return Role.KERNEL
+        return Role.KERNEL | Role.FILLING
+    filling = Role.FILLING if catalogue.FILLING_KERNEL.search(function) else Role(0)
     decoding = Role.DECODING if catalogue.DECODING_KERNEL.search(function) else Role(0)
     backward = Role.BACKWARD if catalogue.BACKWARD_KERNEL.search(name) else Role(0)
-    return Role.KERNEL | decoding | backward | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
+    return Role.KERNEL | filling | decoding | backward | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,15 @@ class LaunchSequence:
     @property
     def uploaded_bytes(self) -> int:
         return blocks.summed(lambda kinds, size_bytes: size_bytes[kinds == OpKind.H2D], self.kinds, self.size_bytes)
+
+    @property
+    def at_copy_or_sync(self) -> Flags:
+        return blocks.mapped(np.greater_equal, self.after_sync, self.are(Role.KERNEL))
+
+    @property
+    def updates_weights(self) -> bool:
+        """Whether these launches hold a model's work and an optimizer's."""
+        return self.count(Role.OPTIMIZER) > 0 and self.count(Role.MATRIX | Role.GRAPH) > 0
 
     def are(self, role: Role) -> Flags:
         """Which launches have any of these roles."""

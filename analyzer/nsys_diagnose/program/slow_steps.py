@@ -1,4 +1,4 @@
-"""The steps that are slower than the rest: one by one, or at a regular interval."""
+"""The steps that are slower than the rest: one by one, or at a regular interval, or more and more."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ MIN_EXCESS_SHARE = 0.005  # of all steps' time; smaller excesses are jitter
 MIN_RECURRENCES = 3  # any two slow steps are some interval apart
 PERIODIC_SHARE = 0.65  # of the excess must recur at the interval, and of the steps at it must be slow
 MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
+MIN_NAMED_EXCESS = 0.02  # of the median step; the slowest of steps that are closer than this has no one cause
+MIN_DRIFT, MIN_DRIFT_STEPS = 0.05, 12  # of a step, from the first quarter to the last; and three steps for each
 MAX_OUTLIERS = 5  # named one by one; the chart shows the rest
 
 
@@ -61,6 +63,35 @@ def find_slow_steps(steps: StepLedgers) -> list[SlowGroup]:
         SlowGroup(own, cause, every, int(length_ns[own].sum() - typical_ns * len(own))) for own, cause, every in found
     ]
     return [group for group in candidates if group.excess_ns >= MIN_EXCESS_SHARE * length_ns.sum()]
+
+
+def _grown_most(steps: StepLedgers, rows: Ints, others: Ints) -> Cause:
+    return max(
+        steps.times_ns, key=lambda own: np.median(steps.times_ns[own][rows]) - np.median(steps.times_ns[own][others])
+    )
+
+
+def slowest_step(steps: StepLedgers) -> SlowGroup | None:
+    """With its excess over the median step. None if the steps are too few, or too alike, for one to stand out."""
+    length_ns, row = steps.duration_ns, np.argmax(steps.duration_ns, keepdims=True)
+    excess_ns = round(length_ns[row[0]] - np.median(length_ns))
+    if len(length_ns) < MIN_RECURRENCES or excess_ns < MIN_NAMED_EXCESS * np.median(length_ns):
+        return None
+    return SlowGroup(row, _grown_most(steps, row, np.flatnonzero(length_ns <= np.median(length_ns))), None, excess_ns)
+
+
+def find_drift(steps: StepLedgers) -> tuple[Ints, Ints, Cause] | None:
+    """The first and the last quarter of the steps, and the cause that changed most, if they go one way throughout."""
+    if len(steps.duration_ns) < MIN_DRIFT_STEPS:
+        return None
+    quarters = np.array_split(np.arange(len(steps.duration_ns)), 4)
+    low, middle, high = np.array([np.quantile(steps.duration_ns[rows], [0.25, 0.5, 0.75]) for rows in quarters]).T
+    change, rises = middle[-1] - middle[0], np.diff(middle) * np.sign(middle[-1] - middle[0])
+    is_apart = low[-1] > high[0] or high[-1] < low[0]
+    if not is_apart or abs(change) < MIN_DRIFT * middle[0] or rises.min() < -abs(change) / len(quarters):
+        return None
+    early, late = quarters[0], quarters[-1]
+    return early, late, _grown_most(steps, late, early) if change > 0 else _grown_most(steps, early, late)
 
 
 def step_ledgers(gpu: GpuWindow | None) -> StepLedgers | None:

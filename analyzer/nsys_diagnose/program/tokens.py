@@ -11,7 +11,7 @@ from nsys_diagnose.core import blocks
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.sync_sites import SCALAR_BYTES
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.repeats import MAX_STRAY_LAUNCHES, MIN_REPEATS, MIN_SIMILARITY, Repeat
+from nsys_diagnose.program.repeats import MAX_MISMATCH, MAX_STRAY_LAUNCHES, MIN_REPEATS, Repeat
 from nsys_diagnose.program.sequence import LaunchSequence, Role, similarity, sums_between
 
 MAX_TOKEN_UPLOAD_BYTES = 256 * 1024  # a decode step uploads ids, positions and a mask; more is a batch of inputs
@@ -50,10 +50,10 @@ def _prefills(sequence: LaunchSequence, repeat: Repeat, earliest: int) -> Spans:
     step_ns, by_row = float(np.median(work_ns)), {}
     for row in np.flatnonzero(firsts > previous_ends):
         by_row[row] = _prefill_before(sequence, int(previous_ends[row]), int(firsts[row]), step_ns)
-    for row in np.flatnonzero(work_ns[:-1] * MIN_SIMILARITY > np.maximum(work_ns[1:], step_ns)):
+    for row in np.flatnonzero(work_ns[:-1] * (1 - MAX_MISMATCH) > np.maximum(work_ns[1:], step_ns)):
         wide, following = (sequence[firsts[at] : ends[at]] for at in (row, row + 1))
         products = [np.unique(part.shapes[part.are(Role.MATRIX)]) for part in (wide, following)]
-        if len(products[0]) and similarity(*products) < MIN_SIMILARITY:
+        if len(products[0]) and similarity(*products) < 1 - MAX_MISMATCH:
             by_row[row] = int(firsts[row]), int(ends[row])
     spans = [
         (_with_prompt(sequence, span[0], previous_ends[row]), span[1]) for row, span in sorted(by_row.items()) if span

@@ -1,8 +1,10 @@
 """The part of the run that a diagnosis analyses, and its totals."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -10,6 +12,7 @@ import polars as pl
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.events.build import GpuTimeline
 from nsys_diagnose.events.launches import NO_THREAD, at_calls
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
@@ -30,8 +33,10 @@ class GpuWindow:
     timeline: GpuTimeline
     ledger: Ledger
     """It covers all the GPU's time, as do `segments`."""
-    span: Span
+    parts: Parts
+    """The time that is analysed, in order. What lies between two parts is the set-up or warm-up of a later loop."""
     loop: Loop | None
+    """The main one."""
     segments: list[RunSegment]
     phases: list[PhaseSpans]
     tokens: TokenTimes | None
@@ -48,11 +53,22 @@ class GpuWindow:
         return self.timeline.index
 
     @property
+    def span(self) -> Span:
+        """From the first part to the last."""
+        return self.parts.hull
+
+    @property
+    def by_part(self) -> list["GpuWindow"]:
+        """A window for each part, the main loop's first."""
+        parts = sorted(self.parts, key=lambda part: not (self.loop and (part & self.loop.timed).length_ns))
+        return [replace(self, parts=Parts.of(part)) for part in parts] if len(parts) > 1 else [self]
+
+    @cached_property
     def ops(self) -> pl.DataFrame:
-        return self.timeline.ops_in(self.span)
+        return frames.stacked([self.timeline.ops_in(part) for part in self.parts])
 
     def ops_of(self, *kinds: OpKind) -> pl.DataFrame:
-        return self.timeline.ops_of(kinds, self.span)
+        return frames.stacked([self.timeline.ops_of(kinds, part) for part in self.parts])
 
     @cached_property
     def edges_ns(self) -> Ints:
@@ -62,7 +78,7 @@ class GpuWindow:
     @property
     def first_step(self) -> int:
         """The number of the first steady step. The loop's own first step is number 0."""
-        return int(np.searchsorted(self.loop.starts_ns, self.edges_ns[0])) if self.loop else 0
+        return self.loop.first_timed if self.loop else 0
 
     @property
     def step_count(self) -> int:
@@ -73,13 +89,19 @@ class GpuWindow:
         """The mean step. Only for a GPU with a loop."""
         return float(self.edges_ns[-1] - self.edges_ns[0]) / self.step_count
 
+    @cached_property
+    def by_reason(self) -> dict[Reason, int]:
+        return {
+            reason: sum(self.ledger.by_reason(part)[reason] for part in self.parts) for reason in self.ledger.pieces
+        }
+
     @property
     def by_cause(self) -> dict[Cause, int]:
-        return self.ledger.by_cause(self.span)
+        return {cause: sum(self.by_reason.get(reason, 0) for reason in cause.reasons) for cause in Cause}
 
     def pieces(self, reason: Reason) -> Spans:
         if reason not in self._pieces:
-            self._pieces[reason] = self.ledger.pieces[reason].clip(self.span)
+            self._pieces[reason] = self.parts.clip(self.ledger.pieces[reason])
         return self._pieces[reason]
 
     def threads_behind(self, reason: Reason, pieces: Spans, calls: pl.DataFrame) -> Ints:
@@ -90,14 +112,16 @@ class GpuWindow:
 class Window:
     """Every GPU's window. Times are summed over GPUs."""
 
-    def __init__(self, gpus: list[GpuWindow]) -> None:
+    def __init__(self, gpus: list[GpuWindow], stretches: Sequence["Stretch"] = ()) -> None:
         self.gpus = gpus
+        self.stretches = stretches
+        """Its loops, passes and pauses in order, if it has more than one."""
         self.leader = max((gpu for gpu in gpus if gpu.loop), key=lambda gpu: gpu.by_cause[Cause.COMPUTE], default=None)
         """The GPU whose steps stand for the job's: of those with a loop, the one that computes most."""
-        self.total_ns = sum(gpu.span.length_ns for gpu in gpus)
+        self.total_ns = sum(gpu.parts.total_ns for gpu in gpus)
         self._by_reason: Counter[Reason] = Counter()
         for gpu in gpus:
-            self._by_reason.update(gpu.ledger.by_reason(gpu.span))
+            self._by_reason.update(gpu.by_reason)
 
     def time_ns(self, *entries: Cause | Reason) -> int:
         return sum(self._by_reason[reason] for reason in reasons_of(entries))
@@ -114,7 +138,7 @@ class Window:
     def busiest_share(self) -> float:
         """The share of the working time in which the busiest GPU computes. Only faster kernels can go below it."""
         compute_ns = max((gpu.by_cause[Cause.COMPUTE] for gpu in self.gpus), default=0)
-        working_ns = (gpu.span.length_ns - gpu.by_cause[Cause.WAITING_FOR_REQUESTS] for gpu in self.gpus)
+        working_ns = (gpu.parts.total_ns - gpu.by_cause[Cause.WAITING_FOR_REQUESTS] for gpu in self.gpus)
         return compute_ns / max([1, *working_ns])
 
     @property
@@ -130,8 +154,9 @@ class Window:
 
     def recurs(self, cause: Cause) -> bool:
         """Whether most of a cause's time lies in steady steps. Start-up is paid once, however long the program runs."""
-        spans = ((gpu, segment.span) for gpu in self.gpus for segment in gpu.segments if segment.loop)
-        return 2 * sum(gpu.ledger.by_cause(span & gpu.span)[cause] for gpu, span in spans) >= self.time_ns(cause)
+        loops = [(gpu, segment.span) for gpu in self.gpus for segment in gpu.segments if segment.loop]
+        in_loops_ns = sum(gpu.ledger.by_cause(span & part)[cause] for gpu, span in loops for part in gpu.parts)
+        return 2 * in_loops_ns >= self.time_ns(cause)
 
     @property
     def idle_share(self) -> float:
@@ -142,9 +167,11 @@ class Window:
         """The mean step, if the window is made of steps."""
         if self.leader is None:
             return None
-        edges_ns = self.leader.edges_ns
-        whole = edges_ns[-1] - edges_ns[0] >= WHOLE_STEPS_SHARE * self.leader.span.length_ns
-        return self.leader.step_ns if whole else None
+        gpu = self.leader
+        number = next((own.number for own in gpu.segments if own.loop is gpu.loop), None)
+        runs = [own.span for own in gpu.segments if number and own.number == number and own.loop is not gpu.loop]
+        steps_ns = gpu.edges_ns[-1] - gpu.edges_ns[0] + sum(map(gpu.parts.overlap_ns, runs))
+        return gpu.step_ns if steps_ns >= WHOLE_STEPS_SHARE * gpu.parts.total_ns else None
 
     def per_step(self, total: float) -> float | None:
         """A total over all GPUs, for one step of one GPU."""
@@ -158,10 +185,18 @@ class Window:
         """Time that the ledger gives to compute, during which the GPU was serving page faults."""
         total_ns = 0
         for gpu in self.gpus:
-            faults = gpu.timeline.faults.clip(gpu.span)
+            faults = gpu.parts.clip(gpu.timeline.faults)
             faults = faults if within is None else faults & within
             total_ns += (faults & gpu.ledger.pieces[Reason.COMPUTE]).total_ns
         return total_ns
+
+
+class Stretch(NamedTuple):
+    """One loop, pass or pause of a window."""
+
+    segment: RunSegment
+    """On the GPU that works most."""
+    window: Window
 
 
 def unnamed_request_waits(window: Window) -> Spans:

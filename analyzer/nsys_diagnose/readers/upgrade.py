@@ -14,16 +14,19 @@ from nsys_diagnose.model.result import DiagnosisFields, PlanStep
 # What a file that lacks a field gets, by the path of the field's object. The schemas mark these fields as optional.
 ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "": dict.fromkeys(("operators", "explanations", "segments", "threads", "communication"), ())
-    | dict.fromkeys(("operator_roofline", "generation", "compute", "critical_path"))
+    | dict.fromkeys(("operator_roofline", "generation", "compute", "critical_path", "program"))
     | {"ledger_ns": {}},
     "verdict": {"duty_cycle": None, "working_bottleneck": None},
-    "segments": {"busy_ns": None},
+    "devices": {"between_ns": {}, "window_end_ns": 0},
+    "steps": dict.fromkeys(("slowest", "drift", "tree")),
+    "steps.slow": {"excess_per_step_ns": None, "kernel": None},
+    "segments": dict.fromkeys(("busy_ns", "loop", "first_step")),
     "ranks.rows": {"mpi_waiting_ns": 0, "mpi_transfer_ns": 0},
-    "findings": {"gain_counted_under": None, "plan_gain": None, "share_in_other_causes": 0},
+    "findings": {"gain_counted_under": None, "plan_gain": None, "share_in_other_causes": 0, "loop": None},
     "checks": {"cost_ns": None},
     "plan": {"expected_so_far": 1, "expected_step_ns": None},
-    "critical_path": {"excess_stall": None},
-    "kernels": {"threads": None, "longest_ns": None, "shapes": (), "callers": ()},
+    "critical_path": {"excess_stall": None, "is_step": False},
+    "kernels": {"threads": None, "longest_ns": None, "shapes": (), "callers": (), "place": None},
     "counter_coverage": {"caution": None},
     "roofline.points": {"levels": {}, "findings": (), "next_step": None},
     "utilisation.cost": {"currency": ""},
@@ -35,7 +38,7 @@ ADDED_TO_COMPARISON: dict[str, dict[str, Any]] = {
     "": {"work": None, "differences": ()},
     "causes": {"is_noise": False},
     "kernels": {"is_noise": False},
-    "findings": dict.fromkeys(("trend", "unreported_ns", "removed_share", "later_title")),
+    "findings": dict.fromkeys(("trend", "unreported_ns", "removed_share", "later_title")) | {"same_grids": False},
 }
 _DIRECTIONS = {"host-to-device copy": "h2d", "device-to-host copy": "d2h"}
 
@@ -81,10 +84,17 @@ def upgraded_result(document: dict[str, Any]) -> DiagnosisFields:
     has_figures = "ledger_ns" in document
     for transfer in _objects(document, ["transfers"]):
         transfer.setdefault("direction", _DIRECTIONS.get(str(transfer.get("kind"))))
+    for path in _objects(document, ["critical_path"]):
+        path.setdefault("is_step", document.get("steps") is not None)
     for cost in _objects(document, ["utilisation", "cost"]):
         cost["currency"] = cost.get("currency") or ""
     _fill(document, ADDED_TO_RESULT)
     result = msgspec.convert(document, DiagnosisFields)
+    ends_ns = (own.window_end_ns or own.window_start_ns + own.window_ns for own in result.devices)
+    result = replace(
+        result,
+        devices=tuple(replace(own, window_end_ns=end_ns) for own, end_ns in zip(result.devices, ends_ns, strict=True)),
+    )
     return result if has_figures else _with_figures(result)
 
 

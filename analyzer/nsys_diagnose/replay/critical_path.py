@@ -10,6 +10,7 @@ import polars as pl
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Floats, Ints, column, columns
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
+from nsys_diagnose.core.mappings import sums
 from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.loading import MAX_WAKE_NS
@@ -42,6 +43,18 @@ class CriticalPath:
     """The host code in which a launching thread was not held up by the scheduler or by Python."""
     stretches: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PATH_SCHEMA))
     """The path itself, at the times of the trace. `gpu` is an index into the timeline's, or ON_HOST."""
+
+    @staticmethod
+    def mean(paths: list[tuple["CriticalPath", float]]) -> "CriticalPath":
+        """Of paths with their weights. Only the first keeps its place in the trace."""
+        if len(paths) < 2:
+            return paths[0][0] if paths else CriticalPath()
+        return CriticalPath(
+            sums((key, share * weight) for path, weight in paths for key, share in path.by_cause.items()),
+            sums((key, share * weight) for path, weight in paths for key, share in path.by_range.items()),
+            sum(path.own_work_share * weight for path, weight in paths),
+            paths[0][0].stretches,
+        )
 
 
 def _op_causes(kinds: pl.Series) -> pl.Series:

@@ -53,6 +53,12 @@ class LoaderLimits:
     def fixes(self, more_cores: bool = False) -> tuple[Fix, ...]:
         return (Fix(FixKind.DATA, floor=self.floor(more_cores)),)
 
+    def fixes_in_doubt(self, doubt: float) -> tuple[Fix, ...]:
+        """At even odds that it is a loader, the gain is that of other host work, which is halved or overlapped."""
+        as_host_code = min(self.fed_share + self.stall_share / 2, max(self.fed_share, self.stall_share))
+        floors = (max(own, self.fed_share) * (1 - doubt) + max(as_host_code, own) * doubt for own in self.floor())
+        return (Fix(FixKind.DATA, floor=ByScenario(*floors)),)
+
     def speedup(self, more_cores: bool = False) -> float:
         return 1 / max(self.fed_share, self.floor(more_cores).expected)
 
@@ -65,9 +71,7 @@ def _worker_pids(window: Window, timeline: Timeline) -> list[int]:
     """Processes that were active during the window and launched nothing."""
     launchers = timeline.threads.launching_pids
     for events in (timeline.cpu_samples, timeline.host.os_calls):
-        during = frames.filtered(
-            events.select("start_ns", "thread"), pl.col("start_ns").is_between(*window.gpus[0].span)
-        )
+        during = frames.filtered(events.select("start_ns", "thread"), window.gpus[0].parts.hold_start)
         counts = (
             frames.counts(during, "thread").group_by(pid=pl.col("thread") // THREADS_PER_PID).agg(pl.col("len").sum())
         )

@@ -1,135 +1,81 @@
-"""Run the graph with and without a change, and turn the difference into a speed-up with a range."""
+"""Replay the window with and without a change, and turn the difference into a speed-up with a range."""
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Literal
 
-import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Floats, Ints, column, columns, groups
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.result import Speedup
-from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
+from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.changes import Costs, FixApplier
-from nsys_diagnose.replay.critical_path import CriticalPath, Walk
-from nsys_diagnose.replay.edges import ORIGIN, op_node
-from nsys_diagnose.replay.graph import build_graph
-from nsys_diagnose.replay.host_edges import MAX_RETURN_NS
-from nsys_diagnose.replay.sample import take_sample
+from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.scenarios import EXPECTED, OPTIMISTIC, PESSIMISTIC, THOROUGH, Scenario
-from nsys_diagnose.replay.schedule import Scheduler
+from nsys_diagnose.replay.stretch import MIN_TIME_LEFT, StretchReplay
 
 MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
 RUN_NOISE = 0.01  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
-MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
 # Whoever makes a fix goes on with it until what is left of the problem is small beside the rest of the step.
 MAX_LEFT_OVER_RATIO = 1.35
 MAX_RANGE_RATIO = 2  # a range whose top is further from its bottom says no more than a ceiling does
 DIGITS = 4  # decimals kept; finer than any prediction is good to
-
-
-class _GpuSample(NamedTuple):
-    """One GPU's share of the sample."""
-
-    gpu: int
-    rows: Ints
-    closing: int | None
-    start_ns: float
-    """Since the origin."""
-    measured_ns: float
-    weight: float
+MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 
 class Replay:
-    """A sample of the window, ready to be run under any set of fixes."""
+    """The window's loops, passes and pauses, ready to be run under any set of fixes. Each counts by its time."""
 
-    def __init__(self, timeline: Timeline, ledgers: list[Ledger], activity: HostActivity, window: Window) -> None:
-        self.sample = take_sample(window)
-        self._graph = build_graph(timeline, ledgers, activity, self.sample)
-        self._applier, self._scheduler = FixApplier(timeline, self._graph), Scheduler(self._graph)
-        self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
-        self._heaviest = max(self._parts, key=lambda part: part.weight)
-        self._timeline, self._busiest_share = timeline, window.busiest_share
-        self._least: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
-        self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
-        self.error = self._share(*self._run((), as_recorded=True)) - 1
+    def __init__(
+        self, timeline: Timeline, ledgers: list[Ledger], activity: HostActivity, window: Window, pace: Pace | None
+    ) -> None:
+        windows = sorted((own.window for own in window.stretches), key=lambda own: -own.working_ns)[:MAX_STRETCHES]
+        main_loop = window.leader and window.leader.loop
+        self.stretches = [
+            StretchReplay(
+                timeline, ledgers, activity, own, pace if own.leader and own.leader.loop is main_loop else None
+            )
+            for own in windows or [window]
+        ]
+        self._total_ns = sum(max(own.window.working_ns, 1) for own in self.stretches)
+        self.error = self._mean(lambda own: own.error)
         """The unchanged replay's time over the measured time, less one."""
-        unchanged = self._run(())
-        self._shares[(), EXPECTED], self._unchanged = self._share(*unchanged), self._walk(*unchanged)
-        path_ns = self._unchanged.by_cause_ns()
-        self.carried_share = path_ns[Cause.DEVICE_WAIT] / max(path_ns.total(), 1)
+        self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
+
+    def _share_of(self, stretch: StretchReplay) -> float:
+        return max(stretch.window.working_ns, 1) / self._total_ns
+
+    def _mean(self, value: Callable[[StretchReplay], float]) -> float:
+        return sum(value(own) * self._share_of(own) for own in self.stretches)
 
     @property
     def trusted(self) -> bool:
-        return abs(self.error) <= MAX_TRUSTED_ERROR and self.carried_share <= MAX_CARRIED_SHARE
+        return self._mean(lambda own: abs(own.error)) <= MAX_TRUSTED_ERROR and self.carried_share <= MAX_CARRIED_SHARE
 
-    def _run(
-        self, fixes: tuple[Fix, ...], scenario: Scenario = EXPECTED, as_recorded: bool = False
-    ) -> tuple[Costs, Floats]:
-        costs = self._applier.apply(fixes, scenario, as_recorded)
-        return costs, self._scheduler.run(costs.weights_ns)
+    @property
+    def ops(self) -> pl.DataFrame:
+        """Those that are replayed."""
+        return pl.concat(own.sample.ops for own in self.stretches)
 
-    def _gpu_sample(self, gpu: int, rows: Ints) -> _GpuSample:
-        ops, origin_ns = self.sample.ops[rows], int(self._graph.node_ns[ORIGIN])
-        closing = int(rows[-1]) if ops["closes"][-1] else None
-        start_ns = self.sample.spans[gpu].start_ns
-        end_ns = ops["start_ns"][-1] if closing is not None else column(ops, "end_ns").max()
-        work = ops.filter(pl.col("kind").is_in(COMPUTE_KINDS)).select((pl.col("end_ns") - pl.col("start_ns")).sum())
-        return _GpuSample(gpu, rows, closing, start_ns - origin_ns, max(end_ns - start_ns, 1), work.item() + 1)
+    @property
+    def sampled_ns(self) -> int:
+        return sum(max(span.length_ns, 0) for own in self.stretches for span in own.sample.spans.values())
 
-    def _finish_ns(self, costs: Costs, times_ns: Floats, rows: Ints) -> Floats:
-        return times_ns[self._graph.run_node[rows]] + costs.run_ns[rows] * costs.exposed[rows]
-
-    def _host_waits(self, costs: Costs, times_ns: Floats, first: int, last: int) -> bool:
-        """Whether a blocking call holds the host up between two of its nodes, which ends any head start."""
-        waits = self._applier.waits
-        source, target, op = (values[waits] for values in columns(self._graph.edges, "source", "target", "op"))
-        done_ns, thread = times_ns[source] + costs.run_ns[op] * costs.exposed[op], self._graph.node_thread
-        in_process = thread[target] // THREADS_PER_PID == thread[first] // THREADS_PER_PID
-        between = (target > first) & (target < last) & in_process
-        return bool((between & costs.enabled[waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
-
-    def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
-        floor_ns, _ = self._applier.floor(costs, part.gpu)
-        if part.closing is None:
-            return max(float(self._finish_ns(costs, times_ns, part.rows).max()) - part.start_ns, floor_ns)
-        elapsed_ns = max(float(times_ns[op_node(part.closing)]) - part.start_ns, floor_ns)
-        first, last = self._graph.issue_node[[part.rows[0], part.closing]]
-        if ORIGIN in (first, last) or self._host_waits(costs, times_ns, first, last):
-            return elapsed_ns
-        # The host's head start at the sample's beginning is spent once; a long run is paced by its rate.
-        head_start_ns = max(self._graph.node_ns[last] - self._graph.node_ns[first] - part.measured_ns, 0)
-        return max(elapsed_ns, float(times_ns[last] - times_ns[first] - head_start_ns))
-
-    def _share(self, costs: Costs, times_ns: Floats) -> float:
-        parts = self._parts
-        elapsed_ns = np.array([self._elapsed_ns(part, costs, times_ns) for part in parts])
-        start_ns, measured_ns = np.array([(part.start_ns, part.measured_ns) for part in parts]).T
-        in_step = all(part.closing is not None for part in parts) and np.ptp(start_ns) < measured_ns.min()
-        if in_step and self._graph.coupled:
-            # Ranks that wait for a straggler begin a step before it does. That head start is no part of the pace.
-            share = ((start_ns + elapsed_ns).max() - start_ns.max()) / ((start_ns + measured_ns).max() - start_ns.max())
-        else:
-            share = np.average(elapsed_ns / measured_ns, weights=[part.weight for part in parts])
-        return max(float(share), MIN_TIME_LEFT)
+    def sampled_share(self, cause: Cause) -> float:
+        """The share of the window that this cause would have, if the window were like the replayed steps."""
+        return self._mean(lambda own: own.sampled_share(cause))
 
     def time_left(self, fixes: tuple[Fix, ...], scenario: Scenario = EXPECTED) -> float:
         """The time after the fixes, as a share of the unchanged replay's, so that the model's bias cancels."""
-        if (fixes, scenario) not in self._shares:
-            costs, times_ns = self._run(fixes, scenario)
-            share = self._share(costs, times_ns)
-            self._least[fixes, scenario] = self._least_left(costs)
-            self._shares[fixes, scenario] = max(share, self._least[fixes, scenario] * self._shares[(), EXPECTED])
-        return self._shares[fixes, scenario] / self._shares[(), EXPECTED]
+        return self._mean(lambda own: own.time_left(fixes, scenario))
 
     def predict(self, fixes: tuple[Fix, ...]) -> tuple[float, float, float]:
         """The expected speed-up, and the bottom and the top of its range."""
@@ -145,63 +91,41 @@ class Replay:
         if expected < 1 - MODEL_MARGIN / 2:
             longest = min(longest, 1)  # at worst, a fix with a clear gain gains nothing
         shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
-        least = self._least[fixes, OPTIMISTIC] * (1 - RUN_NOISE)
+        least = self._mean(lambda own: own.least_left(fixes, OPTIMISTIC)) * (1 - RUN_NOISE)
         shortest = max(shortest, min(least, expected))
         return 1 / expected, 1 / longest, 1 / shortest
 
-    def _least_left(self, costs: Costs) -> float:
-        """The busiest GPU's kernels still have to run, however much less busy than the window the sample is."""
-        gpu, kernels = column(self.sample.ops, "gpu"), self._applier.compute
-        before_ns, after_ns = (np.bincount(gpu, run_ns * kernels) for run_ns in (self._graph.run_ns, costs.run_ns))
-        return self._busiest_share * float((after_ns[before_ns > 0] / before_ns[before_ns > 0]).min(initial=1))
-
     def affects(self, fix: Fix) -> bool:
-        before, after = (self._applier.apply(fixes, EXPECTED) for fixes in ((), (fix,)))
-        same_work = np.array_equal(before.run_ns * before.exposed, after.run_ns * after.exposed)
-        return not (same_work and np.array_equal(before.weights_ns, after.weights_ns))
+        return any(own.affects(fix) for own in self.stretches)
 
     def compute_left(self, fixes: tuple[Fix, ...]) -> float:
         """Kernel time after the fixes, as a share of that before."""
-        after_ns, kernels = self._applier.apply(fixes, EXPECTED).run_ns, self._applier.compute
-        return float(after_ns[kernels].sum() / max(self._graph.run_ns[kernels].sum(), 1))
+        before = self._mean(lambda own: own.window.share(Cause.COMPUTE))
+        return self._mean(lambda own: own.window.share(Cause.COMPUTE) * own.compute_left(fixes)) / (before or 1)
 
     def bottleneck_after(self, fixes: tuple[Fix, ...], estimated: Iterable[tuple[Cause, float]] = ()) -> Cause:
         """What most of the critical path consists of once the fixes are made.
 
         `estimated` are further changes that are not replayed, each with its speed-up and the cause that it shortens.
         """
-        costs, times_ns = self._run(fixes)
-        part = self._heaviest
-        path_ns = self._walk(costs, times_ns).by_cause_ns()
-        for shortened, speedup in estimated:
-            path_ns[shortened] -= min(round(path_ns.total() * (1 - 1 / speedup)), path_ns[shortened])
-        floor_ns, cause = self._applier.floor(costs, part.gpu)
-        if floor_ns >= self._elapsed_ns(part, costs, times_ns):
-            return cause
+        times, estimated = Counter[Cause](), list(estimated)
+        for own in self.stretches:
+            left = own.time_left(fixes) * self._share_of(own)
+            times.update({cause: share * left for cause, share in own.limits_after(fixes, estimated).items()})
         # No fix shortens the profiler's time or a sync's return.
-        return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=path_ns.__getitem__)
-
-    def _walk(self, costs: Costs, times_ns: Floats) -> Walk:
-        rows, last = self._heaviest.rows, self._heaviest.closing
-        if whole := last is None:
-            last = int(rows[np.argmax(self._finish_ns(costs, times_ns, rows))])
-        return Walk(self._timeline, self._graph, costs, times_ns, last, whole)
+        return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=times.__getitem__)
 
     def critical_path(self) -> CriticalPath:
         """Of the run as it is."""
-        return self._unchanged.summary() if self.trusted else CriticalPath()
+        paths = [(own.critical_path(), self._share_of(own)) for own in self.stretches] if self.trusted else []
+        return CriticalPath.mean(paths)
 
     def matches_nothing(self, fix: Fix) -> bool:
         """Whether a fix names a kernel or a sync that the replayed steps do not have."""
-        if fix.kind == FixKind.KERNELS and fix.target:
-            return not self._applier.kernels(fix.target).any()
-        if fix.kind == FixKind.SYNC and fix.target:
-            return self._applier.sites.filter(self._applier.syncs(fix.target)).is_empty()
-        return False
+        return all(own.matches_nothing(fix) for own in self.stretches)
 
-    def sync_sites(self) -> list[SyncSite]:
-        sites = self._applier.sites.filter(~pl.col("frees")).select(SyncSite._fields).unique()
-        return [SyncSite(*row) for row in sites.iter_rows()]
+    def sync_sites(self) -> set[SyncSite]:
+        return {site for own in self.stretches for site in own.sync_sites()}
 
 
 def rounded(expected: float, low: float, high: float, method: Literal["replay", "estimate", "ceiling"]) -> Speedup:

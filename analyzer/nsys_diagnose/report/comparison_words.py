@@ -21,6 +21,8 @@ def finding_status(change: FindingChange) -> str:
         return change.status.replace("_", " ")
     if change.status == "new":
         return "new" if change.trend == "grown" else "newly reported, but no larger"
+    if change.same_grids and change.trend == "unchanged":
+        return "remaining: the grids have not changed"
     removed = f"{units.percent(change.removed_share or 0)} of its cost has gone"
     if change.status == "resolved":
         return "resolved" if change.trend == "gone" else f"resolved: {removed}"

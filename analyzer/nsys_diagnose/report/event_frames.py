@@ -21,7 +21,7 @@ _GAPS: _Schema = {
     "device": pl.String,
     **_TIMES,
     **dict.fromkeys(("cause", "evidence"), pl.String),
-    "step": pl.Int64,
+    **dict.fromkeys(("step", "loop", "loop_step"), pl.Int64),
     "next_operation": pl.String,
     **_PLACE,
 }
@@ -31,7 +31,7 @@ _LAUNCHES: _Schema = {
     **dict.fromkeys(("kind", "name", "short_name"), pl.String),
     "stream": pl.Int64,
     **dict.fromkeys(("grid", "block"), pl.List(pl.Int64)),
-    **dict.fromkeys(("size_bytes", "step"), pl.Int64),
+    **dict.fromkeys(("size_bytes", "step", "loop", "loop_step"), pl.Int64),
     "in_window": pl.Boolean,
     "launch_call": pl.String,
     **dict.fromkeys(("launch_start_ns", "launch_duration_ns"), pl.Int64),
@@ -68,6 +68,15 @@ def _step_at(gpu: GpuDetail, times_ns: Ints) -> pl.Series:
     return after.set((after == 0) | (after == len(gpu.step_edges_ns)), None) - 1 + gpu.first_step
 
 
+def _loop_steps_at(gpu: GpuDetail, times_ns: Ints) -> pl.DataFrame:
+    """`loop` and `loop_step`, which every step of every loop has."""
+    loop, step = np.zeros((2, len(times_ns)), dtype=np.int64)
+    for own in gpu.loops:
+        inside = (times_ns >= own.start_ns[0]) & (times_ns < own.end_ns)
+        loop[inside], step[inside] = own.loop, own.first + np.searchsorted(own.start_ns, times_ns[inside], "right") - 1
+    return pl.DataFrame({"loop": loop, "loop_step": step}).select(pl.when(pl.col("loop") > 0).then(pl.all()))
+
+
 def _dimensions(name: str, factors: tuple[int, ...]) -> pl.Expr:
     packed, limits = pl.col(name), (*factors[1:], 2**63 - 1)
     sizes = [packed % above // factor for factor, above in zip(factors[:3], limits, strict=False)]
@@ -92,12 +101,13 @@ def launches_frame(detail: Detail) -> pl.DataFrame:
             _dimensions("grid", GRID_FACTORS),
             _dimensions("block", BLOCK_FACTORS),
             *detail.op_names[ops["name"]],
+            *_loop_steps_at(gpu, column(ops, "start_ns")),
             calls["thread"],
             device=pl.lit(gpu.key),
             duration_ns=pl.col("end_ns") - pl.col("start_ns"),
             kind=kinds.gather(ops["kind"]),
             step=_step_at(gpu, column(ops, "start_ns")),
-            in_window=pl.col("start_ns").is_between(*gpu.window, "left"),
+            in_window=gpu.window.hold_start,
             launch_call=calls["name"],
             launch_start_ns=calls["start_ns"],
             launch_duration_ns=calls["end_ns"] - calls["start_ns"],
@@ -111,11 +121,12 @@ def gaps_frame(detail: Detail) -> pl.DataFrame:
     parts = []
     for gpu in detail.gpus:
         for reason in IDLE_REASONS:
-            if not len(gaps := gpu.ledger.pieces[reason].clip(gpu.window)):
+            if not len(gaps := gpu.window.clip(gpu.ledger.pieces[reason])):
                 continue
             calls = _calls_at(detail, gpu.ledger.calls_behind(reason, gaps, gpu.ops))
             frame = pl.DataFrame({"start_ns": gaps.start_ns, "duration_ns": gaps.length_ns}).with_columns(
                 calls["thread"],
+                *_loop_steps_at(gpu, gaps.start_ns),
                 device=pl.lit(gpu.key),
                 cause=pl.lit(reason.cause.value),
                 evidence=pl.lit(reason.text),

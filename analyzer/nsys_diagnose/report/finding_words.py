@@ -75,6 +75,8 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     """The one gain that a finding is known by, and what kind of gain it is."""
     if finding.gain_counted_under:
         return f"Counted under fix {number(diagnosis, finding.gain_counted_under)}", "that change deals with this too"
+    if finding.worth_fixing and finding.speedup is None:
+        return "The limit", "no other change raises the throughput while this holds"
     if (speedup := finding.speedup) is None:
         return "No estimate", "this trace cannot tell what fixing it would gain"
     if joint := finding.plan_gain:

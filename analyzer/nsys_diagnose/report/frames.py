@@ -30,7 +30,7 @@ _OPERATORS = {
 }
 _SEGMENTS = {
     **dict.fromkeys(("device", "kind"), pl.String),
-    **dict.fromkeys(("start_ns", "end_ns", "step_ns", "step_count"), pl.Int64),
+    **dict.fromkeys(("start_ns", "end_ns", "step_ns", "step_count", "loop", "first_step"), pl.Int64),
     "judged": pl.Boolean,
     **dict.fromkeys(("bottleneck", "window"), pl.String),
     **{f"{cause}_ns": pl.Int64 for cause in Cause},

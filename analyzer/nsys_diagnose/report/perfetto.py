@@ -20,7 +20,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.report import words
 from nsys_diagnose.report.files import GZIP_WINDOW_BITS, PERFETTO_HEAD
 from nsys_diagnose.report.timeline import sources
-from nsys_diagnose.report.timeline.sources import GPU_TABLES, RUN_TABLES, Look, Source, Table
+from nsys_diagnose.report.timeline.sources import GPU_TABLES, RUN_TABLES, STEP_TABLES, Look, Source, Table
 
 CHUNK_EVENTS = 100_000  # some 15 MB of text at a time
 MAX_EXACT_NS = 2**50  # 13 days; later times, as of an export in UTC, lose their nanoseconds as a float of microseconds
@@ -137,7 +137,7 @@ def _slices(source: Source, tracks: _Tracks, launched: Flags, origin_ns: int) ->
             "tid",
             ph=pl.lit("X"),
             cat=pl.lit(source.table.value),
-            name=pl.format("{} {}", name, "number") if source.table == Table.STEPS else name,
+            name=pl.format("{} {}", name, "number") if source.table in STEP_TABLES else name,
             ts=_microseconds(origin_ns),
             dur=(pl.col("end_ns") - pl.col("start_ns")) / units.US,
         )

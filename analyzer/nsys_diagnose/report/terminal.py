@@ -36,8 +36,8 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     verdict, generation, ranks = diagnosis.verdict, diagnosis.generation, diagnosis.ranks
     console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
     if diagnosis.devices:
-        step = f"; a step takes {words.mean_step(diagnosis)}" if diagnosis.steps else ""
-        _say(console, f"Analysed window: {verdict.window}{step}", style="dim")
+        _say(console, f"Program: {diagnosis.program.summary}" if diagnosis.program else "", style="dim")
+        _say(console, f"Analysed window: {verdict.window}{words.step_in_a_line(diagnosis)}", style="dim")
     if whole_run := words.run_in_a_line(diagnosis):
         _say(console, f"{words.whole_run_title(diagnosis)}: {whole_run}", style="dim")
     if generation:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nsys_diagnose.core import units
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.program import ProgramDescription, Trait
 from nsys_diagnose.model.result import DiagnosisFields, Generation, Segment, SlowSteps, Steps
 from nsys_diagnose.model.trace import Profiler
 from nsys_diagnose.report.assets import LABELS, label
@@ -65,8 +66,10 @@ def whole_run_title(diagnosis: DiagnosisFields) -> str:
     return "The whole run" + "".join(f" on {segment.device}" for segment in shown_segments(diagnosis)[:1] if several)
 
 
-def segment_name(segment: Segment) -> str:
-    return LABELS["segments"].get(segment.kind, segment.kind)
+def segment_name(diagnosis: DiagnosisFields, segment: Segment) -> str:
+    """A loop has its number if the GPU runs several."""
+    several = any(own.device == segment.device and own.loop not in (None, segment.loop) for own in diagnosis.segments)
+    return LABELS["segments"].get(segment.kind, segment.kind) + (f" {segment.loop}" if segment.loop and several else "")
 
 
 def segment_steps(diagnosis: DiagnosisFields, segment: Segment) -> str:
@@ -84,13 +87,24 @@ def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:
         :LISTED_SEGMENTS
     ]
     listed = [
-        f"{segment_name(segment)} {units.duration(segment.end_ns - segment.start_ns)}"
+        f"{segment_name(diagnosis, segment)} {units.duration(segment.end_ns - segment.start_ns)}"
         + (" (analysed)" if segment.judged else "")
         for segment in segments
         if segment in longest
     ]
     more = f", and {len(segments) - len(listed)} shorter segments" if len(segments) > len(listed) else ""
     return ", ".join(listed) + more if len(segments) > 1 else None
+
+
+def has_other_loops(diagnosis: DiagnosisFields) -> bool:
+    """Whether the window holds more loops than the one whose steps are given."""
+    return len({segment.loop for segment in shown_segments(diagnosis) if segment.judged} - {None}) > 1
+
+
+def step_in_a_line(diagnosis: DiagnosisFields) -> str:
+    """Follows the window."""
+    whose = " of the main loop" if has_other_loops(diagnosis) else ""
+    return f"; a step{whose} takes {mean_step(diagnosis)}" if diagnosis.steps else ""
 
 
 def mean_step(diagnosis: DiagnosisFields) -> str:
@@ -112,6 +126,35 @@ def which_steps(slow: SlowSteps) -> str:
     if slow.every:
         return f"One step in {slow.every}, from step {slow.first} ({slow.count:,} times)"
     return f"Step {slow.first}"
+
+
+def extra_time(slow: SlowSteps) -> str:
+    if slow.excess_per_step_ns is None:
+        return units.duration(slow.excess_ns)
+    each, spread = map(units.duration, (slow.excess_ns / slow.count, slow.excess_per_step_ns))
+    return f"{each} each, or {spread} for every step"
+
+
+def step_remarks(steps: Steps) -> list[str]:
+    """The slowest step and any drift, a sentence each."""
+    remarks = []
+    if slow := steps.slowest:
+        longer = f"{units.duration(slow.excess_ns)} ({units.percent(slow.excess_ns / steps.median_ns)}) longer"
+        why = "" if slow.explanation.endswith(label(slow.cause)) else f": {slow.explanation}"
+        remarks.append(
+            f"The slowest, step {slow.first}, takes {longer} than the median, mostly by {label(slow.cause)}{why}."
+        )
+    if drift := steps.drift:
+        way, kernel = "slower" if drift.late_ns > drift.early_ns else "faster", drift.kernel and f" ({drift.kernel})"
+        remarks.append(
+            f"Steps get {way}, from {units.duration(drift.early_ns)} in the first quarter to "
+            f"{units.duration(drift.late_ns)} in the last, mostly by {label(drift.cause)}{kernel or ''}."
+        )
+    return remarks
+
+
+def program_traits(program: ProgramDescription) -> list[tuple[str, Trait | None]]:
+    return [(name, vars(program)[field]) for field, name in LABELS["traits"].items()]
 
 
 def duty_cycle(diagnosis: DiagnosisFields) -> str | None:

@@ -15,9 +15,10 @@ from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.scratch import Writer
 from nsys_diagnose.core.units import MS
 from nsys_diagnose.events.build import Timeline
+from nsys_diagnose.events.idle.batches import find_uploads
 from nsys_diagnose.events.idle.host_gaps import DOUBTFUL_GAP_NS, ThreadGaps, compilations, first_calls, longer_than
 from nsys_diagnose.events.idle.interpreter import collection_pauses, collections, gil_waits
-from nsys_diagnose.events.idle.loading import LoaderThreadWaits, find_batches, is_loader
+from nsys_diagnose.events.idle.loading import LoaderThreadWaits
 from nsys_diagnose.events.idle.scheduling import Scheduling
 from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, has_operation
 from nsys_diagnose.model.causes import Reason
@@ -62,7 +63,7 @@ class HostActivity:
         launchers, launch_times = list(timeline.threads.group_leaders), defaultdict[int, Writer](Writer)
         between_calls, between_launches = (defaultdict[int, ThreadGaps](ThreadGaps) for _ in range(2))
         with parallel.threads() as pool:
-            batches = pool.submit(find_batches, timeline.gpus, calls)
+            uploads = pool.submit(find_uploads, timeline.gpus, calls)
             for block in blocks.slices(calls.height):
                 pacing = launched[block] | among(kind[block], _PACING_KINDS)
                 for thread, rows in groups_or_whole(column(calls, "thread")[block]):
@@ -88,10 +89,12 @@ class HostActivity:
             loads = catalogue.named(frames.filtered(calls, kind=int(CallKind.INITIALIZE)), "name", catalogue.LOAD_CALL)
             self._compiling = compilations(host_gaps, loads, self._host.os_calls)
             self._loader_threads = LoaderThreadWaits(host_gaps, self._layers[Reason.LOADER_NAMED])
+        self.upload_sites = {
+            pid: list(own.scored(launchers, self._host.os_calls, self._request_waits(pid, launchers)))
+            for pid, own in uploads.result().items()
+        }
         self.batches = {
-            pid: uploads.waits
-            for pid, uploads in batches.result().items()
-            if is_loader(uploads, pid, launchers, self._host.os_calls, self._request_waits(pid, launchers))
+            pid: Spans.merge(site.waits for site in sites if site.odds > 0) for pid, sites in self.upload_sites.items()
         }
         """By process, the host time that leads up to each batch's upload."""
         self._before_uploads = KeyedSpans.of(self.batches)
@@ -207,6 +210,15 @@ class HostActivity:
         """By thread, when it was sampled on a CPU."""
         thread, start_ns = columns(self._timeline.cpu_samples, "thread", "start_ns")
         return {sampled: start_ns[rows] for sampled, rows in groups(thread)}
+
+    @property
+    def has_loader(self) -> bool:
+        """Whether anything shows a data loader. Without one, other processes are helpers, such as a compiler's."""
+        return len(self._layers[Reason.LOADER_NAMED]) > 0 or any(map(len, self.batches.values()))
+
+    def host_gaps(self, thread: int) -> Spans:
+        """Where `thread` goes longer without a CUDA call than dispatch takes."""
+        return self._host_gaps[thread]
 
     def os_time(self, thread: int, kind: OsKind) -> Spans:
         return self._os_layers[kind][thread]

@@ -19,7 +19,7 @@ from nsys_diagnose.report import words
 from nsys_diagnose.report.embedding import pack, pack_json
 from nsys_diagnose.report.timeline import places, sources
 from nsys_diagnose.report.timeline.density import Bins, Density, densities, density_series, metric_means
-from nsys_diagnose.report.timeline.sources import GPU_TABLES, HOST_TABLES, Events, Look, Source, Table
+from nsys_diagnose.report.timeline.sources import GPU_TABLES, HOST_TABLES, STEP_TABLES, Events, Look, Source, Table
 from nsys_diagnose.report.timeline.thinning import Crowding, detailed_stretches, kept_rows
 
 MAX_EVENTS = 700_000  # at up to 2.5 bytes each, what fits beside plotly.js in 4 MB; a browser draws them all at once
@@ -90,7 +90,7 @@ class TimelinePacker:
         self._run = Span(first_ns, max(int(source.end_ns.max()) for source in self._sources) + 1)
         self._origin_ns = first_ns // units.SECOND * units.SECOND
         self._window = Span(
-            min(gpu.window.start_ns for gpu in detail.gpus), max(gpu.window.end_ns for gpu in detail.gpus)
+            min(gpu.window.hull.start_ns for gpu in detail.gpus), max(gpu.window.hull.end_ns for gpu in detail.gpus)
         )
         self._fullest_count = min(MAX_EVENTS, self._crowding.total)
 
@@ -144,7 +144,7 @@ class TimelinePacker:
                 "name": devices[gpu.key].name,
                 "shift": devices[gpu.key].shift_ns,
                 "extent": self._relative(gpu.extent),
-                "window": self._relative(gpu.window),
+                "window": self._relative(gpu.window.hull),
                 "metrics": [
                     {"name": name, "bins": self._bins(bins), "percent": out.add(percent)}
                     for name, bins, percent in metric_means(gpu, most_bins)
@@ -200,7 +200,7 @@ class TimelinePacker:
                 "length": out.add(end - start),
                 "look": out.add(events["look"]),
             }
-            if table == Table.STEPS:
+            if table in STEP_TABLES:
                 tables[table]["number"] = out.add_steps(events["number"])
             elif table == Table.OPS:
                 calls = joined[Table.CALLS][0]["row"] if Table.CALLS in joined else np.empty(0, np.int64)

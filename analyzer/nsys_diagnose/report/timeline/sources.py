@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core import frames, units
+from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
-from nsys_diagnose.model.detail import ON_HOST, Detail, GpuDetail, range_name
+from nsys_diagnose.model.detail import ON_HOST, Detail, GpuDetail, LoopSteps, range_name
 from nsys_diagnose.model.redaction import clipped
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind, unpack_block, unpack_grid
@@ -22,6 +22,7 @@ from nsys_diagnose.report.assets import LABELS, label
 class Table(StrEnum):
     SEGMENTS = "segments"
     STEPS = "steps"
+    OTHER_STEPS = "others"  # warm-up steps, each loop's last, and those of the other loops
     PATH = "path"
     CAUSES = "causes"  # all of a GPU's time but compute
     OPS = "ops"
@@ -32,7 +33,8 @@ class Table(StrEnum):
     RANGES = "ranges"
 
 
-RUN_TABLES = (Table.SEGMENTS, Table.STEPS, Table.PATH)
+STEP_TABLES = (Table.STEPS, Table.OTHER_STEPS)
+RUN_TABLES = (Table.SEGMENTS, *STEP_TABLES, Table.PATH)
 GPU_TABLES = (Table.CAUSES, Table.OPS)
 HOST_TABLES = (Table.CALLS, Table.MPI, Table.OS, Table.OVERHEAD, Table.RANGES)
 
@@ -132,11 +134,30 @@ def _host_sources(detail: Detail) -> Iterator[Source]:
         yield Source(table, events, thread, _ONE, [_ONE, text], lambda _, own, style=style: Look(clipped(own), style))
 
 
+def _other_steps(gpu: GpuDetail) -> Iterator[Source]:
+    def look(loop: int, is_warm_up: bool) -> Look:
+        several = any(own.loop != loop for own in gpu.loops)
+        return Look(f"{f'loop {loop}, ' * several}{'warm-up ' * is_warm_up}step", "step")
+
+    def in_block(own: LoopSteps, rows: slice) -> pl.DataFrame:
+        edges_ns = np.append(own.start_ns[rows.start : rows.stop + 1], own.end_ns)[: rows.stop - rows.start + 1]
+        row = np.arange(rows.start, rows.stop)
+        times = _times(edges_ns[:-1], edges_ns[1:], number=own.first + row)
+        times = times.with_columns(loop=own.loop, is_warm_up=pl.Series(row < own.warm_up_count))
+        is_steady = pl.col("start_ns").is_between(gpu.step_edges_ns[0], gpu.step_edges_ns[-1], "left")
+        return times.filter(~is_steady, pl.col("end_ns") > pl.col("start_ns"))
+
+    if gpu.loops:
+        times = frames.joined(in_block(own, rows) for own in gpu.loops for rows in blocks.slices(len(own.start_ns)))
+        keys = [pl.col("loop"), pl.col("is_warm_up")]
+        yield Source(Table.OTHER_STEPS, frames.sorted_by(times, "start_ns"), _ONE, _ONE, keys, look)
+
+
 def _run_sources(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[Source]:
     def segment_look(row: int) -> Look:
         segment = segments[row]
         note = ", ".join(filter(None, (words.segment_steps(diagnosis, segment), label(segment.bottleneck))))
-        return Look(words.segment_name(segment), "analysed" if segment.judged else "segment", note)
+        return Look(words.segment_name(diagnosis, segment), "analysed" if segment.judged else "segment", note)
 
     def path_look(cause: str, gpu: int) -> Look:
         return Look(CAUSES[cause].label, cause, "on the host" if gpu == ON_HOST else f"on {detail.gpus[gpu].key}")
@@ -148,6 +169,8 @@ def _run_sources(diagnosis: DiagnosisFields, detail: Detail) -> Iterator[Source]
         numbers = steps.first + np.arange(len(steps.start_ns))
         times = _times(steps.start_ns, steps.start_ns + steps.duration_ns, number=numbers)
         yield _constant(Table.STEPS, times, Look("step", "step"))
+    if diagnosis.steps:
+        yield from _other_steps(next(gpu for gpu in detail.gpus if gpu.key == diagnosis.steps.device))
     yield Source(Table.PATH, detail.path, _ONE, _ONE, [pl.col("cause").cast(pl.Enum(Cause)), pl.col("gpu")], path_look)
 
 

@@ -113,7 +113,7 @@ def kept_rows(sources: list[Source], stretches: Spans, run: Span, budget: int) -
         for first, last, from_ns in zip(firsts, lasts, stretches.start_ns, strict=True):
             flags[first:last] |= end_ns[first:last] >= from_ns
         flags[long] = True
-        if source.table in (Table.SEGMENTS, Table.STEPS):
+        if source.table in (Table.SEGMENTS, Table.STEPS, Table.OTHER_STEPS):
             flags[:: len(flags) // min(MAX_STEPS, budget // STRETCHES + 1) + 1] = flags[-1] = True
 
     on_gpus = [(source, flags) for source, flags in zip(sources, kept, strict=True) if source.table == Table.OPS]

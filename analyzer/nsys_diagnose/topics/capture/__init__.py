@@ -15,7 +15,6 @@ def section(run: CaptureNeeds) -> Section:
     warnings = [DataWarning(code=code, message=message) for code, message in trace_problems(run)]
     return partial(
         DiagnosisFields,
-        framework=run.framework.name,
         capture=capture_verdict(run),
         checks=tuple(checks if run.capture.profiler == Profiler.NSYS else map(explained, checks)),
         warnings=(*warnings, *run.reader_warnings),

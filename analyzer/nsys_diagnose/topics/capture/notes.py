@@ -61,7 +61,7 @@ def _host_notes(run: CaptureNeeds) -> Iterator[_Note]:
         return
     if host.os_calls.is_empty():
         yield _Note("No OS trace", "It would show whether the host was reading, waiting or computing.", Need.OS_CALLS)
-    if run.framework.is_python and timeline.python_samples.is_empty():
+    if run.program.framework.is_python and timeline.python_samples.is_empty():
         yield _Note("No Python samples", "They would name the lines that ran in the gaps.", Need.PYTHON_STACKS)
     elif timeline.cpu_samples.is_empty() and timeline.python_samples.is_empty():
         yield _Note("No CPU samples", "They would name the functions that ran in the gaps.", Need.NATIVE_STACKS)
@@ -86,7 +86,7 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
         message = f"The profiler itself takes {units.percent(share)} of the window."
         yield _Note("High overhead", message, Need.LESS_OVERHEAD)
     yield from _host_notes(run)
-    if run.framework.name == "PyTorch" and not run.operators.has_shapes and window.time_ns(Cause.COMPUTE):
+    if run.program.framework.name == "PyTorch" and not run.operators.has_shapes and window.time_ns(Cause.COMPUTE):
         gives = "They would give each operator's FLOPs and bytes, a roofline and MFU."
         message = f"{gives} Recording them slows the host, so take idle time from this capture."
         yield _Note("No operator shapes", message, Need.SHAPES)
@@ -115,7 +115,9 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         cautions=cautions if notes or options else (),
         exporter_version=capture.exporter_version,
         profiler_options=capture.profiler_options,
-        worker_processes=worker_count(run.window, run.timeline) if run.window.gpus else None,
+        worker_processes=worker_count(run.window, run.timeline)
+        if run.window.gpus and run.activity.has_loader
+        else None,
         profiler="nsys" if is_nsys else "pytorch",
         lost_share=round(run.lost_in_trace.share, 6),
     )

@@ -93,9 +93,7 @@ def _clock_fall(gpu: GpuWindow) -> ClockFall | None:
 
     kernels = frames.mapped(with_clocks, gpu.timeline.ops)
     hz, time_ns = pl.col("hz"), pl.col("time_ns")
-    slowed = frames.filtered(
-        kernels, hz < FALLEN * pl.col("top_hz"), pl.col("start_ns").is_between(*gpu.span, "left"), time_ns > 0
-    )
+    slowed = frames.filtered(kernels, hz < FALLEN * pl.col("top_hz"), gpu.parts.hold_start, time_ns > 0)
     if slowed.is_empty():
         return None
     full_hz = float(np.median(clock_hz[clock_hz >= FULL * slowed["top_hz"].to_numpy().max()]))
@@ -108,7 +106,7 @@ def _clock_fall(gpu: GpuWindow) -> ClockFall | None:
     slowed_ns = float(slowed["time_ns"].sum())
     measured = compared["time_ns"].sum() >= MIN_COMPARED_SHARE * slowed_ns
     sensitivity = float(compared["lost_ns"].sum()) / float(compared["most_ns"].sum()) if measured else 1
-    running = Spans.cover(slowed).clip(gpu.span)  # kernels that ran side by side lost their time together
+    running = gpu.parts.clip(Spans.cover(slowed))  # kernels that ran side by side lost their time together
     return ClockFall(
         full_hz=full_hz,
         low_hz=float(np.quantile(slowed["hz"], 1 / 2, weights=slowed["time_ns"], method="inverted_cdf")),

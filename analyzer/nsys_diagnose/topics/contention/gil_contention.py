@@ -58,7 +58,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if (run.timeline.host.interpreter["state"] == InterpreterState.HOLDS_GIL).any() or not_python(run):
         return None
-    is_wanted = run.framework.is_python and run.window.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE
+    is_wanted = run.program.framework.is_python and run.window.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE
     return NotCheckable("Waits for Python's GIL were not recorded.", "--trace=cuda,nvtx,python-gil", is_wanted)
 
 

@@ -22,7 +22,7 @@ def _inside_kernels_ns(gpu: GpuWindow) -> int:
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window = run.window
     cost_ns, inside_ns = cost.time_ns(Reason.SWITCHED_OUT), sum(map(_inside_kernels_ns, window.gpus))
-    away = [gpu.timeline.switched_out.clip(gpu.span) for gpu in window.gpus]
+    away = [gpu.parts.clip(gpu.timeline.switched_out) for gpu in window.gpus]
     count = sum(map(len, away))
     mean_ns = sum(spans.total_ns for spans in away) / count
     switches = f"{units.count(count, 'time')}, for {units.duration(mean_ns)} on average"
@@ -51,7 +51,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if not (unseen := [gpu for gpu in run.window.gpus if gpu.timeline.contexts.is_empty()]):
         return None
-    queued = max(gpu.ledger.by_reason(gpu.span)[Reason.QUEUED] / max(gpu.span.length_ns, 1) for gpu in unseen)
+    queued = max(gpu.by_reason[Reason.QUEUED] / max(gpu.parts.total_ns, 1) for gpu in unseen)
     is_suspect = max(queued, *map(stretched_share, unseen)) >= SUSPECT_HOST_SHARE
     signs = (
         "Queued work waits, or some kernels run far longer than usual."

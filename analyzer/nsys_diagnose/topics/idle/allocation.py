@@ -10,7 +10,7 @@ from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import CallKind
-from nsys_diagnose.program.framework import PLAIN_CUDA, PYTORCH_ON_WINDOWS
+from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 
 _NO_EMPTYING = "Take `torch.cuda.empty_cache()` out of the loop, and reuse pinned buffers."
 _ACTIONS = {
@@ -29,7 +29,7 @@ _ACTIONS = {
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = frames.filtered(run.timeline.host.calls, pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))
-    inside = calls.filter(pl.col("start_ns").is_between(*run.window.gpus[0].span))
+    inside = calls.filter(run.window.gpus[0].parts.hold_start)
     each = run.window.per_step(inside.height)
     often = f"{each:,.3g} a step" if each is not None else f"{inside.height:,} in the window"
     return Recommendation(
@@ -42,7 +42,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             run.evidence.by_range(cost, Reason.ALLOCATION),
         ),
         frames=run.hot_frames.calling(inside),
-        actions=run.framework.actions(_ACTIONS),
+        actions=run.program.framework.actions(_ACTIONS),
         confirm="In a new trace, no allocation or free should appear after the first step.",
         fixes=(Fix(FixKind.ALLOC),),
         assumption="allocations come from a cache, and frees no longer wait for the GPU",

@@ -18,7 +18,7 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.framework import PLAIN_CUDA, Advice
+from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.program.window import Window
 
 _READBACK: Advice = {
@@ -60,11 +60,12 @@ def _blocking_calls(run: Needs, cost: TimeCost) -> pl.DataFrame:
     for gpu in run.window.gpus:
         start_ns, end_ns = columns(calls, "start_ns", "end_ns")
         uses_gpu = np.isin(column(calls, "thread") // THREADS_PER_PID, blocks.distinct(column(gpu.ops, "pid")))
-        drained = cost.part(gpu, Cause.SYNC, gpu.ledger.drained_by.clip(gpu.span))
+        drained = cost.part(gpu, Cause.SYNC, gpu.parts.clip(gpu.ledger.drained_by))
         for part in (drained[rows] for rows in blocks.slices(len(drained))):
             np.add.at(cost_ns, np.searchsorted(blocking, part.tag), part.length_ns.astype(np.float64))
         cost_ns += uses_gpu * cost.pieces(gpu, Reason.SYNC_RETURN).covered_between(start_ns, end_ns)
-        relevant |= uses_gpu & (end_ns > gpu.span.start_ns) & (start_ns < gpu.span.end_ns)
+        for span in gpu.parts:
+            relevant |= uses_gpu & (end_ns > span.start_ns) & (start_ns < span.end_ns)
     return calls.with_columns(cost_ns=pl.Series(cost_ns)).filter(relevant | (cost_ns > 0))
 
 
@@ -112,7 +113,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             _site_fact(run.window, *site) for site in sites.select("site", "cost_ns", "stops", "waited_ns").rows()
         ),
         frames=run.hot_frames.calling(calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),
-        actions=tuple(action for copy in copies for action in run.framework.actions(advice[copy])),
+        actions=tuple(action for copy in copies for action in run.program.framework.actions(advice[copy])),
         confirm="Take the call out for one run, even if the results are then wrong, and compare step times.",
         fixes=(Fix(FixKind.SYNC),),
         assumption=f"the blocking calls go, except those whose data the host works on{steering}",
@@ -121,7 +122,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 
 def _remark(run: Needs) -> str | None:
     blocked = Spans.cover(_blocking_calls(run, run.costs.rest))
-    share = blocked.clip(run.window.gpus[0].span).total_ns / max(run.window.gpus[0].span.length_ns, 1)
+    share = (parts := run.window.gpus[0].parts).clip(blocked).total_ns / max(parts.total_ns, 1)
     if share < SUSPECT_HOST_SHARE:
         return None
     return f"The host spends {units.percent(share)} of the window in blocking calls, but the GPU is busy meanwhile."

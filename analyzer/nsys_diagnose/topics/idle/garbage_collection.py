@@ -44,7 +44,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
     reason = "Python's garbage collections were not recorded."
     if run.capture.profiler == Profiler.PYTORCH:
         return NotCheckable(f"{reason} Recent PyTorch does so with with_stack and {GC_INFO}.")
-    is_wanted = run.framework.is_python and run.window.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE
+    is_wanted = run.program.framework.is_python and run.window.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE
     return needs_sampling(reason, run.capture, is_wanted) if run.timeline.cpu_samples.is_empty() else None
 
 

@@ -13,7 +13,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_STATED_DOUBT, Recommendation
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime
 from nsys_diagnose.model.result import Fact
@@ -41,6 +41,8 @@ _ONLY_A_CHECK = (
     "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`."
 )
 _WRITES = "Hand the data to a writer thread, write less often, or write to a faster disk."
+_BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data, at the same place in each step."
+_OR_A_LOADER = "That work comes before an upload, and could be data loading."
 _NAME_IT = "The trace does not say what this code is: {}."
 _HOW_TO_NAME = {
     Profiler.NSYS: "wrap the suspects in NVTX ranges, or capture with CPU sampling",
@@ -163,6 +165,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             fixes=(_HALVED,),
             assumption=_IF_HALVED,
         )
+    if not (ranges or frames) and evidence.loader_doubt(cost, Reason.HOST_WORK) >= MIN_STATED_DOUBT:
+        why = f"{_BEFORE_UPLOADS} Little else in the trace says whether it is a loader, and a range around it would."
+        return replace(proposed, confidence="inferred", why=why, other_reading=_OR_A_LOADER)
     return proposed if frames else evidence.with_doubt(cost, Reason.HOST_WORK, proposed)
 
 

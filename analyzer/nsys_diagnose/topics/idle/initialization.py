@@ -11,7 +11,7 @@ from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import CallKind
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 
 _ACTIONS = {
     "PyTorch": ("If it recurs, look for recompilation with `TORCH_LOGS=recompiles`, and pad inputs to a few shapes.",),
@@ -46,7 +46,7 @@ def _for_compilation(run: Needs, cost: TimeCost) -> Recommendation:
             run.evidence.by_event(cost, "OS calls", run.timeline.host.os_calls, Reason.COMPILING),
             run.evidence.by_range(cost, Reason.COMPILING),
         ),
-        actions=(_WARM_UP, *run.framework.actions(_RECOMPILING)),
+        actions=(_WARM_UP, *run.program.framework.actions(_RECOMPILING)),
         confirm="Send the same inputs twice: the second time should have no such gaps.",
         fixes=(Fix(FixKind.INIT),),
         assumption="everything is compiled before the loop",
@@ -72,7 +72,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         actions=(
             "If it happens once and real runs are long, it needs no fix: warm up, then capture.",
-            *run.framework.actions(_ACTIONS),
+            *run.program.framework.actions(_ACTIONS),
         ),
         confirm=f"Capture a later part of the run, with {later_steps(run.capture)}: one-off set-up will be gone.",
         fixes=(Fix(FixKind.INIT),) if in_loop else (),

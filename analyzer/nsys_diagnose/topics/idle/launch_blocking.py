@@ -1,7 +1,5 @@
 """Every launch waits for its own kernel, as CUDA_LAUNCH_BLOCKING=1 makes it."""
 
-import polars as pl
-
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
@@ -25,7 +23,7 @@ def _spans(run: Needs, rest: TimeCost) -> dict[int, Spans]:
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
-    calls, inside = run.timeline.calls_with_blocking, pl.col("start_ns").is_between(*run.window.gpus[0].span)
+    calls, inside = run.timeline.calls_with_blocking, run.window.gpus[0].parts.hold_start
     count = frames.filtered(
         calls.select("start_ns", "kind", "blocking"), inside, blocking=True, kind=int(CallKind.LAUNCH)
     ).height

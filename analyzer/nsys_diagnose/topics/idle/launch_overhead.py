@@ -3,7 +3,7 @@
 import numpy as np
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.meanings import ADAM_NAME, GRAPH_LAUNCH_CALL
+from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
 from nsys_diagnose.core.intervals import Span
@@ -18,7 +18,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
-from nsys_diagnose.program.framework import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
+from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
@@ -127,18 +127,16 @@ def _larger_batch(cost: TimeCost) -> Fact | None:
 
 
 def _capture_actions(run: TraitNeeds, launches: list[Ints]) -> tuple[str, ...]:
-    framework = run.framework
+    framework = run.program.framework
     calls = frames.taken(run.timeline.host.calls.select("name"), blocks.concatenated(*launches))
     has_graphs = catalogue.named(calls, "name", GRAPH_LAUNCH_CALL).height or run.window.ops(OpKind.GRAPH).height
     actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
     if framework.name != "PyTorch":
         return actions
-    named = (run.window.gpus[0].ops.select("name"), run.timeline.host.ranges.select(name="label"))
-    adam = run.traits.adaptive or any(
-        catalogue.named(frames.counts(names, "name"), "name", ADAM_NAME).height for names in named
-    )
-    if framework.optimizers:  # others take a square root too, and a program's own has no such option
-        adam = not framework.optimizers.isdisjoint(("Adam", "AdamW"))
+    if optimizer := run.program.optimizer:  # a program's own class has no such option
+        adam = not {"Adam", "AdamW"}.isdisjoint(framework.optimizers or {optimizer.value})
+    else:
+        adam = run.traits.adaptive
     return (*actions, _CAPTURABLE) if adam else actions
 
 

@@ -66,7 +66,7 @@ class _Needs(TraitNeeds, Protocol):
 def section(run: _Needs) -> Section:
     return partial(
         DiagnosisFields,
-        kernels=kernel_table(run.kernels, run.breakdown),
+        kernels=kernel_table(run.kernels, run.breakdown, run.window),
         compute=compute_breakdown(run.breakdown, run.window, run.kernels),
         counter_coverage=coverage(run.kernels, run.capture.platform),
         roofline=roofline_of(run.kernels, run.kernel_findings),

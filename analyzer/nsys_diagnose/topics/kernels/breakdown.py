@@ -37,13 +37,6 @@ class Breakdown:
     forest: RangeForest
     tree: FoldedRanges
 
-    @property
-    def is_inference(self) -> bool:
-        """Whether the window shows a model, and no training of it."""
-        generates = bool(self.evidence.keys() & {Pass.PREFILL, Pass.DECODE})
-        forward_only = "no_backward" in self.evidence.get(Pass.FORWARD, ())
-        return (generates or forward_only) and Pass.BACKWARD not in self.evidence
-
 
 class _Launched(NamedTuple):
     """One GPU's kernels, and where each came from."""
@@ -159,7 +152,7 @@ def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
     if not window.gpus:
         return None
     traits = kernel_traits(window.gpus[0].timeline.ops["name"])
-    gpus = [_launched(timeline, traits, gpu) for gpu in window.gpus]
+    gpus = [_launched(timeline, traits, part) for gpu in window.gpus for part in gpu.by_part]
     autograd = {thread: waiting for launched in gpus for thread, waiting in launched.autograd.items()}
     forest = RangeForest(timeline.host.ranges, timeline.threads, _thread_work(gpus), autograd)
     compute_ns, launches, idle_ns = (blocks.full(len(forest.parent), 0) for _ in range(3))

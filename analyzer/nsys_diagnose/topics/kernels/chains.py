@@ -12,7 +12,7 @@ from nsys_diagnose.catalogue.families import Family, family
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.like_kernels import LIKE
-from nsys_diagnose.program.repeats import MIN_AGREEING_SHARE
+from nsys_diagnose.program.repeats import TOLERANCE
 from nsys_diagnose.program.window import Window
 
 EXAMINED_LAUNCHES = 60_000  # some steps of the largest eager models
@@ -67,6 +67,6 @@ def find_chains(window: Window) -> Chains:
     spelled = "".join(launches["name"].cast(pl.String).replace_strict(letters, return_dtype=pl.String))
     steps = max(gpu.step_count * examined.height / max(gpu.ops.height, 1), 1)
     layers = [match.span(1) for match in _ATTENTION.finditer(spelled)]
-    attention = layers if len(layers) >= MIN_LAYERS * steps * MIN_AGREEING_SHARE else []
+    attention = layers if len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE) else []
     updates = [match.span() for match in _UPDATE.finditer(spelled)]
     return Chains(_shares(launches, attention), _shares(launches, updates))

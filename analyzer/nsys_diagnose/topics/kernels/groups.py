@@ -139,13 +139,14 @@ def _after_pointwise(ops: pl.DataFrame, collective_pattern: str | None) -> Flags
 def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelGroup]:
     """One for each signature of the GPU's kernels and graphs, in the window or not."""
     ops, follows = gpu.timeline.ops, _after_pointwise(gpu.timeline.ops, collective_pattern)
-    first, signatures = np.searchsorted(column(ops, "start_ns"), gpu.span.start_ns), column(ops, "signature")
-    end = ops.height if gpu.span == gpu.timeline.extent else np.searchsorted(column(ops, "start_ns"), gpu.span.end_ns)
+    signatures, edges = column(ops, "signature"), np.searchsorted(column(ops, "start_ns"), gpu.parts).ravel()
+    if gpu.span == gpu.timeline.extent:
+        edges[-1] = ops.height
     counts, totals_ns, chained_ns, longest = np.zeros((4, int(signatures.max()) + 1), dtype=np.int64)
     longest_ns = np.full(len(counts), -1)
     for block in blocks.slices(ops.height):
         rows = block.start + np.flatnonzero(among(column(ops, "kind")[block], [*KERNEL_KINDS, OpKind.GRAPH]))
-        signature, inside = signatures[rows].astype(np.intp), ((rows >= first) & (rows < end)).astype(np.int64)
+        signature, inside = signatures[rows].astype(np.intp), np.searchsorted(edges, rows, "right") % 2
         time_ns = (column(ops, "end_ns")[rows] - column(ops, "start_ns")[rows]) * inside
         for own, values in ((counts, inside), (totals_ns, time_ns), (chained_ns, time_ns * follows[rows])):
             np.add.at(own, signature, values)

@@ -56,7 +56,7 @@ def _examined(window: Window, candidate: Slowdown) -> Slowdown | None:
             lambda part: part.filter(pl.col("kind").is_in(_RUNNING)).select("start_ns", "end_ns", own=own),
             gpu.timeline.ops,
         )
-        launches = frames.filtered(kernels, pl.col("own"), pl.col("start_ns").is_between(*gpu.span, "left"))
+        launches = frames.filtered(kernels, pl.col("own"), gpu.parts.hold_start)
         if launches.is_empty():
             continue
         running, times_ns = Spans.cover(launches), (launches["end_ns"] - launches["start_ns"]).to_numpy()

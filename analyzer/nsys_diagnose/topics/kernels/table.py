@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from nsys_diagnose.catalogue import families
+from nsys_diagnose.core import frames
+from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.facts import significant
@@ -14,9 +16,10 @@ from nsys_diagnose.hardware.occupancy import limiters
 from nsys_diagnose.model.breakdown import Caller, LaunchShape, Pass
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import Counters, Kernel
-from nsys_diagnose.model.trace import unpack_block, unpack_grid
+from nsys_diagnose.model.trace import KERNEL_KINDS, unpack_block, unpack_grid
 from nsys_diagnose.program.range_forest import ROOT
 from nsys_diagnose.program.range_tree import same_recorded_path
+from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.groups import KernelGroup
@@ -86,12 +89,22 @@ def _callers(breakdown: Breakdown | None, wanted: list[str]) -> dict[str, list[C
     return callers
 
 
-def kernel_table(kernels: Kernels, breakdown: Breakdown | None) -> tuple[Kernel, ...]:
+def _places(window: Window) -> dict[str, int]:
+    if not window.gpus:
+        return {}
+    gpu = window.leader or window.gpus[0]
+    ops = gpu.timeline.ops_in(Span(*gpu.edges_ns[gpu.step_count // 2 :][:2].tolist())) if gpu.loop else gpu.ops
+    kernels = frames.filtered(ops.select("name", "kind"), pl.col("kind").is_in(KERNEL_KINDS))
+    firsts = pl.concat(frames.in_blocks(lambda part: part.unique("name", maintain_order=True), kernels))
+    return {name: place for place, name in enumerate(firsts["name"].unique(maintain_order=True))}
+
+
+def kernel_table(kernels: Kernels, breakdown: Breakdown | None, window: Window) -> tuple[Kernel, ...]:
     seen = (group for group in kernels.by_time if group.count or group.profiles)
     by_name = grouped(((group.name, group.gpu is None), group) for group in seen)
     times_ns = sums((group.name, group.total_ns) for group in kernels.groups)
     opened = [name for name, _ in largest(times_ns, OPENED_KERNELS)]
-    callers, rows = _callers(breakdown, opened), []
+    callers, places, rows = _callers(breakdown, opened), _places(window), []
     for (name, profiled_only), groups in by_name.items():
         main, profiled = groups[0], next((group.profile for group in groups if group.profiles), None)
         profiles = [profile for group in groups for profile in group.profiles]
@@ -114,6 +127,7 @@ def kernel_table(kernels: Kernels, breakdown: Breakdown | None) -> tuple[Kernel,
                 longest_ns=max(group.longest_ns for group in groups) or None,
                 shapes=tuple(map(_launch_shape, shaped[:LISTED_SHAPES])) if name in opened else (),
                 callers=() if profiled_only else tuple(callers.get(name, ())),
+                place=None if profiled_only else places.get(name),
             )
         )
     return tuple(sorted(rows, key=lambda kernel: (-kernel.total_ns, -kernel.share, kernel.name)))

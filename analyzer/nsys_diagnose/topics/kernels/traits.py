@@ -1,4 +1,4 @@
-"""What the window's kernels, taken together, say about the program."""
+"""What the window's kernels, taken together, say about the changes that would pay."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.kernel_names import qualified_name
-from nsys_diagnose.core.mappings import heaviest
 from nsys_diagnose.findings.ledger_rule import Needs
-from nsys_diagnose.model.options import PRECISIONS
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 
@@ -32,10 +30,7 @@ class ProgramTraits:
     """Work in 16 bits or fewer."""
     convolution_share: float
     """These three are shares of the matrix work's time."""
-    main_precision: str | None
-    """The precision of most of the matrix work's time, by the kernels' names."""
     convolves: bool
-    trains: bool
     foreach_steps: int
     """Different foreach operators that update tensors."""
     adaptive: bool
@@ -53,7 +48,7 @@ class TraitNeeds(Needs, Protocol):
     traits: ProgramTraits
 
 
-def _precision(group: KernelGroup) -> str | None:
+def group_precision(group: KernelGroup) -> str | None:
     named = families.precision(group.name)
     return "tf32" if named == "fp32" and families.uses_tensor_cores(group.name) else named
 
@@ -70,11 +65,9 @@ def program_traits(kernels: Kernels) -> ProgramTraits:
     convolution_share = share(lambda group: group.family == Family.CONVOLUTION)
     return ProgramTraits(
         single_share=share(is_single),
-        narrow_share=share(lambda group: _precision(group) in _NARROW),
+        narrow_share=share(lambda group: group_precision(group) in _NARROW),
         convolution_share=convolution_share,
-        main_precision=heaviest((key, own.total_ns) for own in matrix if (key := _precision(own)) in PRECISIONS),
         convolves=convolution_share > 0 or any(catalogue.UNFOLD_KERNEL.search(qualified_name(name)) for name in names),
-        trains=any(map((catalogue.BACKWARD_KERNEL | catalogue.TRAINING_NORM_KERNEL).search, names)),
         foreach_steps=len(foreach),
         adaptive=any(map(catalogue.ADAPTIVE_STEP_KERNEL.search, foreach)),
     )

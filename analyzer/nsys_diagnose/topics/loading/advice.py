@@ -11,7 +11,7 @@ from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import Needs
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import THREADS_PER_PID
-from nsys_diagnose.program.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.replay.loader_limits import LoaderLimits
 
 _WORKERS = {

@@ -15,7 +15,13 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, needs_calls
 from nsys_diagnose.findings.missing_records import usual_trace
-from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, SUSPECT_HOST_SHARE, NotCheckable, Recommendation
+from nsys_diagnose.findings.rule import (
+    MIN_FINDING_SHARE,
+    MIN_STATED_DOUBT,
+    SUSPECT_HOST_SHARE,
+    NotCheckable,
+    Recommendation,
+)
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.nesting import ThreadRanges
@@ -35,6 +41,7 @@ _KINDS = {
 }
 _SLOW_WORKERS = "If the workers themselves wait on I/O, stage the data on a local disk, in large shards."
 _THINNER = "Make batches smaller on the host: keep samples in 8 or 16 bits, and convert and normalise on the GPU."
+_OR_HOST_CODE = "That is inferred from the upload after each gap, and could be other host work."
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
 
 
@@ -123,6 +130,10 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         fixes=limits.fixes(),
         assumption="the loader gets enough workers to keep up",
     )
+    if (doubt := run.evidence.loader_doubt(cost, Reason.LOADER_PATTERN)) >= MIN_STATED_DOUBT:
+        proposed = replace(proposed, confidence="inferred", other_reading=_OR_HOST_CODE)
+    if doubt:
+        proposed = replace(proposed, fixes=limits.fixes_in_doubt(doubt))
     if limits.short_of_cores:
         return replace(
             proposed,

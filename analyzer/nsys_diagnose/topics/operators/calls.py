@@ -119,8 +119,7 @@ def timed_work(gpu: GpuWindow) -> pl.DataFrame:
     """The work that stays on one GPU, with `time_ns`, and `inside_ns` for its part in the window."""
     needed = ("start_ns", "end_ns", "kind", "name", "size_bytes", "thread", "launch_ns", "grid", "block")
     ops = frames.filtered(gpu.timeline.ops.select(needed), pl.col("kind").is_in([*COMPUTE_KINDS, *COPY_KINDS]))
-    inside_ns = pl.col("end_ns").clip(*gpu.span) - pl.col("start_ns").clip(*gpu.span)
-    return frames.with_columns(ops, time_ns=DURATION_NS, inside_ns=inside_ns)
+    return frames.with_columns(ops, time_ns=DURATION_NS, inside_ns=gpu.parts.time_inside_ns)
 
 
 def like_calls(ops: pl.DataFrame, operators: OperatorCalls) -> pl.DataFrame:

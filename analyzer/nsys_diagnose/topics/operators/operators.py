@@ -95,7 +95,7 @@ class Operators:
         return [group for group in self.groups if group.family in MATRIX_OPERATORS and group.flops]
 
     @property
-    def main_precision(self) -> str | None:
+    def precision_by_flops(self) -> str | None:
         """The precision of most of the matrix FLOPs."""
         return heaviest((own.precision, own.flops or 0) for own in self.matrix_groups if own.precision in PRECISIONS)
 
@@ -195,7 +195,7 @@ def kind_of(group: OperatorGroup) -> tuple[object, ...]:
 
 def _with_peaks(found: Operators, job: Job) -> Operators:
     """--peak-tflops is of the precision that the user gave, or else of the main one."""
-    given = job.precision or found.main_precision
+    given = job.precision or found.precision_by_flops
     peaks = {
         (gpu, precision): (
             job.peak_tflops * 1e12 if job.peak_tflops and precision == given else peak_flops_per_s(gpu, precision),

@@ -17,7 +17,7 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.framework import PLAIN_CUDA, VLLM
+from nsys_diagnose.program.description import PLAIN_CUDA, VLLM
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.predict import estimated_speedup
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -91,7 +91,7 @@ def _for_pipeline(run: TraitNeeds, proposed: Recommendation, bubble_ns: int) -> 
         title="Use more micro-batches in the pipeline",
         why="The GPUs take turns: each waits in a send or receive while its neighbour computes what it needs.",
         facts=(time_fact("Pipeline bubble", run.window, bubble_ns), *proposed.facts),
-        actions=run.framework.actions(_MICRO_BATCHES),
+        actions=run.program.framework.actions(_MICRO_BATCHES),
         confirm="In a new trace, the bubble should be about half as long, and compute about as long as now.",
         fixes=(),
         estimate=estimated_speedup(
@@ -126,7 +126,7 @@ def _for_parallelism(run: TraitNeeds, cost: TimeCost, proposed: Recommendation) 
     def mostly_in(pattern: str) -> bool:
         return run.evidence.launched_in_ns(cost, ranges(pattern), Reason.COLLECTIVE) > MAJORITY_SHARE * cost.total_ns
 
-    if mostly_in(catalogue.TENSOR_PARALLEL_RANGE) or (run.framework.engine == VLLM and _mostly_reduces(run.window)):
+    if mostly_in(catalogue.TENSOR_PARALLEL_RANGE) or (run.program.framework.engine and _mostly_reduces(run.window)):
         return replace(
             proposed,
             title="Reduce tensor-parallel communication",
@@ -182,8 +182,8 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     hidden = 1 - min(cost.time_ns(Reason.COLLECTIVE) / max(total_ns, 1), 1)
     whole = "the communication time on the GPU"
     overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
-    gradients = run.framework.name == "PyTorch" and _mostly_reduces(window) and run.traits.trains
-    hiding = (_GRADIENTS if gradients else ()) + run.framework.actions(_OVERLAP)
+    gradients = run.program.framework.name == "PyTorch" and _mostly_reduces(window) and run.program.trains
+    hiding = (_GRADIENTS if gradients else ()) + run.program.framework.actions(_OVERLAP)
     return Recommendation(
         title="Overlap communication with compute" if overlap else "Reduce the volume of communication",
         seen=f"Communication held up the GPU for {cost.in_words}.",
@@ -198,7 +198,7 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             run.evidence.by_event(cost, "MPI calls", run.timeline.host.mpi_calls, Reason.HOST_COLLECTIVE),
             run.evidence.by_range(cost, Reason.COLLECTIVE, Reason.HOST_COLLECTIVE),
         ),
-        actions=hiding if overlap else run.framework.actions(_SHRINK),
+        actions=hiding if overlap else run.program.framework.actions(_SHRINK),
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
         fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else Fix(FixKind.COMM, factor=2),),
         assumption="communication runs beside other work" if overlap else "communication takes half the time",

@@ -17,7 +17,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import is_lone_rank, untraced_processes, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.like_kernels import LIKE
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.replay.predict import estimated_speedup
@@ -110,7 +110,7 @@ def _waits_for_busier_gpu(run: Needs, rest: TimeCost) -> dict[int, Spans]:
     if len(gpus) < 2 or not (matched.height or _in_lockstep(gpus)):
         return {}
     edges_ns, compute_ns = _compute_by_step(run.window)
-    if edges_ns[-1] - edges_ns[0] < MIN_COMMON_SHARE * max(max(gpu.span.length_ns for gpu in gpus), 1):
+    if edges_ns[-1] - edges_ns[0] < MIN_COMMON_SHARE * max(max(gpu.parts.total_ns for gpu in gpus), 1):
         return {}
     steps = Spans(edges_ns[:-1], edges_ns[1:], np.zeros(len(edges_ns) - 1, dtype=np.int32))
     busiest = Spans.merge(
@@ -153,7 +153,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     slower = steady and same_launches
     # Work that moves to a faster GPU also shrinks, so the common time is the harmonic mean.
     shrinking_ns = (compute_ns.mean() - 1 / np.mean(1 / compute_ns)) * cost_ns / excess_ns if slower else 0
-    most, least = (gpu.by_cause[Cause.COMPUTE] / gpu.span.length_ns for gpu in (busiest, lightest))
+    most, least = (gpu.by_cause[Cause.COMPUTE] / gpu.parts.total_ns for gpu in (busiest, lightest))
     shares = f"{units.percent(most)} of the window on {busiest.device.key}, "
     shares += f"{units.percent(least)} on {lightest.device.key}"
     near = compute_ns >= (1 - MIN_IMBALANCE_SHARE) * compute_ns.max()
@@ -170,7 +170,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         actions=_SLOWER_GPU
         if slower
-        else (*[_SPORADIC] * same_launches, *run.framework.actions(_SHARE_OUT if steady else _VARYING)),
+        else (*[_SPORADIC] * same_launches, *run.program.framework.actions(_SHARE_OUT if steady else _VARYING)),
         confirm="In a new trace, every GPU should compute for about the same share of each step.",
         estimate=estimated_speedup(window, (LEAST_WON * cost_ns, cost_ns, cost_ns + shrinking_ns), same_compute=False),
         assumption="the same work is shared out so that all GPUs finish together",

@@ -40,7 +40,7 @@ def pipeline_bubbles(window: Window, collectives: Collectives) -> dict[int, Span
     if len(window.gpus) < 2 or sends.is_empty():
         return {}
     bubbles = {
-        gpu.index: waiting_spans(sends.filter(gpu=gpu.index)).clip(gpu.span) - gpu.pieces(Reason.COMPUTE)
+        gpu.index: gpu.parts.clip(waiting_spans(sends.filter(gpu=gpu.index))) - gpu.pieces(Reason.COMPUTE)
         for gpu in window.gpus
     }
     serial_ns = sorted(_serial_ns(window, sends))

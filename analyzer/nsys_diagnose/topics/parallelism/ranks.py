@@ -32,22 +32,22 @@ class RankNeeds(TraceNeeds, Protocol):
 
 def _rank_times(gpu: GpuWindow, collectives: Collectives, bubbles: Spans) -> Rank:
     ops = collectives.ops.filter(gpu=gpu.index)
-    running, waiting = Spans.cover(ops).clip(gpu.span), waiting_spans(ops).clip(gpu.span)
+    running, waiting = gpu.parts.clip(Spans.cover(ops)), gpu.parts.clip(waiting_spans(ops))
     compute = gpu.pieces(Reason.COMPUTE)
     mpi_calls = collectives.mpi_calls.filter(gpu=gpu.index)
-    mpi_waiting = waiting_spans(mpi_calls).clip(gpu.span)
+    mpi_waiting = gpu.parts.clip(waiting_spans(mpi_calls))
     waited_for = collectives.exchanges.filter(pl.col("gpu") != gpu.index, last_gpu=gpu.index)
     return Rank(
         device=gpu.device.key,
         compute_ns=compute.total_ns,
         collective_ns=running.total_ns,
         waiting_ns=waiting.total_ns,
-        transfer_ns=(Spans.cover(ops.drop_nulls("last_arrival_ns")).clip(gpu.span) - waiting).total_ns,
+        transfer_ns=(gpu.parts.clip(Spans.cover(ops.drop_nulls("last_arrival_ns"))) - waiting).total_ns,
         hidden_ns=(running & compute).total_ns,
         bubble_ns=bubbles.total_ns,
         host_communication_ns=gpu.pieces(Reason.HOST_COLLECTIVE).total_ns,
         mpi_waiting_ns=mpi_waiting.total_ns,
-        mpi_transfer_ns=(Spans.cover(mpi_calls.drop_nulls("last_arrival_ns")).clip(gpu.span) - mpi_waiting).total_ns,
+        mpi_transfer_ns=(gpu.parts.clip(Spans.cover(mpi_calls.drop_nulls("last_arrival_ns"))) - mpi_waiting).total_ns,
         caused_wait_ns=int(waited_for.select((pl.col("last_arrival_ns") - pl.col("start_ns")).sum()).item()),
     )
 
@@ -70,13 +70,13 @@ def _late_to_start(run: TraceNeeds, gpu: GpuTimeline, awaited: Spans) -> Cause:
 def _excess_cause(window: Window, late: GpuWindow, awaited_ns: int) -> Cause:
     """What the straggler did more of than the others."""
     shares = {
-        gpu.index: {cause: time_ns / max(gpu.span.length_ns, 1) for cause, time_ns in gpu.by_cause.items()}
+        gpu.index: {cause: time_ns / max(gpu.parts.total_ns, 1) for cause, time_ns in gpu.by_cause.items()}
         for gpu in window.gpus
     }
     late_shares = shares.pop(late.index)
     excess = {cause: late_shares[cause] - np.median([other[cause] for other in shares.values()]) for cause in Cause}
     main = max((cause for cause in Cause if cause != Cause.COMMUNICATION), key=lambda cause: excess[cause])
-    return main if excess[main] * late.span.length_ns >= EXPLAINED_SHARE * awaited_ns else Cause.UNEXPLAINED
+    return main if excess[main] * late.parts.total_ns >= EXPLAINED_SHARE * awaited_ns else Cause.UNEXPLAINED
 
 
 def _find_straggler(run: TraceNeeds, rows: list[Rank]) -> Straggler | None:
@@ -153,7 +153,7 @@ def rank_table(run: RankNeeds) -> Ranks | None:
     unknown, lost = run.lost.too_many, "Too many records are lost to tell who waits for whom."
     straggler = None if unknown else _find_straggler(run, rows)
     collective_ns = sum(row.collective_ns for row in rows)
-    shares = np.array([row.compute_ns / max(gpu.span.length_ns, 1) for row, gpu in zip(rows, window.gpus, strict=True)])
+    shares = np.array([row.compute_ns / max(gpu.parts.total_ns, 1) for row, gpu in zip(rows, window.gpus, strict=True)])
     return Ranks(
         summary=lost if unknown else _summary(window, rows, straggler),
         alignment=_alignment(run.shifts),

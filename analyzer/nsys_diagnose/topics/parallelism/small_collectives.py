@@ -21,7 +21,7 @@ from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.predict import estimated_speedup
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -101,7 +101,7 @@ def _small_reductions(run: TraitNeeds, gpu: GpuWindow) -> SmallReductions | None
         return None
     transfer_ns, size = pl.col("end_ns") - pl.col("last_arrival_ns").fill_null(pl.col("start_ns")), pl.col("size_bytes")
     ops = ops.with_columns(
-        run=np.append(0, np.cumsum(~_independent(gpu, ops, run.timeline, run.traits.trains))),
+        run=np.append(0, np.cumsum(~_independent(gpu, ops, run.timeline, run.program.trains))),
         transfer_ns=transfer_ns,
         buckets=pl.coalesce(size / BUCKET_BYTES, transfer_ns / BUCKET_NS).clip(upper_bound=1),
     )
@@ -150,7 +150,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             fact("Median transfer", units.duration(transfer_ns), time_ns=transfer_ns),
             fact("In buckets", fewer, call_count=calls, bucket_count=buckets),
         ),
-        actions=run.framework.actions(_BUCKETS),
+        actions=run.program.framework.actions(_BUCKETS),
         confirm="In a new trace, the table of collectives should show few calls, each of megabytes.",
         estimate=estimated_speedup(run.window, (LEAST_WON * saved_ns, EXPECTED_WON * saved_ns, cost_ns)),
         assumption="the same bytes go in buckets, at the same rate and with no more overlap",

@@ -23,7 +23,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, CallKind, OpKind
 from nsys_diagnose.program.collectives import Collectives, is_lone_rank, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS, total_bytes
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.predict import estimated_speedup
 
@@ -150,9 +150,7 @@ def _staging_time(gpu: GpuWindow, copies: pl.DataFrame) -> Spans:
 
 @once
 def _in_window(run: Needs) -> pl.DataFrame:
-    inside = [
-        (pl.col("gpu") == gpu.index) & pl.col("start_ns").is_between(*gpu.span, "left") for gpu in run.window.gpus
-    ]
+    inside = [(pl.col("gpu") == gpu.index) & gpu.parts.hold_start for gpu in run.window.gpus]
     return _staged_copies(run.timeline).filter(pl.any_horizontal(inside))
 
 
@@ -173,7 +171,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window, copies = run.window, _in_window(run)
     stager = Stager(copies.group_by("stager").agg(DURATION_NS.sum()).sort("end_ns", "stager")["stager"][-1])
     title, why, actions = _WORDS[stager]
-    if stager == Stager.DRIVER and run.framework.name != PLAIN_CUDA:
+    if stager == Stager.DRIVER and run.program.framework.name != PLAIN_CUDA:
         actions = (_FRAMEWORK_PEERS,)
     if no_path := any(lacks_peer_access(gpu.device.name) for gpu in window.gpus) and stager != Stager.PROGRAM:
         title, actions = "Reduce GPU-to-GPU traffic", (_NO_PEER_ACCESS,)

@@ -104,7 +104,7 @@ def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
         return NotCheckable("The uploads in this capture do not show how many bytes a token reads.")
     model_families = (Family.MATMUL, Family.MATRIX_VECTOR, Family.ATTENTION, Family.GRAPH)
     has_model = any(group.family in model_families for group in run.kernels.groups)
-    if has_model and not (run.traits.trains or run.traits.convolves):
+    if has_model and not (run.program.trains or run.traits.convolves):
         return NotCheckable("If this program generates tokens, their steps were not recognised.")
     return None
 

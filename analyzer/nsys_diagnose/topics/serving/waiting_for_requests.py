@@ -35,7 +35,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
 def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
     host = run.timeline.host
     is_seen = host.os_calls.height or catalogue.named(host.ranges, "label", catalogue.REQUEST_WAIT_RANGE).height
-    if is_seen or run.traits.trains or run.costs.rest.share(Cause.HOST_CODE) < MIN_FINDING_SHARE:
+    if is_seen or run.program.trains or run.costs.rest.share(Cause.HOST_CODE) < MIN_FINDING_SHARE:
         return needs_calls(run)
     reason = "If this is a server, some of the host code could be waits for requests."
     flag = None if run.capture.platform == Platform.WINDOWS else usual_trace(run.capture)

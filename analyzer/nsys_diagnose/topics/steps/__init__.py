@@ -7,10 +7,13 @@ from nsys_diagnose.findings.rule import Section
 from nsys_diagnose.model.figures import total_ledger
 from nsys_diagnose.model.result import DiagnosisFields, NvtxRange
 from nsys_diagnose.program.range_totals import range_totals
+from nsys_diagnose.topics.steps import paced_loop
 from nsys_diagnose.topics.steps.critical_path import path_table
 from nsys_diagnose.topics.steps.segments import device_row, phase_table, segment_table
-from nsys_diagnose.topics.steps.steps import StepNeeds, step_table
+from nsys_diagnose.topics.steps.slow import StepNeeds
+from nsys_diagnose.topics.steps.steps import step_table
 
+RULES = (paced_loop.RULE,)
 MAX_RANGES = 200  # names; programs that put values into names can have millions
 
 

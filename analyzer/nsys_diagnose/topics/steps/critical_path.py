@@ -50,8 +50,9 @@ def path_table(window: Window, path: CriticalPath) -> StepPath | None:
     causes = dict(largest(shares, len(shares)))
     times_ns = _apportioned(list(causes.values()), length_ns)
     cause_ns = {cause.value: time_ns for cause, time_ns in zip(causes, times_ns, strict=True) if time_ns}
-    stalls = [gpu.by_cause[Cause.DATA_STALL] / max(gpu.span.length_ns, 1) for gpu in window.gpus]
+    stalls = [gpu.by_cause[Cause.DATA_STALL] / max(gpu.parts.total_ns, 1) for gpu in window.gpus]
     return StepPath(
+        is_step=window.step_ns is not None,
         length_ns=length_ns,
         cause_ns=cause_ns,
         excess_stall=excess_stall(cause_ns, stalls),

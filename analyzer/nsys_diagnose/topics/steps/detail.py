@@ -9,11 +9,11 @@ from nsys_diagnose.core.frames import renamed
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings.names import ShownNames
-from nsys_diagnose.model.detail import ON_HOST, Detail, GpuDetail
+from nsys_diagnose.model.detail import ON_HOST, Detail, GpuDetail, LoopSteps
 from nsys_diagnose.model.redaction import clipped
 from nsys_diagnose.model.trace import THREADS_PER_PID, CaptureInfo, HostEvents
 from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.topics.steps.steps import StepNeeds
+from nsys_diagnose.topics.steps.slow import StepNeeds
 
 _THREADS = {
     **dict.fromkeys(("thread", "pid", "tid"), pl.Int64),
@@ -27,8 +27,21 @@ LISTED_GPUS = 4  # in the name of a process; more are counted
 def _gpu(gpu: GpuWindow) -> GpuDetail:
     ops, timeline = gpu.timeline.ops, gpu.timeline
     ops = ops.with_columns(ops["name"].to_physical())
+    loops = tuple(
+        LoopSteps(own.number, loop.first_number, loop.warm_up_count, loop.starts_ns, own.span.end_ns)
+        for own in gpu.segments
+        if (loop := own.loop) and own.number
+    )
     return GpuDetail(
-        gpu.device.key, timeline.extent, gpu.span, ops, gpu.ledger, gpu.first_step, gpu.edges_ns, timeline.metrics
+        gpu.device.key,
+        timeline.extent,
+        gpu.parts,
+        ops,
+        gpu.ledger,
+        gpu.first_step,
+        gpu.edges_ns,
+        loops,
+        timeline.metrics,
     )
 
 

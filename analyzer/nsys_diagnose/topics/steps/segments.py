@@ -30,7 +30,7 @@ def _busy_ns(gpu: GpuWindow, span: Span) -> int:
 
 
 def device_row(gpu: GpuWindow) -> Device:
-    extent, span = gpu.timeline.extent, gpu.span
+    extent, span, inside_ns = gpu.timeline.extent, gpu.span, gpu.by_cause
     kind, start_ns, end_ns = columns(gpu.ops, "kind", "start_ns", "end_ns")
     kernel = among(kind, KERNEL_KINDS)
     return Device(
@@ -39,12 +39,14 @@ def device_row(gpu: GpuWindow) -> Device:
         rank=gpu.device.rank,
         name=gpu.device.name,
         window_start_ns=span.start_ns,
-        window_ns=span.length_ns,
+        window_end_ns=span.end_ns,
+        window_ns=gpu.parts.total_ns,
         kernel_count=int(kernel.sum()),
         kernel_time_ns=blocks.summed(lambda own, start, end: (end - start)[own], kernel, start_ns, end_ns),
-        busy_ns=_busy_ns(gpu, span),
-        ledger_ns=_named_ledger(gpu.by_cause),
+        busy_ns=sum(_busy_ns(gpu, part) for part in gpu.parts),
+        ledger_ns=_named_ledger(inside_ns),
         before_ns=_named_ledger(gpu.ledger.by_cause(Span(extent.start_ns, span.start_ns))),
+        between_ns={cause.value: all_ns - inside_ns[cause] for cause, all_ns in gpu.ledger.by_cause(span).items()},
         after_ns=_named_ledger(gpu.ledger.by_cause(Span(span.end_ns, extent.end_ns))),
         clock_offset_ns=gpu.timeline.clock.offset_ns,
         shift_ns=gpu.device.shift_ns,
@@ -66,9 +68,11 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
         end_ns=span.end_ns,
         step_ns=round(segment.loop.step_ns) if segment.loop else None,
         step_count=len(segment.loop.edges_ns) - 1 if segment.loop else None,
+        loop=segment.number,
+        first_step=segment.loop.first_timed if segment.loop else None,
         bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(times_ns),
         ledger_ns=_named_ledger(times_ns),
-        judged=2 * (span & gpu.span).length_ns >= min(span.length_ns, gpu.span.length_ns),
+        judged=2 * gpu.parts.overlap_ns(span) >= min(span.length_ns, gpu.parts.total_ns),
         window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",
         busy_ns=_busy_ns(gpu, span),
     )

@@ -1,37 +1,34 @@
-"""Step times, their ledgers, and the steps that are slower than the rest."""
-
-from collections import Counter
-from typing import Protocol
+"""Step times, their ledgers, and why that level of the loop tree is the step."""
 
 import numpy as np
 
-from nsys_diagnose import catalogue
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core import units
 from nsys_diagnose.findings import names
-from nsys_diagnose.findings.rule import TraceNeeds
-from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.detail import StepLedgers
-from nsys_diagnose.model.result import SlowSteps, StepGroup, Steps
-from nsys_diagnose.model.trace import OsKind
-from nsys_diagnose.program.slow_steps import find_slow_steps
-from nsys_diagnose.program.window import GpuWindow
-from nsys_diagnose.replay.loader_limits import worker_count
+from nsys_diagnose.model.program import LoopLevel, LoopTree
+from nsys_diagnose.model.result import StepGroup, Steps
+from nsys_diagnose.program.slow_steps import find_slow_steps, slowest_step
+from nsys_diagnose.program.tree import Branch
+from nsys_diagnose.topics.steps.slow import StepNeeds, drift, explained
 
 MAX_GROUPS = 400  # bars that a chart can show; longer runs are summed in equal groups
-TELLING_SHARE = 0.5  # of the excess: a range or OS call that covers this much names it
-
-_LOOKS_LIKE = {
-    Cause.DATA_STALL: "the loader's queue ran dry",
-    Cause.COMMUNICATION: "a late rank, or a slow exchange",
-    Cause.ALLOCATION: "the allocator's cache missed",
-    Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
-    Cause.WAITING_FOR_REQUESTS: "no request had arrived",
-    Cause.PROFILER: "the profiler flushed its buffers",
+SURE_CONFIDENCE = 0.8  # with less, the other reading is given too
+# What can be said of the step when this evidence sets it above the level around it, and above the level inside it.
+_AGAINST_OUTER = {
+    "named_step": "its range is called a step",
+    "optimizer_inside": "the optimizer runs in each",
+    "sync_inside": "the host copies or waits in each",
+    "whole_model": "each runs a whole model",
+    "output_outside": "results are downloaded only once in many",
 }
-
-
-class StepNeeds(TraceNeeds, Protocol):
-    step_ledgers: StepLedgers | None
+_AGAINST_INNER = {
+    "named_step": "ranges mark its parts as less than a step",
+    "optimizer_outside": "the optimizer runs once in each",
+    "sync_outside": "the host copies or waits once in each",
+    "input_outside": "each uploads its input",
+    "layer": "what repeats inside it is a model's layers",
+    "head": "what repeats inside it is a model's layers",
+}
 
 
 def _series(steps: StepLedgers) -> tuple[StepGroup, ...]:
@@ -51,37 +48,40 @@ def _series(steps: StepLedgers) -> tuple[StepGroup, ...]:
     )
 
 
-def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, excess_ns: int, every: int | None) -> str:
-    timeline = run.timeline
-    if cause == Cause.DATA_STALL and every:
-        if worker_count(run.window, timeline) == every:
-            return f"loader workers: the {every} of them deliver their batches together, and are then all busy"
-        return f"the loader, as when {every} workers deliver together, or {every} batches make up a file or an epoch"
-    if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
-        return "the prefill of the next request"
-    labels: Counter[str] = Counter()
-    for times_ns in timeline.threads.time_by_group(steps):
-        labels |= times_ns
-    writing = (run.activity.os_time(group[0], OsKind.WRITE) for group in timeline.threads.stream_groups)
-    writing_ns = sum((spans & steps).total_ns for spans in writing if len(spans))
-    for name, pattern in catalogue.OCCASIONAL_WORK.items():
-        matching = {label: time_ns for label, time_ns in labels.items() if pattern.search(label)}
-        if sum(matching.values()) >= TELLING_SHARE * excess_ns:
-            return f"{name}, in \u201c{names.range(max(sorted(matching), key=labels.__getitem__))}\u201d"
-    if writing_ns >= TELLING_SHARE * excess_ns:
-        return "file writes, as for a checkpoint"
-    if run.window.faulting_ns(steps) >= TELLING_SHARE * excess_ns:
-        return "page faults on managed memory"
-    if cause == Cause.COMPUTE:
-        return "extra GPU work, as for an evaluation or a larger input"
-    if cause == Cause.HOST_CODE:
-        idle = gpu.ledger.within_cause(cause, steps)
-        for times_ns in timeline.threads.time_by_group(idle):
-            for label, time_ns in sorted(times_ns.items()):
-                if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
-                    return f"host code in \u201c{names.range(label)}\u201d"
-        return "unnamed host code" + (", as for garbage collection or logging" if every else "")
-    return _LOOKS_LIKE.get(cause, "a one-off" if every is None else "periodic work")
+def _reasons(branch: Branch, step: int) -> list[str]:
+    level, inner = branch.levels[step], branch.levels[step + 1 : step + 2]
+    found = [(odds, _AGAINST_OUTER[name]) for name, odds in level.odds.items() if name in _AGAINST_OUTER]
+    if not level.repeat.named_step:
+        found += [
+            (-odds, _AGAINST_INNER[name]) for own in inner for name, odds in own.odds.items() if name in _AGAINST_INNER
+        ]
+    return list(dict.fromkeys(words for odds, words in sorted(found, reverse=True) if odds >= 1))[:2]
+
+
+def _tree(branch: Branch) -> LoopTree:
+    step, other = branch.ranking[:2]
+    counts = np.cumprod([float(level.count) for level in branch.levels])
+    levels = [
+        LoopLevel(
+            range=level.repeat.label and names.range(level.repeat.label),
+            launches=level.repeat.length,
+            per_step=float(f"{count / counts[step]:.6g}"),
+        )
+        for level, count in zip(branch.levels, counts, strict=True)
+    ]
+
+    def in_words(level: LoopLevel) -> str:
+        launches = units.count(level.launches, "launch", "launches")
+        if level.per_step < 1:
+            return f"a group of {round(1 / level.per_step):,} steps"
+        return f"a run of {launches} that repeats {round(level.per_step):,} times in it"
+
+    summary = f"A step is {units.count(levels[step].launches, 'launch', 'launches')}"
+    summary += f", taken as the step because {' and '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
+    if branch.confidence < SURE_CONFIDENCE:
+        reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
+        summary += f" It is nearly as likely that {reading}."
+    return LoopTree(levels=tuple(levels[1:]), confidence=round(branch.confidence, 3), summary=summary)
 
 
 def step_table(run: StepNeeds) -> Steps | None:
@@ -89,20 +89,8 @@ def step_table(run: StepNeeds) -> Steps | None:
     if steps is None or gpu is None or gpu.loop is None:
         return None
     marker = names.range(gpu.loop.label) if gpu.loop.label else names.kernel(gpu.loop.kernel)
-    slow = []
-    for rows, cause, every, excess_ns in find_slow_steps(steps):
-        spans = Spans.of(gpu.edges_ns[rows], gpu.edges_ns[rows + 1])
-        slow.append(
-            SlowSteps(
-                first=steps.first + int(rows[0]),
-                count=len(rows),
-                every=every,
-                start_ns=int(steps.start_ns[rows[0]]),
-                excess_ns=excess_ns,
-                cause=cause.value,
-                explanation=_explanation(run, gpu, spans, cause, excess_ns, every),
-            )
-        )
+    slow = [explained(run, gpu, steps, group) for group in find_slow_steps(steps)]
+    slowest = slowest_step(steps)
     return Steps(
         count=len(steps.duration_ns),
         mean_ns=round(float(steps.duration_ns.mean())),
@@ -114,4 +102,7 @@ def step_table(run: StepNeeds) -> Steps | None:
         device=gpu.device.key,
         series=_series(steps),
         slow=tuple(sorted(slow, key=lambda slow_steps: -slow_steps.excess_ns)),
+        slowest=slowest and explained(run, gpu, steps, slowest),
+        drift=drift(gpu, steps),
+        tree=_tree(gpu.loop.branch) if gpu.loop.branch else None,
     )

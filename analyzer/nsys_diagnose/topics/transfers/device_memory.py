@@ -13,7 +13,7 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS, total_bytes
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 
 _ACTIONS = {
     "PyTorch": (
@@ -40,7 +40,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             _volume("Copies", run.window.ops(OpKind.DEVICE_COPY)),
             _volume("Memsets", run.window.ops(OpKind.MEMSET)),
         ),
-        actions=run.framework.actions(_ACTIONS),
+        actions=run.program.framework.actions(_ACTIONS),
         confirm="In a new trace, the table of transfers should show fewer device-to-device bytes.",
         fixes=(Fix(FixKind.D2D, factor=2),),
         assumption="half of these copies and memsets go",

@@ -21,7 +21,7 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.program.copies import DURATION_NS, large_copy_rate, total_bytes
-from nsys_diagnose.program.framework import PLAIN_CUDA, Framework
+from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.loading.advice import LoaderNeeds
 from nsys_diagnose.topics.transfers.link_facts import link_facts, mostly_pageable, moved_fact
@@ -107,10 +107,15 @@ def _pageable(window: Window, direction: Direction) -> bool:
 def _pin_and_overlap(run: LoaderNeeds, directions: tuple[Direction, ...]) -> Remedy:
     nouns = " and ".join(f"{direction.noun}s" for direction in directions)
     unpinned = [direction for direction in directions if _pageable(run.window, direction)]
-    pinning = dict.fromkeys(action for direction in unpinned for action in run.framework.actions(_PIN[direction]))
+    pinning = dict.fromkeys(
+        action for direction in unpinned for action in run.program.framework.actions(_PIN[direction])
+    )
     return Remedy(
         f"Pin and overlap the {nouns}" if unpinned else f"Overlap the {nouns} with compute",
-        (*(list(pinning)[:1] if run.framework.name == PLAIN_CUDA else pinning), *run.framework.actions(_OVERLAP)),
+        (
+            *(list(pinning)[:1] if run.program.framework.name == PLAIN_CUDA else pinning),
+            *run.program.framework.actions(_OVERLAP),
+        ),
         tuple(Fix(FixKind.OVERLAP, direction.shrink.value) for direction in directions),
         f"the {nouns} run from pinned memory, beside compute" + (" and each other" if len(directions) > 1 else ""),
     )
@@ -169,7 +174,7 @@ def _direction_remedy(run: LoaderNeeds, cost: TimeCost, direction: Direction) ->
         fixes = (Fix(direction.shrink, factor=merged),)
         return Remedy(f"Merge the many small {nouns}", _BATCH, fixes, f"every {merged} {nouns} become one")
     # With no loop, there is no next step to overlap with.
-    recipe = _pin_and_overlap(run, (direction,)) if window.leader else _pin(run.framework, direction)
+    recipe = _pin_and_overlap(run, (direction,)) if window.leader else _pin(run.program.framework, direction)
     already_done = direction == UP and run.loader_advice.uploads_itself and not _pageable(window, UP)
     if not already_done and _saves_enough(run, cost, recipe, (direction,)):
         return recipe

@@ -17,7 +17,7 @@ from nsys_diagnose.hardware.gpus import GB
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, OpKind
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.topics.transfers.link_facts import moved_fact
 
@@ -102,7 +102,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         confidence="likely",
         facts=(moved_fact("Moved in each direction", run.window, copies.filter(kind=int(OpKind.D2H))),),
-        actions=(*run.framework.actions(_ACTIONS), _CHUNKS),
+        actions=(*run.program.framework.actions(_ACTIONS), _CHUNKS),
         confirm="In a new trace, copies of this size should appear only before and after the loop.",
         fixes=(Fix(FixKind.H2D, sizes_bytes=sizes_bytes), Fix(FixKind.D2H, sizes_bytes=sizes_bytes)),
         assumption="these copies go, in both directions",

@@ -34,14 +34,14 @@ def _faulting_ns(run: Needs) -> int:
 
 
 def _moved_bytes(gpu: GpuWindow, which: pl.Expr) -> int:
-    return total_bytes(gpu.timeline.migrations.filter(which, pl.col("start_ns").is_between(*gpu.span, "left")))
+    return total_bytes(gpu.timeline.migrations.filter(which, gpu.parts.hold_start))
 
 
 def _prefetched(window: Window) -> tuple[int, float]:
     """The time that faults cost, and the time that their pages need at the link's full rate."""
     stalled_ns, link_ns = window.faulting_ns(), 0.0
     for gpu in window.gpus:
-        stalled_ns += gpu.ledger.within_cause(Cause.UNIFIED_MEMORY, gpu.timeline.faults.clip(gpu.span)).total_ns
+        stalled_ns += gpu.ledger.within_cause(Cause.UNIFIED_MEMORY, gpu.parts.clip(gpu.timeline.faults)).total_ns
         seen = large_copy_rate(gpu.timeline.migrations) or 0
         link_ns += _moved_bytes(gpu, ON_DEMAND) / max(pinned_rate(gpu.timeline)[0], seen) * units.SECOND
     return stalled_ns, link_ns

@@ -80,7 +80,7 @@ def _sampled_means(window: Window) -> dict[str, float]:
     """Means over the window, and over the GPUs that were sampled."""
     by_gpu: list[tuple[str, float]] = []
     for gpu in window.gpus:
-        samples = gpu.timeline.metrics.filter(pl.col("start_ns").is_between(*gpu.span))
+        samples = gpu.timeline.metrics.filter(gpu.parts.hold_start)
         means = dict(samples.group_by("metric").agg(pl.col("value").mean()).iter_rows())
         if {"dram_read", "dram_write"} <= means.keys():
             means["dram_active"] = means["dram_read"] + means["dram_write"]

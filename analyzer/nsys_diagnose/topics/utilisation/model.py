@@ -8,7 +8,6 @@ from nsys_diagnose.hardware.peaks import peak_bytes_per_s
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.result import Metric
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.operators.operators import Operators, peak_flops_per_s
@@ -26,7 +25,6 @@ _GIVE_STEPS = "give --step-marker: no steps were found"
 
 class ModelNeeds(TraitNeeds, Protocol):
     operators: Operators
-    breakdown: Breakdown | None
     gains: Gains
 
 
@@ -36,7 +34,7 @@ def _share_of_peak(amount: float, time_ns: float | None, peak_per_s: float | Non
 
 def _given_flops(job: Job, forward_only: bool) -> float:
     """The FLOPs of a step from the user's figures, or 0."""
-    per_token = INFERENCE_FLOPS if job.inference or forward_only else TRAINING_FLOPS
+    per_token = INFERENCE_FLOPS if forward_only else TRAINING_FLOPS
     return job.flops_per_step or per_token * (job.parameters or 0) * (job.tokens_per_step or 0)
 
 
@@ -73,9 +71,9 @@ def _shapes_source(operators: Operators, coverage: float, gpu_peak: float) -> st
 def flop_metrics(run: ModelNeeds) -> list[Metric]:
     """MFU and, for a job that recomputes, HFU: from the user's figures, or else from operators' shapes."""
     window, job, step_ns = run.window, run.job, run.window.leader.step_ns if run.window.leader else None
-    forward_only = bool(run.breakdown and run.breakdown.is_inference and not job.recompute)
+    forward_only = run.program.infers
     flops = _given_flops(job, forward_only)
-    precision = job.precision or run.operators.main_precision or run.traits.main_precision
+    precision = run.program.precision.value if run.program.precision else None
     peak, source = _peak_flops(window, precision, job)
     coverage = _matrix_coverage(run.operators, run.kernels)
     from_shapes = not (flops and step_ns) and coverage >= MIN_COVERAGE

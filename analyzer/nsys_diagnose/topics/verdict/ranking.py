@@ -10,9 +10,12 @@ from nsys_diagnose.model import figures
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, predicted_factor
 from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
+from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.predict import DIGITS, MIN_TIME_LEFT, Replay, ceiling, replayed_speedup
+from nsys_diagnose.replay.predict import DIGITS, Replay, ceiling, replayed_speedup
+from nsys_diagnose.replay.stretch import MIN_TIME_LEFT
 from nsys_diagnose.topics.kernels.kernels import Kernels
+from nsys_diagnose.topics.verdict.places import place_of
 from nsys_diagnose.topics.verdict.plan import make_plan, stated
 
 FASTER_GPU_WORTHWHILE = 1.2  # twice the kernel speed for less than this is a poor purchase
@@ -25,6 +28,7 @@ MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this
 
 class GainNeeds(TraceNeeds, Protocol):
     kernels: Kernels
+    pace: Pace | None
     detections: list[Detection]
 
 
@@ -47,20 +51,19 @@ def _shortened_ns(run: GainNeeds) -> int:
 def _replayable(window: Window, replay: Replay, detection: Detection) -> bool:
     if not detection.recommendation.fixes or not replay.trusted:
         return False
-    spans = [(gpu.ledger, replay.sample.spans[gpu.index]) for gpu in window.gpus]
-    sampled_ns = sum(ledger.by_cause(span)[detection.cause] for ledger, span in spans)
-    sample_ns = sum(span.length_ns for _, span in spans)
-    return sampled_ns >= MIN_SAMPLED_COST * detection.cost_ns * sample_ns / window.total_ns
+    return replay.sampled_share(detection.cause) >= MIN_SAMPLED_COST * detection.cost_ns / window.total_ns
 
 
 def _speedup(run: GainNeeds, detection: Detection) -> Speedup | None:
     window, proposed = run.window, detection.recommendation
     if run.lost.too_many or (window.is_cold and detection.cause in START_UP_CAUSES):
         return None
+    if run.replay and not proposed.estimate and _replayable(window, run.replay, detection):
+        return replayed_speedup(run.replay, proposed.fixes)
+    if run.pace:
+        return None  # only the replay knows which work lies outside the paced loop
     if proposed.estimate:
         return proposed.estimate
-    if run.replay and _replayable(window, run.replay, detection):
-        return replayed_speedup(run.replay, proposed.fixes)
     if proposed.assumption is None:
         return None
     removed = max((1 - 1 / fix.factor for fix in proposed.fixes), default=proposed.removable)
@@ -134,7 +137,7 @@ def _in_order(run: GainNeeds, gains: _Ranked, plan: list[PlanStep]) -> _Ranked:
             missing = Cause.DEVICE_WAIT if run.lost.lacks_graph_nodes else Cause.UNEXPLAINED
             recapture = run.lost.too_many and detection.cause == missing
             recapture |= run.window.is_cold and detection.cause == Cause.INITIALIZATION
-            saved = 1 if recapture else run.window.share(detection.cause) / 2
+            saved = 1 if recapture or detection.recommendation.is_the_limit else run.window.share(detection.cause) / 2
         return -round(saved, 3), positions.get(detection.id, len(plan)), -detection.cost_ns
 
     return sorted(gains, key=order)
@@ -151,23 +154,26 @@ def _findings(run: GainNeeds, ranked: _Ranked, plan: list[PlanStep]) -> Iterator
     with_gain = {detection.cause: detection.id for detection, speedup in reversed(ranked) if speedup}
     for detection, speedup in ranked:
         proposed, share = detection.recommendation, round(detection.cost_ns / run.kernels.analysed_ns, figures.DIGITS)
-        assumption = proposed.assumption
+        assumption, place = proposed.assumption, place_of(window, detection)
         if assumption and speedup and window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE:
             assumption += "; requests then take less time, and arrive no more often"
         yield Finding(
             id=detection.id,
             cause=detection.cause.value,
             title=proposed.title,
-            seen=proposed.seen,
+            seen=proposed.seen + place.sentence,
             why=proposed.why,
             confidence=proposed.confidence,
             cost_ns=detection.cost_ns,
             share=share,
+            loop=place.loop,
             share_in_other_causes=figures.share_in_other_causes(detection.cause, share, window.share(detection.cause)),
             speedup=speedup,
             saving_per_hour=_saving_per_hour(window, run.job.gpu_hour_price, speedup),
             assumption=assumption,
-            worth_fixing=bool(speedup and speedup.expected >= WORTHWHILE) or detection.id in planned,
+            worth_fixing=bool(speedup and speedup.expected >= WORTHWHILE)
+            or detection.id in planned
+            or proposed.is_the_limit,
             facts=tuple(filter(None, (*proposed.facts, _gain_beyond_cost(run, detection, speedup)))),
             instances=detection.instances,
             frames=proposed.frames,

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from nsys_diagnose.core import units
-from nsys_diagnose.core.mappings import largest, sums
+from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.fixes import Fix
@@ -12,10 +12,12 @@ from nsys_diagnose.model.options import Selection
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.result import Verdict
 from nsys_diagnose.program.choice import ranges_called
+from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.roofline import bound
+from nsys_diagnose.topics.verdict.places import stretch_name
 from nsys_diagnose.topics.verdict.ranking import GainNeeds, Gains
 
 
@@ -101,18 +103,47 @@ def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
     for detection in detections:
         if detection.explains.get(cause, 0) > MAJORITY_SHARE * window.time_ns(cause):
             return f" Most of the lost time is {detection.explanation}."
+        if detection.cause == cause and (reading := detection.recommendation.other_reading):
+            return f" {reading}"
     if cause == Cause.HOST_CODE and window.time_ns(Reason.HOST_PAGING) > MAJORITY_SHARE * window.time_ns(cause):
         return " Most of the lost time comes after the last launch, while the host reads managed memory."
     return ""
 
 
+def _where(window: Window, cause: Cause) -> str:
+    """Where most of the cause is, if that is not the main loop."""
+    by_name = grouped((stretch_name(window, own), own.window) for own in window.stretches)
+    for name, parts in by_name.items():
+        is_most = sum(part.time_ns(cause) for part in parts) > MAJORITY_SHARE * window.time_ns(cause)
+        if is_most and not any(
+            part.leader and window.leader and part.leader.loop is window.leader.loop for part in parts
+        ):
+            return f" That is mostly in {name}."
+    return ""
+
+
+def _stretches_text(window: Window) -> str:
+    segments = [own.segment for own in window.stretches]
+    loops = [segment.loop for segment in segments if segment.loop]
+    steps = units.count(sum(len(loop.edges_ns) - 1 for loop in loops), "step")
+    counts = {kind: sum(segment.kind == kind for segment in segments) for kind in (Kind.PASS, Kind.PAUSE)}
+    listed = [
+        f"{steps} in {units.count(len({segment.number for segment in segments if segment.loop}), 'loop')}",
+        *[units.count(counts[Kind.PASS], "single pass", "single passes")] * bool(counts[Kind.PASS]),
+        *[units.count(counts[Kind.PAUSE], "pause")] * bool(counts[Kind.PAUSE]),
+    ]
+    return " and ".join(listed)
+
+
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
-    length, whole_ns = units.duration(gpu.span.length_ns), gpu.timeline.extent.length_ns
+    length, whole_ns = units.duration(gpu.parts.total_ns), gpu.timeline.extent.length_ns
     part = f"{length} of the GPU's {units.duration(whole_ns)}"
     # A loop's last step has no end to be timed by, and is workload all the same.
-    work_ns = sum(segment.span.length_ns for segment in gpu.segments if (segment.span & gpu.span).length_ns > 0)
+    work_ns = sum(segment.span.length_ns for segment in gpu.segments if gpu.parts.overlap_ns(segment.span))
     if 2 * work_ns < whole_ns:
-        part += f", so only {units.percent(gpu.span.length_ns / whole_ns)} of the run"
+        part += f", so only {units.percent(gpu.parts.total_ns / whole_ns)} of the run"
+    if window.stretches:
+        return f"the whole workload: {_stretches_text(window)}, {part}"
     if gpu.loop:
         steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
         return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
@@ -129,7 +160,7 @@ def _window_text(run: VerdictNeeds) -> str:
     if selection.kind == "auto":
         return _workload_text(window, gpu)
     if selection.kind == "full":
-        return f"first GPU operation to last, {units.duration(gpu.span.length_ns)}"
+        return f"first GPU operation to last, {units.duration(gpu.parts.total_ns)}"
     count = ranges_called(run.timeline.host.ranges, name, "window").height if (name := selection.range_name) else 0
     several = f"the first of {count:,} ranges to the last, with all between (the table of phases has the ranges alone)"
     chosen = several if count > 1 else "as chosen"
@@ -140,6 +171,7 @@ def verdict_on(run: VerdictNeeds) -> Verdict:
     window = run.window
     bottleneck, summary = _bottleneck_and_summary(run)
     summary += _behind(window, CAUSES[bottleneck], run.detections) if bottleneck in CAUSES else ""
+    summary += _where(window, CAUSES[bottleneck]) if bottleneck in CAUSES else ""
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not run.lost.too_many
     return Verdict(
         bottleneck=bottleneck,

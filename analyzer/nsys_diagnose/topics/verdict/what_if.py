@@ -22,7 +22,7 @@ def _refusal(fix: Fix, replay: Replay) -> OptionError:
     if fix.kind == FixKind.SYNC:
         sites = sorted({sync_site_text(site, clipped) for site in replay.sync_sites()})
         return OptionError(f"no sync matches the what-if {str(fix)!r}; the window has {listed(sites) or 'none'}")
-    kernels = replay.sample.ops.filter(pl.col("kind").is_in(COMPUTE_KINDS))
+    kernels = replay.ops.filter(pl.col("kind").is_in(COMPUTE_KINDS))
     shorts = short_names(categories(kernels["name"]))
     totals = kernels.group_by("name").agg(time_ns=DURATION_NS.sum()).sort("time_ns", "name", descending=True)
     present = listed([shorts[name] for name in totals["name"]]) or "none"
@@ -64,11 +64,10 @@ def answer_what_if(window: Window, replay: Replay | None, fixes: tuple[Fix, ...]
 def replay_check(window: Window, replay: Replay | None) -> ReplayCheck | None:
     if replay is None:
         return None
-    sample_ns = sum(max(span.length_ns, 0) for span in replay.sample.spans.values())
     return ReplayCheck(
         error=round(replay.error, DIGITS) + 0.0,  # adding zero turns -0.0 into 0.0
         carried_share=round(max(replay.carried_share, 0.0), DIGITS),
-        operation_count=replay.sample.ops.height,
-        window_share=round(sample_ns / window.total_ns, DIGITS),
+        operation_count=replay.ops.height,
+        window_share=round(replay.sampled_ns / window.total_ns, DIGITS),
         trusted=replay.trusted,
     )

@@ -25,7 +25,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import ByScenario, Fix, FixKind, KernelSaving
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import UNNAMED
-from nsys_diagnose.program.framework import Advice
+from nsys_diagnose.program.description import Advice
 from nsys_diagnose.topics.kernels.chains import Chains
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
@@ -140,7 +140,7 @@ class KernelRule(Rule[KernelNeeds]):
             for group, loss in losses
         )
         advice = (shapes[0][1].advice or self.advice for shapes in worst)
-        actions = (own if isinstance(own, tuple) else run.framework.actions(own) for own in advice)
+        actions = (own if isinstance(own, tuple) else run.program.framework.actions(own) for own in advice)
         cost_ns = min(round(lost_ns), busy_ns)
         share = cost_ns / kernels.analysed_ns
         saved = amount(run.window, cost_ns) if kernels.traced else _in_words(share, kernels)

@@ -4,7 +4,7 @@ from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.meanings import INDUCTOR_PREFIX
 from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
+from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule

@@ -4,7 +4,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES
 from nsys_diagnose.catalogue.kernel_names import qualified_name
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 

@@ -6,7 +6,7 @@ from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
-from nsys_diagnose.program.framework import PLAIN_CUDA, Advice
+from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.precision import POINTWISE_LEFT, POINTWISE_LEFT_IN_CONVNET, at_this_size, half_left
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
@@ -33,9 +33,9 @@ _FP16: Advice = {
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     """The few 32-bit kernels of a model that is in mixed precision already are there on purpose."""
     is_untold = group.family in MATRIX_FAMILIES and not is_single(group) and not families.precision(group.name)
-    if run.framework.is_python and is_untold and run.traits.narrow_share <= MAX_NARROW_SHARE:
+    if run.program.framework.is_python and is_untold and run.traits.narrow_share <= MAX_NARROW_SHARE:
         return None
-    if not run.framework.is_python or not run.traits.computes_in_single or not is_single(group):
+    if not run.program.framework.is_python or not run.traits.computes_in_single or not is_single(group):
         return NO_HEADROOM
     if not (rates := group.rates):
         return None

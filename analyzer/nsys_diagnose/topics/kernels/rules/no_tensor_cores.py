@@ -8,7 +8,7 @@ from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core import units
 from nsys_diagnose.hardware.peaks import has_tensor_cores
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA, Advice
+from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.precision import at_this_size, product_left
@@ -79,7 +79,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         speed, advice = rates.get(f"tensor_{precision}", 0) / rates.get("fp16", rates["fp32"]), _ALREADY_16_BITS
         advice = _POOR_ALGORITHM if catalogue.is_library(group.name) else advice
     else:
-        return _from_fp32(group, rates, run.framework.is_python and run.traits.computes_in_single)
+        return _from_fp32(group, rates, run.program.framework.is_python and run.traits.computes_in_single)
     if speed <= 1:
         return NO_HEADROOM
     note = f"tensor cores have {units.factor(speed)} the peak"

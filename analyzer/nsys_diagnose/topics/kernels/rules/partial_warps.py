@@ -5,7 +5,7 @@ import math
 from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.hardware.occupancy import WARP_THREADS
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule

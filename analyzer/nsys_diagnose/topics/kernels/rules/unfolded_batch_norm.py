@@ -3,7 +3,7 @@
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.kernel_names import qualified_name
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA, PYTORCH_ON_WINDOWS
+from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
@@ -12,7 +12,7 @@ LEFT = ByScenario(pessimistic=0.8, expected=0.3, optimistic=0)
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
-    is_convnet_inference = run.traits.convolves and not run.traits.trains
+    is_convnet_inference = run.traits.convolves and not run.program.trains
     is_foldable = is_convnet_inference and catalogue.INFERENCE_NORM_KERNEL.search(qualified_name(group.name))
     return Headroom.leaving(LEFT, "its statistics are fixed") if is_foldable else NO_HEADROOM
 

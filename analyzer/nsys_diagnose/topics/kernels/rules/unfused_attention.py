@@ -2,7 +2,7 @@
 
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nsys_diagnose.catalogue.meanings import FUSABLE_OPTIMIZERS
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.program.framework import PLAIN_CUDA, Advice, Framework
+from nsys_diagnose.program.description import PLAIN_CUDA, Advice, Framework
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
 from nsys_diagnose.topics.kernels.traits import is_foreach_step
@@ -36,12 +36,12 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         return None
     if run.traits.foreach_steps >= MIN_STEPS and is_foreach_step(group.name):
         headroom = Headroom.leaving(ADAPTIVE_LEFT if run.traits.adaptive else MOMENTUM_LEFT, "one step of the update")
-    elif run.traits.trains and (share := run.chains.update.get((group.name, *group.packed))):
+    elif run.program.trains and (share := run.chains.update.get((group.name, *group.packed))):
         left = left_of_whole(ADAPTIVE_LEFT, share)
         headroom = Headroom.leaving(left, "one step of the update, for one tensor at a time", update_share=share)
     else:
         return NO_HEADROOM
-    return replace(headroom, advice=_advice(run.framework))
+    return replace(headroom, advice=_advice(run.program.framework))
 
 
 RULE = KernelRule(

@@ -1,0 +1,141 @@
+"""Why some steps are slower than the rest: the slowest, those that recur, and a drift."""
+
+from collections import Counter
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import blocks, frames
+from nsys_diagnose.core.arrays import Ints, column
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.findings import names
+from nsys_diagnose.findings.rule import TraceNeeds
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.detail import StepLedgers
+from nsys_diagnose.model.program import Drift
+from nsys_diagnose.model.result import SlowSteps
+from nsys_diagnose.model.trace import COMPUTE_KINDS, OsKind
+from nsys_diagnose.program.copies import DURATION_NS
+from nsys_diagnose.program.slow_steps import SlowGroup, find_drift
+from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.replay.loader_limits import worker_count
+
+TELLING_SHARE = 0.5  # of the excess: a range, kernel or OS call that covers this much names it
+MIN_EPOCH_STEPS = 33  # few loaders have more than 32 workers, so a rarer stall is not their rhythm
+MAX_COMPARED_STEPS = 200  # on each side, to find the kernel that differs
+
+_LOOKS_LIKE = {
+    Cause.DATA_STALL: "the loader's queue ran dry",
+    Cause.COMMUNICATION: "a late rank, or a slow exchange",
+    Cause.ALLOCATION: "the allocator's cache missed",
+    Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
+    Cause.WAITING_FOR_REQUESTS: "no request had arrived",
+    Cause.PROFILER: "the profiler flushed its buffers",
+}
+
+# For compute that no one kernel accounts for, by whether it recurs.
+_SPREAD = ("more time in many kernels, as for a larger input", "extra GPU work, as for an evaluation or a larger input")
+
+
+class StepNeeds(TraceNeeds, Protocol):
+    step_ledgers: StepLedgers | None
+
+
+def _steps(gpu: GpuWindow, rows: Ints) -> Spans:
+    return Spans.of(gpu.edges_ns[rows], gpu.edges_ns[rows + 1])
+
+
+def _mean_kernel_ns(gpu: GpuWindow, rows: Ints) -> dict[str, float]:
+    """Each kernel's time in the mean of these steps."""
+    rows = rows[:: len(rows) // MAX_COMPARED_STEPS + 1]
+    ops = gpu.timeline.ops.select("name", "kind", "start_ns", "end_ns")
+    firsts, ends = (np.searchsorted(column(ops, "start_ns"), gpu.edges_ns[own]) for own in (rows, rows + 1))
+    inside = frames.taken(ops, blocks.joined(map(np.arange, firsts, ends)))
+
+    def timed(part: pl.DataFrame) -> pl.DataFrame:
+        return part.filter(pl.col("kind").is_in(COMPUTE_KINDS)).select("name", time_ns=DURATION_NS)
+
+    totals = frames.totals(inside, ["name"], pl.col("time_ns").sum(), first=timed)
+    return {name: time_ns / len(rows) for name, time_ns in totals.iter_rows()}
+
+
+def _kernel_behind(gpu: GpuWindow, slow: Ints, others: Ints) -> tuple[str, bool] | None:
+    """The kernel that makes up most of the difference in kernel time, and whether the other steps lack it."""
+    slow_ns, usual_ns = _mean_kernel_ns(gpu, slow), _mean_kernel_ns(gpu, others) if len(others) else {}
+    extra_ns = {name: max(time_ns - usual_ns.get(name, 0), 0) for name, time_ns in slow_ns.items()}
+    # A new kernel also holds up those that run beside it, so its own time counts double.
+    weights = {name: time_ns * (1 if name in usual_ns else 2) for name, time_ns in extra_ns.items()}
+    name = max(sorted(weights), key=weights.__getitem__, default=None)
+    if name is None or weights[name] <= TELLING_SHARE * sum(weights.values()):
+        return None
+    return name, name not in usual_ns
+
+
+def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, excess_ns: int, every: int | None) -> str:
+    timeline = run.timeline
+    if cause == Cause.DATA_STALL and every:
+        if every >= MIN_EPOCH_STEPS and worker_count(run.window, timeline) != every:
+            return f"the loader, as at the start of an epoch or a file of {every} batches"
+        if worker_count(run.window, timeline) == every:
+            return f"loader workers: the {every} of them deliver their batches together, and are then all busy"
+        return f"the loader, as when {every} workers deliver together, or {every} batches make up a file or an epoch"
+    if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
+        return "the prefill of the next request"
+    labels: Counter[str] = Counter()
+    for times_ns in timeline.threads.time_by_group(steps):
+        labels |= times_ns
+    writing = (run.activity.os_time(group[0], OsKind.WRITE) for group in timeline.threads.stream_groups)
+    writing_ns = sum((spans & steps).total_ns for spans in writing if len(spans))
+    for name, pattern in catalogue.OCCASIONAL_WORK.items():
+        matching = {label: time_ns for label, time_ns in labels.items() if pattern.search(label)}
+        if sum(matching.values()) >= TELLING_SHARE * excess_ns:
+            return f"{name}, in \u201c{names.range(max(sorted(matching), key=labels.__getitem__))}\u201d"
+    if writing_ns >= TELLING_SHARE * excess_ns:
+        return "file writes, as for a checkpoint"
+    if run.window.faulting_ns(steps) >= TELLING_SHARE * excess_ns:
+        return "page faults on managed memory"
+    if cause == Cause.COMPUTE:
+        return ""
+    if cause == Cause.HOST_CODE:
+        idle = gpu.ledger.within_cause(cause, steps)
+        for times_ns in timeline.threads.time_by_group(idle):
+            for label, time_ns in sorted(times_ns.items()):
+                if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
+                    return f"host code in \u201c{names.range(label)}\u201d"
+        return "unnamed host code" + (", as for garbage collection or logging" if every else "")
+    return _LOOKS_LIKE.get(cause, f"{'periodic ' if every else 'extra '}{cause.label}")
+
+
+def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGroup) -> SlowSteps:
+    rows, cause, every, excess_ns = group
+    explanation, kernel = _explanation(run, gpu, _steps(gpu, rows), cause, excess_ns, every), None
+    usual = np.setdiff1d(np.flatnonzero(steps.duration_ns <= np.median(steps.duration_ns)), rows)
+    if cause == Cause.COMPUTE and (behind := _kernel_behind(gpu, rows, usual)):
+        kernel = names.kernel(behind[0])
+        what = f"{kernel}, which a usual step does not run" if behind[1] else f"more time in {kernel}"
+        explanation = f"{explanation}: {what}" if explanation else what
+    return SlowSteps(
+        first=steps.first + int(rows[0]),
+        count=len(rows),
+        every=every,
+        start_ns=int(steps.start_ns[rows[0]]),
+        excess_ns=excess_ns,
+        excess_per_step_ns=round(excess_ns / len(steps.start_ns)) if every else None,
+        cause=cause.value,
+        kernel=kernel,
+        explanation=explanation or _SPREAD[bool(every)],
+    )
+
+
+def drift(gpu: GpuWindow, steps: StepLedgers) -> Drift | None:
+    if (found := find_drift(steps)) is None:
+        return None
+    early, late, cause = found
+    early_ns, late_ns = (round(float(np.median(steps.duration_ns[rows]))) for rows in (early, late))
+    slower, faster = (late, early) if late_ns > early_ns else (early, late)
+    behind = _kernel_behind(gpu, slower, faster) if cause == Cause.COMPUTE else None
+    return Drift(
+        early_ns=early_ns, late_ns=late_ns, cause=cause.value, kernel=names.kernel(behind[0]) if behind else None
+    )

@@ -1,0 +1,78 @@
+"""Which of the window's loops, passes and pauses a finding is in, and whether it happens only once."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core import blocks, frames, units
+from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.mappings import largest, sums
+from nsys_diagnose.findings import names
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection
+from nsys_diagnose.model.causes import BUSY_REASONS
+from nsys_diagnose.model.ledger import reasons_of
+from nsys_diagnose.program.labelling import Kind
+from nsys_diagnose.program.window import Stretch, Window
+
+MIN_NAMED_SHARE = 0.1  # of a finding's cost
+MIN_STEPS = 3  # with fewer, a gap in one step may be a gap in every other
+
+
+class Place(NamedTuple):
+    loop: int | None = None
+    sentence: str = ""
+
+
+def stretch_name(window: Window, stretch: Stretch) -> str:
+    segment = stretch.segment
+    loop = (
+        f"loop {segment.number}" if len({own.segment.number for own in window.stretches} - {None}) > 1 else "the loop"
+    )
+    if segment.loop:
+        return loop + (f" (\u201c{names.range(segment.loop.label)}\u201d)" if segment.loop.label else "")
+    return f"a pause in {loop}" if segment.kind == Kind.PAUSE else "work that does not repeat"
+
+
+def _cost_ns(detection: Detection, stretch: Window) -> int:
+    if cost := detection.cost:
+        return sum(cost.within_ns(gpu, Spans.of(*np.array(gpu.parts).T)) for gpu in stretch.gpus)
+    if not (kernels := detection.recommendation.kernels):
+        return stretch.time_ns(detection.cause)
+    named = (
+        frames.filtered(gpu.ops.select("name", "start_ns", "end_ns"), pl.col("name").is_in(kernels))
+        for gpu in stretch.gpus
+    )
+    return sum(blocks.summed(np.subtract, *columns(ops, "end_ns", "start_ns")) for ops in named)
+
+
+def _one_gap(window: Window, detection: Detection) -> str:
+    gpu, cost = window.leader, detection.cost
+    if gpu is None or cost is None or gpu.step_count < MIN_STEPS:
+        return ""
+    idle = [reason for reason in reasons_of(cost.causes) if reason not in BUSY_REASONS]
+    gap = Spans.merge(cost.pieces(gpu, reason).longest(1) for reason in idle).longest(1)
+    if gap.total_ns * len(
+        window.gpus
+    ) <= MAJORITY_SHARE * cost.total_ns or gap.total_ns <= MAJORITY_SHARE * cost.on_gpu_ns(gpu, *cost.causes):
+        return ""
+    at = units.timestamp(gap.hull.start_ns - gpu.device.shift_ns)
+    return f" Most of it is one gap, at {at}: if that does not recur, a longer run gains less."
+
+
+def place_of(window: Window, detection: Detection) -> Place:
+    once = _one_gap(window, detection)
+    costs_ns = [(own, _cost_ns(detection, own.window)) for own in window.stretches]
+    by_name = sums((stretch_name(window, own), cost_ns) for own, cost_ns in costs_ns)
+    if not (total_ns := sum(by_name.values())):
+        return Place(None, once)
+    by_loop = sums((own.segment.number or 0, cost_ns) for own, cost_ns in costs_ns)
+    [(loop, _)] = largest(by_loop, 1)
+    shares = [(name, time_ns / total_ns) for name, time_ns in largest(by_name, 2)]
+    if shares[0][1] > 1 - MIN_NAMED_SHARE:
+        where = f"It is {'' if shares[0][1] == 1 else 'nearly all '}in {shares[0][0]}."
+    else:
+        listed = (f"{units.percent(share)} in {name}" for name, share in shares)
+        where = f"It is {' and '.join(listed)}."
+    return Place(loop or None, once if once and len(by_loop) == 1 else f" {where}{once}")
