@@ -78,6 +78,29 @@ def test_real_pairs(corpus, before, after, speedup, cause):
     assert (comparison.outcome, cause and largest.name) == ("faster" if cause else "unchanged", cause)
 
 
+def compared(corpus, name):
+    case = CASES[name]
+    return compare(corpus.result(name), corpus.result(case["expect"].get("compare", {}).get("after") or case["pair"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [("life-ints-a100", "faster"), ("matmul-blocked-h100", "slower"), ("slow-kernel-every-100-steps", "slower")],
+)
+def test_a_real_change_is_neither_noise_nor_other_work(corpus, name, outcome):
+    comparison = compared(corpus, name)
+    assert (comparison.outcome, comparison.work.status) == (outcome, "same")
+
+
+def test_a_faster_kernel_with_the_same_grid_has_not_fixed_its_grid(corpus):
+    changes = {change.id: change for change in compared(corpus, "histogram-global-orin").findings}
+    assert (changes["small-grid"].same_grids, changes["small-grid"].trend) == (True, "unchanged")
+
+
+def test_a_compiler_s_processes_are_no_loader_workers(corpus):
+    assert "Worker processes" not in {own.name for own in compared(corpus, "torch-lm-2p7b-eager-a100").differences}
+
+
 def test_two_real_ranks(corpus):
     ranks = diagnose(*corpus.inputs("nccl-allgather-rank0-a100"), *corpus.inputs("nccl-allgather-rank4-a100")).ranks
     first = ranks.rows[0]

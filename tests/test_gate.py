@@ -145,7 +145,7 @@ def test_a_second_loop_that_starves_fails_every_limit(written):
     gate = Gate(max_idle=0.1, max_share={"data_stall": 0.1}, max_step_ns=2_000_000, baseline=fed, max_regression=0.05)
     result = diagnose(starved, gate=gate)
 
-    assert result.verdict.idle_share < 0.1
+    assert result.verdict.bottleneck == "data_stall"
     assert len(result.gate.failures) == 4
     assert diagnose(fed, gate=gate).gate.passed
     window = next(segment.window for segment in result.segments if segment.judged)

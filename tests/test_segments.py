@@ -50,11 +50,16 @@ def test_segments_add_up_to_the_gpu_s_time_and_so_do_their_ledgers(whole_run):
     assert sum((Counter(segment.ledger_ns) for segment in segments), Counter()) == +Counter(full.ledger_ns)
 
 
-def test_the_loop_that_keeps_the_gpu_busy_longest_is_judged(whole_run):
+def test_the_window_holds_every_loop_and_the_steps_are_the_busiest_one_s(whole_run):
     diagnosis = whole_run.diagnose()
-    assert [segment.step_ns for segment in diagnosis.segments if segment.judged] == [diagnosis.steps.mean_ns]
+    device = diagnosis.devices[0]
+
+    assert [segment.loop for segment in diagnosis.segments if segment.judged] == [1, 2]
     assert loops(diagnosis) == [(19, 214), (9, 3016)]
-    assert diagnosis.steps.mean_ns == 3_016_000
+    assert (diagnosis.steps.mean_ns, device.window_ns) == (3_016_000, 19 * 214_000 + 9 * 3_016_000)
+    assert device.window_end_ns - device.window_start_ns == device.window_ns + sum(device.between_ns.values())
+    assert (diagnosis.verdict.bottleneck, device.between_ns["host_code"] > 49_000_000) == ("gpu_bound", True)
+    assert diagnosis.compute.total_ns == device.kernel_time_ns == sum(kernel.total_ns for kernel in diagnosis.kernels)
     assert "so only" in diagnosis.verdict.window
 
 
@@ -75,7 +80,18 @@ def test_one_pause_is_a_segment_and_does_not_move_the_step(p):
 
     assert kinds(diagnosis) == "warmup loop pause loop"
     assert diagnosis.segments[2].end_ns - diagnosis.segments[2].start_ns == 23_014_000
-    assert (diagnosis.steps.mean_ns, diagnosis.verdict.bottleneck) == (214_000, "gpu_bound")
+    assert (diagnosis.steps.mean_ns, diagnosis.verdict.bottleneck) == (214_000, "host_code")
+    assert [(segment.loop, segment.first_step) for segment in diagnosis.segments if segment.loop] == [(1, 1), (1, 50)]
+    assert "single gap" in diagnosis.findings[0].seen
+
+
+def test_a_pause_in_which_the_program_sets_up_another_run_is_left_out(p):
+    calls(p, 50)
+    p.run("fill_kernel", time=5)
+    p.wait(23_000)
+    calls(p, 40)
+    diagnosis = p.diagnose()
+    assert (diagnosis.verdict.bottleneck, diagnosis.devices[0].window_ns) == ("gpu_bound", (48 + 39) * 214_000)
 
 
 def test_the_example_in_the_method_is_true(p):
@@ -89,7 +105,7 @@ def test_the_example_in_the_method_is_true(p):
 
     assert (kinds(diagnosis), loops(diagnosis)) == ("setup warmup loop pause loop", [(48, 1916), (29, 1916)])
     assert lengths_ms == pytest.approx([25.2, 1.92, 93.9, 100, 57.5], rel=0.003)
-    assert (diagnosis.verdict.bottleneck, diagnosis.segments[2].judged) == ("gpu_bound", True)
+    assert (diagnosis.verdict.bottleneck, diagnosis.segments[3].judged) == ("host_code", True)
 
 
 def test_stalls_that_recur_stay_in_the_loop(p):

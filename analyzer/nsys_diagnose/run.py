@@ -93,6 +93,12 @@ class Request:
     ticket: str | None
 
 
+def _pace(run: "Run") -> Pace | None:
+    """What paces a training loop is its loader, which can be made faster."""
+    pace = find_pace(run.window, run.timeline, run.activity)
+    return pace if pace and not run.program.trains else None
+
+
 @dataclass
 class Run:
     """A run's values. Each `_Lazy` one is computed when first asked for, and once.
@@ -123,7 +129,7 @@ class Run:
     lost_in_trace = _Lazy[LostRecords](lambda run: lost_in_trace(run.timeline))
     collectives = _Lazy[Collectives](lambda run: match_collectives(run.timeline, run.window))
     step_ledgers = _Lazy[StepLedgers | None](lambda run: step_ledgers(run.window.leader))
-    pace = _Lazy[Pace | None](lambda run: find_pace(run.window, run.timeline, run.activity))
+    pace = _Lazy[Pace | None](_pace)
     replay = _Lazy[Replay | None](
         lambda run: (
             Replay(run.timeline, run.ledgers, run.activity, run.window, run.pace) if run.window.total_ns else None

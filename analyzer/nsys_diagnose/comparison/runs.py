@@ -22,6 +22,7 @@ from nsys_diagnose.comparison.work import (
     batches_of,
     does_the_whole_loop,
     have_work_in_common,
+    keeps_a_measure,
     shows_nothing_alike,
     steps_are_tokens,
     weigh_work,
@@ -253,7 +254,8 @@ def compare_results(
         reason = f"their steps share no kernels, and differ greatly in their launches. {_IF_THE_SAME}"
     items = items_per_step or (1, work.ratio if work and work.status == "matched" else 1)
     before, after = ScaledRun(earlier, later, whole=whole), ScaledRun(later, earlier, True, items[0] / items[1], whole)
-    if work and work.status == "doubtful" and not reason and _hangs_on(work, before.time_ns / after.time_ns):
+    is_open = work and work.status == "doubtful" and not reason and not keeps_a_measure(earlier, later)
+    if work and is_open and _hangs_on(work, before.time_ns / after.time_ns):
         settle = f". {_settle(work)}" if has_steps else ""
         reason = f"{_work_in_words(work, has_steps)}, and which run is faster depends on that{settle}"
     comparison = ComparisonFields(

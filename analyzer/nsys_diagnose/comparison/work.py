@@ -256,6 +256,12 @@ def batches_of(before: DiagnosisFields, after: DiagnosisFields) -> tuple[float, 
     return (first, second) if before.generation and after.generation else None
 
 
+def keeps_a_measure(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    """Whether a step copies as many bytes, or opens as many ranges, in both runs."""
+    evidence = _Evidence(before, after)
+    return any(map(evidence.is_same, evidence.measures))
+
+
 def shows_nothing_alike(before: DiagnosisFields, after: DiagnosisFields) -> bool:
     """Whether the two runs' steps are built so differently that nothing says that they do the same work."""
     if not (before.steps and after.steps) or is_redacted(before, after) or any(map(has_opaque_graphs, (before, after))):
@@ -265,7 +271,7 @@ def shows_nothing_alike(before: DiagnosisFields, after: DiagnosisFields) -> bool
     return not (
         max(first, second) <= MAX_LAUNCH_RATIO * min(first, second)
         or max(evidence.shares(evidence.kernels)) > MAJORITY_SHARE
-        or any(map(evidence.is_same, evidence.measures))
+        or keeps_a_measure(before, after)
         or _same_steps(before, after)
         or (before.steps.source == "nvtx" and before.steps.marker == after.steps.marker)
     )
@@ -317,6 +323,6 @@ def have_work_in_common(before: DiagnosisFields, after: DiagnosisFields) -> bool
     return (
         len({sum(device.kernel_count for device in run.devices) for run in runs}) == 1
         or bool(evidence.kernels or (first & second and not is_redacted(*runs)))
-        or any(map(evidence.is_same, evidence.measures))
+        or keeps_a_measure(before, after)
         or _copy_alike(before, after)
     )

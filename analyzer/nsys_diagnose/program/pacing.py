@@ -14,7 +14,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, OsKind
 from nsys_diagnose.program.window import Window
 
 WAITS = (Reason.HOST_WORK, Reason.LOADER_PATTERN, Reason.AFTER_SYNC)  # what the ledger takes an unnamed wait for
-FRAME_RATES = (10, 15, 20, 24_000 / 1001, 24, 25, 30_000 / 1001, 30, 50, 60_000 / 1001, 60, 90, 100, 120, 144)
+FRAME_RATES = (10, 24, 25, 30, 50, 60, 100)  # of video, and of control loops; NTSC's rates are within the tolerance
 MIN_PACED_STEPS = 12  # fewer can keep time by chance
 MIN_SLACK_SHARE = 0.1  # of a step; a loop with less is at its own limit, whatever feeds it
 MIN_VARIATION = 0.02  # of a step; a wait that absorbs less than this may be absorbing timer noise
@@ -26,7 +26,7 @@ PRIOR_ODDS, ABSORBS_ODDS, FRAME_RATE_ODDS, ASLEEP_ODDS = -5.0, 8.0, 3.5, 3.5
 class Pace(NamedTuple):
     period_ns: float
     waits: Spans
-    """The GPU's idle time in the longest host gap of each step."""
+    """The GPU's idle time while the launching thread is in a host gap."""
     slack_share: float
     """Of a step."""
     absorbed_share: float
@@ -54,18 +54,18 @@ def find_pace(window: Window, timeline: Timeline, activity: HostActivity) -> Pac
     if thread is None:
         return None
     gaps = activity.host_gaps(thread).clip(gpu.span)
-    step = np.searchsorted(edges_ns, gaps.end_ns - 1, "right") - 1
-    order = np.lexsort((gaps.length_ns, step))
-    gaps = gaps[np.sort(order[np.diff(step[order], append=-1) != 0])]
     waits = Spans.merge(gpu.pieces(reason) & gaps for reason in WAITS)
-    idle_ns, gap_ns = (np.diff(spans.covered_before(edges_ns)) for spans in (waits, gaps))
+    sleeps = activity.os_time(thread, OsKind.WAIT) & waits
+    # Dispatch counts too, or a gap that is now above and now below the line would seem to absorb something.
+    late = Spans.merge(gpu.pieces(reason) for reason in (*WAITS, Reason.DISPATCH))
+    idle_ns, late_ns, gap_ns = (np.diff(spans.covered_before(edges_ns)) for spans in (waits, late, gaps))
     if np.median(idle_ns) < MIN_SLACK_SHARE * step_ns.mean():
         return None
     # Host work of a fixed length also leaves the GPU less idle when its kernels are longer, so both must absorb.
-    absorbed = min(_absorbed(step_ns, idle_ns), _absorbed(step_ns, gap_ns))
+    absorbed = min(_absorbed(step_ns, late_ns), _absorbed(step_ns, gap_ns))
     rate = min(FRAME_RATES, key=lambda own: abs(own * gpu.step_ns / SECOND - 1))
     is_frame_rate = abs(rate * gpu.step_ns / SECOND - 1) <= RATE_TOLERANCE
-    asleep = (activity.os_time(thread, OsKind.WAIT) & waits).total_ns / waits.total_ns
+    asleep = sleeps.total_ns / waits.total_ns
     if PRIOR_ODDS + ABSORBS_ODDS * absorbed + FRAME_RATE_ODDS * is_frame_rate + ASLEEP_ODDS * asleep <= 0:
         return None
     slack = float(idle_ns.sum() / step_ns.sum())

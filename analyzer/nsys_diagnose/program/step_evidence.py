@@ -75,22 +75,29 @@ class Nesting:
     outer: Repeat
 
     def odds(self) -> dict[str, float]:
+        in_sync = self._share_with(self.sequence.at_copy_or_sync, self.inner)
+        parts_of_a_model = {
+            "optimizer_outside": self._updates_outside,
+            "layer": self._layer,
+            "head": self._head * (1 - in_sync / 2),
+            "other_launches": 1 - self.inner.overlap(self.outer) / self.outer.covered,
+        }
         strengths = {
             "named_step": self.outer.named_step - self.inner.named_step + self.inner.is_layer,
             "inside_one_step": self.inner.in_one_step,
-            "optimizer_outside": self._updates_outside,
             "optimizer_inside": self._part.updates_weights and not self._updates_outside,
-            "sync_inside": self._share_with(self.sequence.at_copy_or_sync, self.inner) ** 2,
-            "layer": self._layer,
-            "head": self._head,
+            "sync_inside": in_sync**2,
             "whole_model": self._is_model,
-            "other_launches": 1 - self.inner.overlap(self.outer) / self.outer.covered,
             "changing_shapes": self._changing_shapes,
             "many_inside": math.log2(min(self.count, MAX_COUNTED_ITERATIONS)),
         }
-        if len(self.outer.firsts) > 1:  # any program begins with uploads, and ends with a sync and a download
+        if len(self.outer.firsts) == 1:
+            # What happens once around a loop is its pass only if it is a model's, and no sync point parts the two.
+            share = (1 - in_sync) * (self._whole.count(Role.MATRIX | Role.GRAPH) > 0)
+            strengths |= {name: share * strength for name, strength in parts_of_a_model.items()}
+        else:
             syncs = [self._share_with(self.sequence.at_sync_point, level) for level in (self.inner, self.outer)]
-            strengths |= {
+            strengths |= parts_of_a_model | {
                 "outer_loop": 1,
                 "few_outside": max(math.log2(MAX_CHANCE_ITERATIONS / len(self.outer.firsts)), 0),
                 "sync_outside": max(syncs[1] - syncs[0], 0),
@@ -147,14 +154,14 @@ class Nesting:
 
     @cached_property
     def _has_other_work(self) -> bool:
-        """Whether an outer iteration does real work in a signature that the inner ones lack."""
+        """Whether an outer iteration does real work in a signature that the inner ones lack. The last may hold it."""
         inner, whole = self.inner, self._whole
-        rows = np.unique(np.linspace(0, len(inner.firsts) - 1, MAX_TRIES).astype(int))
+        rows = np.unique(np.linspace(0, len(inner.firsts) - 2, MAX_TRIES).astype(int))
         known = np.concatenate([self.sequence.shapes[inner.firsts[row] : inner.ends[row]] for row in rows])
         unknown = blocks.rows_where(
             lambda work, shapes: work & ~np.isin(shapes, known), whole.are(Role.SUBSTANTIAL), whole.shapes
         )
-        outside = ~inner.spans.contains(unknown + self.outer.typical.start)
+        outside = ~inner.spans[:-1].contains(unknown + self.outer.typical.start)
         return bool(outside.any() or (len(unknown) and self._besides(Role.SUBSTANTIAL)))
 
     @cached_property
@@ -176,7 +183,7 @@ class Nesting:
         if not (self._is_model and self._has_other_work and self._besides(Role.MATRIX)):
             return 0
         shortness = max(1 - self._besides(Role.KERNEL) / self._part.count(Role.KERNEL), 0)
-        return math.sqrt(shortness) * (1 - self._share_with(self.sequence.at_copy_or_sync, self.inner) / 2)
+        return math.sqrt(shortness)
 
     @property
     def _changing_shapes(self) -> float:

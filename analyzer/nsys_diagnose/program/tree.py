@@ -14,7 +14,7 @@ from nsys_diagnose.program.repeats import MAX_MISMATCH, TOLERANCE, Repeat
 from nsys_diagnose.program.sequence import LaunchSequence
 from nsys_diagnose.program.step_evidence import Nesting
 
-MIN_NAMED_SHARE = 0.25  # of the largest repeat's launches; a range called a step that holds fewer is another loop's
+MIN_TRUNK_SHARE = 0.25  # of the best repeat's launches; a step that holds fewer is another loop's
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,14 @@ def _best_reading(level: Repeat, ranked: list[Repeat]) -> Repeat:
 
 def _trunk(sequence: LaunchSequence, ranked: list[Repeat]) -> Repeat:
     """A range that is called a step; or training, whose validation may have more launches; or the best repeat."""
-    best = ranked[0]
-
-    def trains_around(own: Repeat) -> bool:
-        between = ((best.firsts > own.firsts[0]) & (best.firsts < own.firsts[-1])).any()
-        return between and 2 * own.overlap(best) < own.covered and sequence[own.typical].updates_weights
-
-    named = (own for own in ranked if own.named_step and own.covered >= MIN_NAMED_SHARE * best.covered)
-    training = filter(trains_around, () if sequence[best.typical].updates_weights else ranked)
-    return next(named, None) or next(training, best)
+    large = [own for own in ranked if own.covered >= MIN_TRUNK_SHARE * ranked[0].covered]
+    named = next((own for own in large if own.named_step), None)
+    training = [own for own in large if sequence[own.typical].updates_weights]
+    least = min((own.length for own in training), default=0)
+    shortest = next((own for own in training if (1 - MAX_MISMATCH) * own.length <= least), None)
+    # Where that is a loop of its own, before or after the best, the search comes to it in turn.
+    is_among = shortest and ((ranked[0].firsts > shortest.firsts[0]) & (ranked[0].firsts < shortest.firsts[-1])).any()
+    return named or (shortest if shortest and is_among else ranked[0])
 
 
 def _pass_around(sequence: LaunchSequence, repeat: Repeat) -> Repeat:

@@ -1,11 +1,14 @@
 """Replay the window with and without a change, and turn the difference into a speed-up with a range."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 import polars as pl
 
+from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
@@ -14,7 +17,7 @@ from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.result import Speedup
 from nsys_diagnose.program.pacing import Pace
-from nsys_diagnose.program.window import Window
+from nsys_diagnose.program.window import Stretch, Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.scenarios import EXPECTED, OPTIMISTIC, PESSIMISTIC, THOROUGH, Scenario
 from nsys_diagnose.replay.stretch import MIN_TIME_LEFT, StretchReplay
@@ -30,13 +33,29 @@ DIGITS = 4  # decimals kept; finer than any prediction is good to
 MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 
+def _whole_loops(window: Window) -> Iterator[Window]:
+    """The stretches, but a loop and its pauses as one: work that is moved out of a pause can run beside the steps."""
+    runs: list[list[Stretch]] = []
+    for stretch in window.stretches:
+        last, segment = runs[-1][-1].segment if runs else None, stretch.segment
+        if last and last.number and (last.number, last.span.end_ns) == (segment.number, segment.span.start_ns):
+            runs[-1].append(stretch)
+        else:
+            runs.append([stretch])
+    for run in runs:
+        by_gpu = grouped((gpu.index, gpu) for stretch in run for gpu in stretch.window.gpus).values()
+        busiest = [max(parts, key=lambda gpu: gpu.step_count) for parts in by_gpu]
+        hulls = (Parts.of(*(gpu.span for gpu in parts)).hull for parts in by_gpu)
+        yield Window([replace(gpu, parts=Parts.of(hull)) for gpu, hull in zip(busiest, hulls, strict=True)])
+
+
 class Replay:
     """The window's loops, passes and pauses, ready to be run under any set of fixes. Each counts by its time."""
 
     def __init__(
         self, timeline: Timeline, ledgers: list[Ledger], activity: HostActivity, window: Window, pace: Pace | None
     ) -> None:
-        windows = sorted((own.window for own in window.stretches), key=lambda own: -own.working_ns)[:MAX_STRETCHES]
+        windows = sorted(_whole_loops(window), key=lambda own: -own.working_ns)[:MAX_STRETCHES]
         main_loop = window.leader and window.leader.loop
         self.stretches = [
             StretchReplay(

@@ -25,11 +25,11 @@ MAX_SIZE_SPREAD = 4  # padded sequences vary in size from batch to batch, but by
 MAX_SITES = 8  # of a process, those with most waiting; a step has one batch, and validation another
 
 PRIOR_ODDS = -3.0  # most host work before an upload is no loader
-SURE_ODDS = 2.5  # nearer to even than this, a report gives both readings
+SURE_ODDS = 3.0  # nearer to even than this, a report gives both readings
 # Signs of a loader. Together they count for no more than MAX_SIGN_ODDS, so that what speaks against one still tells.
 MAX_SIGN_ODDS = 8.0
 EVEN_UPLOAD_BYTES = 256 * 1024  # ids, positions, masks and coefficients fit in this; a batch of samples rarely does
-TRAINING_ODDS, READING_ODDS, SLEEPING_ODDS, WORKERS_ODDS = 5.5, 6.0, 5.0, 1.0
+TRAINING_ODDS, READING_ODDS, SLEEPING_ODDS, WORKERS_ODDS = 6.0, 6.0, 5.0, 1.0
 FULL_READ_SHARE = 0.1  # of the waits; a loader that decodes what it reads spends little of its time reading
 FULL_SLEEP_SHARE = 0.8
 # Against one.

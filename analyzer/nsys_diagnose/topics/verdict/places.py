@@ -18,6 +18,7 @@ from nsys_diagnose.program.window import Stretch, Window
 
 MIN_NAMED_SHARE = 0.1  # of a finding's cost
 MIN_STEPS = 3  # with fewer, a gap in one step may be a gap in every other
+_ONLY_LOOP = "the loop"
 
 
 class Place(NamedTuple):
@@ -28,7 +29,7 @@ class Place(NamedTuple):
 def stretch_name(window: Window, stretch: Stretch) -> str:
     segment = stretch.segment
     loop = (
-        f"loop {segment.number}" if len({own.segment.number for own in window.stretches} - {None}) > 1 else "the loop"
+        f"loop {segment.number}" if len({own.segment.number for own in window.stretches} - {None}) > 1 else _ONLY_LOOP
     )
     if segment.loop:
         return loop + (f" (\u201c{names.range(segment.loop.label)}\u201d)" if segment.loop.label else "")
@@ -57,8 +58,7 @@ def _one_gap(window: Window, detection: Detection) -> str:
         window.gpus
     ) <= MAJORITY_SHARE * cost.total_ns or gap.total_ns <= MAJORITY_SHARE * cost.on_gpu_ns(gpu, *cost.causes):
         return ""
-    at = units.timestamp(gap.hull.start_ns - gpu.device.shift_ns)
-    return f" Most of it is one gap, at {at}: if that does not recur, a longer run gains less."
+    return " Most of it is a single gap: if that does not recur, a longer run gains less."
 
 
 def place_of(window: Window, detection: Detection) -> Place:
@@ -70,9 +70,11 @@ def place_of(window: Window, detection: Detection) -> Place:
     by_loop = sums((own.segment.number or 0, cost_ns) for own, cost_ns in costs_ns)
     [(loop, _)] = largest(by_loop, 1)
     shares = [(name, time_ns / total_ns) for name, time_ns in largest(by_name, 2)]
+    if shares[0][0].startswith(_ONLY_LOOP) and shares[0][1] > MAJORITY_SHARE:
+        return Place(loop or None, once)
     if shares[0][1] > 1 - MIN_NAMED_SHARE:
         where = f"It is {'' if shares[0][1] == 1 else 'nearly all '}in {shares[0][0]}."
     else:
         listed = (f"{units.percent(share)} in {name}" for name, share in shares)
         where = f"It is {' and '.join(listed)}."
-    return Place(loop or None, once if once and len(by_loop) == 1 else f" {where}{once}")
+    return Place(loop or None, f" {where}{once}")
