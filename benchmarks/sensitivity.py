@@ -103,7 +103,7 @@ def _made(move: Move) -> ExitStack:
 
 
 def _explained(timeline: Timeline) -> tuple[HostActivity, list[Ledger]]:
-    activity = HostActivity(timeline, UserPatterns())
+    activity = HostActivity(timeline, UserPatterns(None, None))
     return activity, build_ledgers(timeline, activity)
 
 
@@ -139,7 +139,7 @@ def _changes(corpus: Path, only: str, inputs: list[str]) -> list[tuple[Move, Ans
         for move in (move for move in moves() if only in str(move)):
             with _made(move):
                 if move.module in LEDGER_MODULES:
-                    activity = HostActivity(timeline, UserPatterns())
+                    activity = HostActivity(timeline, UserPatterns(None, None))
                     waits = [
                         {pid: own.total_ns for pid, own in each.batches.items()} for each in (activity, explained[0])
                     ]

@@ -65,7 +65,7 @@ window_options = option_group(
         default="auto",
         show_default=True,
         metavar="WINDOW",
-        help="auto (the steady steps), full, START:END (as in 1.5s:3s), or nvtx:NAME (first such range to last).",
+        help="auto (the workload), full, START:END (as in 1.5s:3s), or nvtx:NAME (first such range to last).",
     ),
     click.option("--step-marker", metavar="NAME", help="The NVTX range that opens each step."),
     click.option("--device", "devices", multiple=True, metavar="ID[,ID]", callback=_split, help="Only these GPUs."),

@@ -9,13 +9,12 @@ from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.repeats import (
     MAX_CHANCE_ITERATIONS,
     MAX_MISMATCH,
-    MIN_REPEATS,
     TOLERANCE,
     Repeat,
     in_another_loop,
     repeat_at,
 )
-from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity
+from nsys_diagnose.program.sequence import LaunchSequence, fingerprints, similarity
 
 
 def _matching(ours: Ints, theirs: Ints) -> int:
@@ -69,16 +68,6 @@ def _aligned(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     return repeat_at(sequence, shifted, repeat.label, length=repeat.length) or repeat
 
 
-def _without_borrowed_start(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    """A loop that shares its kernels with the one before can take that one's last step for its first."""
-    first, step = int(repeat.firsts[0]), sequence[repeat.firsts[0] : repeat.ends[0]]
-    work, before = step.shapes[step.are(Role.SUBSTANTIAL)], sequence.shapes[max(first - len(step), 0) : first]
-    borrowed = len(work) and np.isin(work, before).all() and not np.isin(work, sequence.shapes[repeat.typical]).any()
-    if repeat.named_step or not borrowed or len(repeat.firsts) <= MIN_REPEATS:
-        return repeat
-    return replace(repeat, firsts=repeat.firsts[1:], ends=repeat.ends[1:])
-
-
 def _with_uneven_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     """Adds the steps that run the same kernels more or less often: a longer sentence, a solver that converged late."""
     if (repeat.ends[:-1] == repeat.firsts[1:]).all():
@@ -105,7 +94,7 @@ def _with_uneven_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
 
 
 def whole_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    aligned = _with_uneven_steps(sequence, _without_borrowed_start(sequence, _aligned(sequence, repeat)))
+    aligned = _with_uneven_steps(sequence, _aligned(sequence, repeat))
     # Steps of uneven length may have no one offset from their anchor, and a wrong one loses some of them.
     unaligned = _with_uneven_steps(sequence, repeat)
     return unaligned if len(unaligned.firsts) > max(len(aligned.firsts), len(repeat.firsts)) else aligned

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -216,17 +215,6 @@ def range_anchor(ranges: pl.DataFrame) -> Anchor:
     return openings
 
 
-def _opens_twice(sequence: LaunchSequence, repeat: Repeat) -> bool:
-    """Whether iterations alternate between two kinds, so that it takes two of them to make a step."""
-    middle = max(len(repeat.firsts) // 2 - 2, 0)
-    parts = [sequence.names[first:end] for first, end in pairwise(repeat.firsts[middle : middle + 5])]
-    apart = [
-        [similarity(ours, theirs) >= 1 - MAX_MISMATCH for ours, theirs in zip(parts, parts[by:], strict=False)]
-        for by in (1, 2)
-    ]
-    return len(parts) > MIN_REPEATS and not any(apart[0]) and all(apart[1])
-
-
 def _range_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> Iterator[Repeat]:
     first_ns, last_ns = sequence.launch_ns[0], sequence.launch_ns[-1]
     ranges = ranges.select("label", "library", "start_ns", "end_ns")
@@ -241,7 +229,7 @@ def _range_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> Iterator[R
     labels = labels.sort("named", "time_ns", "label", descending=True).head(MAX_TRIES)
     for label, named in labels.select("label", "named").iter_rows():
         repeat = repeat_at(sequence, range_anchor(frames.filtered(ranges, label=label)), label, named)
-        if repeat and len(repeat.firsts) >= MIN_REPEATS - named and not _opens_twice(sequence, repeat):
+        if repeat and len(repeat.firsts) >= MIN_REPEATS - named:
             yield repeat
 
 
