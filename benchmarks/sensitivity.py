@@ -2,12 +2,13 @@
 
 python -m benchmarks.sensitivity CORPUS
 
-A trace has changed if its verdict has, or if its mean step has moved by over 8%. A whole number moves by at least one.
+A trace has changed if its verdict has, or if its mean step has moved by over 8%. A whole number is rounded up.
 """
 
 import ast
 import json
 import lzma
+import math
 import sys
 import tempfile
 from collections import defaultdict
@@ -49,6 +50,7 @@ STRUCTURE_MODULES = (
     "tokens",
     "pacing",
 )
+BY_DEFINITION = ("MIN_NAMED_STEPS",)  # it takes two starts to time a step
 CHANGE, STEP_TOLERANCE = 0.2, 0.08
 
 
@@ -69,10 +71,8 @@ class Answer(NamedTuple):
 
 
 def _moved(value: float) -> list[float]:
-    if isinstance(value, int):
-        change = max(round(value * CHANGE), 1)
-        return [value - change, value + change]
-    return [value * (1 - CHANGE), value * (1 + CHANGE)]
+    moved = (value * (1 - CHANGE), value * (1 + CHANGE))
+    return sorted({math.ceil(own) for own in moved} - {value}) if isinstance(value, int) else list(moved)
 
 
 def moves() -> Iterator[Move]:
@@ -83,7 +83,7 @@ def moves() -> Iterator[Move]:
         for constant in (node.id for node in targets if isinstance(node, ast.Name) and node.id.isupper()):
             value = vars(module)[constant]
             for key, number in value.items() if isinstance(value, dict) else [(None, value)]:
-                if isinstance(number, int | float):
+                if isinstance(number, int | float) and constant not in BY_DEFINITION:
                     yield from (Move(name, constant, key, moved) for moved in _moved(number))
 
 

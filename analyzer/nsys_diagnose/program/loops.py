@@ -117,7 +117,7 @@ def _recurring_work(sequence: LaunchSequence, repeat: Repeat, row: int) -> bool:
     least_ns = MIN_PART_SHARE * (sequence.start_ns[firsts[row + 1]] - sequence.end_ns[ends[row] - 1])
     return any(
         sequence.end_ns[limits[own] - 1] - sequence.end_ns[ends[own] - 1] >= least_ns
-        and np.isin(names, blocks.distinct(sequence.names[ends[own] : limits[own]])).all()
+        and np.isin(names, blocks.distinct(sequence.names[ends[own] : limits[own]])).mean() >= 1 - MAX_MISMATCH
         for own in others
     )
 
@@ -162,9 +162,8 @@ def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
 
 def _cold_count(ledger: Ledger, starts_ns: Ints) -> int:
     """The first step, and any right after it that are slow because they still load or allocate."""
-    if len(starts_ns) < MIN_REPEATS:
-        return 0
-    lengths_ns = np.diff(starts_ns[1:])
+    if not len(lengths_ns := np.diff(starts_ns[1:])):
+        return 0  # no step would be left to time
     usual_ns = np.quantile(lengths_ns, 0.5, method="lower")
     if lengths_ns[0] <= COLD_RATIO * usual_ns:
         return 1

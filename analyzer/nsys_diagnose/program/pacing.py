@@ -1,5 +1,6 @@
 """Whether something outside the program, such as a camera or a timer, sets the pace of its main loop."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ from nsys_diagnose.program.window import Window
 WAITS = (Reason.HOST_WORK, Reason.LOADER_PATTERN, Reason.AFTER_SYNC)  # what the ledger takes an unnamed wait for
 FRAME_RATES = (10, 24, 25, 30, 50, 60, 100)  # of video, and of control loops; NTSC's rates are within the tolerance
 MIN_PACED_STEPS = 12  # fewer can keep time by chance
+CATCH_UP_STEPS = 4
 MIN_SLACK_SHARE = 0.1  # of a step; a loop with less is at its own limit, whatever feeds it
 MIN_VARIATION = 0.02  # of a step; a wait that absorbs less than this may be absorbing timer noise
-RATE_TOLERANCE = 0.005  # a crystal keeps far better time, but the first and last steps of a capture jitter
+RATE_TOLERANCE = 0.005  # a crystal keeps far better time, but steps jitter
 # Log-odds. Absorbing the work's variation is proof enough; a frame rate and a sleep convince only together.
 PRIOR_ODDS, ABSORBS_ODDS, FRAME_RATE_ODDS, ASLEEP_ODDS = -5.0, 8.0, 3.5, 3.5
 
@@ -37,8 +39,10 @@ class Pace(NamedTuple):
 
 
 def _absorbed(step_ns: Ints, wait_ns: Ints) -> float:
+    """Over a few steps at a time, since a queue of frames lets a late step be made up for by the next ones."""
+    step_ns, wait_ns = (np.convolve(own, np.ones(CATCH_UP_STEPS, np.int64), "valid") for own in (step_ns, wait_ns))
     work_ns = step_ns - wait_ns
-    noise_ns = MIN_VARIATION * step_ns.mean()
+    noise_ns = MIN_VARIATION * step_ns.mean() / CATCH_UP_STEPS
     return float(max(1 - (step_ns.var() + noise_ns**2) / (work_ns.var() + noise_ns**2), 0))
 
 
@@ -62,9 +66,12 @@ def find_pace(window: Window, timeline: Timeline, activity: HostActivity) -> Pac
     if np.median(idle_ns) < MIN_SLACK_SHARE * step_ns.mean():
         return None
     # Host work of a fixed length also leaves the GPU less idle when its kernels are longer, so both must absorb.
-    absorbed = min(_absorbed(step_ns, late_ns), _absorbed(step_ns, gap_ns))
-    rate = min(FRAME_RATES, key=lambda own: abs(own * gpu.step_ns / SECOND - 1))
-    is_frame_rate = abs(rate * gpu.step_ns / SECOND - 1) <= RATE_TOLERANCE
+    absorbed = math.sqrt(_absorbed(step_ns, late_ns) * _absorbed(step_ns, gap_ns))
+    # Half the loop at a time, so that the jitter of its first and last steps does not count.
+    half = gpu.step_count // 2
+    period_ns = float(np.median(edges_ns[half:] - edges_ns[:-half])) / half
+    rate = min(FRAME_RATES, key=lambda own: abs(own * period_ns / SECOND - 1))
+    is_frame_rate = abs(rate * period_ns / SECOND - 1) <= RATE_TOLERANCE
     asleep = sleeps.total_ns / waits.total_ns
     if PRIOR_ODDS + ABSORBS_ODDS * absorbed + FRAME_RATE_ODDS * is_frame_rate + ASLEEP_ODDS * asleep <= 0:
         return None

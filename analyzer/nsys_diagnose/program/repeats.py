@@ -19,9 +19,11 @@ from nsys_diagnose.core.arrays import Flags, Ints, column, columns, count_betwee
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity
 
-MIN_REPEATS = 3  # the first is warm-up, and a step is timed from its start to the next one's
+MIN_REPEATS = 3  # twice can be chance
+MIN_NAMED_STEPS = 2  # a step is timed from its start to the next one's
 MAX_MISMATCH = 0.3  # of their launches; libraries pick kernels by shape, so equal steps differ by this much
 TOLERANCE = 0.1  # "each" and "equal" allow for this share of exceptions, such as a cold first step
+MIN_VARIED_LAUNCHES = 4  # from this length on, one other kernel does not make another kind of iteration
 MAX_STRAY_LAUNCHES = 8  # the inputs of one pass, or the odd kernels beside a loop; more are work of their own
 MAX_CHANCE_ITERATIONS = 8  # so few can be alike by chance, or be a detail of one step
 MAX_COLD_LENGTH_RATIO = 8  # of a first iteration's launches to a steady one's
@@ -96,8 +98,9 @@ def _like_typical(names: Ints, firsts: Ints, ends: Ints, prints: Ints, typical: 
     usual = np.bincount(names[typical], minlength=int(names.max()) + 1)
     counts = (np.bincount(names[firsts[row] : ends[row]], minlength=len(usual)) for row in examples)
     shared = np.array([np.minimum(count, usual).sum() for count in counts])
-    like: Flags = shared[kinds] >= (1 - MAX_MISMATCH) * np.maximum(ends - firsts, usual.sum())
-    # In a step of two or three kernels, one variant is already too much of a difference.
+    lengths = np.maximum(ends - firsts, usual.sum())
+    like: Flags = lengths - shared[kinds] <= np.maximum(MAX_MISMATCH * lengths, lengths >= MIN_VARIED_LAUNCHES)
+    # A rare variant between two usual iterations is one too, however short they are.
     in_place = np.diff(firsts) == usual.sum()
     rare = np.bincount(kinds)[kinds] <= max(TOLERANCE * len(kinds), 1)
     like[1:-1] |= like[:-2] & like[2:] & in_place[:-1] & in_place[1:] & rare[1:-1]
@@ -225,11 +228,11 @@ def _range_repeats(sequence: LaunchSequence, ranges: pl.DataFrame) -> Iterator[R
     is_step = catalogue.matches("label", catalogue.STEP_RANGE)
     labels = labels.filter(~catalogue.matches("label", catalogue.NOT_STEP_RANGE), ~pl.col("library") | is_step)
     labels = labels.with_columns(named=is_step & ~catalogue.matches("label", catalogue.STEP_PART_RANGE))
-    labels = labels.filter(pl.col("len") >= MIN_REPEATS - pl.col("named"))
+    labels = labels.filter(pl.col("len") >= pl.when("named").then(MIN_NAMED_STEPS).otherwise(MIN_REPEATS))
     labels = labels.sort("named", "time_ns", "label", descending=True).head(MAX_TRIES)
     for label, named in labels.select("label", "named").iter_rows():
         repeat = repeat_at(sequence, range_anchor(frames.filtered(ranges, label=label)), label, named)
-        if repeat and len(repeat.firsts) >= MIN_REPEATS - named:
+        if repeat and len(repeat.firsts) >= (MIN_NAMED_STEPS if named else MIN_REPEATS):
             yield repeat
 
 

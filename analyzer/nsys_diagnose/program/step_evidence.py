@@ -21,7 +21,7 @@ MAX_RESULT_BYTES = 2**16  # a larger download is a solver's state, not its resid
 # The log-odds that each kind of evidence, at full strength, gives the outer level. They are round numbers, set on
 # real traces and on paper programs of many shapes.
 WEIGHTS = {
-    "named_step": 12.0,
+    "named_step": 20.0,
     "inside_one_step": 2.5,
     "optimizer_outside": 8.0,
     "optimizer_inside": -4.0,
@@ -34,7 +34,7 @@ WEIGHTS = {
     "whole_model": -2.0,
     "other_launches": 11.0,
     "regular_outside": 6.0,
-    "changing_shapes": 3.0,
+    "changing_shapes": 7.0,
     "outer_loop": 4.0,
     "few_outside": -2.0,
     "many_inside": -0.5,
@@ -88,7 +88,7 @@ class Nesting:
             "optimizer_inside": self._part.updates_weights and not self._updates_outside,
             "sync_inside": in_sync**2,
             "whole_model": self._is_model,
-            "changing_shapes": self._changing_shapes,
+            "changing_shapes": self._changing_shapes**2 * (1 - in_sync / 2),
             "many_inside": math.log2(min(self.count, MAX_COUNTED_ITERATIONS)),
         }
         if len(self.outer.firsts) == 1:
@@ -117,11 +117,12 @@ class Nesting:
 
     @property
     def is_chance(self) -> bool:
-        """Whether the outer level is only a few runs of inner iterations, no two alike, between like launches."""
+        """Whether the outer level is only a few uneven runs of inner iterations, between like launches."""
         outer = self.outer
-        if outer.label or len(outer.firsts) >= MAX_CHANCE_ITERATIONS or self._sameness(outer):
+        if outer.label or len(outer.firsts) >= MAX_CHANCE_ITERATIONS:
             return False
-        return self.inner.overlap(outer) >= (1 - TOLERANCE) * outer.covered
+        is_irregular = self._sameness(outer) < self._sameness(self.inner) or not self._sameness(outer)
+        return is_irregular and self.inner.overlap(outer) >= (1 - TOLERANCE) * outer.covered
 
     @cached_property
     def _part(self) -> LaunchSequence:
@@ -196,4 +197,4 @@ class Nesting:
     def _writes_output(self) -> bool:
         """A solver downloads its state once in many steps."""
         part, whole = (int(own.size_bytes[own.kinds == OpKind.D2H].sum()) for own in (self._part, self._whole))
-        return not self._multiplies and whole > MAX_RESULT_BYTES + self.count * part
+        return not self._whole.count(Role.MATRIX | Role.GRAPH) and whole > MAX_RESULT_BYTES + self.count * part

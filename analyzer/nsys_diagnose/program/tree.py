@@ -99,7 +99,10 @@ def main_branch(sequence: LaunchSequence, repeats: list[Repeat]) -> Branch | Non
         levels.insert(0, _best_reading(around[0], around))
     while inside := [own for own in ranked if _nested(own, levels[-1])]:
         levels.append(_best_reading(inside[0], inside))
-    levels = [outer for outer, inner in pairwise(levels) if not Nesting(sequence, inner, outer).is_chance] + levels[-1:]
+    found, levels = levels, [levels.pop()]
+    for outer in reversed(found):
+        if not Nesting(sequence, levels[0], outer).is_chance:
+            levels.insert(0, outer)
     levels.insert(0, _pass_around(sequence, levels[0]))
     pairs = [Nesting(sequence, inner, outer) for outer, inner in pairwise(levels)]
     odds = [{}, *({name: -own for name, own in pair.odds().items()} for pair in pairs)]
