@@ -22,6 +22,10 @@ class Parts(tuple[Span, ...]):
         return Span(self[0].start_ns, self[-1].end_ns)
 
     @property
+    def longest(self) -> Span:
+        return max(self, key=lambda part: part.length_ns)
+
+    @property
     def total_ns(self) -> int:
         return sum(part.length_ns for part in self)
 

@@ -97,7 +97,7 @@ def _serial_share(use: CpuUse, thread: int, launchers: list[int]) -> float:
 
 def _load_from_os_calls(window: Window, timeline: Timeline, activity: HostActivity) -> float | None:
     """With no scheduling events: a worker runs whenever it is in no OS call, and so does a launcher that loads."""
-    os_calls, span = timeline.host.os_calls, window.gpus[0].span
+    os_calls, span = timeline.host.os_calls, window.gpus[0].parts.longest
     if os_calls.is_empty():
         return None
     in_calls, whole = KeyedSpans.cover(os_calls), Spans.of([span.start_ns], [span.end_ns])
@@ -118,7 +118,7 @@ def loader_limits(
     fed_share = min(replay.time_left((Fix(FixKind.DATA),)), 1) if replay.trusted else max(1 - stall_share, 0.001)
     gpu = max(window.gpus, key=lambda gpu: gpu.by_cause[Cause.DATA_STALL])
     thread = next((thread for thread in launchers if thread // THREADS_PER_PID in gpu.timeline.pids), launchers[0])
-    use = activity.scheduling.use(thread, gpu.span)
+    use = activity.scheduling.use(thread, gpu.parts.longest)
     cpus = use.cpus if use and use.confined else machine_cpus
     load = use.load if use else _load_from_os_calls(window, timeline, activity)
     return LoaderLimits(

@@ -38,7 +38,7 @@ FEEDBACK_ODDS = -2.5  # a host that reads a result between uploads may be making
 HALVING_ODDS = -4.0  # for each factor of two by which a site falls short of one of the next two
 FULL_MODEL_KERNELS = 12  # a batch feeds a model; upload, one kernel, download is a plain offload
 FULL_BATCH_BYTES = 1024
-SHORTFALL_ODDS = -12.0  # times the part by which a share falls short of FULL_SHARE
+SHORTFALL_ODDS = -20.0  # times the part by which a share falls short of FULL_SHARE
 FULL_SHARE = 0.75
 MAX_REQUEST_SHARE = 0.5  # of the waits; with more in waits for requests, which are observed, it is a server
 

@@ -17,7 +17,7 @@ MIN_BUSY_SHARE = 0.05  # of the window; quieter threads compete with nobody
 def _threads(run: TraceNeeds) -> tuple[HostThread, ...]:
     """Each thread's time running, preempted and blocked."""
     launchers, scheduling = list(run.timeline.threads.group_leaders), run.activity.scheduling
-    span = run.window.gpus[0].span if run.window.gpus else None
+    span = run.window.gpus[0].parts.longest if run.window.gpus else None
     if span is None or not launchers or not (use := scheduling.use(launchers[0], span)):
         return ()
     busy = sorted((thread for thread, share in use.busy.items() if share >= MIN_BUSY_SHARE), key=lambda t: -use.busy[t])

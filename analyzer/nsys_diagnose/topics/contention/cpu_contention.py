@@ -97,7 +97,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
 
 def _for_launcher(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     thread, _ = max(run.evidence.idle_by_thread(cost, [Reason.PREEMPTED]), key=lambda item: item[1].total_ns)
-    span = run.window.gpus[0].span
+    span = run.window.gpus[0].parts.longest
     use = run.activity.scheduling.use(thread, span)
     confined = use is not None and use.confined
     return Recommendation(
