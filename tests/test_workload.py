@@ -184,3 +184,39 @@ def test_the_step_comes_with_its_evidence_and_near_even_odds_with_the_other_read
     sure, unsure = ran(train_and_validate).steps.tree, ran(bare_products).steps.tree
     assert (sure.confidence > 0.99, "called a step" in sure.summary, "as likely" in sure.summary) == (True, True, False)
     assert (unsure.confidence < 0.8, "layers of a single pass" in unsure.summary) == (True, True)
+
+
+def test_the_evidence_for_a_finding_is_that_of_its_loop(p):
+    for _ in range(200):
+        p.graph(1, 400)
+        p.read_back()
+    for _ in range(40):
+        p.forward(time=2)
+        p.read_back()
+    found = finding(p.diagnose(), "launch-overhead")
+    assert (found.loop, numbers(found)["kernels_per_step"], found.speedup.method) == (2, 38, "replay")
+
+
+def test_a_starved_loop_needs_the_workers_that_it_alone_does(ran):
+    diagnosis = ran(train_and_validate)
+    starved = next(segment for segment in diagnosis.segments if segment.loop == 2)
+    fed_ns = starved.step_ns - 20_000_000
+    assert numbers(diagnosis.findings[0])["worker_ratio"] == pytest.approx(starved.step_ns / fed_ns, rel=0.1)
+    assert [step.step_ns for step in diagnosis.plan] == [None]
+
+
+def test_a_second_experiment_with_the_same_launches_is_another_loop(p):
+    for time in (300, 200):
+        p.upload(4_000_000)
+        p.wait(50_000)
+        solver(p, time=lambda step, time=time: time, steps=40)
+    diagnosis = p.diagnose()
+    assert ([own.loop for own in diagnosis.segments if own.judged], diagnosis.verdict.bottleneck) == (
+        [1, 2],
+        "gpu_bound",
+    )
+
+
+def test_a_like_name_counts_for_more_than_the_place(ran):
+    later = ran(solver, names=("convert", "relax_half"))
+    assert "relax \N{RIGHTWARDS ARROW} relax_half" in {own.name for own in compare(ran(solver), later).kernels}

@@ -2,14 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from difflib import SequenceMatcher
+from itertools import product
 from typing import NamedTuple
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.catalogue.kernel_names import short_names
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.model.result import DiagnosisFields, Kernel
 
+MIN_LIKENESS = 0.6  # of two names; the usual line of difflib
+MAX_LIKENED = 100  # kernels of each run, so that thousands stay quick
 # Inductor numbers its kernels in the order of compiling, and OpenACC and OpenMP name theirs by source line.
 _NUMBERING = re.compile(r"^(triton_\w*?)_\d+(?:d\w*)?$|^(nvkernel_\w+?)_F\d+L\d+_\d+$|^(\w+?)_\d+(_gpu(?:__red)?)$")
 
@@ -82,6 +86,27 @@ def _replaced(first: list[Kernel], second: list[Kernel]) -> Pair:
     return Pair(next(mains), _totals(first), _totals(second), next(mains), (len(first) - 1, len(second) - 1))
 
 
+def _names(found: list[tuple[list[Kernel], list[Kernel]]]) -> set[str]:
+    return {kernel.name for sides in found for side in sides for kernel in side}
+
+
+def _by_likeness(
+    ours: list[Kernel], theirs: list[Kernel], lone: set[str], key: Callable[[Kernel, int], Hashable]
+) -> Iterator[tuple[Kernel, Kernel]]:
+    """Of kernels that could take each other's place, those with like names, the likest first."""
+    first, second = ([own for own in side if own.name in lone][:MAX_LIKENED] for side in (ours, theirs))
+    scored = [
+        (SequenceMatcher(None, one.short_name, other.short_name).ratio(), one, other)
+        for one, other in product(first, second)
+        if key(one, 0) == key(other, 1)
+    ]
+    taken: set[str] = set()
+    for likeness, one, other in sorted(scored, key=lambda row: -row[0]):
+        if likeness >= MIN_LIKENESS and taken.isdisjoint((one.name, other.name)):
+            taken |= {one.name, other.name}
+            yield one, other
+
+
 def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tuple[float, float]) -> list[Pair]:
     """As `pair_kernels`, but a kernel that is renamed or in another precision is paired by its place in the step.
 
@@ -97,14 +122,20 @@ def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tu
     def key(kernel: Kernel, side: int) -> Hashable:
         return (kernel.family, round(kernel.count / steps[side])) if kernel.name in lone else kernel_stem(kernel.name)
 
+    # The same function for another type is the same kernel, also where the old variant still has a few launches.
+    variants = [grouped((short_names([own.name])[own.name], own) for own in side) for side in (ours, theirs)]
+    found = [(variants[0][name], variants[1][name]) for name in sorted(variants[0].keys() & variants[1].keys())]
+    found = [sides for sides in found if any(own.name in lone for side in sides for own in side)]
+    found += [([one], [other]) for one, other in _by_likeness(ours, theirs, lone - _names(found), key)]
+    ours, theirs = ([own for own in side if own.name not in _names(found)] for side in (ours, theirs))
     matcher = SequenceMatcher(None, [key(own, 0) for own in ours], [key(own, 1) for own in theirs], autojunk=False)
-    found = [
+    found += [
         ([ours[first + row]], [theirs[second + row]])
         for first, second, size in matcher.get_matching_blocks()
         for row in range(size)
         if ours[first + row].name in lone
     ]
-    taken = {kernel.name for sides in found for side in sides for kernel in side}
+    taken = _names(found)
     # A library picks other variants for another type, so one kernel's launches may go to several.
     left = [grouped((own.family, own) for own in side if own.name in lone - taken) for side in (ours, theirs)]
     for family in sorted(left[0].keys() & left[1].keys() - {Family.OTHER}):
@@ -113,7 +144,7 @@ def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tu
         )
         if family in MATRIX_FAMILIES or round(first) == round(second):
             found.append((left[0][family], left[1][family]))
-    taken = {kernel.name for sides in found for side in sides for kernel in side}
+    taken = _names(found)
     return [*(pair for pair in pairs if pair.name not in taken), *(_replaced(*sides) for sides in found)]
 
 

@@ -29,7 +29,7 @@ from nsys_diagnose.comparison.work import (
 )
 from nsys_diagnose.comparison.workload import Workload
 from nsys_diagnose.core import units
-from nsys_diagnose.model.causes import CAUSES
+from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, Outcome, RunSummary, Work
 from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import DataWarning, DiagnosisFields, Speedup
@@ -287,6 +287,11 @@ def compare_results(
     )
     is_matched = work is not None and work.status == "matched"
     outcome, summary = _outcome(speedup, causes, "work" if is_matched else subject, (before, after))
+    if outcome == "unchanged" and all(any(own.id == "paced-loop" for own in run.findings) for run in (earlier, later)):
+        compute = " to ".join(units.duration(run.ledger_ns[Cause.COMPUTE]) for run in (before, after))
+        summary += (
+            f" Something outside paces both runs, so faster work only adds slack: a step's compute went from {compute}."
+        )
     # Gains were predicted for the same work in a step: a larger batch spreads every cost, and fixes none.
     is_predicted = outcome in ("faster", "unchanged") and (items[0] == items[1] or (is_matched and items[1] < 1))
     return replace(

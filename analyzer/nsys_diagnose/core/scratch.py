@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -33,6 +33,7 @@ HELD_SHARE, MAPPED_SHARE = 0.15, 0.05
 TRIM_SHARE = 0.4  # of the budget; with more held, freed memory goes back to the system, although reuse is quicker
 USABLE_SHARE = 0.9  # of the free memory
 MIN_FILE_BYTES = 2**17  # a shorter array is not worth an open file
+LARGE_FILE_BYTES = 2**25
 RELEASE_INTERVAL_S = 0.002  # a scan maps some tens of megabytes in this time
 IDLE_AFTER_S, IDLE_INTERVAL_S = 30, 0.2
 
@@ -98,6 +99,8 @@ class _Mappings:
 
     def __init__(self) -> None:
         self._live, self._lock = weakref.WeakSet[mmap.mmap](), threading.Lock()
+        self._large = weakref.WeakSet[mmap.mmap]()
+        """A scan of one maps pages faster than all the thousands of a large job can be released."""
         self._is_watched = False
 
     def add(self, mapping: mmap.mmap) -> None:
@@ -105,6 +108,8 @@ class _Mappings:
             mapping.madvise(mmap.MADV_NOHUGEPAGE)
         with self._lock:
             self._live.add(mapping)
+            if len(mapping) >= LARGE_FILE_BYTES:
+                self._large.add(mapping)
             if not self._is_watched and hasattr(mmap, "MADV_DONTNEED"):
                 self._is_watched = True
                 threading.Thread(target=self._watch, args=(MAPPED_SHARE * budget_bytes(),), daemon=True).start()
@@ -120,16 +125,19 @@ class _Mappings:
                     return
                 before_bytes, used_bytes = used_bytes, _held_and_mapped_bytes()
                 idle_rounds = idle_rounds + 1 if used_bytes == before_bytes else 0
-                if used_bytes[0] > trim_bytes:
-                    _trim_heap()
-                    trim_bytes = _held_and_mapped_bytes()[0] + room_bytes
+                if used_bytes[0] > trim_bytes:  # on a thread of its own, since scans go on mapping pages meanwhile
+                    threading.Thread(target=_trim_heap, daemon=True).start()
+                    trim_bytes = used_bytes[0] + room_bytes
                 if used_bytes[1] > most_bytes:
-                    self._release()
-                    most_bytes = min(_held_and_mapped_bytes()[1], LIBRARY_BYTES / 2) + room_bytes
+                    _release(self._large)
+                    if _held_and_mapped_bytes()[1] > most_bytes - room_bytes / 2:
+                        _release(self._live)
+                        most_bytes = min(_held_and_mapped_bytes()[1], LIBRARY_BYTES / 2) + room_bytes
 
-    def _release(self) -> None:
-        for mapping in self._live:
-            mapping.madvise(mmap.MADV_DONTNEED)
+
+def _release(mappings: Iterable[mmap.mmap]) -> None:
+    for mapping in mappings:
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 _mappings = _Mappings()

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nsys_diagnose.core.intervals import NO_TAG, Spans
 from nsys_diagnose.findings.facts import amount
 from nsys_diagnose.model.causes import Cause, Reason
@@ -62,6 +64,14 @@ class TimeCost:
         """How much of this cost lies in `spans`."""
         inside = gpu.parts.clip(spans)
         return sum(gpu.ledger.within_cause(cause, self.part(gpu, cause, inside)).total_ns for cause in self.causes)
+
+    def in_stretch_ns(self, stretch: Window) -> int:
+        return sum(self.within_ns(gpu, Spans.of(*np.array(gpu.parts).T)) for gpu in stretch.gpus)
+
+    @property
+    def home(self) -> Window:
+        """The loop or pass that has most of this cost, which is where to look for what causes it."""
+        return max((own.window for own in self.window.stretches), key=self.in_stretch_ns, default=self.window)
 
     def on_gpu_ns(self, gpu: GpuWindow, *entries: Cause | Reason) -> int:
         return sum(self._times_ns[gpu.index, reason] for reason in reasons_of(entries))

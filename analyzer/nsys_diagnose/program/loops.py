@@ -33,6 +33,7 @@ SAMPLE_LAUNCHES = 200_000  # enough for three of the longest real steps; a loop 
 PAUSE_STEPS = 10  # a gap as long as this many steps is no slow step: the program was doing something else
 MIN_SHARE = 0.02  # of a run or a loop; anything smaller changes no verdict, and only lengthens a table
 MIN_PART_SHARE = 0.25  # of an amount; anything smaller leaves the rest as the main part
+MAX_LIKE_STEP_RATIO = 1.2  # like launches whose steps differ by more are another experiment
 COLD_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
 
 
@@ -55,7 +56,7 @@ class Loop:
     first_number: int = 0
     """Of its first step. A later run of the same work numbers on."""
     resumes: bool = False
-    """Whether it is the loop before it, going on. It is not if the program filled memory between, for another run."""
+    """Whether it is the loop before it, going on. It is not if the program set up another run between."""
     branch: Branch | None = None
     """The levels among which its step was chosen. None if the user chose it."""
 
@@ -82,6 +83,9 @@ class Loop:
         """Whether the two are runs of the same work."""
         steps = (sequence[loop.firsts[-2] : loop.ends[-2]].shapes for loop in (self, other))
         return similarity(*steps) >= 1 - MAX_MISMATCH
+
+    def keeps_pace_with(self, other: "Loop") -> bool:
+        return _alike(*(float(np.median(np.diff(loop.edges_ns))) for loop in (self, other)))
 
     @property
     def first(self) -> int:
@@ -140,6 +144,15 @@ def _interruptions(sequence: LaunchSequence, repeat: Repeat, starts_ns: Ints, le
     own_kernels = (repeat.ends[long] == repeat.firsts[long + 1]) & (long >= MIN_REPEATS - 1)
     own_ns = time_ns(Reason.LOADER_NAMED) + time_ns(Reason.REQUEST_WAIT) + time_ns(Reason.COMPUTE) * own_kernels
     return list(map(int, long[2 * own_ns < lengths_ns[long]] + 1))
+
+
+def _same_pace(starts_ns: Ints, cut: int) -> bool:
+    before_ns, after_ns = (np.diff(own) for own in np.split(starts_ns, [cut]))
+    return not (len(before_ns) and len(after_ns)) or _alike(np.median(before_ns), np.median(after_ns))
+
+
+def _alike(one_ns: float, other_ns: float) -> bool:
+    return bool(max(one_ns, other_ns) <= MAX_LIKE_STEP_RATIO * min(one_ns, other_ns))
 
 
 def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
@@ -221,7 +234,8 @@ class LoopFinder:
             if end - begin >= min(MIN_REPEATS, count):
                 loop = self._loop(repeat, starts_ns, slice(begin, end), cold_count, tokens)
                 between = self._sequence[repeat.ends[begin - 1] : repeat.firsts[begin]]
-                resumes = begin in cuts and begin not in resumed and not between.count(Role.FILLING)
+                is_rerun = between.count(Role.FILLING) or (len(between) and not _same_pace(starts_ns[:end], begin))
+                resumes = begin in cuts and begin not in resumed and not is_rerun
                 yield loop and replace(loop, cut_off=end in resumed, resumes=resumes)
             cold_count, tokens = 0, tokens and replace(tokens, prefills=Spans.of())
 

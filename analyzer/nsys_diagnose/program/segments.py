@@ -82,7 +82,8 @@ def _numbered(sequence: LaunchSequence, segments: list[RunSegment]) -> Iterator[
         alike = (
             number
             for number, own in latest.items()
-            if (loop.branch is own.branch and loop.resumes) or loop.does_as(own, sequence)
+            if (loop.branch is own.branch and loop.resumes)
+            or (loop.does_as(own, sequence) and loop.keeps_pace_with(own))
         )
         if before := latest.pop(number := next(alike, len(latest) + 1), None):
             loop = replace(loop, first_number=before.first_number + len(before.firsts))

@@ -164,14 +164,15 @@ class Window:
 
     @property
     def step_ns(self) -> float | None:
-        """The mean step, if the window is made of steps."""
+        """The mean step, if the window is made of one loop's steps. Any pause in it is spread over them."""
         if self.leader is None:
             return None
-        gpu = self.leader
-        number = next((own.number for own in gpu.segments if own.loop is gpu.loop), None)
-        runs = [own.span for own in gpu.segments if number and own.number == number and own.loop is not gpu.loop]
-        steps_ns = gpu.edges_ns[-1] - gpu.edges_ns[0] + sum(map(gpu.parts.overlap_ns, runs))
-        return gpu.step_ns if steps_ns >= WHOLE_STEPS_SHARE * gpu.parts.total_ns else None
+        gpu, segments = self.leader, [own.segment for own in self.stretches]
+        if not segments:
+            return gpu.step_ns if gpu.edges_ns[-1] - gpu.edges_ns[0] >= WHOLE_STEPS_SHARE * gpu.parts.total_ns else None
+        if len({own.number for own in segments}) > 1:
+            return None  # a figure for a step would hold other work
+        return gpu.parts.total_ns / sum(len(own.loop.edges_ns) - 1 for own in segments if own.loop)
 
     def per_step(self, total: float) -> float | None:
         """A total over all GPUs, for one step of one GPU."""

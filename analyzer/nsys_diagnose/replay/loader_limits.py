@@ -42,6 +42,10 @@ class LoaderLimits:
     """CPUs in use, on average."""
     serial_share: float = 0
     """The time in which one helper thread of the launching process runs."""
+    loop_share: float = 1
+    """The part that is the loop with most of the stall."""
+    loop_stall_share: float = 1
+    """The part of the stall that is in that loop."""
 
     def floor(self, more_cores: bool = False) -> ByScenario:
         """The work of a step stays, so a resource that is in use for some share of the time bounds the gain."""
@@ -61,6 +65,13 @@ class LoaderLimits:
 
     def speedup(self, more_cores: bool = False) -> float:
         return 1 / max(self.fed_share, self.floor(more_cores).expected)
+
+    def in_starved_loop(self, more_cores: bool) -> tuple[float, float]:
+        """The speed-up of that loop, and the stall's share of it. Its loader must keep up with it alone."""
+        saved = (1 - 1 / self.speedup(more_cores)) * self.loop_stall_share
+        left = max(self.loop_share - saved, self.loop_share - self.stall_share * self.loop_stall_share, 0)
+        speedup = self.loop_share / left if left and self.loop_share < 1 else self.speedup(more_cores)
+        return speedup, self.stall_share * self.loop_stall_share / self.loop_share
 
     @property
     def short_of_cores(self) -> bool:
@@ -121,7 +132,12 @@ def loader_limits(
     use = activity.scheduling.use(thread, gpu.parts.longest)
     cpus = use.cpus if use and use.confined else machine_cpus
     load = use.load if use else _load_from_os_calls(window, timeline, activity)
+    starved = max(
+        (own.window for own in window.stretches), key=lambda own: own.time_ns(Cause.DATA_STALL), default=window
+    )
     return LoaderLimits(
+        loop_share=starved.total_ns / window.total_ns,
+        loop_stall_share=starved.time_ns(Cause.DATA_STALL) / window.time_ns(Cause.DATA_STALL),
         stall_share=stall_share,
         fed_share=fed_share,
         workers=worker_count(window, timeline),

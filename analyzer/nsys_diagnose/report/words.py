@@ -60,6 +60,13 @@ def shown_segments(diagnosis: DiagnosisFields) -> list[Segment]:
     return [segment for segment in diagnosis.segments if segment.device == key]
 
 
+def listed_segments(diagnosis: DiagnosisFields, count: int) -> list[Segment]:
+    """At most `count` of those, in order: the analysed ones, and then the longest."""
+    segments = shown_segments(diagnosis)
+    kept = sorted(segments, key=lambda segment: (not segment.judged, segment.start_ns - segment.end_ns))[:count]
+    return [segment for segment in segments if segment in kept]
+
+
 def whole_run_title(diagnosis: DiagnosisFields) -> str:
     """With several GPUs, a segment's verdict is that of one, and can differ from the job's."""
     several = len(diagnosis.devices) > 1
@@ -83,14 +90,10 @@ def segment_steps(diagnosis: DiagnosisFields, segment: Segment) -> str:
 def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:
     """The longest segments in one line. None where the run is all one segment."""
     segments = shown_segments(diagnosis)
-    longest = sorted(segments, key=lambda segment: (not segment.judged, segment.start_ns - segment.end_ns))[
-        :LISTED_SEGMENTS
-    ]
     listed = [
         f"{segment_name(diagnosis, segment)} {units.duration(segment.end_ns - segment.start_ns)}"
         + (" (analysed)" if segment.judged else "")
-        for segment in segments
-        if segment in longest
+        for segment in listed_segments(diagnosis, LISTED_SEGMENTS)
     ]
     more = f", and {len(segments) - len(listed)} shorter segments" if len(segments) > len(listed) else ""
     return ", ".join(listed) + more if len(segments) > 1 else None
@@ -140,14 +143,14 @@ def step_remarks(steps: Steps) -> list[str]:
     remarks = []
     if slow := steps.slowest:
         longer = f"{units.duration(slow.excess_ns)} ({units.percent(slow.excess_ns / steps.median_ns)}) longer"
-        why = "" if slow.explanation.endswith(label(slow.cause)) else f": {slow.explanation}"
+        why = "" if slow.explanation == "a one-off" else f": {slow.explanation}"
         remarks.append(
             f"The slowest, step {slow.first}, takes {longer} than the median, mostly by {label(slow.cause)}{why}."
         )
     if drift := steps.drift:
         way, kernel = "slower" if drift.late_ns > drift.early_ns else "faster", drift.kernel and f" ({drift.kernel})"
         remarks.append(
-            f"Steps get {way}, from {units.duration(drift.early_ns)} in the first quarter to "
+            f"Steps get {way}, from a median of {units.duration(drift.early_ns)} in the first quarter to "
             f"{units.duration(drift.late_ns)} in the last, mostly by {label(drift.cause)}{kernel or ''}."
         )
     return remarks

@@ -210,7 +210,10 @@ def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) 
     awaited = blocks.mapped(lambda end_ns: searched(start_ns, end_ns).astype(np.int32), drained_by.end_ns)
     after_sync = Spans.of(drained_by.start_ns, drained_by.end_ns, awaited)
     remaining = {reason: pieces[reason] - drained_by for reason in _HIDEABLE}
-    return Ledger(_with_switches(pieces | remaining | {Reason.AFTER_SYNC: after_sync}, gpu.switched_out), drained_by)
+    pieces = _with_switches(pieces | remaining | {Reason.AFTER_SYNC: after_sync}, gpu.switched_out)
+    # Those of a block or less are still in memory, and over many GPUs they add up.
+    kept = {reason: Spans.joined([own]) if blocks.is_one(len(own)) else own for reason, own in pieces.items()}
+    return Ledger(kept, drained_by)
 
 
 def build_ledgers(timeline: Timeline, activity: HostActivity) -> list[Ledger]:

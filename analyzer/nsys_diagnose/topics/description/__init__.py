@@ -8,13 +8,13 @@ from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.program.description import Program
 
 
-def _summary(program: Program) -> str:
+def _summary(program: Program, has_other_loops: bool) -> str:
     framework, engine = program.framework.name, program.framework.engine
     kind = framework + (f" {program.mode.value}" if program.mode else "") + (f" in {engine}" if engine else "")
     known = [
         program.precision.value.upper() if program.precision else "",
         f"optimizer {program.optimizer.value}" if program.optimizer else "",
-        f"batch {program.batch.value}" if program.batch else "",
+        f"batch {program.batch.value}{' in the main loop' * has_other_loops}" if program.batch else "",
         f"on {program.platform.value}" if program.platform.value != "Linux" else "",
     ]
     return ", ".join([kind, *filter(None, known)])
@@ -23,7 +23,7 @@ def _summary(program: Program) -> str:
 def section(run: TraceNeeds) -> Section:
     program = run.program
     description = ProgramDescription(
-        summary=_summary(program),
+        summary=_summary(program, len({own.segment.number for own in run.window.stretches} - {None}) > 1),
         framework=program.framework.trait,
         engine=program.framework.engine_trait,
         mode=program.mode,

@@ -12,6 +12,7 @@ from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.mappings import heaviest, sums
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings import names
+from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.options import PRECISIONS, Job
 from nsys_diagnose.model.program import Trait
@@ -98,7 +99,7 @@ def _mode(run: DescriptionNeeds, groups: list[KernelGroup], framework: Framework
         return Trait(value="inference", evidence="it generates tokens")
     if "no_backward" in evidence.get(Pass.FORWARD, ()):
         return Trait(value="inference", evidence="a model runs, with no backward pass or optimizer")
-    return framework.engine_trait and Trait(value="inference", evidence=f"{framework.engine} is a server")
+    return framework.engine_trait and Trait(value="inference", evidence=f"{framework.engine} runs nothing else")
 
 
 def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None:
@@ -111,6 +112,8 @@ def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None
     telling = matrix or [own for own in groups if group_precision(own) != "int8"]
     times_ns = sums((group_precision(own) or "", run.kernels.weight_ns(own)) for own in telling)
     if not (named := heaviest(item for item in times_ns.items() if item[0] in PRECISIONS)):
+        return None
+    if not matrix and times_ns[named] <= MAJORITY_SHARE * sum(times_ns.values()):
         return None
     share = units.percent(times_ns[named] / sum(times_ns.values()))
     return Trait(

@@ -119,8 +119,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "The launching thread was inside a video decoder. It may be waiting for the GPU's decoding engine, whose "
             "work this trace does not show."
             if decodes_video
-            else "The launching thread had issued nothing for longer than it needs to dispatch an operation, and was "
-            "not loading data, communicating or setting up."
+            else "The launching thread had issued nothing for longer than it needs to dispatch an operation, and "
+            "nothing shows that it was loading data, communicating or setting up."
         ),
         facts=(
             _rare_gaps(run.window, gaps),

@@ -4,7 +4,7 @@ import numpy as np
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
-from nsys_diagnose.core import blocks, frames, units
+from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.events.build import Timeline
@@ -115,21 +115,21 @@ def _changing_shapes(window: Window) -> Fact | None:
     return fact("Shapes change", f"{value}so a graph needs {remedy} first" if changed else None, launch_count=changed)
 
 
-def _larger_batch(cost: TimeCost) -> Fact | None:
-    label, overhead_ns = "A larger batch", cost.time_ns(Cause.LAUNCH_OVERHEAD)
-    if cost.time_ns(Cause.DATA_STALL) > overhead_ns:
+def _larger_batch(cost: TimeCost, home: Window) -> Fact | None:
+    label, overhead_ns = "A larger batch", cost.in_stretch_ns(home)
+    if home.time_ns(Cause.DATA_STALL) > overhead_ns:
         return fact(label, "would not help: the loader is the limit, and its work grows with the batch")
-    if (growth := 1 + overhead_ns / max(cost.window.time_ns(Cause.COMPUTE), 1)) < BATCH_HEADROOM:
+    if (growth := 1 + overhead_ns / max(home.time_ns(Cause.COMPUTE), 1)) < BATCH_HEADROOM:
         return fact(label, "would help little: the overhead is small beside the kernels")
     value = f"would help: it can grow about {units.factor(growth)} before a step takes longer, "
     value += "and more if the kernels do not fill the GPU"
     return fact(label, value, overhead_ratio=growth - 1, free_growth=growth)
 
 
-def _capture_actions(run: TraitNeeds, launches: list[Ints]) -> tuple[str, ...]:
+def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     framework = run.program.framework
-    calls = frames.taken(run.timeline.host.calls.select("name"), blocks.concatenated(*launches))
-    has_graphs = catalogue.named(calls, "name", GRAPH_LAUNCH_CALL).height or run.window.ops(OpKind.GRAPH).height
+    calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
+    has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
     actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
     if framework.name != "PyTorch":
         return actions
@@ -141,11 +141,12 @@ def _capture_actions(run: TraitNeeds, launches: list[Ints]) -> tuple[str, ...]:
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
-    durations_ns, spacings_ns, launches = _launches(run.window, run.timeline)
+    home = cost.home
+    durations_ns, spacings_ns, launches = _launches(home, run.timeline)
     count = len(durations_ns)
     in_graphs = sum(map(len, launches)) < MAJORITY_SHARE * count or not count
     host_late = cost.is_mostly(Reason.DISPATCH)
-    each = run.window.per_step(count)
+    each = home.per_step(count)
     median_ns, pace = blocks.median(durations_ns) if count else None, None
     if len(spacings_ns) and not in_graphs:
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
@@ -166,16 +167,16 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             else "The work was already queued. Each operation takes microseconds to start, and there are many."
         ),
         facts=(
-            fact("Kernels", how_many(run.window, count), kernel_count=count, kernels_per_step=each),
+            fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),
             fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
             pace,
             None if in_graphs else _capturable_runs(run.timeline, launches[0]),
-            None if in_graphs else _changing_shapes(run.window),
+            None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
-            _larger_batch(cost),
+            _larger_batch(cost, home),
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
-        actions=_FUSE if in_graphs else _capture_actions(run, launches),
+        actions=_FUSE if in_graphs else _capture_actions(run),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
         fixes=() if in_graphs else (Fix(FixKind.GRAPH),),
         assumption="no time passes between operations"

@@ -169,6 +169,8 @@ def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
         placed.append(totals := _totals(launched, told.passes, row))
         for own, name in ((compute_ns, "compute_ns"), (launches, "launches")):
             np.add.at(own, column(totals, "row"), column(totals, name))
+    if Pass.BACKWARD in evidence:  # a validation loop lacks one, but the program does not
+        evidence.get(Pass.FORWARD, set()).discard("no_backward")
     tree = fold(forest, compute_ns, launches, idle_ns)
 
     def on_tree(part: pl.DataFrame) -> pl.DataFrame:

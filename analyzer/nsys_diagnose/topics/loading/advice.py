@@ -55,10 +55,10 @@ def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
 
 def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool = False) -> Fact | None:
     """How many workers would close the gap. With `inline`, the launching thread does the loading now."""
-    needed, speedup = None, limits.speedup(more_cores)
+    needed, (speedup, stall_share) = None, limits.in_starved_loop(more_cores)
     if inline:
         # The thread that loads also launches, so a worker needs only the loading part of a step.
-        needed = math.ceil(speedup * limits.stall_share)
+        needed = math.ceil(speedup * stall_share)
         text = f"about {units.count(needed, 'background worker')}, each as fast as the launching thread is now"
     elif limits.workers:
         needed = math.ceil(limits.workers * speedup)

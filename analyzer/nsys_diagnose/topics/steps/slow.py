@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.core import blocks, frames
+from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings import names
@@ -35,6 +35,7 @@ _LOOKS_LIKE = {
     Cause.PROFILER: "the profiler flushed its buffers",
 }
 
+_ONE_OFF = "a one-off"
 # For compute that no one kernel accounts for, by whether it recurs.
 _SPREAD = ("more time in many kernels, as for a larger input", "extra GPU work, as for an evaluation or a larger input")
 
@@ -73,6 +74,12 @@ def _kernel_behind(gpu: GpuWindow, slow: Ints, others: Ints) -> tuple[str, bool]
     return name, name not in usual_ns
 
 
+def _extra_kernels(gpu: GpuWindow, slow: Ints, others: Ints) -> list[str]:
+    """Those that only the slow steps run, the longest first."""
+    slow_ns, usual_ns = _mean_kernel_ns(gpu, slow), _mean_kernel_ns(gpu, others) if len(others) else None
+    return sorted(slow_ns.keys() - usual_ns.keys(), key=lambda name: (-slow_ns[name], name)) if usual_ns else []
+
+
 def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, excess_ns: int, every: int | None) -> str:
     timeline = run.timeline
     if cause == Cause.DATA_STALL and every:
@@ -105,7 +112,7 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
                 if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
                     return f"host code in \u201c{names.range(label)}\u201d"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
-    return _LOOKS_LIKE.get(cause, f"{'periodic ' if every else 'extra '}{cause.label}")
+    return _LOOKS_LIKE.get(cause, "periodic work" if every else _ONE_OFF)
 
 
 def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGroup) -> SlowSteps:
@@ -116,6 +123,9 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         kernel = names.kernel(behind[0])
         what = f"{kernel}, which a usual step does not run" if behind[1] else f"more time in {kernel}"
         explanation = f"{explanation}: {what}" if explanation else what
+    elif explanation in (_ONE_OFF, "periodic work") and (extra := _extra_kernels(gpu, rows, usual)):
+        more = f" and {units.count(len(extra) - 1, 'other kernel')}" if len(extra) > 1 else ""
+        explanation = f"it also runs {names.kernel(extra[0])}{more}, which a usual step does not"
     return SlowSteps(
         first=steps.first + int(rows[0]),
         count=len(rows),

@@ -15,19 +15,19 @@ MAX_GROUPS = 400  # bars that a chart can show; longer runs are summed in equal 
 SURE_CONFIDENCE = 0.8  # with less, the other reading is given too
 # What can be said of the step when this evidence sets it above the level around it, and above the level inside it.
 _AGAINST_OUTER = {
-    "named_step": "its range is called a step",
+    "named_step": "each has a range that is called a step",
     "optimizer_inside": "the optimizer runs in each",
-    "sync_inside": "the host copies or waits in each",
+    "sync_inside": "each has a copy or a sync",
     "whole_model": "each runs a whole model",
     "output_outside": "results are downloaded only once in many",
 }
 _AGAINST_INNER = {
-    "named_step": "ranges mark its parts as less than a step",
+    "named_step": "ranges mark the parts of each as less than a step",
     "optimizer_outside": "the optimizer runs once in each",
-    "sync_outside": "the host copies or waits once in each",
+    "sync_outside": "each has a copy or a sync",
     "input_outside": "each uploads its input",
-    "layer": "what repeats inside it is a model's layers",
-    "head": "what repeats inside it is a model's layers",
+    "layer": "each holds a model's repeated layers",
+    "head": "each holds a model's repeated layers",
 }
 
 
@@ -77,7 +77,7 @@ def _tree(branch: Branch) -> LoopTree:
         return f"a run of {launches} that repeats {round(level.per_step):,} times in it"
 
     summary = f"A step is {units.count(levels[step].launches, 'launch', 'launches')}"
-    summary += f", taken as the step because {' and '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
+    summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
         summary += f" It is nearly as likely that {reading}."

@@ -32,13 +32,17 @@ def stretch_name(window: Window, stretch: Stretch) -> str:
         f"loop {segment.number}" if len({own.segment.number for own in window.stretches} - {None}) > 1 else _ONLY_LOOP
     )
     if segment.loop:
-        return loop + (f" (\u201c{names.range(segment.loop.label)}\u201d)" if segment.loop.label else "")
+        label = f"\u201c{names.range(segment.loop.label)}\u201d, " if segment.loop.label else ""
+        first = next(
+            own.segment.loop for own in window.stretches if own.segment.loop and own.segment.number == segment.number
+        )
+        return f"{loop} ({label}steps of {units.duration(first.step_ns)})" if loop != _ONLY_LOOP else loop
     return f"a pause in {loop}" if segment.kind == Kind.PAUSE else "work that does not repeat"
 
 
 def _cost_ns(detection: Detection, stretch: Window) -> int:
     if cost := detection.cost:
-        return sum(cost.within_ns(gpu, Spans.of(*np.array(gpu.parts).T)) for gpu in stretch.gpus)
+        return cost.in_stretch_ns(stretch)
     if not (kernels := detection.recommendation.kernels):
         return stretch.time_ns(detection.cause)
     named = (

@@ -135,6 +135,16 @@ def _stretches_text(window: Window) -> str:
     return " and ".join(listed)
 
 
+def _left_out(gpu: GpuWindow) -> str:
+    inside_ns = gpu.by_cause
+    times_ns = {cause: time_ns - inside_ns[cause] for cause, time_ns in gpu.ledger.by_cause(gpu.span).items()}
+    if (between_ns := sum(times_ns.values())) < MINOR_SHARE * gpu.parts.total_ns:
+        return ""
+    [(cause, time_ns)] = largest(times_ns, 1)
+    share = units.percent(time_ns / between_ns)
+    return f" (leaving out {units.duration(between_ns)} between them, of which {share} is {cause.label})"
+
+
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.parts.total_ns), gpu.timeline.extent.length_ns
     part = f"{length} of the GPU's {units.duration(whole_ns)}"
@@ -143,7 +153,7 @@ def _workload_text(window: Window, gpu: GpuWindow) -> str:
     if 2 * work_ns < whole_ns:
         part += f", so only {units.percent(gpu.parts.total_ns / whole_ns)} of the run"
     if window.stretches:
-        return f"the whole workload: {_stretches_text(window)}, {part}"
+        return f"the whole workload: {_stretches_text(window)}, {part}{_left_out(gpu)}"
     if gpu.loop:
         steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
         return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
