@@ -36,7 +36,7 @@ def looping(trace, *kernels, marker="step", **options):
         ),
         (
             ["vllm::rms_norm_kernel<c10::Half>", "sglang::store_kvcache"],
-            {"framework": "PyTorch", "engine": "SGLang", "mode": "inference", "precision": "fp16"},
+            {"framework": "PyTorch", "engine": "SGLang", "mode": "inference"},
         ),
     ],
 )

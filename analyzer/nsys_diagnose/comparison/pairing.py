@@ -126,6 +126,10 @@ def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tu
     variants = [grouped((short_names([own.name])[own.name], own) for own in side) for side in (ours, theirs)]
     found = [(variants[0][name], variants[1][name]) for name in sorted(variants[0].keys() & variants[1].keys())]
     found = [sides for sides in found if any(own.name in lone for side in sides for own in side)]
+    # A library picks other variants for another type, so one kernel's work may go to several.
+    left = [grouped((own.family, own) for own in side if own.name in lone - _names(found)) for side in (ours, theirs)]
+    whole = [(left[0][family], left[1][family]) for family in MATRIX_FAMILIES]
+    found += [(first, second) for first, second in whole if first and second and len(first) != len(second)]
     found += [([one], [other]) for one, other in _by_likeness(ours, theirs, lone - _names(found), key)]
     ours, theirs = ([own for own in side if own.name not in _names(found)] for side in (ours, theirs))
     matcher = SequenceMatcher(None, [key(own, 0) for own in ours], [key(own, 1) for own in theirs], autojunk=False)
@@ -136,7 +140,7 @@ def with_replacements(before: DiagnosisFields, after: DiagnosisFields, steps: tu
         if ours[first + row].name in lone
     ]
     taken = _names(found)
-    # A library picks other variants for another type, so one kernel's launches may go to several.
+    # What is left of a family is paired as a whole.
     left = [grouped((own.family, own) for own in side if own.name in lone - taken) for side in (ours, theirs)]
     for family in sorted(left[0].keys() & left[1].keys() - {Family.OTHER}):
         first, second = (

@@ -164,10 +164,18 @@ class Labeller:
             yield Piece(Kind.WARMUP if _is_model(sequence[start:end]) else Kind.SETUP, start, end)
         elif _is_model(sequence[start:end]) or self._time_of_ns(work) >= self.busy_ns(neighbour.first, neighbour.end):
             yield from self._pass(first, start, end, last=after is None)
+        elif after is None and before and self._is_late_step(first, end, before):
+            yield Piece(Kind.PASS, first, end)
         elif after is None:
             yield Piece(Kind.TEARDOWN, first, end)
         else:
             yield Piece(Kind.PAUSE if before and self._mostly_idle(first, end, before) else Kind.SETUP, first, end)
+
+    def _is_late_step(self, first: int, end: int, loop: Loop) -> bool:
+        """Whether these launches hold a whole step of the loop, which a pause has parted from the others."""
+        step = self._sequence[loop.firsts[-2] : loop.ends[-2]]
+        rest = self._sequence[first:end]
+        return len(rest) >= len(step) and bool(np.isin(step.shapes, blocks.distinct(rest.shapes)).all())
 
     def _time_of_ns(self, positions: Ints) -> int:
         return blocks.summed(lambda own: self._sequence.end_ns[own] - self._sequence.start_ns[own], positions)
