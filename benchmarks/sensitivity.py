@@ -44,6 +44,7 @@ STRUCTURE_MODULES = (
     "boundaries",
     "tree",
     "step_evidence",
+    "cuts",
     "loops",
     "labelling",
     "segments",

@@ -10,7 +10,7 @@ from nsys_diagnose.model.result import DiagnosisFields, Segment, Steps
 TRIMMED_STEPS = 3  # the window leaves out up to this many, as warm-up and as the unfinished last
 MIN_LEVEL_SHARE = 0.75  # of a step's launches; a level with fewer is only one part of the step's work
 MAX_LAUNCH_RATIO = 2.5  # of like iterations; a rewrite may fuse or split kernels
-MAX_COUNT_RATIO = 1.1  # of their numbers in the two runs
+AGREEMENT = 1.1  # a window's edges and a last, short batch move a count by up to this factor
 
 
 class LoopTime(NamedTuple):
@@ -68,7 +68,7 @@ def loops_keep_pace(before: DiagnosisFields, after: DiagnosisFields) -> bool:
     """Whether the other loops make as many steps for each of the main loop's in both runs."""
     ours, theirs = ([loop.steps / step_count(run) for loop in loop_times(run)] for run in (before, after))
     return len(ours) == len(theirs) and all(
-        _apart(*pair) <= math.log(MAX_COUNT_RATIO) for pair in zip(ours, theirs, strict=True)
+        _apart(*pair) <= math.log(AGREEMENT) for pair in zip(ours, theirs, strict=True)
     )
 
 
@@ -110,10 +110,14 @@ def level_ratio(before: DiagnosisFields, after: DiagnosisFields) -> float | None
                 for count, level in zip(counts, (ours, theirs), strict=True)
             )
             unlike = _apart(ours.launches, theirs.launches)
-            if (
-                low <= most * MAX_COUNT_RATIO
-                and least <= high * MAX_COUNT_RATIO
-                and unlike <= math.log(MAX_LAUNCH_RATIO)
-            ):
+            if low <= most * AGREEMENT and least <= high * AGREEMENT and unlike <= math.log(MAX_LAUNCH_RATIO):
                 fits.append((ours.per_step != 1 or theirs.per_step != 1, unlike, theirs.per_step / ours.per_step))
     return min(fits)[2] if fits else None
+
+
+def same_step_count(before: DiagnosisFields, after: DiagnosisFields) -> bool:
+    return abs(step_count(before) - step_count(after)) <= TRIMMED_STEPS
+
+
+def agree(one: float, other: float) -> bool:
+    return max(one / other, other / one) <= AGREEMENT

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from nsys_diagnose.comparison.alignment import step_count
+from nsys_diagnose.comparison.alignment import agree, step_count
 from nsys_diagnose.comparison.changes import ScaledRun
+from nsys_diagnose.comparison.items import batch_size
 from nsys_diagnose.comparison.pairing import has_opaque_graphs
-from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, agree, batch_size, copied_bytes
+from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, copied_bytes
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Difference
 from nsys_diagnose.model.result import DiagnosisFields, Direction

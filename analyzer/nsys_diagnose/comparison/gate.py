@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nsys_diagnose.catalogue.families import Family
+from nsys_diagnose.comparison.alignment import AGREEMENT
 from nsys_diagnose.comparison.identity import is_the_same_work
 from nsys_diagnose.comparison.runs import compare_results
-from nsys_diagnose.comparison.work import AGREEMENT
 from nsys_diagnose.comparison.workload import LIKE_STEP_RATIO, Workload, hiding_places, is_window_chosen, why_unsound
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, CAUSES_INSIDE_GRAPHS, Cause

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family
 from nsys_diagnose.catalogue.meanings import FILLING_KERNEL
-from nsys_diagnose.comparison.alignment import step_count
+from nsys_diagnose.comparison.alignment import agree, step_count
 from nsys_diagnose.comparison.pairing import (
     Pair,
     has_opaque_graphs,
@@ -17,7 +17,7 @@ from nsys_diagnose.comparison.pairing import (
     shared_kernels,
     time_shares,
 )
-from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, SEVERAL_KERNELS, agree, copied_bytes
+from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, SEVERAL_KERNELS, copied_bytes
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import DiagnosisFields, Kernel

@@ -1,11 +1,11 @@
 """Compare two diagnoses."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from nsys_diagnose._version import __version__
 from nsys_diagnose.comparison.alignment import is_one_loop
+from nsys_diagnose.comparison.caveats import how_to_settle, run_caveats, work_caveats, work_in_words
 from nsys_diagnose.comparison.changes import (
     MIN_CHANGE,
     ScaledRun,
@@ -17,17 +17,15 @@ from nsys_diagnose.comparison.changes import (
 )
 from nsys_diagnose.comparison.differences import differences
 from nsys_diagnose.comparison.identity import why_another_program
-from nsys_diagnose.comparison.pairing import has_opaque_graphs, is_redacted, shared_kernels, time_shares
+from nsys_diagnose.comparison.items import batches_of
+from nsys_diagnose.comparison.pairing import is_redacted
 from nsys_diagnose.comparison.work import (
-    batches_of,
     does_the_whole_loop,
     have_work_in_common,
     keeps_a_measure,
     shows_nothing_alike,
-    steps_are_tokens,
     weigh_work,
 )
-from nsys_diagnose.comparison.workload import Workload
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, Outcome, RunSummary, Work
@@ -35,9 +33,6 @@ from nsys_diagnose.model.redaction import Names
 from nsys_diagnose.model.result import DataWarning, DiagnosisFields, Speedup
 
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
-MIN_COMPARED_SHARE = 0.8  # of the workload; with less, the rest could undo the change in the step
-MIN_SHARED_KERNEL_TIME = 0.2  # runs that share less of their kernel time may be different programs
-MAX_BATCH_RATIO = 256  # between two runs of one program
 ENOUGH_STEPS = 100  # with as many, more of them do not settle what these have not
 _IF_THE_SAME = "If a step does the same work in both, give --items-per-step 1 1"
 _BY_BATCH = "The traces show different batches, so an item is one sample of a batch. --items-per-step overrides that."
@@ -98,37 +93,6 @@ def _why_not_comparable(before: DiagnosisFields, after: DiagnosisFields, by_item
     return None
 
 
-def _times(ratio: float) -> str:
-    return f"{units.figure(ratio)}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"1/{units.figure(1 / ratio)}"
-
-
-def _work_in_words(work: Work, has_steps: bool) -> str:
-    evidence = ", ".join(f"{measure.name} {_times(measure.ratio)}" for measure in work.measures)
-    verb, amount = "may hold" if work.status == "doubtful" else "holds", _times(work.ratio)
-    subject, other = ("a later step", "an earlier one") if has_steps else ("the later run", "the earlier")
-    return f"{subject} {verb} {amount}{'' if work.ratio >= 1 else ' of'} the work of {other} ({evidence})"
-
-
-def _settle(work: Work) -> str:
-    # A ratio of threads is no number of items unless it could be one of batches.
-    times = max(work.ratio, 1 / work.ratio)
-    is_batch_ratio = round(times, 3) % 1 == 0 and times <= MAX_BATCH_RATIO
-    items = " ".join(f"{max(value, 1):.4g}" for value in (1 / work.ratio, work.ratio))
-    example = f"as in --items-per-step {items}" if is_batch_ratio or len(work.measures) > 1 else "with --items-per-step"
-    return f"Give the items in a step of each run, {example}, to compare throughput"
-
-
-def _work_caveats(work: Work | None, has_steps: bool) -> Iterator[str]:
-    if work and work.status == "matched":
-        yield (
-            f"The steps were matched: {_work_in_words(work, has_steps)}, so all times are for the work of an earlier "
-            "step. If that ratio is wrong, --items-per-step sets it."
-        )
-    elif work and work.status == "doubtful":
-        settle = f" {_settle(work)}." if has_steps else ""
-        yield f"The work was taken to be the same, but {_work_in_words(work, has_steps)}.{settle}"
-
-
 def _hangs_on(work: Work, speedup: float) -> bool:
     """Whether the later run is faster if the work is the same and slower if it is not, or the reverse."""
     low, high = sorted((speedup, speedup * work.ratio))
@@ -142,50 +106,6 @@ def _measured_speedup(before: ScaledRun, after: ScaledRun) -> tuple[Speedup, boo
     factor = math.exp(spread[1]) if spread else 1.0
     low, high = round(ratio / factor, 6), round(ratio * factor, 6)
     return Speedup(expected=round(ratio, 6), low=low, high=high, method="measured"), spread is not None
-
-
-def _caveats(before: ScaledRun, after: ScaledRun, has_spread: bool) -> Iterator[str]:
-    one, other = before.diagnosis, after.diagnosis
-    shared = [warning for warning in one.warnings if warning in other.warnings]
-    for name, run in (("Before", one), ("After", other)):
-        yield from (f"{name}: {warning.message}" for warning in run.warnings if warning not in shared)
-    yield from (f"Both: {warning.message}" for warning in shared)
-    if not has_spread:
-        yield "Each run gives a single measurement, so there is no interval. Repeat the runs to see the noise."
-    if len({run.capture.profiler_options for run in (one, other)} - {None}) > 1:
-        yield "The runs were profiled with different options, and each option slows the host."
-    if {device.name for device in one.devices} != {device.name for device in other.devices}:
-        yield "The runs used different models of GPU, so the change is not the program's alone."
-    if one.options.get("window") != other.options.get("window"):
-        yield "The two results were made with different windows."
-    if one.steps and other.steps and one.steps.source != other.steps.source and after.scale == 1:
-        yield "Steps come from ranges in one run and from the kernels in the other: check that they mean the same."
-    for name, run in (("earlier", one), ("later", other)):
-        workload = Workload(run)
-        if run.steps and workload.segments and not before.whole and not (one.program and other.program):
-            share = workload.main_step_count * run.steps.mean_ns / workload.time_ns
-            if share < MIN_COMPARED_SHARE:
-                yield f"The compared loop is only {units.percent(share)} of the {name} run's workload."
-    if one.steps and other.steps and one.program and other.program and not (is_one_loop(one) and is_one_loop(other)):
-        steps = " to ".join(
-            units.duration(run.mean_ns * scale) for run, scale in ((one.steps, 1), (other.steps, after.scale))
-        )
-        yield (
-            "Times are for a step of the main loop with its share of the other loops, passes and pauses, at the "
-            f"earlier run's numbers of steps. The main loop's own step went from {steps}."
-        )
-    if steps_are_tokens(one, other) and not (one.generation and other.generation):
-        yield "One run generates tokens. The other makes as many steps at the same batch, so those count as tokens."
-    if before.whole:
-        yield "Only one run has steps, and both do the same work, so whole runs are compared, start-up included."
-    if is_redacted(one, other):
-        yield "A result is redacted, so its kernels cannot be matched."
-    elif max(time_shares(shared_kernels(one, other), one, other)) < MIN_SHARED_KERNEL_TIME:
-        hidden = has_opaque_graphs(one) or has_opaque_graphs(other)
-        why = "Kernels inside graphs cannot be matched" if hidden else "The runs share hardly any kernels"
-        yield f"{why}: check that {'a step does' if one.steps else 'they do'} the same work in both."
-    elif not all(any(kernel.threads for kernel in run.kernels) for run in (one, other)):
-        yield "A result has no grid sizes, so a larger batch could pass for slower kernels."
 
 
 def _how_to_tell(before: DiagnosisFields, after: DiagnosisFields) -> str:
@@ -249,15 +169,15 @@ def compare_results(
     whole = not reason and (earlier.steps is None) != (later.steps is None)
     work = None if reason or items_per_step or whole else weigh_work(earlier, later)
     if work and work.status == "different":
-        reason = _work_in_words(work, has_steps) + (f". {_settle(work)}" if has_steps else "")
+        reason = work_in_words(work, has_steps) + (f". {how_to_settle(work)}" if has_steps else "")
     elif work and work.status != "matched" and shows_nothing_alike(earlier, later):
         reason = f"their steps share no kernels, and differ greatly in their launches. {_IF_THE_SAME}"
     items = items_per_step or (1, work.ratio if work and work.status == "matched" else 1)
     before, after = ScaledRun(earlier, later, whole=whole), ScaledRun(later, earlier, True, items[0] / items[1], whole)
     is_open = work and work.status == "doubtful" and not reason and not keeps_a_measure(earlier, later)
     if work and is_open and _hangs_on(work, before.time_ns / after.time_ns):
-        settle = f". {_settle(work)}" if has_steps else ""
-        reason = f"{_work_in_words(work, has_steps)}, and which run is faster depends on that{settle}"
+        settle = f". {how_to_settle(work)}" if has_steps else ""
+        reason = f"{work_in_words(work, has_steps)}, and which run is faster depends on that{settle}"
     comparison = ComparisonFields(
         tool_version=__version__,
         title=None,
@@ -303,5 +223,5 @@ def compare_results(
         kernels=() if whole else kernel_changes(before, after, names),
         findings=findings,
         prediction=prediction(earlier, findings, before.time_ns - after.time_ns) if is_predicted else None,
-        caveats=(*[_BY_BATCH] * bool(batches), *_work_caveats(work, has_steps), *_caveats(before, after, has_spread)),
+        caveats=(*[_BY_BATCH] * bool(batches), *work_caveats(work, has_steps), *run_caveats(before, after, has_spread)),
     )

@@ -9,15 +9,24 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from nsys_diagnose.catalogue.kernel_names import function_name
-from nsys_diagnose.comparison.alignment import MAX_LAUNCH_RATIO, TRIMMED_STEPS, level_ratio, loops_keep_pace, step_count
+from nsys_diagnose.comparison.alignment import (
+    AGREEMENT,
+    MAX_LAUNCH_RATIO,
+    TRIMMED_STEPS,
+    agree,
+    level_ratio,
+    loops_keep_pace,
+    same_step_count,
+    step_count,
+)
+from nsys_diagnose.comparison.items import steps_are_tokens
 from nsys_diagnose.comparison.pairing import Pair, has_opaque_graphs, is_redacted, shared_kernels, time_shares
 from nsys_diagnose.core.mappings import sums
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import Measure, Work
-from nsys_diagnose.model.operators import MATRIX_OPERATORS, TYPE_BYTES
+from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.result import DiagnosisFields, Direction
 
-AGREEMENT = 1.1  # a window's edges and a last, short batch move a count by up to this factor
 MIN_RATIO = AGREEMENT**2  # a smaller one could agree both with a measure and with no change
 MAJORITY_SHARE = 0.5  # of the kernel time, or of the ranges
 MIN_SCALED_SHARE = 0.9  # of the kernels and of their time, for one step to be a multiple of the other
@@ -44,18 +53,9 @@ class _KernelRatio(NamedTuple):
         return self.pair.before.time_ns + self.pair.after.time_ns
 
 
-def batch_size(run: DiagnosisFields) -> int | None:
-    batch = run.program and run.program.batch
-    return int(batch.value) if batch and batch.value.isdecimal() else None
-
-
 def copied_bytes(run: DiagnosisFields, direction: Direction) -> float:
     """The bytes of a step, over all GPUs."""
     return sum(copies.size_bytes for copies in run.transfers if copies.direction == direction) / step_count(run)
-
-
-def agree(one: float, other: float) -> bool:
-    return max(one / other, other / one) <= AGREEMENT
 
 
 def _differs(ratio: float) -> bool:
@@ -227,35 +227,6 @@ def _by_levels(evidence: _Evidence) -> Work | None:
     return _work("doubtful" if is_against else "matched", ratio, measures)
 
 
-def _same_steps(before: DiagnosisFields, after: DiagnosisFields) -> bool:
-    return abs(step_count(before) - step_count(after)) <= TRIMMED_STEPS
-
-
-def steps_are_tokens(before: DiagnosisFields, after: DiagnosisFields) -> bool:
-    """Whether a step is a token for as many sequences in both runs, however much each computes for it."""
-    if not (before.generation or after.generation) or batch_size(before) != batch_size(after):
-        return False
-    return batch_size(before) is not None and (
-        bool(before.generation and after.generation) or _same_steps(before, after)
-    )
-
-
-def batches_of(before: DiagnosisFields, after: DiagnosisFields) -> tuple[float, float] | None:
-    """The two batches, if the traces show them, and they are all that differs in a step's work."""
-    first, second = batch_size(before), batch_size(after)
-    if not (first and second and before.steps and after.steps) or first == second:
-        return None
-    # With more micro-batches in a step, or longer sequences, the batch alone is not the step's work.
-    runs = [
-        ([own for own in run.operators if own.family in MATRIX_OPERATORS], step_count(run)) for run in (before, after)
-    ]
-    calls = [sum(own.count for own in operators) / steps for operators, steps in runs]
-    flops = [sum(own.flops or 0 for own in operators) / steps for operators, steps in runs]
-    if all(calls) and all(flops):
-        return (first, second) if agree(*calls) and agree(flops[0] / first, flops[1] / second) else None
-    return (first, second) if before.generation and after.generation else None
-
-
 def keeps_a_measure(before: DiagnosisFields, after: DiagnosisFields) -> bool:
     """Whether a step copies as many bytes, or opens as many ranges, in both runs."""
     evidence = _Evidence(before, after)
@@ -272,7 +243,7 @@ def shows_nothing_alike(before: DiagnosisFields, after: DiagnosisFields) -> bool
         max(first, second) <= MAX_LAUNCH_RATIO * min(first, second)
         or max(evidence.shares(evidence.kernels)) > MAJORITY_SHARE
         or keeps_a_measure(before, after)
-        or _same_steps(before, after)
+        or same_step_count(before, after)
         or (before.steps.source == "nvtx" and before.steps.marker == after.steps.marker)
     )
 

@@ -10,7 +10,8 @@ import numpy as np
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints, run_starts
 from nsys_diagnose.core.intervals import Span, Spans, first_after
-from nsys_diagnose.program.loops import MIN_SHARE, PAUSE_STEPS, Loop
+from nsys_diagnose.program.cuts import MIN_SHARE, PAUSE_STEPS
+from nsys_diagnose.program.loops import Loop
 from nsys_diagnose.program.repeats import MAX_CHANCE_ITERATIONS, MAX_MISMATCH, MAX_STRAY_LAUNCHES, MIN_REPEATS
 from nsys_diagnose.program.sequence import LaunchSequence, Role
 

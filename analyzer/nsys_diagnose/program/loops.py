@@ -12,11 +12,11 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints, run_starts
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
-from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.program.boundaries import whole_steps
+from nsys_diagnose.program.cuts import are_like_steps, cold_steps, interruptions, same_pace, shape_changes
 from nsys_diagnose.program.repeats import (
-    MAX_CHANCE_ITERATIONS,
     MAX_MISMATCH,
     MAX_TRIES,
     MIN_REPEATS,
@@ -25,16 +25,11 @@ from nsys_diagnose.program.repeats import (
     range_anchor,
     repeat_at,
 )
-from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity, sums_between
+from nsys_diagnose.program.sequence import LaunchSequence, Role, similarity, sums_between
 from nsys_diagnose.program.tokens import Tokens, find_tokens
 from nsys_diagnose.program.tree import Branch, main_branch
 
 SAMPLE_LAUNCHES = 200_000  # enough for three of the longest real steps; a loop is recognised on this many
-PAUSE_STEPS = 10  # a gap as long as this many steps is no slow step: the program was doing something else
-MIN_SHARE = 0.02  # of a run or a loop; anything smaller changes no verdict, and only lengthens a table
-MIN_PART_SHARE = 0.25  # of an amount; anything smaller leaves the rest as the main part
-MAX_LIKE_STEP_RATIO = 1.2  # like launches whose steps differ by more are another experiment
-COLD_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ class Loop:
         return similarity(*steps) >= 1 - MAX_MISMATCH
 
     def keeps_pace_with(self, other: "Loop") -> bool:
-        return _alike(*(float(np.median(np.diff(loop.edges_ns))) for loop in (self, other)))
+        return are_like_steps(*(float(np.median(np.diff(loop.edges_ns))) for loop in (self, other)))
 
     @property
     def first(self) -> int:
@@ -108,84 +103,6 @@ def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
             own_ns = np.minimum.reduceat(start_ns, np.maximum(repeat.firsts[steps] - rows.start, 0))
             first_ns[steps] = np.minimum(first_ns[steps], own_ns)
     return np.sort(first_ns)  # on several streams, steps can overtake
-
-
-def _recurring_work(sequence: LaunchSequence, repeat: Repeat, row: int) -> bool:
-    """Whether the other work that follows this step also follows another one, or the last, and holds it up too."""
-    firsts, ends = repeat.firsts, repeat.ends
-    work = sequence[ends[row] : firsts[row + 1]]
-    if not len(names := blocks.distinct(blocks.taken(work.names, work.are(Role.SUBSTANTIAL)))):
-        return False
-    limits = np.append(firsts[1:], min(ends[-1] + len(work), len(sequence)))
-    others = (own for own in np.flatnonzero(ends < limits)[-MAX_TRIES:] if own != row)
-    least_ns = MIN_PART_SHARE * (sequence.start_ns[firsts[row + 1]] - sequence.end_ns[ends[row] - 1])
-    return any(
-        sequence.end_ns[limits[own] - 1] - sequence.end_ns[ends[own] - 1] >= least_ns
-        and np.isin(names, blocks.distinct(sequence.names[ends[own] : limits[own]])).mean() >= 1 - MAX_MISMATCH
-        for own in others
-    )
-
-
-def _interruptions(sequence: LaunchSequence, repeat: Repeat, starts_ns: Ints, ledger: Ledger) -> list[int]:
-    """The steps that follow something long which happens once. Whatever recurs belongs to the loop."""
-    lengths_ns = np.diff(starts_ns)
-    if len(lengths_ns) < MAX_CHANCE_ITERATIONS:
-        return []  # too few steps to tell that it does not recur
-    usual_ns = np.median(lengths_ns)
-    long = np.flatnonzero((lengths_ns >= PAUSE_STEPS * usual_ns) & (lengths_ns >= MIN_SHARE * lengths_ns.sum()))
-    stalls_ns = lengths_ns[lengths_ns >= 2 * usual_ns]
-    long = long[[np.count_nonzero(stalls_ns >= MIN_PART_SHARE * lengths_ns[row]) < MIN_REPEATS for row in long]]
-    long = long[[not _recurring_work(sequence, repeat, row) for row in long.tolist()]]
-
-    def time_ns(reason: Reason) -> Ints:
-        return ledger.pieces[reason].covered_between(starts_ns[long], starts_ns[long + 1])
-
-    # A step's own wait for its input is part of it, and so are its own kernels, once their pages have faulted in.
-    own_kernels = (repeat.ends[long] == repeat.firsts[long + 1]) & (long >= MIN_REPEATS - 1)
-    own_ns = time_ns(Reason.LOADER_NAMED) + time_ns(Reason.REQUEST_WAIT) + time_ns(Reason.COMPUTE) * own_kernels
-    return list(map(int, long[2 * own_ns < lengths_ns[long]] + 1))
-
-
-def _same_pace(starts_ns: Ints, cut: int) -> bool:
-    before_ns, after_ns = (np.diff(own) for own in np.split(starts_ns, [cut]))
-    return not (len(before_ns) and len(after_ns)) or _alike(np.median(before_ns), np.median(after_ns))
-
-
-def _alike(one_ns: float, other_ns: float) -> bool:
-    return bool(max(one_ns, other_ns) <= MAX_LIKE_STEP_RATIO * min(one_ns, other_ns))
-
-
-def _changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[int]:
-    """The steps from which the loop launches other shapes for good, as when a benchmark moves to its next size."""
-    _, kinds, counts = np.unique(fingerprints(sequence.shapes, firsts, ends), return_inverse=True, return_counts=True)
-    common = np.flatnonzero(counts[kinds] >= max(MIN_REPEATS, MIN_SHARE * len(kinds)))
-    if len(common) < (1 - MIN_PART_SHARE) * len(kinds):
-        return []  # shapes vary from step to step
-    last = np.zeros(len(counts), dtype=np.int64)
-    np.maximum.at(last, kinds[common], common)
-    gone = np.flatnonzero(np.maximum.accumulate(last[kinds[common]])[:-1] == common[:-1])
-    pairs = zip(common[gone], common[gone + 1], strict=True)
-    shapes = sequence.shapes
-    return [
-        old + 1
-        for old, new in pairs
-        if similarity(shapes[firsts[old] : ends[old]], shapes[firsts[new] : ends[new]]) < 1 - MAX_MISMATCH
-    ]
-
-
-def _cold_count(ledger: Ledger, starts_ns: Ints) -> int:
-    """The first step, and any right after it that are slow because they still load or allocate."""
-    if not len(lengths_ns := np.diff(starts_ns[1:])):
-        return 0  # no step would be left to time
-    usual_ns = np.quantile(lengths_ns, 0.5, method="lower")
-    if lengths_ns[0] <= COLD_RATIO * usual_ns:
-        return 1
-    times_ns = ledger.between(starts_ns[1:])
-    setup_ns = times_ns[Cause.INITIALIZATION] + times_ns[Cause.ALLOCATION] + times_ns[Cause.PROFILER]
-    cold = (lengths_ns > COLD_RATIO * usual_ns) & (
-        setup_ns - np.median(setup_ns) > MIN_PART_SHARE * (lengths_ns - usual_ns)
-    )
-    return 1 + int(np.argmin(cold))
 
 
 class LoopFinder:
@@ -221,11 +138,9 @@ class LoopFinder:
         if tokens and len(tokens.prefills) > 1:
             yield self._loop(repeat, starts_ns, slice(count), 0, tokens)
             return
-        cold_count = _cold_count(self._ledger, starts_ns) if self._cold_start or earliest else 0
+        cold_count = cold_steps(self._ledger, starts_ns) if self._cold_start or earliest else 0
         steady = replace(repeat, firsts=repeat.firsts[cold_count:], ends=repeat.ends[cold_count:])
-        cuts = [
-            cold_count + row for row in _interruptions(self._sequence, steady, starts_ns[cold_count:], self._ledger)
-        ]
+        cuts = [cold_count + row for row in interruptions(self._sequence, steady, starts_ns[cold_count:], self._ledger)]
         if cold_count and (early := [row for row in cuts if row <= MIN_REPEATS]):
             cold_count, cuts = early[-1], cuts[len(early) :]  # a gap among the first steps ends the warm-up
         untraced = self._ledger.pieces[Reason.NOT_TRACED].covered_between(starts_ns[:-1], starts_ns[1:])
@@ -234,14 +149,14 @@ class LoopFinder:
             if end - begin >= min(MIN_REPEATS, count):
                 loop = self._loop(repeat, starts_ns, slice(begin, end), cold_count, tokens)
                 between = self._sequence[repeat.ends[begin - 1] : repeat.firsts[begin]]
-                is_rerun = between.count(Role.FILLING) or (len(between) and not _same_pace(starts_ns[:end], begin))
+                is_rerun = between.count(Role.FILLING) or (len(between) and not same_pace(starts_ns[:end], begin))
                 resumes = begin in cuts and begin not in resumed and not is_rerun
                 yield loop and replace(loop, cut_off=end in resumed, resumes=resumes)
             cold_count, tokens = 0, tokens and replace(tokens, prefills=Spans.of())
 
     def _split(self, repeat: Repeat, earliest: int) -> list[Loop]:
         loops: list[Loop | None] = []
-        for begin, end in pairwise([0, *_changes(self._sequence, repeat.firsts, repeat.ends), len(repeat.firsts)]):
+        for begin, end in pairwise([0, *shape_changes(self._sequence, repeat.firsts, repeat.ends), len(repeat.firsts)]):
             firsts, ends = repeat.firsts[begin:end], repeat.ends[begin:end]
             middle = len(firsts) // 2
             has_typical = firsts[0] <= repeat.typical.start <= firsts[-1]

@@ -10,7 +10,8 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
-from nsys_diagnose.program.loops import MIN_SHARE, Loop
+from nsys_diagnose.program.cuts import MIN_SHARE
+from nsys_diagnose.program.loops import Loop
 from nsys_diagnose.program.sequence import LaunchSequence, Role
 
 MAX_PHASES = 6  # more kinds of step than this are noise to a reader

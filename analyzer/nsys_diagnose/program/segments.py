@@ -9,8 +9,9 @@ import numpy as np
 
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.program.cuts import MIN_PART_SHARE, MIN_SHARE, PAUSE_STEPS
 from nsys_diagnose.program.labelling import Kind, Labeller, Piece
-from nsys_diagnose.program.loops import MIN_PART_SHARE, MIN_SHARE, PAUSE_STEPS, Loop
+from nsys_diagnose.program.loops import Loop
 from nsys_diagnose.program.sequence import LaunchSequence, Role
 from nsys_diagnose.program.step_evidence import is_whole_model
 

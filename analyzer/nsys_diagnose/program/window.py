@@ -18,8 +18,9 @@ from nsys_diagnose.events.launches import NO_THREAD, at_calls
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.ledger import Ledger, reasons_of
 from nsys_diagnose.model.trace import Gpu, OpKind
+from nsys_diagnose.program.cuts import MIN_SHARE
 from nsys_diagnose.program.generation import TokenTimes
-from nsys_diagnose.program.loops import MIN_SHARE, Loop
+from nsys_diagnose.program.loops import Loop
 from nsys_diagnose.program.phases import PhaseSpans
 from nsys_diagnose.program.segments import RunSegment
 

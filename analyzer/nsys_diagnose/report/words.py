@@ -91,7 +91,8 @@ def run_in_a_line(diagnosis: DiagnosisFields) -> str | None:
     """The longest segments in one line. None where the run is all one segment."""
     segments = shown_segments(diagnosis)
     listed = [
-        f"{segment_name(diagnosis, segment)} {units.duration(segment.end_ns - segment.start_ns)}"
+        f"{(name := segment_name(diagnosis, segment))}{':' * name[-1].isdigit()} "
+        + units.duration(segment.end_ns - segment.start_ns)
         + (" (analysed)" if segment.judged else "")
         for segment in listed_segments(diagnosis, LISTED_SEGMENTS)
     ]
