@@ -16,7 +16,16 @@ from nsys_diagnose.core.intervals import ALL_TIME, FOREVER_NS, Span, Spans
 from nsys_diagnose.core.units import US
 from nsys_diagnose.events.clocks import ClockFit, Lags, fit_clock
 from nsys_diagnose.events.interruptions import fault_time, switched_out, with_reasons
-from nsys_diagnose.events.launches import NO_CALL, CallIndex, has_operation, lost_launches, with_calls, with_signatures
+from nsys_diagnose.events.launches import (
+    NO_CALL,
+    CallIndex,
+    at_calls,
+    has_operation,
+    lost_launches,
+    pids_at,
+    with_calls,
+    with_signatures,
+)
 from nsys_diagnose.events.threads import Threads
 from nsys_diagnose.events.waits import blocking_calls, certain_waits, hidden_waits, stream_calls, with_waits
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, EventCounts, Gpu, HostEvents, OpKind, Trace
@@ -104,8 +113,8 @@ class Timeline:
         kind, failed = column(self.host.calls, "kind"), self.host.calls["failed"]
         issued = blocks.mapped(lambda kind, failed: (kind == CallKind.LAUNCH) & ~failed.to_numpy(), kind, failed)
         issued[self.lost_calls] = True
-        rows, thread = blocks.true_rows(issued), column(self.host.calls, "thread")
-        pids = blocks.mapped(lambda own: (thread[own] // THREADS_PER_PID).astype(np.int32), rows)
+        rows = blocks.true_rows(issued)
+        pids = blocks.mapped(lambda own: pids_at(self.host.calls, own).astype(np.int32), rows)
         return {pid: blocks.taken(rows, own) for pid, own in groups_or_whole(pids)}
 
     @cached_property
@@ -143,7 +152,7 @@ def _fit(index: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame)
         return began_ns[launched], (began_ns - column(ops, "launch_ns")[rows])[launched], after_idle[launched]
 
     began_ns, start_lags_ns, after_idle = blocks.joined_columns(blocks.each(launches, ops.height))
-    return_lags_ns = column(calls, "end_ns")[waiting] - end_ns[awaited]
+    return_lags_ns = at_calls(calls, "end_ns", waiting) - end_ns[awaited]
     return fit_clock(Lags(began_ns, start_lags_ns, after_idle, start_ns[awaited], return_lags_ns))
 
 

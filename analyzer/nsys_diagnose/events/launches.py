@@ -77,6 +77,11 @@ def at_calls(calls: pl.DataFrame, name: str, rows: Ints, missing: int = FOREVER_
     return values
 
 
+def pids_at(calls: pl.DataFrame, rows: Ints) -> Ints:
+    """The process that made each of these calls."""
+    return blocks.taken(column(calls, "thread"), rows) // THREADS_PER_PID
+
+
 def in_launch_order(ops: pl.DataFrame, pid: int | None, *wanted: str) -> pl.DataFrame:
     """`call` and the wanted columns of the operations that have a launch record: one process's, or everyone's."""
     kept = blocks.mapped(

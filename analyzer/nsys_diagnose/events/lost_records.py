@@ -9,8 +9,8 @@ import polars as pl
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.build import GpuTimeline, Timeline
-from nsys_diagnose.events.launches import NO_CALL
-from nsys_diagnose.model.trace import THREADS_PER_PID, EventCounts, OpKind
+from nsys_diagnose.events.launches import NO_CALL, pids_at
+from nsys_diagnose.model.trace import EventCounts, OpKind
 
 MAX_LOST_SHARE = 0.1  # of the launches or the time; with more of the records lost, any ledger is a guess
 WHOLESALE_SHARE = 0.5  # with most of a run missing, what is left need not be its workload
@@ -81,7 +81,7 @@ def count_lost_records(timeline: Timeline, analysed: Sequence[tuple[GpuTimeline,
     if whole.wholesale or not whole.count or not analysed:
         return whole
     homes, lost_count, launch_count = set[int]().union(*(gpu.pids for gpu in timeline.gpus)), 0, 0
-    lost_pids = column(timeline.host.calls, "thread")[timeline.lost_calls] // THREADS_PER_PID
+    lost_pids = pids_at(timeline.host.calls, timeline.lost_calls)
     for pid, launches in timeline.launch_calls.items():
         # A process that ran on no GPU may have meant any.
         rows = [_launch_rows(timeline, gpu, span) for gpu, span in analysed if pid in gpu.pids or pid not in homes]

@@ -22,7 +22,7 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     passive = (CallKind.OTHER, CallKind.QUERY, CallKind.EVENT_RECORD, CallKind.STREAM_WAIT)
     before, active = rows.copy(), blocks.rows_where(lambda own: ~among(own, passive), kind)
     by_thread = dict(groups_or_whole(blocks.taken(thread, active)))
-    for blocked_thread, on_thread in groups(thread[rows]):
+    for blocked_thread, on_thread in groups(blocks.taken(thread, rows)):
         sequence = blocks.taken(active, by_thread[blocked_thread])
         before[on_thread] = sequence[np.maximum(np.searchsorted(sequence, rows[on_thread]) - 1, 0)]
     owner = np.where((kind[before] == CallKind.ASYNC_COPY) & among(kind[rows], SYNC_KINDS), before, rows)

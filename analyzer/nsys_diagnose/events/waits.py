@@ -18,6 +18,7 @@ from nsys_diagnose.events.launches import (
     at_calls,
     in_launch_order,
     issued_by,
+    pids_at,
     rows_by_stream,
     stream_keys,
 )
@@ -78,7 +79,7 @@ def last_on_stream(ops: pl.DataFrame, calls: pl.DataFrame, asks: pl.DataFrame) -
 def last_to_finish(ops: pl.DataFrame, calls: pl.DataFrame, asking: Ints) -> Ints:
     """For each row of `calls` in `asking`, the last to finish of the operations that its process issued before."""
     op_rows = np.full(len(asking), NO_OP)
-    for pid, in_process in groups(column(calls, "thread")[asking] // THREADS_PER_PID):
+    for pid, in_process in groups(pids_at(calls, asking)):
         issued = in_launch_order(ops.with_columns(row=pl.Series(blocks.counting(ops.height))), pid, "row", "end_ns")
         end_ns = column(issued, "end_ns")
         leading = blocks.rows_where(np.equal, end_ns, blocks.accumulated(np.maximum, end_ns))
@@ -102,7 +103,7 @@ def blocking_copies(ops: pl.DataFrame, calls: pl.DataFrame) -> Ints:
         lambda kind, call: among(kind, HOST_COPY_KINDS) & (call != NO_CALL), *columns(ops, "kind", "call")
     )
     copies = frames.taken(ops.select("call", "kind", "size_bytes", "pageable"), rows)
-    kind = column(calls, "kind")[column(copies, "call")]
+    kind = blocks.taken(column(calls, "kind"), column(copies, "call"))
     waits = (column(copies, "kind") == OpKind.D2H) | (column(copies, "size_bytes") > STAGED_UPLOAD_BYTES)
     pageable = copies["pageable"].to_numpy()
     blocking: Ints = rows[(kind == CallKind.COPY) | ((kind == CallKind.ASYNC_COPY) & pageable & waits)]
@@ -124,7 +125,7 @@ def certain_waits(gpu: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.Dat
 
 def _block_until_done(kernels: pl.DataFrame, calls: pl.DataFrame) -> bool:
     start_ns, end_ns, called_ns = columns(kernels, "start_ns", "end_ns", "launch_ns")
-    returned_ns = column(calls, "end_ns")[column(kernels, "call")]
+    returned_ns = at_calls(calls, "end_ns", column(kernels, "call"))
     enclosed = (returned_ns >= end_ns) & (returned_ns - called_ns >= end_ns - start_ns)
     long = end_ns - start_ns >= LONG_KERNEL_NS
     return bool(

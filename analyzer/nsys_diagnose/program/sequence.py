@@ -16,7 +16,7 @@ from nsys_diagnose.catalogue.kernel_names import qualified_name
 from nsys_diagnose.core import blocks, frames
 from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column, columns, run_starts
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.events.launches import HASH_FACTOR, NO_CALL, at_calls
+from nsys_diagnose.events.launches import HASH_FACTOR, NO_CALL, at_calls, pids_at
 from nsys_diagnose.model.trace import COMPUTE_KINDS, HOST_COPY_KINDS, THREADS_PER_PID, OpKind
 
 _KINDS = (*COMPUTE_KINDS, OpKind.COLLECTIVE, *HOST_COPY_KINDS)
@@ -211,9 +211,9 @@ def launch_sequence(ops: pl.DataFrame, calls: pl.DataFrame, blocking: Flags) -> 
     ordered = blocks.joined_columns(blocks.in_sorted_parts(launches, all_launch_ns))
     launch_ns, names, kinds, call, shapes, size_bytes, start_ns, end_ns = ordered
     syncs = blocks.true_rows(blocking)
-    syncs = syncs[column(calls, "thread")[syncs] // THREADS_PER_PID == pid]
+    syncs = syncs[pids_at(calls, syncs) == pid]
     after_sync = blocks.full(len(names) + 1, False, np.bool_)
-    after_sync[np.searchsorted(launch_ns, column(calls, "start_ns")[syncs], "right")] = True
+    after_sync[np.searchsorted(launch_ns, at_calls(calls, "start_ns", syncs), "right")] = True
     at_sync_point = blocks.mapped(np.logical_or, after_sync[:-1], among(kinds, (OpKind.GRAPH, *HOST_COPY_KINDS)))
     # The nodes of a graph share one launch.
     shares_launch = blocks.mapped(lambda own, following: (own == following) & (own != NO_CALL), call[:-1], call[1:])

@@ -8,7 +8,7 @@ from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.after_sync import QUEUE_LAUNCHES
-from nsys_diagnose.events.launches import NO_CALL, stream_keys
+from nsys_diagnose.events.launches import NO_CALL, pids_at, stream_keys
 from nsys_diagnose.events.waits import NO_OP, certain_waits, last_to_finish
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, OpKind
@@ -88,7 +88,7 @@ def _awaited(timeline: Timeline, ops: pl.DataFrame, returns: pl.DataFrame) -> pl
     whole = np.sort(column(returns.filter(pl.col("kind").is_in([CallKind.DEVICE_SYNC, CallKind.FREE])), "call"))
     current_gpu = _current_gpus(timeline, ops, refs, whole)
     for key, rows in groups(stream):
-        in_process = column(calls, "thread")[whole] // THREADS_PER_PID == key >> 32
+        in_process = pids_at(calls, whole) == key >> 32
         asking = whole[in_process & np.isin(current_gpu, [_ANY_GPU, *column(ops, "gpu")[rows[:1]]])]
         last = np.append(NO_OP, rows)[np.searchsorted(np.maximum.accumulate(op_call[rows]), asking)]
         fresh = np.diff(last, prepend=NO_OP) != 0

@@ -19,11 +19,19 @@ from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS, PROMPT_NS, ClockFit
 from nsys_diagnose.events.idle.after_sync import idle_after_sync
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.interruptions import short_pauses
-from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, at_calls, in_launch_order, issued_by, rows_by_stream
+from nsys_diagnose.events.launches import (
+    NO_CALL,
+    NO_THREAD,
+    at_calls,
+    in_launch_order,
+    issued_by,
+    pids_at,
+    rows_by_stream,
+)
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.ledger import Ledger
-from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.model.trace import OpKind
 
 START_LATENCY_NS = 10 * US  # what any queued operation can take to start; longer, it is waiting for something
 # What waits while the GPU runs another process. Copies have engines of their own, and go on.
@@ -117,25 +125,27 @@ def _after_lost_launches(gaps: Spans, gpu: GpuTimeline, calls: pl.DataFrame, los
 def _drained_by(pieces: dict[Reason, Spans], gpu: GpuTimeline, timeline: Timeline) -> Spans:
     """The dispatch and host work that queued work would have hidden, tagged with the call that drained the queue."""
     calls, blocking, ops = timeline.host.calls, blocks.true_rows(timeline.blocking), gpu.ops
-    blocking = blocking[np.isin(column(calls, "thread")[blocking] // THREADS_PER_PID, list(gpu.pids))]
-    start_ns, end_ns = columns(calls, "start_ns", "end_ns")
-    blocking = blocking[np.argsort(end_ns[blocking], kind="stable")]
+    blocking = blocking[np.isin(pids_at(calls, blocking), list(gpu.pids))]
+    blocking = blocking[np.argsort(at_calls(calls, "end_ns", blocking), kind="stable")]
+    start_ns, end_ns = (at_calls(calls, name, blocking) for name in ("start_ns", "end_ns"))
     # A call's own copy could not have hidden later host work, so only other work counts as waiting.
     work = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.DEVICE_COPY)
-    waited_ns = np.sum([pieces[kind].covered_between(start_ns[blocking], end_ns[blocking]) for kind in work], axis=0)
+    waited_ns = np.sum([pieces[kind].covered_between(start_ns, end_ns) for kind in work], axis=0)
     exposed = []
-    for pid, in_process in groups(column(calls, "thread")[blocking] // THREADS_PER_PID):
+    for pid, in_process in groups(pids_at(calls, blocking)):
         issued = in_launch_order(ops, pid, "start_ns", "launch_ns")
         if issued.is_empty():
             continue
         issued = frames.taken(issued, run_starts(column(issued, "call")))  # a graph's nodes share one launch
         launch_ns = column(issued, "launch_ns")
-        lag_ns = blocks.mapped(lambda began_ns, call: began_ns - end_ns[call], *columns(issued, "start_ns", "call"))
+        lag_ns = blocks.mapped(
+            np.subtract, column(issued, "start_ns"), at_calls(calls, "end_ns", column(issued, "call"))
+        )
         idle = [pieces[reason] for reason in _HIDEABLE]
         if len(gpu.pids) > 1:
             idle = [spans[among(blocks.taken(column(ops, "pid"), spans.tag), [pid])] for spans in idle]
         own = blocking[in_process]
-        exposed.append(idle_after_sync(idle, own, end_ns[own], waited_ns[in_process], launch_ns, lag_ns))
+        exposed.append(idle_after_sync(idle, own, end_ns[in_process], waited_ns[in_process], launch_ns, lag_ns))
     return Spans.merge(exposed)
 
 
@@ -203,8 +213,8 @@ def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spa
 
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
-    lost = lost[np.isin(column(calls, "thread")[lost] // THREADS_PER_PID, list(gpu.pids))] if len(lost) else lost
-    pieces = _idle(gpu, calls, activity, column(calls, "start_ns")[lost]) | _busy(gpu.ops)
+    lost = lost[np.isin(pids_at(calls, lost), list(gpu.pids))] if len(lost) else lost
+    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu.ops)
     drained_by = _drained_by(pieces, gpu, timeline)
     start_ns = column(gpu.ops, "start_ns")
     awaited = blocks.mapped(lambda end_ns: searched(start_ns, end_ns).astype(np.int32), drained_by.end_ns)

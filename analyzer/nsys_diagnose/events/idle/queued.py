@@ -13,11 +13,11 @@ from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column, gr
 from nsys_diagnose.core.intervals import Span, Spans, first_after
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.events.build import GpuTimeline, Timeline
-from nsys_diagnose.events.launches import NO_CALL
+from nsys_diagnose.events.launches import NO_CALL, pids_at
 from nsys_diagnose.events.lost_records import LostRecords, count_lost_records
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.ledger import Ledger
-from nsys_diagnose.model.trace import HOST_COPY_KINDS, THREADS_PER_PID
+from nsys_diagnose.model.trace import HOST_COPY_KINDS
 
 SIGNAL_NS = 20 * US  # work starts within this of the event that it waited for
 MAX_GRAPH_START_NS = 2 * MS  # the driver starts even a large graph within this, once its launch has returned
@@ -41,7 +41,7 @@ def _after_callback(timeline: Timeline, gpu: GpuTimeline, rows: Ints) -> Flags:
     codes = (code for code, name in enumerate(categories(calls["name"])) if HOST_CALLBACK_CALL.search(name))
     callbacks = blocks.true_rows(among(column(calls, "name"), codes))
     call, before = column(gpu.ops, "call")[rows], gpu.latest_call[np.maximum(rows - 1, 0)]
-    for pid, theirs in groups(column(calls, "thread")[callbacks] // THREADS_PER_PID):
+    for pid, theirs in groups(pids_at(calls, callbacks)):
         flags |= (column(gpu.ops, "pid")[rows] == pid) & (first_after(callbacks[theirs], before) < call)
     return flags
 

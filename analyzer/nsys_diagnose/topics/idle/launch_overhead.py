@@ -9,7 +9,7 @@ from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
-from nsys_diagnose.events.launches import NO_CALL
+from nsys_diagnose.events.launches import NO_CALL, pids_at
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact, how_many
 from nsys_diagnose.findings.ledger_rule import LedgerRule
@@ -17,7 +17,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -90,8 +90,7 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     if len(launches) < 2:
         return None
     stops = np.flatnonzero(timeline.blocking | among(column(calls, "kind"), (CallKind.ALLOCATE, CallKind.FREE)))
-    thread = column(calls, "thread")
-    stops = stops[thread[stops] // THREADS_PER_PID == thread[launches[0]] // THREADS_PER_PID]
+    stops = stops[pids_at(calls, stops) == pids_at(calls, launches[:1])]
     runs = np.diff(np.searchsorted(launches, np.concatenate([[0], stops, [calls.height]]).astype(launches.dtype)))
     if runs.max() == len(launches):
         return fact(label, "no blocking call or allocation interrupts the launches", longest_run_launches=len(launches))

@@ -13,14 +13,14 @@ from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.once import once
 from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
-from nsys_diagnose.events.launches import launched_by
+from nsys_diagnose.events.launches import launched_by, pids_at
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.predict import estimated_speedup
@@ -79,9 +79,7 @@ def _independent(gpu: GpuWindow, ops: pl.DataFrame, timeline: Timeline, trains: 
     gradients |= trains and beside.mean() >= MIN_BESIDE_SHARE
     # The host reads a result by blocking.
     blocking = np.flatnonzero(timeline.blocking)
-    blocking = blocking[
-        np.isin(column(timeline.host.calls, "thread")[blocking] // THREADS_PER_PID, list(gpu.timeline.pids))
-    ]
+    blocking = blocking[np.isin(pids_at(timeline.host.calls, blocking), list(gpu.timeline.pids))]
     unread = np.diff(np.searchsorted(blocking, call)) == 0
     same_step = np.diff(np.searchsorted(gpu.edges_ns, start_ns, "right")) == 0
     flags: Flags = (back_to_back | gradients) & unread & same_step
