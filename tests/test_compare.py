@@ -63,6 +63,19 @@ def test_a_larger_batch_is_not_credited_to_a_fix():
     assert (comparison.outcome, comparison.prediction) == ("faster", None)
 
 
+@pytest.mark.parametrize(("precision", "is_credited"), [("bf16", True), ("fp8", False)])
+def test_a_cost_that_halves_with_the_precision_is_not_credited_to_a_fix(simulated, precision, is_credited):
+    before, after = (simulated(Workload(load_ns=load_ms * MS)) for load_ms in (200, 100))
+    before, after = (
+        replace(run, program=replace(run.program, precision=replace(run.program.precision, value=value)))
+        for run, value in ((before, "bf16"), (after, precision))
+    )
+    comparison = compare(before, after)
+
+    assert comparison.outcome == "faster"
+    assert (comparison.prediction is not None) == is_credited
+
+
 def test_the_change_is_split_by_kernel(simulated, usual):
     comparison = compare(usual, simulated(Workload(matmul_speed=2)))
     assert all(

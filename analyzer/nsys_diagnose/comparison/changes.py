@@ -254,7 +254,13 @@ def finding_changes(before: ScaledRun, after: ScaledRun) -> tuple[FindingChange,
     return tuple(_finding_change(before, after, earlier.get(key), later.get(key)) for key in earlier | later)
 
 
-def prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...], gain_ns: float) -> Prediction | None:
+def main_precision(run: DiagnosisFields) -> str | None:
+    return run.program.precision.value.upper() if run.program and run.program.precision else None
+
+
+def prediction(
+    before: DiagnosisFields, after: DiagnosisFields, changes: tuple[FindingChange, ...], gain_ns: float
+) -> Prediction | None:
     """`gain_ns` is the time that the step has lost in all."""
     gains = {finding.id: finding.speedup for finding in before.findings if finding.speedup and finding.worth_fixing}
     saved_ns = {
@@ -263,7 +269,10 @@ def prediction(before: DiagnosisFields, changes: tuple[FindingChange, ...], gain
         if change.id in gains and change.status != "not_checkable" and not change.same_grids
     }
     cost_ns = {change.id: change.before_ns or 0 for change in changes}
-    addressed = [key for key in saved_ns if saved_ns[key] >= ADDRESSED_SHARE * cost_ns[key] > 0]
+    # Narrower numbers shrink most costs by up to half, whether or not anyone worked on them.
+    precisions = {main_precision(before), main_precision(after)} - {None}
+    least_share = MOSTLY_GONE_SHARE if len(precisions) > 1 else ADDRESSED_SHARE
+    addressed = [key for key in saved_ns if saved_ns[key] >= least_share * cost_ns[key] > 0]
     # A small cost that happened to shrink beside the real change is not what was worked on.
     if not addressed or sum(saved_ns[key] for key in addressed) < ADDRESSED_SHARE * gain_ns:
         return None

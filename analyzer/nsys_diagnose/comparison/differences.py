@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from nsys_diagnose.comparison.alignment import agree, step_count
-from nsys_diagnose.comparison.changes import ScaledRun
+from nsys_diagnose.comparison.changes import ScaledRun, main_precision
 from nsys_diagnose.comparison.items import batch_size
 from nsys_diagnose.comparison.pairing import has_opaque_graphs
 from nsys_diagnose.comparison.work import MIN_INPUT_BYTES, copied_bytes
@@ -20,10 +20,6 @@ def _gpus(run: DiagnosisFields) -> str | None:
     counts = Counter(device.name or "unnamed GPU" for device in run.devices)
     listed = (name if count == 1 else f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in counts.items())
     return ", ".join(sorted(listed)) or None
-
-
-def _precision(run: DiagnosisFields) -> str | None:
-    return run.program.precision.value.upper() if run.program and run.program.precision else None
 
 
 def _batch(run: DiagnosisFields) -> str | None:
@@ -48,7 +44,7 @@ def _workers(run: DiagnosisFields) -> str | None:
 
 _SETTINGS: dict[str, Callable[[DiagnosisFields], str | None]] = {
     "GPU": _gpus,
-    "Main precision": _precision,
+    "Main precision": main_precision,
     "Batch": _batch,
     "Host memory of copies": _host_memory,
     "Worker processes": _workers,

@@ -222,6 +222,6 @@ def compare_results(
         causes=causes,
         kernels=() if whole else kernel_changes(before, after, names),
         findings=findings,
-        prediction=prediction(earlier, findings, before.time_ns - after.time_ns) if is_predicted else None,
+        prediction=prediction(earlier, later, findings, before.time_ns - after.time_ns) if is_predicted else None,
         caveats=(*[_BY_BATCH] * bool(batches), *work_caveats(work, has_steps), *run_caveats(before, after, has_spread)),
     )
