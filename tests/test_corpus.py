@@ -10,6 +10,7 @@ from benchmarks import pairs
 from conftest import ROOT
 from corpus import CASES
 from nsys_diagnose import Diagnosis, compare, diagnose
+from nsys_diagnose.replay import gains
 
 KNOWN_FAILURES = [line.split(": ")[:2] for line in (ROOT / "tests" / "known-failures.txt").read_text().splitlines()]
 ANNOTATED_TRAINING = [
@@ -109,4 +110,8 @@ def test_two_real_ranks(corpus):
 
 
 def test_the_documented_figures_on_real_pairs_are_today_s(corpus):
-    assert pairs.table(CASES, corpus.result) in (ROOT / "docs" / "accuracy.md").read_text()
+    results = list(pairs.outcomes(CASES, corpus.result))
+    assert pairs.fitted_error(results) == gains.FIX_ERROR
+    assert (
+        pairs.table(results, lambda name: diagnose(*corpus.inputs(name))) in (ROOT / "docs" / "accuracy.md").read_text()
+    )

@@ -42,10 +42,12 @@ from nsys_diagnose.replay.loader_limits import LoaderLimits, loader_limits
 from nsys_diagnose.replay.predict import Replay
 from nsys_diagnose.topics import (
     capture,
+    checking,
     contention,
     description,
     idle,
     kernels,
+    lines,
     loading,
     operators,
     parallelism,
@@ -57,10 +59,12 @@ from nsys_diagnose.topics import (
 )
 from nsys_diagnose.topics.description.evidence import describe
 from nsys_diagnose.topics.kernels.breakdown import Breakdown, break_down
-from nsys_diagnose.topics.kernels.chains import Chains, find_chains
+from nsys_diagnose.topics.kernels.chains import Chains, GroupKey, find_chains
 from nsys_diagnose.topics.kernels.explanations import KernelFindings
 from nsys_diagnose.topics.kernels.kernels import Kernels, group_kernels, kernel_names
+from nsys_diagnose.topics.kernels.rules import dominant_kernel
 from nsys_diagnose.topics.kernels.traits import ProgramTraits, program_traits
+from nsys_diagnose.topics.lines.costs import LineCosts, line_costs
 from nsys_diagnose.topics.loading.advice import LoaderAdvice, loader_advice
 from nsys_diagnose.topics.operators.operators import Operators, group_operators
 from nsys_diagnose.topics.steps.detail import event_detail
@@ -161,6 +165,13 @@ class Run:
     detections = _Lazy[list[Detection]](
         lambda run: [outcome.detection for outcome in run.outcomes if outcome.detection]
     )
+    other_detections = _Lazy[list[Detection]](
+        lambda run: [
+            own for rule in run.rules if rule is not dominant_kernel.RULE and (own := once(rule.check)(run).detection)
+        ]
+    )
+    extra_shares = _Lazy[dict[GroupKey, float]](checking.extra_shares)
+    line_costs = _Lazy[LineCosts | None](line_costs)
     gains = _Lazy[Gains](rank)
     kernel_findings = _Lazy[KernelFindings](lambda run: KernelFindings(run.gains.findings, run.detections))
 
@@ -174,6 +185,7 @@ class Run:
 # Root causes take their time, and checks and warnings are listed, in this order.
 TOPICS = (
     Topic[Run](steps.RULES, steps.section),
+    Topic[Run](checking.RULES),
     Topic[Run](loading.RULES),
     Topic[Run](idle.RULES),
     Topic[Run](contention.RULES, contention.section),
@@ -184,6 +196,7 @@ TOPICS = (
     Topic[Run](section=capture.section),
     Topic[Run](kernels.RULES, kernels.section),
     Topic[Run](section=operators.section),
+    Topic[Run](section=lines.section),
     Topic[Run](section=utilisation.section),
     Topic[Run](section=verdict.section),
 )

@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from nsys_diagnose.api import diagnose
 from nsys_diagnose.archive.discovery import REPORT_NAME
 from nsys_diagnose.archive.pools import failure
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.errors import DiagnoseError, OptionError, OutputError
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.report.files import write_outputs
@@ -58,10 +60,15 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     devices = diagnosis.devices
     window_ns = sum(device.window_ns for device in devices)
     top = next((finding for finding in diagnosis.findings if finding.worth_fixing), None)
-    # A ceiling is a bound and no prediction, so it must not lift a profile above those with a real gain.
-    speedup = None
-    if diagnosis.plan:
-        last = diagnosis.plan[-1]
+    # Nothing predicts what tuning a kernel gains, so it must not lift a profile above those with a real gain.
+    tuning = {
+        own.id
+        for own in diagnosis.findings
+        if own.cause == Cause.COMPUTE and own.speedup and own.speedup.method in ("ceiling", "what_if")
+    }
+    plan, speedup = list(takewhile(lambda step: step.finding not in tuning, diagnosis.plan)), None
+    if plan:
+        last = plan[-1]
         speedup = round(last.expected_so_far, 3) if last.speedup.method == "ceiling" else last.speedup.expected
     return {
         "row": {
@@ -76,7 +83,7 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
             "top_fix_speedup": top.speedup.expected if top and top.speedup else None,
             "top_fix_method": top.speedup.method if top and top.speedup else None,
             "speedup": speedup,
-            "plan_fixes": len(diagnosis.plan),
+            "plan_fixes": len(plan),
             "recoverable_ns": _recoverable_ns(diagnosis, window_ns, speedup),
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
         },

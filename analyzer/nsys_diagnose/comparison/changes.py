@@ -251,6 +251,10 @@ def _finding_change(
 
 def finding_changes(before: ScaledRun, after: ScaledRun) -> tuple[FindingChange, ...]:
     earlier, later = ({finding.id: finding for finding in run.diagnosis.findings} for run in (before, after))
+    # A loader's stall is one finding, whose id depends on whether the job has the CPUs to remove it.
+    stalls = [[key for key, own in found.items() if own.cause == Cause.DATA_STALL] for found in (earlier, later)]
+    if len(stalls[0]) == len(stalls[1]) == 1 and stalls[0][0] not in later and stalls[1][0] not in earlier:
+        later[stalls[0][0]] = later.pop(stalls[1][0])
     return tuple(_finding_change(before, after, earlier.get(key), later.get(key)) for key in earlier | later)
 
 

@@ -56,6 +56,11 @@ class TimeCost:
     def pieces(self, gpu: GpuWindow, reason: Reason) -> Spans:
         return self.part(gpu, reason.cause, gpu.pieces(reason))
 
+    def spans(self, *entries: Cause | Reason) -> dict[int, Spans]:
+        """By GPU index, when this cost arises, or the part of it that is in these entries of the ledger."""
+        reasons = list(reasons_of(entries or self.causes))
+        return {gpu.index: Spans.merge(self.pieces(gpu, reason) for reason in reasons) for gpu in self.window.gpus}
+
     def worst_pieces(self, reason: Reason) -> Spans:
         """The pieces on the GPU that has most of this time."""
         return self.pieces(max(self.window.gpus, key=lambda gpu: self.on_gpu_ns(gpu, reason)), reason)

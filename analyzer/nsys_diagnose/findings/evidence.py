@@ -114,9 +114,16 @@ class Evidence:
         )
         return inside_ns / max(cost.time_ns(*reasons), 1)
 
-    def share_in(self, cost: TimeCost, events: pl.DataFrame, reason: Reason) -> float:
-        """How much of the idle time for `reason` its threads spent in their own `events`."""
-        return self._share_of(cost, KeyedSpans.cover(events), reason)
+    def share_in(self, cost: TimeCost, events: pl.DataFrame, *reasons: Reason) -> float:
+        """How much of the idle time for `reasons` its threads spent in their own `events`."""
+        return self._share_of(cost, KeyedSpans.cover(events), *reasons)
+
+    def share_around(self, cost: TimeCost, events: pl.DataFrame, *reasons: Reason) -> float:
+        """How much of it lies in gaps between a thread's CUDA calls that hold one of its `events`."""
+        by_thread = KeyedSpans.cover(events)
+        gaps = {thread: self._activity.host_gaps(thread) for thread in by_thread.rows}
+        holding = KeyedSpans.of({thread: own[own.touches(by_thread[thread])] for thread, own in gaps.items()})
+        return self._share_of(cost, holding, *reasons)
 
     def loader_doubt(self, cost: TimeCost, reason: Reason) -> float:
         """The doubt that the time for `reason` is, or is not, a loader's: 1 at even odds, and 0 where they are sure."""

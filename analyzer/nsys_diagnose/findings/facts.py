@@ -60,5 +60,10 @@ def breakdown(
     return Fact(label=label, value=value, shares={name: _rounded(share) for name, share in shares})
 
 
+def leading(parts: Fact | None, least_share: float = 0.5) -> str | None:
+    """The name that makes up most of a `breakdown`, if one does."""
+    return next((name for name, share in parts.shares.items() if share > least_share), None) if parts else None
+
+
 def significant(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.5g}")

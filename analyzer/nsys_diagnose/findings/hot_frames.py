@@ -1,6 +1,5 @@
 """Name the code that ran while the GPU sat idle."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.catalogue.kernel_names import function_name
+from nsys_diagnose.catalogue.meanings import LIBRARY_BINARY, PLUMBING_FUNCTION, SHIM_FUNCTION, SYSTEM_BINARY
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
@@ -24,30 +24,24 @@ MIN_STACKS = 5  # fewer samples are anecdote
 SHOWN_FRAMES = 5
 MIN_FRAME_SHARE = 0.03  # less is within the sampling error
 
-# Interpreters, the C library, the driver and the profiler: never the answer to "which of my code?".
-_SYSTEM = re.compile(
-    r"^(python[\d.]*$|libpython|libc[.-]|libm[.-]|ld[.-]|libpthread|libstdc|libgcc|libg?omp|libiomp|libdl|libffi"
-    r"|libcuda|libcupti|libnvidia|libToolsInjection|vmlinu|\[|ntdll|kernel(32|base)|nvcuda|ucrtbase|$)",
-    re.I,
-)
-_FRAMEWORK = re.compile(r"^(libtorch|libc10|libtensorflow|_pywrap|xla_|libjax|libcu|libnccl|libmpi|libmkl|_multiarray)")
-_PLUMBING = re.compile(r"^(0x|\[|_init$|thread_main|std::|c10::|pybind11::|at::(TensorIter|internal|_ops|parallel))|^$")
-# Python functions that only pass a call on. Their caller is the line to look at.
-_SHIM = re.compile(r"__torch_(function|dispatch)__|_*wrap(per|ped)(_fn|_func)?|decorate_(context|autocast)")
-
 
 def _telling_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code or, failing that, the innermost one that names an operation."""
     if stack and stack[0].library is not None:
-        return next((frame for frame in stack if not frame.library and not _SHIM.fullmatch(frame.function)), stack[0])
+        return next(
+            (frame for frame in stack if not frame.library and not SHIM_FUNCTION.match(frame.function)), stack[0]
+        )
     named = [
-        Frame(function_name(frame.function), frame.place, None) for frame in stack if not _SYSTEM.match(frame.place)
+        Frame(function_name(frame.function), frame.place, None)
+        for frame in stack
+        if not SYSTEM_BINARY.match(frame.place)
     ]
-    named = [frame for frame in named if not _PLUMBING.match(frame.function)]
-    return next((frame for frame in named if not _FRAMEWORK.match(frame.place)), named[0] if named else None)
+    named = [frame for frame in named if not PLUMBING_FUNCTION.match(frame.function)]
+    return next((frame for frame in named if not LIBRARY_BINARY.match(frame.place)), named[0] if named else None)
 
 
 def _hottest(stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
+    stacks = list(filter(None, stacks))
     counts = Counter(frame[:2] for stack in stacks if (frame := _telling_frame(stack)))
     return tuple(
         HotFrame(
@@ -99,5 +93,5 @@ class HotFrames:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
         by_thread = KeyedSpans.cover(calls)
-        source = "Python stacks" if chains and chains[0][0].library is not None else "CUDA call chains"
+        source = "Python stacks" if self._profiler == Profiler.PYTORCH else "CUDA call chains"
         return _hottest(chains, source) or self.during((thread, by_thread[thread]) for thread in by_thread.rows)

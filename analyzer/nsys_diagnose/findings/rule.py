@@ -10,14 +10,15 @@ from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.lost_records import LostRecords
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.options import Job
-from nsys_diagnose.model.result import Check, Confidence, DiagnosisFields, Fact, HotFrame, Instance, Speedup, Status
+from nsys_diagnose.model.result import Check, Confidence, DiagnosisFields, Fact, HotFrame, Instance, Status
 from nsys_diagnose.model.trace import CaptureInfo
 from nsys_diagnose.program.collectives import Collectives
 from nsys_diagnose.program.description import Program
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.replay.predict import Replay
 
 RuleNeeds = TypeVar("RuleNeeds", contravariant=True)
@@ -29,6 +30,7 @@ MAJORITY_SHARE = 0.5  # where a cost has two explanations, a finding gives that 
 # In a cold pass, these are mostly what a first call costs.
 START_UP_CAUSES = (Cause.INITIALIZATION, Cause.ALLOCATION, Cause.HOST_CODE)
 MIN_STATED_DOUBT = 0.25  # on a scale from sure to even odds; with more, a report gives both readings
+MIN_ACTION_SHARE = 0.15  # of a finding's cost; an action on less of it is a distraction
 SUSPECT_HOST_SHARE = 0.05  # of the window; this much unnamed host time could be hiding another cause
 
 
@@ -47,6 +49,14 @@ class TraceNeeds(Protocol):
     critical_path: CriticalPath
 
 
+class Variant(NamedTuple):
+    """A smaller or another form of a finding's change, whose gain is given among its facts."""
+
+    label: str
+    fixes: tuple[Change, ...]
+    basis: Basis = Basis.PREDICTED
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recommendation:
     """A finding before its gain is predicted and its instances are looked up."""
@@ -61,15 +71,16 @@ class Recommendation:
     facts: tuple[Fact | None, ...] = ()
     """None stands for a fact that this trace does not show."""
     frames: tuple[HotFrame, ...] = ()
-    fixes: tuple[Fix, ...] = ()
-    removable: float = 1.0
-    """With no `fixes`, the share of the cost that the change could take away."""
-    estimate: Speedup | None = None
-    """For a change that the replay cannot make: the gain, as the rule has worked it out."""
+    fixes: tuple[Change, ...] = ()
+    """The change, as the replay makes it. With none, the finding has no gain."""
     assumption: str | None = None
-    """What the gain assumes. With no `fixes` or `estimate` the gain is a ceiling; with no assumption, there is none."""
-    gain_counted_under: Cause | None = None
-    """With no assumption: the cause whose fix deals with this too."""
+    """What the gain takes the change to achieve."""
+    basis: Basis = Basis.PREDICTED
+    is_large: bool = False
+    """Whether the change takes a rewrite or a redesign, rather than a setting or a few lines."""
+    variants: tuple[Variant, ...] = ()
+    counted_under: tuple[Cause, ...] = ()
+    """The causes whose fix may deal with this too. If one does, the gain is that finding's."""
     other_reading: str | None = None
     """Where the evidence is nearly even: a sentence for the verdict, on what else this time could be."""
     is_the_limit: bool = False

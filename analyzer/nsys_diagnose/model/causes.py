@@ -89,6 +89,7 @@ class Reason(Enum):
     H2D_STAGING = Cause.H2D_TRANSFER, Queue.EMPTY, "the host was inside the upload call"
     D2H_STAGING = Cause.D2H_TRANSFER, Queue.EMPTY, "the host was inside the download call"
     SYNC_RETURN = Cause.SYNC, Queue.EMPTY, "the GPU had finished and the blocking call had not yet returned"
+    SLOW_CALL = Cause.HOST_CODE, Queue.EMPTY, "the launching thread was inside a slow CUDA call"
     AFTER_SYNC = Cause.SYNC, Queue.EMPTY, "a blocking call had drained the queue that would have hidden this host time"
     COMPILING = Cause.INITIALIZATION, Queue.EMPTY, "a long gap ended in the load of newly compiled code"
     LOADER_THREAD = Cause.DATA_STALL, Queue.EMPTY, "the launching thread went on only when a loader's thread was done"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Literal
 
 from nsys_diagnose.model.causes import Cause
@@ -35,9 +34,12 @@ def plan_gain(plan: Sequence[PlanStep], finding_id: str, alone: Speedup | None) 
         findings, is_rough = tuple(step.finding for step in others), last.speedup.method == "ceiling"
         return PlanGain(expected=round(factor, DIGITS), relation=how, findings=findings, is_rough=is_rough)
 
-    for first, second in pairwise(plan):
+    for position, first in enumerate(plan[:-1]):
         if first.finding == finding_id and first.added < WORTHWHILE:
-            return gain(first.added * second.added, second, "together", [second])
+            # It is made with the fixes after it, up to the first that pays.
+            last = next((end for end in range(position, len(plan)) if plan[end].added >= WORTHWHILE), len(plan) - 1)
+            together = plan[position : last + 1]
+            return gain(math.prod(step.added for step in together), plan[last], "together", together[1:])
     own = alone.expected if alone else 1
     for position, step in enumerate(plan[1:], 1):
         if step.finding == finding_id and (own < WORTHWHILE or step.added - 1 > MASKED_RATIO * (own - 1)):

@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import Floats, Ints
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.model.redaction import REDACTED
@@ -58,6 +61,10 @@ class ByScenario(NamedTuple):
         return ByScenario(*(value * factor for value in self))
 
 
+ALL_WON = ByScenario(1, 1, 1)
+UNKNOWN_WON = ByScenario(0, 0.5, 1)  # for a gain that has only a ceiling; the plan counts on half of it
+
+
 class KernelSaving(NamedTuple):
     """The share of their time that the launches of one kernel and configuration save."""
 
@@ -65,6 +72,8 @@ class KernelSaving(NamedTuple):
     grid: int
     block: int
     share: ByScenario
+    most: float
+    """The share that no change of this kind can exceed."""
     launches_go: bool
     """Whether that share of the launches is no longer made at all, rather than each being shorter."""
 
@@ -80,6 +89,9 @@ class HostTime(StrEnum):
     BLOCKING_LAUNCHES = "blocking_launches"
 
 
+GAPS = "gaps"  # the target of `graph` for kernels that are in graphs already: the time between them
+
+
 @dataclass(frozen=True)
 class Fix:
     kind: FixKind
@@ -87,10 +99,8 @@ class Fix:
     """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all."""
     factor: float = math.inf
     """How many times faster. Infinite where the time goes away altogether."""
-    savings: tuple[KernelSaving, ...] = ()
-    """For a kernel finding, in place of `target` and `factor`."""
-    sizes_bytes: tuple[int, ...] = ()
-    """For `h2d` and `d2h`: the copies of these sizes go, in place of `factor`."""
+    is_assumed: bool = False
+    """Whether `factor` is only a what-if. The time may then as well stay, or go altogether."""
     floor: ByScenario | None = None
     """For `data`: the least time that the loader's limits leave, as a share of the time now."""
 
@@ -104,6 +114,52 @@ class Fix:
 
     def covers(self, target: str) -> bool:
         return self.target in ("", target)
+
+
+def halved(kind: FixKind, target: str = "") -> Fix:
+    """For a change whose effect the trace cannot tell."""
+    return Fix(kind, target, factor=2, is_assumed=True)
+
+
+# Users cannot write the changes below. Each is known by its identity, since arrays have no hash.
+
+
+@dataclass(frozen=True, eq=False)
+class FasterKernels:
+    savings: tuple[KernelSaving, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shorten:
+    """All work and all delays lose a share of the time that they spend in `spans`."""
+
+    spans: Mapping[int, Spans]
+    """By GPU index. A thread goes by the GPU that it mostly launches on."""
+    won: ByScenario = ALL_WON
+
+
+@dataclass(frozen=True, eq=False)
+class Skip:
+    """The calls in `spans` are no longer made, so that their operations, their waits and the host's time there go."""
+
+    spans: Mapping[int, Spans]
+    """By thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rebalance:
+    """Each GPU's kernels take a factor of their time, which changes from step to step."""
+
+    edges_ns: Mapping[int, Ints]
+    factors: Mapping[int, Floats]
+    """Both are by GPU index. The factors have a row for each scenario, and a column for each step."""
+
+
+Change = Fix | FasterKernels | Shorten | Skip | Rebalance
+
+
+def savings_of(changes: Iterable[Change]) -> list[KernelSaving]:
+    return [saving for change in changes if isinstance(change, FasterKernels) for saving in change.savings]
 
 
 class SyncSelector(NamedTuple):

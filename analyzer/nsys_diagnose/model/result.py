@@ -12,6 +12,7 @@ from typing import Literal
 
 from nsys_diagnose.model.breakdown import Caller, ComputeBreakdown, KernelExplanation, LaunchShape
 from nsys_diagnose.model.host_results import Exchange, HostThread, StepPath
+from nsys_diagnose.model.lines import FindingPlace, Line
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
 from nsys_diagnose.model.program import Drift, LoopTree, ProgramDescription
 from nsys_diagnose.model.sampling import Sampling
@@ -20,6 +21,7 @@ SCHEMA_VERSION = 1
 
 Confidence = Literal["measured", "likely", "inferred"]
 Direction = Literal["h2d", "d2h"]
+Method = Literal["replay", "estimate", "what_if", "ceiling", "measured"]
 Status = Literal["found", "clear", "not_checkable"]
 
 
@@ -228,8 +230,8 @@ class Speedup:
     expected: float
     low: float
     high: float
-    method: Literal["replay", "estimate", "ceiling", "measured"]
-    """A ceiling assumes that the whole cost goes away and that nothing else takes its place."""
+    method: Method
+    """A what-if is the gain at an assumed factor, and its `high` is a ceiling. No fix of its kind exceeds a ceiling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -303,6 +305,8 @@ class Finding:
     facts: tuple[Fact, ...]
     instances: tuple[Instance, ...]
     frames: tuple[HotFrame, ...]
+    places: tuple[FindingPlace, ...]
+    """Where in the user's code most of it arises."""
     actions: tuple[str, ...]
     confirm: str
     plan_gain: PlanGain | None
@@ -611,5 +615,7 @@ class DiagnosisFields:
     threads: tuple[HostThread, ...]
     """The launching threads and the busiest others, where the trace has scheduling events."""
     communication: tuple[Exchange, ...]
+    lines: tuple[Line, ...]
+    """The places in the user's code that cost most."""
     sampling: Sampling | None = None
     """Null, except in a result that version 0.1 made from a sample."""

@@ -177,7 +177,10 @@ Stack = tuple[Frame, ...]
 
 
 class Stacks(Protocol):
-    """Call stacks, fetched on demand. Samples have start_ns, thread and stack (an id), sorted by time."""
+    """Call stacks, fetched on demand. Samples have start_ns, thread and stack (an id), sorted by time.
+
+    Each list has a stack for each id or call that was asked about, which is empty where the trace has none.
+    """
 
     def cpu_samples(self) -> pl.DataFrame: ...
     def python_samples(self) -> pl.DataFrame: ...

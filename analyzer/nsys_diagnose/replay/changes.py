@@ -1,7 +1,6 @@
 """What each fix does to the graph."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,14 +14,30 @@ from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.sync_sites import at_site, sync_sites
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind, HostTime, KernelSaving, parse_sync_selector
+from nsys_diagnose.model.fixes import (
+    ALL_WON,
+    GAPS,
+    ByScenario,
+    Change,
+    FasterKernels,
+    Fix,
+    FixKind,
+    HostTime,
+    KernelSaving,
+    Rebalance,
+    Shorten,
+    Skip,
+    parse_sync_selector,
+    savings_of,
+)
 from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 from nsys_diagnose.program.copies import best_copy_rate, pinned_rate
 from nsys_diagnose.replay import scenarios
+from nsys_diagnose.replay.costs import Costs, EdgeParts
+from nsys_diagnose.replay.cuts import Cuts
 from nsys_diagnose.replay.edges import HELD_UP, PARTS, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
-from nsys_diagnose.replay.scenarios import OPTIMISTIC, Scenario
-from nsys_diagnose.replay.schedule import summable
+from nsys_diagnose.replay.scenarios import OPTIMISTIC, PESSIMISTIC, Scenario
 
 COPY_SETUP_NS = 2 * US  # what a pinned copy takes before its first byte
 
@@ -45,56 +60,11 @@ _HOST_TIME = {
 }
 
 
-class _Parts(dict[str, Floats]):
-    """The parts of the edges' weights. Most are zero throughout or stay as recorded, so each is copied on first use."""
-
-    def __init__(self, recorded_ns: dict[str, Floats], count: int) -> None:
-        self._recorded_ns, self._count = recorded_ns, count
-
-    def __missing__(self, name: str) -> Floats:
-        self[name] = self._recorded_ns[name].copy() if name in self._recorded_ns else np.zeros(self._count)
-        return self[name]
-
-    def in_use(self) -> dict[str, Floats]:
-        every = self._recorded_ns | self
-        return {name: every[name] for name in PARTS if name in every}
-
-
-@dataclass
-class Costs:
-    """The graph's durations and delays, as the fixes so far have changed them."""
-
-    graph: Graph
-    run_ns: Floats
-    exposed: Floats
-    """The share of each operation's time that holds up what depends on it."""
-    parts: _Parts
-    enabled: Flags
-    duplex_loss: float
-    hidden_host_ns: float = 0.0
-    hidden_host_cause: Cause = Cause.COMMUNICATION
-
-    def needs(self, time_ns: float, cause: Cause) -> None:
-        """Host work that no longer holds up a launch still takes this long, somewhere."""
-        if time_ns > self.hidden_host_ns:
-            self.hidden_host_ns, self.hidden_host_cause = time_ns, cause
-
-    @cached_property
-    def weights_ns(self) -> Floats:
-        """Once all fixes are made."""
-        work_ns = np.append(self.run_ns * self.exposed, 0.0)[column(self.graph.edges, "op")]  # NO_OP takes the 0
-        for part_ns in self.parts.in_use().values():
-            work_ns += part_ns
-        work_ns = summable(work_ns)
-        work_ns[~self.enabled] = -np.inf
-        return work_ns
-
-
 class FixApplier:
     """Gives the weights that a graph has once some fixes are made."""
 
     def __init__(self, timeline: Timeline, graph: Graph) -> None:
-        self._timeline, self._graph = timeline, graph
+        self._timeline, self._graph, self._cuts = timeline, graph, Cuts(graph)
         self._ops, self._kind = graph.sample.ops, column(graph.edges, "kind")
         self._parts_ns = {name: part_ns for name in PARTS if (part_ns := graph.edges[name].to_numpy()).any()}
         self._sure, self._capturable = (graph.edges[name].to_numpy() for name in ("sure", "capturable"))
@@ -105,7 +75,6 @@ class FixApplier:
         call = column(graph.edges, "call")[self.waits]
         self.sites = sync_sites(timeline, call).with_columns(
             frees=column(timeline.host.calls, "kind")[call] == CallKind.FREE,
-            stop=np.searchsorted(np.unique(column(self._ops, "call")), call, "right"),
             launches=column(timeline.host.calls, "kind")[call] == CallKind.LAUNCH,
             feeds_peers=self._feeds_peers()[column(graph.edges, "target")[self.waits]],
         )
@@ -121,27 +90,36 @@ class FixApplier:
         flags[source[flags[target] & np.isin(target, column(self._graph.edges, "target")[self.waits])]] = True
         return flags
 
-    def apply(self, fixes: tuple[Fix, ...], scenario: Scenario, as_recorded: bool = False) -> Costs:
+    def apply(self, fixes: tuple[Change, ...], scenario: Scenario, as_recorded: bool = False) -> Costs:
         """Unless `as_recorded`, requests never keep a server waiting: a gain is in the time that they take."""
         edges = self._graph.edges
         costs = Costs(
             graph=self._graph,
             run_ns=self._graph.run_ns.astype(np.float64),
             exposed=np.ones(self._ops.height),
-            parts=_Parts(self._parts_ns, edges.height),
-            enabled=(self._kind != EdgeKind.GUESS) | scenario.pessimistic,
+            parts=EdgeParts(self._parts_ns, edges.height),
+            enabled=(self._kind != EdgeKind.GUESS) | (scenario is PESSIMISTIC),
+            gone=np.zeros(len(self._graph.node_ns), dtype=np.bool_),
             duplex_loss=scenario.pick(scenarios.DUPLEX_LOSS),
         )
-        paced = (self._sure | scenario.pessimistic) & (scenario is not OPTIMISTIC)
+        paced = (self._sure | (scenario is PESSIMISTIC)) & (scenario is not OPTIMISTIC)
         costs.enabled &= (self._kind != EdgeKind.ARRIVAL) | paced
         if Cause.DATA_STALL in self._parts_ns:
             costs.parts[Cause.DATA_STALL] -= edges["waiting"].to_numpy() * paced
         if Cause.WAITING_FOR_REQUESTS in self._parts_ns:
             costs.parts[Cause.WAITING_FOR_REQUESTS] *= as_recorded
-        for fix in fixes:
-            if not fix.savings:
-                self._apply(costs, fix, scenario)
-        if savings := [saving for fix in fixes for saving in fix.savings]:
+        # A graph comes last, since it holds whatever runs of launches the other changes leave.
+        for change in sorted(fixes, key=lambda change: change == Fix(FixKind.GRAPH)):
+            match change:
+                case Fix():
+                    self._apply(costs, change, scenario)
+                case Shorten():
+                    self._cuts.shorten(costs, change, scenario)
+                case Skip():
+                    self._cuts.skip(costs, change)
+                case Rebalance():
+                    self._cuts.rebalance(costs, change, scenario)
+        if savings := savings_of(fixes):
             self._save(costs, savings, scenario)
         return costs
 
@@ -171,6 +149,11 @@ class FixApplier:
         costs.parts[Cause.LAUNCH_OVERHEAD] *= kept
         costs.parts[START_DELAY] *= kept
 
+    def least_run_ns(self, fixes: tuple[Change, ...]) -> Floats:
+        """What the operations take however well the changes work."""
+        bounds = (own._replace(share=ALL_WON.times(own.most)) for own in savings_of(fixes))
+        return self.apply((*fixes, FasterKernels(tuple(bounds))), OPTIMISTIC).run_ns
+
     def kernels(self, text: str) -> Flags:
         """The sample's kernels whose full or short name holds `text`."""
         if not text:
@@ -189,14 +172,14 @@ class FixApplier:
 
     def _unblock(self, costs: Costs, which: pl.Expr) -> None:
         costs.enabled[self.waits[self.sites.select(which.fill_null(False)).to_series().to_numpy()]] = False
+        blocks = column(self._graph.edges, "target")[self.waits[costs.enabled[self.waits]]]
+        costs.gone[np.setdiff1d(np.flatnonzero(self._graph.node_returns), blocks)] = True
 
     def _apply(self, costs: Costs, fix: Fix, scenario: Scenario) -> None:
-        left = scenario.remainder(scenarios.LEFT_OVER) if math.isinf(fix.factor) else 1 / fix.factor
+        left = scenario.pick(ByScenario(1, 1 / fix.factor, 0)) if fix.is_assumed else 1 / fix.factor
         match fix.kind:
             case FixKind.KERNELS:
                 costs.run_ns[self.kernels(fix.target)] *= left
-            case FixKind.H2D | FixKind.D2H if fix.sizes_bytes:
-                self._keep_on_device(costs, fix, scenario)
             case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
                 costs.run_ns[self._of[fix.kind]] *= left
                 if fix.kind in _HOST_TIME:
@@ -204,7 +187,7 @@ class FixApplier:
             case FixKind.HOST if fix.target == HostTime.BLOCKING_LAUNCHES:
                 self._unblock(costs, pl.col("launches"))
             case FixKind.HOST if fix.target == HostTime.OVERLAPPED_WORK:
-                self._overlap_host_work(costs, left, scenario.pessimistic)
+                self._overlap_host_work(costs, scenario is PESSIMISTIC)
             case FixKind.HOST if fix.target:
                 self._shorten_host_code(costs, HostTime(fix.target), left)
             case FixKind.DATA | FixKind.HOST | FixKind.INIT:
@@ -218,7 +201,10 @@ class FixApplier:
                 costs.parts[Cause.ALLOCATION] *= left
                 self._unblock(costs, pl.col("frees"))
             case FixKind.SYNC:
-                self._remove_syncs(costs, fix.target, scenario)
+                self._remove_syncs(costs, self.syncs(fix.target))
+            case FixKind.GRAPH if fix.target == GAPS:
+                delay_ns = costs.parts[START_DELAY]
+                delay_ns[self._capturable & (delay_ns > 0)] *= left
             case FixKind.GRAPH:
                 self._capture(costs, scenario)
             case FixKind.PIN:
@@ -228,20 +214,10 @@ class FixApplier:
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
 
-    def _remove_syncs(self, costs: Costs, text: str, scenario: Scenario) -> None:
-        """The calls' own time goes with them. Those that turn out to be needed spread evenly over the sample."""
-        # A copy and the sync that completes it are one stop.
-        stop, kept = pl.col("stop").rank("dense"), scenario.pick(scenarios.KEPT_SYNCS)
-        which = self.syncs(text) & ((stop * kept).floor() <= ((stop - 1) * kept).floor())
+    def _remove_syncs(self, costs: Costs, which: pl.Expr) -> None:
+        """The calls' own time goes with them."""
         self._unblock(costs, which)
         costs.parts[Cause.SYNC] *= 1 - (self.sites.select(which.fill_null(False).mean()).item() or 0)
-
-    def _keep_on_device(self, costs: Costs, fix: Fix, scenario: Scenario) -> None:
-        size_bytes, copies = column(self._ops, "size_bytes"), self._of[fix.kind]
-        gone, kept = copies & np.isin(size_bytes, fix.sizes_bytes), scenario.pick(scenarios.KEPT_COPIES)
-        costs.run_ns[gone] *= kept
-        share = size_bytes[gone].sum() / max(size_bytes[copies].sum(), 1)
-        costs.parts[_HOST_TIME[fix.kind]] *= 1 - share * (1 - kept)
 
     def _shorten_host_code(self, costs: Costs, kind: HostTime, left: float) -> None:
         """Each kind is a part of the host code."""
@@ -250,7 +226,7 @@ class FixApplier:
         if kind == HostTime.PREEMPTED:  # a thread that has lost its CPU is also late to see that a wait is over
             costs.parts[Cause.DEVICE_WAIT][self.waits] *= left
 
-    def _overlap_host_work(self, costs: Costs, left: float, same_thread: bool) -> None:
+    def _overlap_host_work(self, costs: Costs, same_thread: bool) -> None:
         """Takes the program's own host work out of the launches' way.
 
         On the `same_thread`, it also takes turns with everything else that the thread does.
@@ -259,7 +235,6 @@ class FixApplier:
         thread_ns = before_ns + parts[Cause.LAUNCH_OVERHEAD] + parts[Cause.ALLOCATION]
         self._shorten_host_code(costs, HostTime.WORK, 0)
         work_ns = before_ns - parts[Cause.HOST_CODE]
-        parts[Cause.HOST_CODE] += left * work_ns
         needed_ns = thread_ns if same_thread else work_ns
         costs.needs(max((float(needed_ns[rows].sum()) for rows in self._chains), default=0), Cause.HOST_CODE)
 
@@ -267,18 +242,18 @@ class FixApplier:
     def _chains(self) -> list[Ints]:
         return [rows for chain, rows in groups(column(self._graph.edges, "chain")) if chain >= 0]
 
-    @cached_property
-    def _graph_launches(self) -> Ints:
-        """Each run of launches becomes one graph launch. These are the edges into the first of each run."""
-        source, target = columns(self._graph.edges, "source", "target")
-        on_host = self._kind == EdgeKind.HOST
-        return np.flatnonzero(np.isin(target, source[self._capturable & on_host]) & on_host & ~self._capturable)
-
     def _capture(self, costs: Costs, scenario: Scenario) -> None:
+        """Each run of launches becomes one graph launch."""
+        source, target = columns(self._graph.edges, "source", "target")
+        on_host, in_run = self._kind == EdgeKind.HOST, self._graph.node_capturable | costs.gone
+        captured = self._capturable | (
+            on_host & in_run[source] & in_run[target] & (costs.gone[source] | costs.gone[target])
+        )
         dispatch_ns, delay_ns = costs.parts[Cause.LAUNCH_OVERHEAD], costs.parts[START_DELAY]
-        dispatch_ns *= np.where(self._capturable, scenario.remainder(scenarios.UNCAPTURED), 1)
-        np.minimum(delay_ns, np.where(self._capturable, scenario.pick(scenarios.GRAPH_GAP_NS), np.inf), out=delay_ns)
-        dispatch_ns[self._graph_launches] += scenario.pick(scenarios.GRAPH_LAUNCH_NS)
+        dispatch_ns *= ~captured
+        np.minimum(delay_ns, np.where(captured, scenario.pick(scenarios.GRAPH_GAP_NS), np.inf), out=delay_ns)
+        opens_run = np.isin(target, source[captured & on_host]) & on_host & ~captured
+        dispatch_ns[opens_run] += scenario.pick(scenarios.GRAPH_LAUNCH_NS)
 
     def _pin(self, costs: Costs, target: str, scenario: Scenario) -> None:
         pageable = self._of[target] & self._ops["pageable"].to_numpy()
@@ -295,7 +270,7 @@ class FixApplier:
                 self._unblock(costs, pl.col("copy") == OpKind.H2D)
 
     def _overlap(self, costs: Costs, target: str, scenario: Scenario) -> None:
-        exposed = scenario.pick(scenarios.EXPOSED_COLLECTIVE if target == "comm" else scenarios.EXPOSED_COPY)
+        exposed = scenario.pick(scenarios.EXPOSED_COLLECTIVE) if target == "comm" else 0
         costs.exposed[self._of[target]] = exposed
         if target == "comm":
             host_ns = costs.parts[Cause.COMMUNICATION].sum() / len(self._graph.sample.spans)

@@ -19,7 +19,7 @@ from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.detail import ON_HOST, PATH_SCHEMA
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
-from nsys_diagnose.replay.changes import Costs
+from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
 

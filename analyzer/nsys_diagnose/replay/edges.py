@@ -28,9 +28,11 @@ class EdgeKind(IntEnum):
     STREAM = 4  # an operation after the one before it on its stream
     EVENT = 5  # an operation after one on another stream
     GUESS = 6  # an event wait whose record is missing, and that did not hold anything up when traced
-    RENDEZVOUS = 7  # a collective's transfer after the last rank arrives
+    RENDEZVOUS = 7  # the moment at which the last rank of a collective has arrived
     WAIT = 8  # a blocking call's return after the work that it waits for
     QUEUE = 9  # a launch after there is room in the queue
+    RELEASE = 10  # one rank's transfer after the rendezvous
+    READY = 11  # one rank's transfer after its own start
 
 
 START_DELAY = "start_delay"  # the usual delay between a dependency and the start of what waits for it

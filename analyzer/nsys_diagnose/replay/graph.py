@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Floats, Ints, column, columns
+from nsys_diagnose.core.arrays import Flags, Floats, Ints, column, columns
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.launches import NO_THREAD, streams_of
@@ -30,6 +30,10 @@ class Graph:
     """When each node happened in the trace."""
     node_thread: Ints
     """The thread of each host event, or NO_THREAD."""
+    node_returns: Flags
+    """Whether each node is the return of a blocking call."""
+    node_capturable: Flags
+    """Whether it is a launch that a CUDA graph could hold."""
     run_node: Ints
     """For each operation, the node from which its own work runs: its start, or its partners' arrival."""
     run_ns: Ints
@@ -73,11 +77,16 @@ def build_graph(timeline: Timeline, ledgers: list[Ledger], activity: HostActivit
     members, last = last_arrivals(ops)
     last_rows, collective = np.unique(last, return_inverse=True)
     last_arrival_ns, run_node = start_ns.copy(), op_node(np.arange(ops.height))
-    last_arrival_ns[members], run_node[members] = start_ns[last], len(node_ns) + collective
-    arrivals = edges(EdgeKind.RENDEZVOUS, op_node(np.append(members, last)), np.tile(run_node[members], 2))
-    node_ns = np.append(node_ns, start_ns[last_rows])
+    last_arrival_ns[members], meeting = start_ns[last], len(node_ns) + collective
+    run_node[members] = len(node_ns) + len(last_rows) + np.arange(len(members))
+    arrivals = [
+        edges(EdgeKind.RENDEZVOUS, op_node(np.append(members, last)), np.tile(meeting, 2)),
+        edges(EdgeKind.RELEASE, meeting, run_node[members]),
+        edges(EdgeKind.READY, op_node(members), run_node[members]),
+    ]
+    node_ns = np.concatenate([node_ns, start_ns[last_rows], start_ns[last]])
     source, op = columns(known, "source", "op")
-    all_edges = pl.concat([known.with_columns(source=np.where(op == NO_OP, source, run_node[op])), anchors, arrivals])
+    all_edges = pl.concat([known.with_columns(source=np.where(op == NO_OP, source, run_node[op])), anchors, *arrivals])
 
     # The trace is itself a valid schedule, so its order is a topological one. An edge against it is wrong.
     rank = np.empty(len(node_ns), dtype=np.int64)
@@ -85,6 +94,10 @@ def build_graph(timeline: Timeline, ledgers: list[Ledger], activity: HostActivit
     source, target = rank[column(all_edges, "source")], rank[column(all_edges, "target")]
     kept = np.flatnonzero(source < target)
     all_edges = all_edges[kept[np.argsort(target[kept], kind="stable")]].rechunk()
-    thread = np.concatenate([np.full(ops.height + 1, NO_THREAD), events["thread"], np.full(len(last_rows), NO_THREAD)])
+    around = ops.height + 1, len(last_rows) + len(members)
+    thread = np.pad(column(events, "thread"), around, constant_values=NO_THREAD)
+    returns, capturable = (np.pad(events[name].to_numpy(), around) for name in ("returns", "capturable"))
     run_ns = column(ops, "end_ns") - last_arrival_ns
-    return Graph(sample, all_edges, node_ns, thread, run_node, run_ns, issue_node, coupled=bool(len(members)))
+    return Graph(
+        sample, all_edges, node_ns, thread, returns, capturable, run_node, run_ns, issue_node, bool(len(members))
+    )

@@ -78,7 +78,7 @@ class LoaderLimits:
         return self.speedup(more_cores=True) >= MIN_CORE_GAIN * self.speedup()
 
 
-def _worker_pids(window: Window, timeline: Timeline) -> list[int]:
+def worker_pids(window: Window, timeline: Timeline) -> list[int]:
     """Processes that were active during the window and launched nothing."""
     launchers = timeline.threads.launching_pids
     for events in (timeline.cpu_samples, timeline.host.os_calls):
@@ -95,7 +95,7 @@ def _worker_pids(window: Window, timeline: Timeline) -> list[int]:
 def worker_count(window: Window, timeline: Timeline) -> int | None:
     """For each process that launches."""
     launchers = timeline.threads.launching_pids
-    return max(len(pids) // len(launchers), 1) if launchers and (pids := _worker_pids(window, timeline)) else None
+    return max(len(pids) // len(launchers), 1) if launchers and (pids := worker_pids(window, timeline)) else None
 
 
 def _serial_share(use: CpuUse, thread: int, launchers: list[int]) -> float:
@@ -112,7 +112,7 @@ def _load_from_os_calls(window: Window, timeline: Timeline, activity: HostActivi
     if os_calls.is_empty():
         return None
     in_calls, whole = KeyedSpans.cover(os_calls), Spans.of([span.start_ns], [span.end_ns])
-    workers = [pid * THREADS_PER_PID + pid for pid in _worker_pids(window, timeline)]
+    workers = [pid * THREADS_PER_PID + pid for pid in worker_pids(window, timeline)]
     busy_ns = sum((whole - in_calls[thread]).total_ns for thread in workers) + sum(
         (activity.loading_time(thread).clip(span) - in_calls[thread]).total_ns
         for thread in timeline.threads.group_leaders

@@ -1,35 +1,28 @@
-"""Replay the window with and without a change, and turn the difference into a speed-up with a range."""
+"""Replay the window with and without a change."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Literal
 
 import polars as pl
 
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.fixes import Change, Fix
 from nsys_diagnose.model.ledger import Ledger
-from nsys_diagnose.model.result import Speedup
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Stretch, Window
 from nsys_diagnose.replay.critical_path import CriticalPath
-from nsys_diagnose.replay.scenarios import EXPECTED, OPTIMISTIC, PESSIMISTIC, THOROUGH, Scenario
-from nsys_diagnose.replay.stretch import MIN_TIME_LEFT, StretchReplay
+from nsys_diagnose.replay.scenarios import EXPECTED, Scenario
+from nsys_diagnose.replay.stretch import StretchReplay
 
-MODEL_MARGIN = 0.05  # of the saving or of the time left, whichever is less: for effects that no edge captures
-RUN_NOISE = 0.01  # two runs of one program differ by about this much, so no range is narrower
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
-# Whoever makes a fix goes on with it until what is left of the problem is small beside the rest of the step.
-MAX_LEFT_OVER_RATIO = 1.35
-MAX_RANGE_RATIO = 2  # a range whose top is further from its bottom says no more than a ceiling does
-DIGITS = 4  # decimals kept; finer than any prediction is good to
 MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 
@@ -76,8 +69,12 @@ class Replay:
         return sum(value(own) * self._share_of(own) for own in self.stretches)
 
     @property
+    def reproduces(self) -> bool:
+        return self._mean(lambda own: abs(own.error)) <= MAX_TRUSTED_ERROR
+
+    @property
     def trusted(self) -> bool:
-        return self._mean(lambda own: abs(own.error)) <= MAX_TRUSTED_ERROR and self.carried_share <= MAX_CARRIED_SHARE
+        return self.reproduces and self.carried_share <= MAX_CARRIED_SHARE
 
     @property
     def ops(self) -> pl.DataFrame:
@@ -92,45 +89,32 @@ class Replay:
         """The share of the window that this cause would have, if the window were like the replayed steps."""
         return self._mean(lambda own: own.sampled_share(cause))
 
-    def time_left(self, fixes: tuple[Fix, ...], scenario: Scenario = EXPECTED) -> float:
+    def sampled_share_of(self, spans: Mapping[int, Spans]) -> float:
+        """The same for any time, by GPU index."""
+        return self._mean(lambda own: own.sampled_share_of(spans))
+
+    def time_left(self, fixes: tuple[Change, ...], scenario: Scenario = EXPECTED) -> float:
         """The time after the fixes, as a share of the unchanged replay's, so that the model's bias cancels."""
         return self._mean(lambda own: own.time_left(fixes, scenario))
 
-    def predict(self, fixes: tuple[Fix, ...]) -> tuple[float, float, float]:
-        """The expected speed-up, and the bottom and the top of its range."""
-        views = [self.time_left(fixes, scenario) for scenario in (EXPECTED, PESSIMISTIC, OPTIMISTIC)]
-        if views[1] > MAX_LEFT_OVER_RATIO * views[0]:
-            views[1] = min(views[1], max(self.time_left(fixes, THOROUGH), MAX_LEFT_OVER_RATIO * views[0]))
-        if all(fix.factor >= 1 for fix in fixes):  # taking work away cannot slow a run down
-            views = [min(view, 1) for view in views]
-        expected = views[0]
-        doubt = MODEL_MARGIN + abs(self.error) + self.carried_share / 2
-        margin = doubt * min(abs(1 - expected), expected) + RUN_NOISE * expected
-        longest, shortest = max(views) + margin, max(min(views) - margin, min(views) / 2)
-        if expected < 1 - MODEL_MARGIN / 2:
-            longest = min(longest, 1)  # at worst, a fix with a clear gain gains nothing
-        shortest *= 1 - min(max(self.carried_share, 0), 1) / 2  # an unexplained delay may go away with the fix
-        least = self._mean(lambda own: own.least_left(fixes, OPTIMISTIC)) * (1 - RUN_NOISE)
-        shortest = max(shortest, min(least, expected))
-        return 1 / expected, 1 / longest, 1 / shortest
+    def least_left(self, fixes: tuple[Change, ...]) -> float:
+        """A bound on `time_left` that no error of the model moves: the busiest GPU still has to run its kernels."""
+        return self._mean(lambda own: own.least_left(fixes))
 
     def affects(self, fix: Fix) -> bool:
         return any(own.affects(fix) for own in self.stretches)
 
-    def compute_left(self, fixes: tuple[Fix, ...]) -> float:
+    def compute_left(self, fixes: tuple[Change, ...]) -> float:
         """Kernel time after the fixes, as a share of that before."""
         before = self._mean(lambda own: own.window.share(Cause.COMPUTE))
         return self._mean(lambda own: own.window.share(Cause.COMPUTE) * own.compute_left(fixes)) / (before or 1)
 
-    def bottleneck_after(self, fixes: tuple[Fix, ...], estimated: Iterable[tuple[Cause, float]] = ()) -> Cause:
-        """What most of the critical path consists of once the fixes are made.
-
-        `estimated` are further changes that are not replayed, each with its speed-up and the cause that it shortens.
-        """
-        times, estimated = Counter[Cause](), list(estimated)
+    def bottleneck_after(self, fixes: tuple[Change, ...]) -> Cause:
+        """What most of the critical path consists of once the fixes are made."""
+        times = Counter[Cause]()
         for own in self.stretches:
             left = own.time_left(fixes) * self._share_of(own)
-            times.update({cause: share * left for cause, share in own.limits_after(fixes, estimated).items()})
+            times.update({cause: share * left for cause, share in own.limits_after(fixes).items()})
         # No fix shortens the profiler's time or a sync's return.
         return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=times.__getitem__)
 
@@ -145,35 +129,3 @@ class Replay:
 
     def sync_sites(self) -> set[SyncSite]:
         return {site for own in self.stretches for site in own.sync_sites()}
-
-
-def rounded(expected: float, low: float, high: float, method: Literal["replay", "estimate", "ceiling"]) -> Speedup:
-    return Speedup(expected=round(expected, DIGITS), low=round(low, DIGITS), high=round(high, DIGITS), method=method)
-
-
-def ceiling(most: float) -> Speedup:
-    return rounded(most, 1.0, most, "ceiling")
-
-
-def narrow_or_ceiling(speedup: Speedup, most: float) -> Speedup:
-    return ceiling(most) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
-
-
-def replayed_speedup(replay: Replay, fixes: tuple[Fix, ...]) -> Speedup:
-    return rounded(*replay.predict(fixes), "replay")
-
-
-def estimated_speedup(window: Window, savings_ns: tuple[float, float, float], same_compute: bool = True) -> Speedup:
-    """For a change that the replay cannot make: from its pessimistic, expected and optimistic saving, summed over GPUs.
-
-    With the `same_compute`, the busiest GPU's kernels still take their time.
-    """
-    least = max(window.busiest_share if same_compute else 0, MIN_TIME_LEFT)
-    low, expected, high = (
-        1 / min(max(1 - float(time_ns) / max(window.working_ns, 1), least), 1) for time_ns in savings_ns
-    )
-    return narrow_or_ceiling(rounded(expected, max(low * (1 - RUN_NOISE), 1), high * (1 + RUN_NOISE), "estimate"), high)
-
-
-def step_after_ns(window: Window, speedup: Speedup) -> int | None:
-    return round(window.step_ns * window.working_ns / window.total_ns / speedup.expected) if window.step_ns else None

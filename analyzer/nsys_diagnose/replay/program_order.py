@@ -100,7 +100,9 @@ class ProgramOrder:
         end_ns = np.where(woken, time_ns[:-1], np.maximum(column(chain, "from_ns")[1:], time_ns[:-1]))
         parts, stalls = self._time_by_cause(Spans.of(time_ns[:-1], end_ns, np.arange(len(time_ns) - 1)), thread)
         waiting_ns, known_wait_ns = self._waits_for_workers(stalls, thread)
-        sure = known_wait_ns >= SATURATED_WAIT_SHARE * (time_ns[-1] - time_ns[0])
+        saturated_ns = SATURATED_WAIT_SHARE * (time_ns[-1] - time_ns[0])
+        sure = known_wait_ns >= saturated_ns
+        waiting_ns *= sure or waiting_ns.sum() >= saturated_ns
         arrivals, launch = np.flatnonzero(waiting_ns), chain["capturable"].to_numpy()
         first = node[:1][node[:1] >= chain["first_event"][0]]
         arrival_ns = end_ns[arrivals] - self._origin_ns

@@ -1,22 +1,24 @@
 """Run the graph of one loop, pass or pause, with and without a change."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.core.arrays import Floats, Ints, column, columns, groups
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import Change, Fix, FixKind
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.changes import Costs, FixApplier
+from nsys_diagnose.replay.changes import FixApplier
+from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.critical_path import CriticalPath, Walk
 from nsys_diagnose.replay.edges import ORIGIN, op_node
 from nsys_diagnose.replay.graph import build_graph
@@ -53,8 +55,7 @@ class StretchReplay:
         self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
         self._heaviest = max(self._parts, key=lambda part: part.weight)
         self._timeline, self._busiest_share = timeline, window.busiest_share
-        self._least: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
-        self._shares: dict[tuple[tuple[Fix, ...], Scenario], float] = {}
+        self._shares: dict[tuple[tuple[Change, ...], Scenario], float] = {}
         self.error = self._share(*self._run((), as_recorded=True)) - 1
         unchanged = self._run(())
         self._shares[(), EXPECTED], self._unchanged = self._share(*unchanged), self._walk(*unchanged)
@@ -62,7 +63,7 @@ class StretchReplay:
         self.carried_share = path_ns[Cause.DEVICE_WAIT] / max(path_ns.total(), 1)
 
     def _run(
-        self, fixes: tuple[Fix, ...], scenario: Scenario = EXPECTED, as_recorded: bool = False
+        self, fixes: tuple[Change, ...], scenario: Scenario = EXPECTED, as_recorded: bool = False
     ) -> tuple[Costs, Floats]:
         costs = self._applier.apply(fixes, scenario, as_recorded)
         return costs, self._scheduler.run(costs.weights_ns)
@@ -111,27 +112,29 @@ class StretchReplay:
             share = np.average(elapsed_ns / measured_ns, weights=[part.weight for part in parts])
         return max(float(share), MIN_TIME_LEFT)
 
-    def time_left(self, fixes: tuple[Fix, ...], scenario: Scenario = EXPECTED) -> float:
+    def time_left(self, fixes: tuple[Change, ...], scenario: Scenario = EXPECTED) -> float:
         if (fixes, scenario) not in self._shares:
             costs, times_ns = self._run(fixes, scenario)
             share = self._share(costs, times_ns)
-            self._least[fixes, scenario] = self._least_left(costs)
-            self._shares[fixes, scenario] = max(share, self._least[fixes, scenario] * self._shares[(), EXPECTED])
+            self._shares[fixes, scenario] = max(share, self._least_left(costs.run_ns) * self._shares[(), EXPECTED])
         left = self._shares[fixes, scenario] / self._shares[(), EXPECTED]
         return max(left - self._pace.slack_share, 1) if self._pace else left
 
-    def least_left(self, fixes: tuple[Fix, ...], scenario: Scenario) -> float:
-        """A bound on `time_left`, once that has been asked for."""
-        return 1 if self._pace else self._least[fixes, scenario]
+    def least_left(self, fixes: tuple[Change, ...]) -> float:
+        return 1 if self._pace else max(self._least_left(self._applier.least_run_ns(fixes)), MIN_TIME_LEFT)
 
     def sampled_share(self, cause: Cause) -> float:
         spans = [(gpu.ledger, self.sample.spans[gpu.index]) for gpu in self.window.gpus]
         return sum(ledger.by_cause(span)[cause] for ledger, span in spans) / max(sum(s.length_ns for _, s in spans), 1)
 
-    def _least_left(self, costs: Costs) -> float:
+    def sampled_share_of(self, spans: Mapping[int, Spans]) -> float:
+        inside_ns = sum(spans[gpu].time_in(span) for gpu, span in self.sample.spans.items() if gpu in spans)
+        return inside_ns / max(sum(span.length_ns for span in self.sample.spans.values()), 1)
+
+    def _least_left(self, left_ns: Floats) -> float:
         """The busiest GPU's kernels still have to run, however much less busy than the window the sample is."""
-        gpu, kernels = column(self.sample.ops, "gpu"), self._applier.compute
-        before_ns, after_ns = (np.bincount(gpu, run_ns * kernels) for run_ns in (self._graph.run_ns, costs.run_ns))
+        gpu, kernels = column(self.sample.ops, "gpu"), self._applier.compute & ~self.sample.ops["closes"].to_numpy()
+        before_ns, after_ns = (np.bincount(gpu, run_ns * kernels) for run_ns in (self._graph.run_ns, left_ns))
         return self._busiest_share * float((after_ns[before_ns > 0] / before_ns[before_ns > 0]).min(initial=1))
 
     def affects(self, fix: Fix) -> bool:
@@ -139,17 +142,15 @@ class StretchReplay:
         same_work = np.array_equal(before.run_ns * before.exposed, after.run_ns * after.exposed)
         return not (same_work and np.array_equal(before.weights_ns, after.weights_ns))
 
-    def compute_left(self, fixes: tuple[Fix, ...]) -> float:
+    def compute_left(self, fixes: tuple[Change, ...]) -> float:
         after_ns, kernels = self._applier.apply(fixes, EXPECTED).run_ns, self._applier.compute
         return float(after_ns[kernels].sum() / max(self._graph.run_ns[kernels].sum(), 1))
 
-    def limits_after(self, fixes: tuple[Fix, ...], estimated: Iterable[tuple[Cause, float]]) -> dict[Cause, float]:
+    def limits_after(self, fixes: tuple[Change, ...]) -> dict[Cause, float]:
         """The shares of the causes in the critical path."""
         costs, times_ns = self._run(fixes)
         part = self._heaviest
         path_ns = self._walk(costs, times_ns).by_cause_ns()
-        for shortened, speedup in estimated:
-            path_ns[shortened] -= min(round(path_ns.total() * (1 - 1 / speedup)), path_ns[shortened])
         floor_ns, cause = self._applier.floor(costs, part.gpu)
         if floor_ns >= self._elapsed_ns(part, costs, times_ns):
             return {cause: 1}

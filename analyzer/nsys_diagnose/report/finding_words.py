@@ -3,10 +3,12 @@
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import predicted_factor
+from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance, Speedup
 from nsys_diagnose.report.assets import label
 
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
+MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in the trace
 TOP_FIXES = 3  # what fits on the first screen
 MIN_VARYING_STEPS = 3  # fewer cannot show how steps vary
 KERNEL_COSTS = (
@@ -61,8 +63,14 @@ def gain_range(speedup: Speedup) -> str:
     return f"{units.factor(speedup.low)[:-1]} to {units.factor(speedup.high)}"
 
 
+def _what_if(speedup: Speedup) -> str:
+    return "a what-if" + f"; at most {units.factor(speedup.high)}" * (speedup.high < MAX_TELLING_CEILING)
+
+
 def gain_in_full(speedup: Speedup | None) -> str:
-    """A ceiling has no range, and "at most" says so."""
+    """A ceiling has no range, and "at most" says so. Nor has a what-if."""
+    if speedup and speedup.method == "what_if":
+        return f"{gain(speedup)} ({_what_if(speedup)})"
     return gain(speedup) + (f" ({gain_range(speedup)})" if speedup and speedup.method != "ceiling" else "")
 
 
@@ -86,9 +94,11 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
         factor = units.factor(joint.expected)
         return (f"roughly {factor}", f"{kind} (too uncertain for a range)") if joint.is_rough else (factor, kind)
     apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)
-    remarks = [] if speedup.method == "ceiling" else [f"range {gain_range(speedup)}"]
+    remarks = {"ceiling": [], "what_if": [_what_if(speedup)]}.get(speedup.method, [f"range {gain_range(speedup)}"])
     remarks += ["not part of the plan"] if apart else []
-    return gain(speedup), "predicted speed-up" + (f" ({'; '.join(remarks)})" if remarks else "")
+    return gain(speedup), "predicted " * (speedup.method != "what_if") + "speed-up" + (
+        f" ({'; '.join(remarks)})" if remarks else ""
+    )
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
@@ -113,6 +123,24 @@ def saving(diagnosis: DiagnosisFields, finding: Finding) -> str:
     bound = "at most " if finding.speedup and finding.speedup.method == "ceiling" else ""
     gpus = "this GPU runs" if len(diagnosis.devices) == 1 else f"these {len(diagnosis.devices):,} GPUs run"
     return f"{bound}{amount} for each hour that {gpus} now"
+
+
+def code_place(place: CodePlace) -> str:
+    """As in "train.py:12, step"."""
+    if place.origin in ("range", "module"):
+        return f"the {place.origin} \u201c{place.function}\u201d"
+    if place.file is None:
+        return f"line {place.line}, {place.function}"
+    return f"{place.function} in {place.file}" if place.line is None else f"{place.file}:{place.line}, {place.function}"
+
+
+def places(finding: Finding) -> str:
+    return "; ".join(f"{code_place(own.place)} ({units.percent(own.share)})" for own in finding.places)
+
+
+def own_code(finding: Finding) -> str:
+    """The place in the user's code that has most of a finding. Empty if the trace shows only ranges."""
+    return next((code_place(own.place) for own in finding.places[:1] if own.place.origin != "range"), "")
 
 
 def thread(instance: Instance) -> str:

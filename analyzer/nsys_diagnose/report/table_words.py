@@ -95,3 +95,14 @@ def mfu(diagnosis: DiagnosisFields) -> str | None:
     if found is None or {"flops-per-step", "parameters"} & diagnosis.options.keys():
         return None
     return f"MFU is {units.percent(found.value or 0)} of {found.source}. {found.reading}"
+
+
+def shows_code(diagnosis: DiagnosisFields) -> bool:
+    """Ranges alone have a table of their own."""
+    return any(line.place.origin != "range" for line in diagnosis.lines)
+
+
+def lines_note(diagnosis: DiagnosisFields) -> str:
+    note = "Shares of the window, estimated from evenly spread moments. Each goes to your innermost frame."
+    is_exact = diagnosis.capture.profiler == "nsys" or not any(line.place.line for line in diagnosis.lines)
+    return note if is_exact else f"{note} The PyTorch profiler gives the line at which a function begins."

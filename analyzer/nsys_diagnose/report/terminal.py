@@ -18,6 +18,8 @@ def _first_findings(diagnosis: DiagnosisFields) -> Table:
         title = Text.assemble((finding.title, "bold"), f" ({finding_words.cost(diagnosis, finding)})")
         table.add_row(f"{finding_words.number(diagnosis, finding.id)}.", title)
         table.add_row("", Text(f"{sentence_case(finding_words.labelled_gain(diagnosis, finding))}{condition}."))
+        if place := finding_words.own_code(finding):
+            table.add_row("", Text(f"At {place}", "dim"))
     return table
 
 

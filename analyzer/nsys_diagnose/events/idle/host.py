@@ -13,7 +13,7 @@ from nsys_diagnose.core.arrays import Flags, Ints, among, column, columns, group
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.scratch import Writer
-from nsys_diagnose.core.units import MS
+from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.batches import find_uploads
 from nsys_diagnose.events.idle.host_gaps import DOUBTFUL_GAP_NS, ThreadGaps, compilations, first_calls, longer_than
@@ -27,6 +27,7 @@ from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, 
 MAX_THREAD_SWITCH_NS = 2 * MS  # PyTorch takes about 1 ms to wake its backward thread, and as long to come back
 SIZEABLE_COPY_BYTES = 64 * 1024  # below this, a copy call's time is fixed cost rather than moving bytes
 SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
+SLOW_CALL_NS = 100 * US  # ten times what a call takes that only asks or sets something
 MAX_RANGE_LAUNCH_SHARE = 0.5  # a range that holds most of the launches is the workload, whatever its name
 
 _ALLOCATION_KINDS = (CallKind.ALLOCATE, CallKind.FREE)
@@ -38,6 +39,11 @@ def _launch_calls(timeline: Timeline, *conditions: pl.Expr, **values: int) -> pl
     wanted = (gpu.ops.select("call", "kind", "size_bytes") for gpu in timeline.gpus)
     rows = (column(frames.filtered(ops, pl.col("call") != NO_CALL, *conditions, **values), "call") for ops in wanted)
     return frames.taken(timeline.host.calls, blocks.concatenated(np.empty(0, np.int32), *rows))
+
+
+def _is_slow(kind: Ints, start_ns: Ints, end_ns: Ints) -> Flags:
+    """Of the calls that no other reason covers, and that a full queue cannot hold up."""
+    return (end_ns - start_ns >= SLOW_CALL_NS) & among(kind, (CallKind.OTHER, CallKind.QUERY, CallKind.CAPTURE_END))
 
 
 def _first_launches(timeline: Timeline) -> pl.DataFrame:
@@ -72,6 +78,7 @@ class HostActivity:
                         gaps[thread].add(from_ns[wanted], to_ns[wanted])
                     launch_times[thread].append(from_ns[kind[block][rows] == CallKind.LAUNCH])
             launch_times_ns = {thread: times.array() for thread, times in launch_times.items()}
+            self._launch_times_ns = launch_times_ns
             self._line_ns = {thread: gaps.dispatch_line_ns() for thread, gaps in between_calls.items()}
             """By thread, the gap between two calls beyond which it is no longer dispatching."""
             long_gaps, not_launching, doubtful = {}, {}, {}
@@ -183,6 +190,9 @@ class HostActivity:
             Reason.H2D_STAGING: layer(copy_calls(OpKind.H2D)),
             Reason.D2H_STAGING: layer(copy_calls(OpKind.D2H)),
             Reason.SYNC_RETURN: layer(frames.taken(calls, self._timeline.blocking)),
+            Reason.SLOW_CALL: layer(
+                frames.taken(calls, blocks.mapped(_is_slow, *columns(calls, "kind", "start_ns", "end_ns")))
+            ),
         }
 
     @cached_property
@@ -193,9 +203,21 @@ class HostActivity:
     def _not_loading(self) -> KeyedSpans:
         return KeyedSpans.cover(catalogue.named(self._host.ranges, "label", catalogue.NOT_LOADER_RANGE))
 
+    def _in_mid_pass(self, waits: pl.DataFrame) -> Flags:
+        """Whether a wait lies between two launches of one range, which a server's wait does not."""
+        flags, (thread, start_ns) = np.zeros(waits.height, dtype=np.bool_), columns(waits, "thread", "start_ns")
+        for own, rows in groups(thread):
+            if len(times_ns := self._launch_times_ns.get(own, start_ns[:0])):
+                ranges = frames.filtered(self._host.ranges.select("thread", "start_ns", "end_ns"), thread=own)
+                first, end = (times_ns.searchsorted(edges_ns) for edges_ns in columns(ranges, "start_ns", "end_ns"))
+                held = (end - first > 1) & (end - first <= MAX_RANGE_LAUNCH_SHARE * len(times_ns))
+                flags[rows] = Spans.union(times_ns[first[held]], times_ns[end[held] - 1]).contains(start_ns[rows])
+        return flags
+
     @cached_property
     def _listening(self) -> KeyedSpans:
-        listening = KeyedSpans.cover(catalogue.named(self._host.os_calls, "name", catalogue.REQUEST_WAIT_CALL))
+        waits = catalogue.named(self._host.os_calls, "name", catalogue.REQUEST_WAIT_CALL)
+        listening = KeyedSpans.cover(waits.filter(~self._in_mid_pass(waits)) if waits.height else waits)
         if len(self._between_requests):
             listening |= self._os_layers[OsKind.WAIT] & self._between_requests
         return listening

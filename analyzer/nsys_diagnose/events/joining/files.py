@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from nsys_diagnose.core.arrays import column
+from nsys_diagnose.core.arrays import Ints, column, groups
 from nsys_diagnose.core.frames import Place, appended, concat_events, frames_of
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.core.mappings import grouped
@@ -47,8 +47,14 @@ class MergedStacks:
         self.stacks, self._place = [trace.host.stacks for trace in traces], place
 
     def _fetch(self, ids: Sequence[int], fetchers: list[Callable[[Sequence[int]], list[Stack]]]) -> list[Stack]:
-        by_file = grouped(divmod(own, _STACKS_PER_FILE) for own in ids)
-        return [stack for number in sorted(by_file) for stack in fetchers[number](by_file[number])]
+        places = [divmod(own, _STACKS_PER_FILE) for own in ids]
+        fetched = {number: iter(fetchers[number](own)) for number, own in grouped(places).items()}
+        return [next(fetched[number]) for number, _ in places]
+
+    def _of_calls(self, calls: pl.DataFrame, files: Ints) -> list[Stack]:
+        """`calls` are as their own files have them."""
+        fetched = {number: iter(self.stacks[number].call_stacks(calls[rows])) for number, rows in groups(files)}
+        return [next(fetched[number]) for number in files.tolist()]
 
     def cpu_samples(self) -> pl.DataFrame:
         return concat_events([stacks.cpu_samples() for stacks in self.stacks], self._place)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.events.joining.alignment import Shift, align
 from nsys_diagnose.events.joining.files import MergedStacks, merged_capture, merged_frames, placed_in_time, with_changes
 from nsys_diagnose.events.joining.repeats import are_repeats, join_repeats
@@ -30,10 +31,8 @@ class _RankStacks(MergedStacks):
         super().__init__(traces, lambda frame, number: _placed(frame, number, shifts[number]))
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        thread = pl.col("thread")
-        in_files = calls.with_columns(thread % THREADS_PER_FILE, file=thread // THREADS_PER_FILE)
-        by_file = in_files.group_by("file", maintain_order=True)
-        return [stack for (number,), own in by_file for stack in self.stacks[number].call_stacks(own.drop("file"))]
+        files = column(calls, "thread") // THREADS_PER_FILE
+        return self._of_calls(calls.with_columns(pl.col("thread") % THREADS_PER_FILE), files)
 
 
 def _gpus(traces: list[Trace], names: list[str], shifts: list[Shift]) -> tuple[Gpu, ...]:

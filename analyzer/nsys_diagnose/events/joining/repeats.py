@@ -78,13 +78,10 @@ class _RepeatedStacks(MergedStacks):
         self._first_ids = first_ids
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        capture = np.searchsorted(self._first_ids, column(calls, "correlation")) - 1
-        return [
-            stack
-            for number, stacks in enumerate(self.stacks)
-            if (theirs := calls.filter(capture == number)).height
-            for stack in stacks.call_stacks(theirs.with_columns(pl.col("correlation") - self._first_ids[number]))
-        ]
+        ids = column(calls, "correlation")
+        capture = np.maximum(np.searchsorted(self._first_ids, ids) - 1, 0)
+        own_ids = pl.Series(ids - np.take(self._first_ids, capture), dtype=pl.UInt32)
+        return self._of_calls(calls.with_columns(correlation=own_ids), capture)
 
 
 def _renumbered(frame: pl.DataFrame, first_id: int) -> pl.DataFrame:

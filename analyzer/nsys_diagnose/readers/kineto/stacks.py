@@ -65,19 +65,27 @@ class PythonCalls:
         return pl.concat([_NO_SAMPLES, *samples]).sort("start_ns", "thread")
 
     def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        trees, names, stacks = self._trees, categories(self._python["name"]), []
+        trees, names, stacks = self._trees, categories(self._python["name"]), dict[int, Stack]()
         threads, codes = column(self._python, "thread"), column(self._python, "name")
-        for row in ids:
+        for row in set(ids):
             rows, tree = trees[threads[row]]
             place, frames = int(np.searchsorted(rows, row)), []
             while place != NO_RANGE:
                 frames.append(_frame(names[codes[rows[place]]]))
                 place = tree.parent[place]
-            stacks.append(tuple(frames))
-        return stacks
+            stacks[row] = tuple(frames)
+        return [stacks[row] for row in ids]
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        made = self._calls.join(calls, on=["thread", "correlation"], how="semi", maintain_order="left")
-        threads = [(thread, rows) for thread, rows in groups(column(made, "thread")) if thread in self._trees]
-        found = (self._innermost(thread, column(made, "start_ns")[rows]) for thread, rows in threads)
-        return self.python_stacks(pl.concat([_NO_SAMPLES, *found])["stack"].to_list())
+        keys = ["thread", "correlation"]
+        made = self._calls.join(calls, on=keys, how="semi").unique(keys, keep="first")
+        made = calls.select(keys).with_row_index().join(made, on=keys)
+        stacks: list[Stack] = [()] * calls.height
+        for thread, own in groups(column(made, "thread")):
+            if thread in self._trees:
+                rows, tree = self._trees[thread]
+                inside = (places := tree.innermost_at(column(made, "start_ns")[own])) != NO_RANGE
+                found = self.python_stacks(rows[places[inside]].tolist())
+                for index, stack in zip(column(made, "index")[own][inside], found, strict=True):
+                    stacks[index] = stack
+        return stacks

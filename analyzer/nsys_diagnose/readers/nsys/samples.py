@@ -1,4 +1,4 @@
-"""CPU samples, Python samples and the call chains of CUDA calls.
+"""CPU samples, Python samples, and where CUDA calls were made: their call chains, or their OpenACC directives.
 
 Stacks can outnumber every other row of an export, and a diagnosis looks at few, so they are read on demand.
 """
@@ -10,13 +10,16 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from nsys_diagnose.core import arrays, frames
 from nsys_diagnose.core.text import visible
+from nsys_diagnose.model.nesting import NO_RANGE, ThreadRanges
 from nsys_diagnose.model.trace import Frame, Stack
-from nsys_diagnose.readers.events import MAX_NAME_CHARS, source_name
-from nsys_diagnose.readers.nsys.export import CALLS, THREAD, Export, unpack_ids
+from nsys_diagnose.readers.events import MAX_NAME_CHARS, in_time_order, source_name, usable_times
+from nsys_diagnose.readers.nsys.export import CALLS, NO_ID, THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _PYTHON_SAMPLE = "Python Periodic Sampling"
+_OPENACC = [f"CUPTI_ACTIVITY_KIND_OPENACC_{kind}" for kind in ("LAUNCH", "DATA", "OTHER")]
 _START: Columns = {"start_ns": ("start", pl.Int64)}
 
 
@@ -55,23 +58,23 @@ class ExportStacks:
         stacks = defaultdict(list)
         for stack, _, symbol, module in rows.iter_rows():
             stacks[stack].append(Frame(texts.get(symbol, ""), source_name(paths.get(module, "")), library=None))
-        return [tuple(stacks[stack]) for stack in ids if stack in stacks]
+        return [tuple(stacks[stack]) for stack in ids]
 
     def cpu_stacks(self, ids: Sequence[int]) -> list[Stack]:
         return self._chains("SAMPLING_CALLCHAINS", ids)
 
     def python_stacks(self, ids: Sequence[int]) -> list[Stack]:
-        columns = {"text": ("jsonText", pl.String), "id": ("jsonTextId", pl.Int64)}
+        columns = {"row": ("rowid", pl.Int64), "text": ("jsonText", pl.String), "id": ("jsonTextId", pl.Int64)}
         rows = self._export.file.lookup("NVTX_EVENTS", columns, "rowid", ids)
         interned = self._export.raw_texts(rows["id"])
-        samples = []
-        for text, text_id in rows.iter_rows():
+        samples = {}
+        for row, text, text_id in rows.iter_rows():
             try:
-                frames = json.loads(text or interned.get(text_id, ""))[_PYTHON_SAMPLE]["Frames"]
-                samples.append([(int(frame["Function"]), int(frame["File"]), int(frame["Line"])) for frame in frames])
+                sampled = json.loads(text or interned.get(text_id, ""))[_PYTHON_SAMPLE]["Frames"]
+                samples[row] = [(int(frame["Function"]), int(frame["File"]), int(frame["Line"])) for frame in sampled]
             except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
                 continue  # some other mark's payload
-        keys = [key for sample in samples for frame in sample for key in frame[:2] if abs(key) < 2**63]
+        keys = [key for sample in samples.values() for frame in sample for key in frame[:2] if abs(key) < 2**63]
         texts, paths = self._texts(keys), self._paths(keys)
 
         def frame(function: int, file: int, line: int) -> Frame:
@@ -79,13 +82,43 @@ class ExportStacks:
             library = bool(re.search(r"-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen", path, re.I))
             return Frame(texts.get(function, ""), f"{source_name(path)}:{line}", library)
 
-        return [tuple(frame(*entry) for entry in sample) for sample in samples]
+        return [tuple(frame(*entry) for entry in samples.get(row, ())) for row in ids]
+
+    def _directives(self, calls: pl.DataFrame) -> list[Stack]:
+        """For each thread and start_ns, the OpenACC directive that the thread was carrying out."""
+        places: Columns = {
+            "function": ("funcName", pl.Int64),
+            "file": ("srcFile", pl.Int64),
+            "line": ("lineNo", pl.Int64),
+        }
+        records = frames.stacked(
+            [self._export.file.read(own, {**TIMES, **THREAD, **places}, unpack_ids) for own in _OPENACC]
+        )
+        records = frames.filtered(
+            records, pl.all_horizontal(pl.all().is_not_null()), usable_times(), pl.col("line") > 0
+        )
+        records = in_time_order(records, "thread", "line")
+        rows = ThreadRanges(records).rows_at(*arrays.columns(calls, "thread", "start_ns"))
+        found = records.select(*places)[rows[rows != NO_RANGE]]
+        texts, paths = self._texts(list(found["function"])), self._paths(list(found["file"]))
+        stacks = (
+            (Frame(texts.get(function, ""), f"{source_name(paths.get(file, ''))}:{line}", library=False),)
+            for function, file, line in found.iter_rows()
+        )
+        return [() if row == NO_RANGE else next(stacks) for row in rows]
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        file = self._export.file
-        if "CUDA_CALLCHAINS" not in file.tables:
-            return []
-        columns: Columns = {**THREAD, "correlation": ("correlationId", pl.UInt32), "stack": ("callchainId", pl.Int64)}
-        rows = unpack_ids(file.lookup(CALLS, columns, "correlationId", calls["correlation"].to_list()))
-        ids = rows.join(calls, on=["thread", "correlation"], how="semi")["stack"].drop_nulls().to_list()
-        return self._chains("CUDA_CALLCHAINS", ids)
+        file, keys = self._export.file, ["thread", "correlation"]
+        if not {"CUDA_CALLCHAINS", *_OPENACC} & {*file.tables}:
+            return [()] * calls.height
+        wanted: Columns = {
+            **_START,
+            **THREAD,
+            "correlation": ("correlationId", pl.UInt32),
+            "stack": ("callchainId", pl.Int64),
+        }
+        rows = unpack_ids(file.lookup(CALLS, wanted, "correlationId", calls["correlation"].to_list()))
+        rows = rows.sort("stack", "start_ns", nulls_last=True).unique(keys, keep="first")
+        rows = calls.select(keys).join(rows, on=keys, how="left", maintain_order="left").fill_null(NO_ID)
+        chains = self._chains("CUDA_CALLCHAINS", rows["stack"].to_list())
+        return [directive or chain for directive, chain in zip(self._directives(rows), chains, strict=True)]

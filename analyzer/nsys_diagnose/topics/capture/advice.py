@@ -16,6 +16,7 @@ class Need(Enum):
     OS_CALLS = auto()
     PYTHON_STACKS = auto()
     NATIVE_STACKS = auto()
+    CALL_CHAINS = auto()
     SHAPES = auto()
     STREAM_WAITS = auto()
     PLAIN_HOST = auto()

@@ -51,20 +51,27 @@ def _host_notes(run: CaptureNeeds) -> Iterator[_Note]:
     if host.calls.is_empty():
         yield _Note("No CUDA calls", "Without them, no gap can be given a cause.", Need.CUDA_CALLS)
     if host.ranges.is_empty():
-        message = "Ranges around the step and around data loading would confirm what is now inferred."
-        yield _Note("No ranges", message, Need.RANGES)
+        loads = run.program.trains or (run.program.mode and run.activity.has_loader)
+        parts = "around data loading" if loads else "around its main parts"
+        yield _Note("No ranges", f"Ranges around the step and {parts} would confirm what is now inferred.", Need.RANGES)
     if host_is_slowed(run.window, run.capture):
         yield _Note("Slowed host", "Stacks, shapes and memory records add work to every operator.", Need.PLAIN_HOST)
     if timeline.stream_calls["stream"].count() == 0 and (host.calls["kind"] == CallKind.STREAM_WAIT).any():
         yield _Note("No sync events", "Waits between streams are inferred from timing.", Need.STREAM_WAITS)
-    if run.window.share(Cause.HOST_CODE, Cause.DATA_STALL) < SUSPECT_HOST_SHARE:
-        return
-    if host.os_calls.is_empty():
+    host_matters = run.window.share(Cause.HOST_CODE, Cause.DATA_STALL) >= SUSPECT_HOST_SHARE
+    if host_matters and host.os_calls.is_empty():
         yield _Note("No OS trace", "It would show whether the host was reading, waiting or computing.", Need.OS_CALLS)
-    if run.program.framework.is_python and timeline.python_samples.is_empty():
-        yield _Note("No Python samples", "They would name the lines that ran in the gaps.", Need.PYTHON_STACKS)
-    elif timeline.cpu_samples.is_empty() and timeline.python_samples.is_empty():
+    if not any(outcome.detection for outcome in run.outcomes):
+        return
+    if run.program.framework.is_python:
+        if timeline.python_samples.is_empty():
+            yield _Note(
+                "No Python samples", "They would give the lines of your code behind the findings.", Need.PYTHON_STACKS
+            )
+    elif host_matters and timeline.cpu_samples.is_empty() and timeline.python_samples.is_empty():
         yield _Note("No CPU samples", "They would name the functions that ran in the gaps.", Need.NATIVE_STACKS)
+    elif run.line_costs and not run.line_costs.has_code:
+        yield _Note("No call chains", "They would name the functions of yours behind the findings.", Need.CALL_CHAINS)
 
 
 def _notes(run: CaptureNeeds) -> Iterator[_Note]:
@@ -106,7 +113,7 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         options += [outcome.next_flag for outcome in run.outcomes if outcome.next_flag]
         command, cautions = nsys.next_capture(options, run.timeline, capture, run.operators.has_shapes)
     else:
-        command, cautions = pytorch.command(options, capture, host_is_slowed(run.window, capture)), ()
+        command, cautions = pytorch.command(options, capture, host_is_slowed(run.window, capture), run.program), ()
     labels = ", ".join(note.label[0].lower() + note.label[1:] for note in notes)
     return Capture(
         summary=f"Limits of this capture: {labels}." if notes else "The capture is sound.",

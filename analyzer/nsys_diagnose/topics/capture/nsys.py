@@ -19,7 +19,9 @@ _LISTS = ("--trace", "--pytorch", "--cudabacktrace")
 # Without it, a second run leaves the old files in place, and they are diagnosed again.
 _OVERWRITE = "--force-overwrite=true"
 _METRICS = "--gpu-metrics-devices=all"
+_CALL_CHAINS = "--cudabacktrace=all:1000"  # in nanoseconds; the default of 80 us leaves out the launches
 _CAUTIONS = {
+    _CALL_CHAINS: "`--cudabacktrace` slows every CUDA call, so take idle time from this capture.",
     CAPTURE_RANGE[0]: "With `--capture-range`, nsys records nothing unless the program calls `cudaProfilerStart()`.",
     "--cuda-graph-trace=node": "`--cuda-graph-trace=node` slows the launch of a graph, which can widen its gaps.",
     "--cuda-um-gpu-page-faults=true": "`--cuda-um-gpu-page-faults` can slow a program that faults often.",
@@ -52,6 +54,7 @@ _REMEDIES = {
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),
     Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", (PYTHON_SAMPLES,)),
+    Need.CALL_CHAINS: Remedy(options=("--sample=process-tree", _CALL_CHAINS)),
     Need.NATIVE_STACKS: Remedy(
         "nsys takes them by default where the system allows it; nsys status --environment says whether it does.",
         ("--sample=process-tree",),

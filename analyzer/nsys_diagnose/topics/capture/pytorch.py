@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nsys_diagnose.model.result import Check
 from nsys_diagnose.model.trace import GC_INFO, SLOWING_OPTIONS, CaptureInfo
+from nsys_diagnose.program.description import Program
 from nsys_diagnose.topics.capture.advice import Need, Remedy
 
 REMEDIES = {
@@ -34,7 +35,7 @@ def explained(check: Check) -> Check:
     return replace(check, reason=f"{check.reason} {other}") if check.capture_flag else check
 
 
-def command(options: list[str], capture: CaptureInfo, plain_host: bool) -> str:
+def command(options: list[str], capture: CaptureInfo, plain_host: bool, program: Program) -> str:
     """It keeps the options that this capture had. With `plain_host`, it leaves out all that slow the host."""
     names = dict.fromkeys([*(capture.profiler_options or ()), *options])
     # Collections are recorded among the Python calls, so only with them.
@@ -49,6 +50,7 @@ def command(options: list[str], capture: CaptureInfo, plain_host: bool) -> str:
         *([f"experimental_config=torch.profiler._ExperimentalConfig({experimental})"] if experimental else []),
     ]
     rank = "rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0"
-    loop = ["for batch in loader:", "    ...  # one step", "    profiler.step()"]
+    opening = "for batch in loader:" if program.trains else "for _ in range(28):"
+    loop = [opening, "    ...  # one step", "    profiler.step()"]
     lines = [rank, "with torch.profiler.profile(", *(f"    {text}," for text in arguments), ") as profiler:"]
     return "\n".join([*lines, *(f"    {line}" for line in loop)])

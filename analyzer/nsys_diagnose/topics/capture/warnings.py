@@ -20,6 +20,7 @@ from nsys_diagnose.model.trace import PIDS_PER_FILE, CaptureInfo, OpKind
 from nsys_diagnose.program.collectives import is_lone_rank, untraced_processes
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
+from nsys_diagnose.topics.lines import LineNeeds
 from nsys_diagnose.topics.operators.operators import Operators
 
 MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
@@ -28,7 +29,7 @@ MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on 
 MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
 
 
-class CaptureNeeds(TraitNeeds, Protocol):
+class CaptureNeeds(TraitNeeds, LineNeeds, Protocol):
     lost_in_trace: LostRecords
     operators: Operators
     outcomes: list[RuleOutcome]

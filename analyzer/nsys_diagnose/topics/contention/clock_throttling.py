@@ -15,11 +15,12 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.missing_records import has_gpu_metrics
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import ALL_WON, UNKNOWN_WON, Rebalance
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.like_kernels import LIKE, lengthening
 from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.replay.gains import Basis
 
 SMOOTHING_SAMPLES = 5  # a clock counts once it is the median of so many samples
 FALLEN = 0.95  # of the highest clock so far; boost steps of 15 MHz come and go above this
@@ -130,9 +131,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window, several = run.window, len(run.window.gpus) > 1
     falls = [(gpu, fall) for gpu in window.gpus if (fall := _clock_fall(gpu))]
     gpu, fall = max(falls, key=lambda pair: pair[1].lost_ns)
-    before_ns = max(one.by_cause[Cause.COMPUTE] for one in window.gpus)
-    # The GPU with most to do sets the pace, before the change and after it.
-    after_ns = max(one.by_cause[Cause.COMPUTE] - throttled_ns(one) for one in window.gpus)
+    edges_ns = {one.index: np.array(one.span) for one in window.gpus}
+    lost = {one.index: throttled_ns(one) / max(one.by_cause[Cause.COMPUTE], 1) for one in window.gpus}
     loaded, drop = fall.busy_share >= MAJORITY_SHARE, 1 - fall.low_hz / fall.full_hz
     fast_ns, slow_ns = fall.steps_ns or (None, None)
     steps = (
@@ -140,6 +140,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     )
     since = units.timestamp(fall.first_ns - gpu.device.shift_ns)
     measured = all(its.measured for _, its in falls)
+    won = np.array(ALL_WON if measured else UNKNOWN_WON)[:, None]
     return Recommendation(
         title="Prevent GPU clock throttling",
         seen=f"The clock{f' of {gpu.device.key}' if several else ''} fell {units.percent(drop)}{steps}. "
@@ -162,7 +163,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         actions=_UNDER_LOAD if loaded else _LIGHT_LOAD,
         confirm="In a new trace with GPU metrics, the clock should be level, and late steps as short as early ones.",
-        fixes=(Fix(FixKind.KERNELS, factor=before_ns / max(after_ns, 1)),) if measured else (),
+        fixes=(Rebalance(edges_ns, {index: 1 - share * won for index, share in lost.items()}),),
+        basis=Basis.PREDICTED if measured else Basis.BOUNDED,
         assumption="the GPU holds its earlier clock through the window",
     )
 

@@ -2,22 +2,20 @@
 
 import math
 
-import numpy as np
-
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import amount, fact, time_fact
+from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_sampling
-from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, NotCheckable, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, SUSPECT_HOST_SHARE, NotCheckable, Recommendation, Variant
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind, HostTime
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.program.window import GpuWindow
-from nsys_diagnose.replay.loader_limits import BUSY_SPEED, LoaderLimits
+from nsys_diagnose.replay.loader_limits import BUSY_SPEED
 from nsys_diagnose.topics.loading.advice import LoaderNeeds, workers_needed
+from nsys_diagnose.topics.loading.restarts import restart_share
 
 _CAUSES = (Cause.HOST_CODE, Cause.DATA_STALL)
 _ALLOCATE = (
@@ -27,23 +25,18 @@ _ALLOCATE = (
 _LARGER_MACHINE = "Run on a machine with more CPU cores for each GPU."
 _AFFINITY = (
     "Give each launching thread a core of its own. Check the launcher's binding (`mpirun --bind-to`, "
-    "`srun --cpu-bind`), which can put all of a rank's threads on one core.",
-    "Lower `OMP_NUM_THREADS` and the number of workers until the busy threads fit the CPUs.",
+    "`srun --cpu-bind`), which can put all of a rank's threads on one core."
 )
-
-
-def _beyond_the_cores(gpu: GpuWindow, limits: LoaderLimits) -> Spans:
-    """The end of each stall: the part that more workers on the same CPUs could not remove."""
-    stalls = Spans.merge(gpu.pieces(reason) for reason in Cause.DATA_STALL.reasons)
-    removable = min((1 - 1 / limits.speedup()) / limits.stall_share, 1)
-    return Spans.of(stalls.start_ns + (removable * stalls.length_ns).astype(np.int64), stalls.end_ns)
+_FEWER_THREADS = "Lower `OMP_NUM_THREADS` and the number of workers until the busy threads fit the CPUs."
+_OTHER_JOBS = "The job is not confined to a few CPUs, so look for other jobs on the machine, with `top`."
 
 
 def _spans(run: LoaderNeeds, rest: TimeCost) -> dict[int, Spans]:
-    limits, gpus = run.loader_limits, run.window.gpus
-    if not limits.short_of_cores:
-        return {gpu.index: gpu.pieces(Reason.PREEMPTED) for gpu in gpus}
-    return {gpu.index: Spans.merge([gpu.pieces(Reason.PREEMPTED), _beyond_the_cores(gpu, limits)]) for gpu in gpus}
+    """A loader that is short of cores has one stall with one cause, although a part could go without more of them."""
+    needs_cores = (
+        run.loader_limits.short_of_cores and restart_share(run, rest, *Cause.DATA_STALL.reasons) < MAJORITY_SHARE
+    )
+    return rest.spans(Reason.PREEMPTED, *[Cause.DATA_STALL] * needs_cores)
 
 
 def _cpus_fact(cpus: int, load: float, machine_cpus: int | None) -> Fact | None:
@@ -67,7 +60,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     return Recommendation(
         title="Give the job more CPU cores, and the loader more workers",
         seen=(
-            f"The GPU waited for input {units.percent(limits.stall_share)} of the time, and the job's "
+            f"The GPU waited for input for {cost.in_words}, and the job's "
             f"{units.count(limits.cpus, 'logical CPU')} would let it load only "
             f"about {units.factor(limits.speedup())} as fast."
         ),
@@ -82,7 +75,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _cpus_fact(limits.cpus, limits.load, run.capture.cpu_cores),
             fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
             workers_needed(limits, more_cores=True),
-            time_fact("Stall that needs more CPUs", run.window, cost.time_ns(Cause.DATA_STALL)),
+            run.evidence.by_range(cost, *Cause.DATA_STALL.reasons),
         ),
         actions=(
             _ALLOCATE if limits.confined else _LARGER_MACHINE,
@@ -91,6 +84,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         ),
         confirm="Double the CPUs and the workers for one run: the step should take little more than half as long.",
         fixes=(*limits.fixes(more_cores=True), Fix(FixKind.HOST, HostTime.PREEMPTED)),
+        variants=(Variant("More workers alone, on the CPUs that it has", limits.fixes()),),
         assumption=f"the job gets about {needed} logical CPUs, and workers to use them",
     )
 
@@ -108,7 +102,7 @@ def _for_launcher(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _thread_fact(run.activity, thread, span),
             _cpus_fact(use.cpus, use.load, run.capture.cpu_cores) if use and confined else None,
         ),
-        actions=(*_AFFINITY, _ALLOCATE if confined else "Look for other jobs on the same CPUs, with `top`."),
+        actions=(_AFFINITY, _FEWER_THREADS, _ALLOCATE) if confined else (_FEWER_THREADS, _OTHER_JOBS),
         confirm="Run once on a quiet machine with no binding (`--bind-to none`), and compare step times.",
         fixes=(Fix(FixKind.HOST, HostTime.PREEMPTED),),
         assumption="the launching thread runs whenever it is ready",

@@ -7,12 +7,10 @@ from nsys_diagnose.findings.facts import fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, all_time_of
 from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import Shorten
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.like_kernels import stretched_share
 from nsys_diagnose.program.window import GpuWindow
-
-MIN_INSIDE_SHARE = 0.9  # of the lost time must lie inside kernels for shorter kernels to stand for the change
 
 
 def _inside_kernels_ns(gpu: GpuWindow) -> int:
@@ -21,14 +19,11 @@ def _inside_kernels_ns(gpu: GpuWindow) -> int:
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window = run.window
-    cost_ns, inside_ns = cost.time_ns(Reason.SWITCHED_OUT), sum(map(_inside_kernels_ns, window.gpus))
+    inside_ns = sum(map(_inside_kernels_ns, window.gpus))
     away = [gpu.parts.clip(gpu.timeline.switched_out) for gpu in window.gpus]
     count = sum(map(len, away))
     mean_ns = sum(spans.total_ns for spans in away) / count
     switches = f"{units.count(count, 'time')}, for {units.duration(mean_ns)} on average"
-    own_ns = max(gpu.by_cause[Cause.COMPUTE] for gpu in window.gpus)
-    shared_ns = max(gpu.by_cause[Cause.COMPUTE] + cost.on_gpu_ns(gpu, Cause.DEVICE_WAIT) for gpu in window.gpus)
-    replayable = own_ns and inside_ns >= MIN_INSIDE_SHARE * cost_ns
     return Recommendation(
         title="Give the program a GPU of its own",
         seen=f"Launched work waited while the GPU ran another process, for {cost.in_words}.",
@@ -43,7 +38,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "If the two must share, MPS lets their kernels run side by side, which gains less.",
         ),
         confirm="With the GPU to itself, a new trace with `--gpuctxsw=true` should show almost no switches.",
-        fixes=(Fix(FixKind.KERNELS, factor=shared_ns / own_ns),) if replayable else (),
+        fixes=(Shorten(cost.spans()),),
         assumption="no other process uses the GPU",
     )
 

@@ -2,29 +2,44 @@
 
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import frames
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.facts import fact, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
-from nsys_diagnose.findings.rule import Recommendation
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
-from nsys_diagnose.model.trace import CallKind
-from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
+from nsys_diagnose.model.trace import CallKind, Platform
+from nsys_diagnose.program.description import PLAIN_CUDA
 
-_NO_EMPTYING = "Take `torch.cuda.empty_cache()` out of the loop, and reuse pinned buffers."
-_ACTIONS = {
-    "PyTorch": (
-        _NO_EMPTYING,
-        "If shapes vary, set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or pad to a few sizes.",
-    ),
-    PYTORCH_ON_WINDOWS: (_NO_EMPTYING, "If shapes vary, pad to a few sizes."),
-    "JAX": ("Leave XLA's preallocation on, avoid the `platform` allocator, and pass `donate_argnums` to `jax.jit`.",),
+_VARYING = "The cache keeps asking for new blocks, as when shapes vary: pad to a few sizes"
+_FULL = "Some of these calls fail, and the allocator then frees its cache and tries again: use less memory"
+_EXPANDABLE = ", or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+_EMPTYING = (
+    "PyTorch frees device memory only when asked or when it runs out: take `torch.cuda.empty_cache()` out of the loop."
+)
+_PINNING = "Much of it pins host memory: allocate the pinned buffers once, and reuse them."
+_ON_DEVICE = {
+    "JAX": ("XLA allocates once unless told not to: leave its preallocation on, and avoid the `platform` allocator.",),
     PLAIN_CUDA: (
         "Allocate once and reuse the buffers, or use `cudaMallocAsync` with a pool that keeps its memory "
         "(`cudaMemPoolAttrReleaseThreshold`).",
     ),
 }
+_POOLED = "The calls use a pool already: raise its `cudaMemPoolAttrReleaseThreshold`, so that it keeps its memory."
+
+
+def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
+    framework = run.program.framework
+    expandable = _EXPANDABLE if framework.name == "PyTorch" and run.capture.platform != Platform.WINDOWS else "."
+    if calls["failed"].any():
+        return (_FULL + expandable,)
+    if 2 * catalogue.named(calls, "name", "Async").height > calls.height:
+        return (_POOLED,)
+    if framework.name != "PyTorch":
+        return framework.actions(_ON_DEVICE)
+    return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable,)
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
@@ -32,18 +47,24 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     inside = calls.filter(run.window.gpus[0].parts.hold_start)
     each = run.window.per_step(inside.height)
     often = f"{each:,.3g} a step" if each is not None else f"{inside.height:,} in the window"
+    by_name = run.evidence.by_event(cost, "Calls", calls, Reason.ALLOCATION)
+    pins = catalogue.matches("name", "Host")
+    pinning = run.evidence.share_in(cost, inside.filter(pins), Reason.ALLOCATION)
+    on_device = _on_device(run, inside.filter(~pins)) if 1 - pinning >= MIN_ACTION_SHARE else ()
     return Recommendation(
-        title="Reuse memory instead of allocating it",
+        title=f"{name}: reuse memory instead"
+        if (name := leading(by_name))
+        else "Reuse memory instead of allocating it",
         seen=f"The GPU waited for allocations for {cost.in_words}.",
         why="With nothing queued, the launching thread was inside a call that allocates, frees or pins memory.",
         facts=(
-            run.evidence.by_event(cost, "Calls", calls, Reason.ALLOCATION),
+            by_name,
             fact("How often", often, call_count=inside.height, calls_per_step=each),
             run.evidence.by_range(cost, Reason.ALLOCATION),
         ),
         frames=run.hot_frames.calling(inside),
-        actions=run.program.framework.actions(_ACTIONS),
-        confirm="In a new trace, no allocation or free should appear after the first step.",
+        actions=(*on_device, *[_PINNING] * (pinning >= MIN_ACTION_SHARE)),
+        confirm="In a new trace, no allocation or free should appear once the program is warm.",
         fixes=(Fix(FixKind.ALLOC),),
         assumption="allocations come from a cache, and frees no longer wait for the GPU",
     )

@@ -1,5 +1,8 @@
 """A blocking call drains the queue, and the GPU then idles while the host catches up."""
 
+import math
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -12,19 +15,18 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, MIN_LISTED_SHARE, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.names import sync_site_text
-from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, SUSPECT_HOST_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.program.window import Window
 
 _READBACK: Advice = {
     "PyTorch": (
-        "Keep values on the GPU: add up `loss.detach()`, and call `.item()`, `.cpu()` or `print` once every N steps.",
-        'Find hidden syncs (`nonzero`, boolean masks, `if tensor:`) with `torch.cuda.set_sync_debug_mode("warn")`.',
+        "Keep these values on the GPU, and read them back (`.item()`, `.cpu()`, `if tensor:`) less often, or later.",
     ),
     "JAX": ("Dispatch the next step before reading the last one's results (`float`, `np.asarray`, `print`).",),
     "TensorFlow": ("Keep metrics in `tf.Variable`s, and call `.numpy()` once every N steps.",),
@@ -32,23 +34,25 @@ _READBACK: Advice = {
     "OpenMP": ("Put `nowait` on the `target update`, and `taskwait` only where the host reads the values.",),
     PLAIN_CUDA: ("Read results with `cudaMemcpyAsync` into pinned memory, and look at them one iteration later.",),
 }
+_LOSS = "A training loop reads a scalar in each step: add up `loss.detach()`, and call `.item()` once every N steps."
+_FIND_THEM = 'The trace has no stacks for them: `torch.cuda.set_sync_debug_mode("warn")` finds each.'
+_EVENT = "Wait for the event one step later, or let a stream wait for it (`cudaStreamWaitEvent`), which does not block."
+_POLLING = "The thread sleeps or polls until the GPU is done: queue the next work before it waits."
+MAX_LOSS_READS = 4  # a step; a loop reads its loss and a few metrics, and more come from inside the model
 _UPLOAD = {
     "PyTorch": (
-        "Upload with `.to(device, non_blocking=True)` from pinned memory.",
-        "Create small tensors on the GPU (`device=`), or once outside the loop.",
+        "Upload with `.to(device, non_blocking=True)` from pinned memory, or create the tensor on the GPU (`device=`).",
     ),
     "OpenACC": ("Put `async` on the `update device`, in the queue of the loops that use the values.",),
     "OpenMP": ("Put `nowait` and `depend` on the `target update`.",),
     PLAIN_CUDA: ("Upload with `cudaMemcpyAsync` from pinned memory, with no sync after it.",),
 }
 _EXPLICIT = {
-    "PyTorch": ("Take `torch.cuda.synchronize()` out of the loop; time with `torch.cuda.Event` instead.",),
+    "PyTorch": ("Take out this `synchronize()`; if it is there for timing, use `torch.cuda.Event` instead.",),
     "OpenACC": ("Put `async` on the loops and updates, and `wait` only where the host needs their results.",),
     "OpenMP": ("Put `nowait` and `depend` on the `target` regions, and `taskwait` only where the host needs results.",),
     "JAX": ("Take `block_until_ready()` out of the loop.",),
-    PLAIN_CUDA: (
-        "Take the sync out of the loop; order streams with `cudaStreamWaitEvent`, which does not block the host.",
-    ),
+    PLAIN_CUDA: ("Take the sync out: a stream runs in order, and `cudaStreamWaitEvent` orders two without blocking.",),
 }
 
 
@@ -70,12 +74,12 @@ def _blocking_calls(run: Needs, cost: TimeCost) -> pl.DataFrame:
 
 
 def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
-    """For the blocking calls at `rows`: `copy`, and `site` in words."""
+    """For the blocking calls at `rows`: `copy`, `size_bytes`, and `site` in words."""
     sites = sync_sites(timeline, rows).select(SyncSite._fields)
     distinct = sites.unique(maintain_order=True)
     texts = pl.Series([sync_site_text(SyncSite(*row)) for row in distinct.iter_rows()], dtype=pl.String)
     named = sites.join(distinct.with_columns(site=texts), on=sites.columns, nulls_equal=True, maintain_order="left")
-    return named.select("copy", "site")
+    return named.select("copy", "size_bytes", "site")
 
 
 def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
@@ -85,21 +89,39 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns:
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
+def _actions(run: Needs, site: dict[str, Any], has_stacks: bool) -> tuple[str, ...]:
+    """What one site of blocking calls needs."""
+    framework = run.program.framework
+    if site["copy"] == OpKind.D2H and framework.name == "PyTorch":
+        each = run.window.per_step(site["stops"]) or math.inf
+        if run.program.trains and site["size_bytes"] and each <= MAX_LOSS_READS:
+            return (_LOSS,)
+        return (*framework.actions(_READBACK), *[_FIND_THEM] * (not has_stacks))
+    if site["copy"] is not None:
+        return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)
+    if not site["name"].startswith("cu") or "Query" in site["name"]:
+        return (_POLLING,)
+    return (_EVENT,) if site["kind"] == CallKind.EVENT_SYNC else framework.actions(_EXPLICIT)
+
+
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = _blocking_calls(run, cost)
     calls = calls.with_columns(_site_texts(run.timeline, column(calls, "call")))
     sites = calls.group_by("site").agg(
         pl.col("cost_ns").sum(),
-        pl.col("copy").first(),
+        pl.col("copy", "size_bytes", "kind", "name").first(),
         # A copy and the sync that completes it are one stop of the program.
         stops=pl.col("kind").unique_counts().max(),
         waited_ns=DURATION_NS.sum(),
     )
     sites = sites.sort("cost_ns", "site", descending=True).head(LISTED)
     sites = sites.filter(pl.col("cost_ns") >= MIN_LISTED_SHARE * pl.col("cost_ns").max())
-    copies = sites["copy"].unique(maintain_order=True).to_list()
-    advice: dict[OpKind | None, Advice] = {OpKind.D2H: _READBACK, OpKind.H2D: _UPLOAD, None: _EXPLICIT}
-
+    main = sites.filter(pl.col("cost_ns") >= MIN_ACTION_SHARE * pl.col("cost_ns").max())
+    copies, hot = (
+        main["copy"].to_list(),
+        run.hot_frames.calling(calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),
+    )
+    actions = [action for site in main.iter_rows(named=True) for action in _actions(run, site, bool(hot))]
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
     return Recommendation(
         title=f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}",
@@ -112,8 +134,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         facts=tuple(
             _site_fact(run.window, *site) for site in sites.select("site", "cost_ns", "stops", "waited_ns").rows()
         ),
-        frames=run.hot_frames.calling(calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),
-        actions=tuple(action for copy in copies for action in run.program.framework.actions(advice[copy])),
+        frames=hot,
+        actions=tuple(dict.fromkeys(actions)),
         confirm="Take the call out for one run, even if the results are then wrong, and compare step times.",
         fixes=(Fix(FixKind.SYNC),),
         assumption=f"the blocking calls go, except those whose data the host works on{steering}",

@@ -9,6 +9,8 @@ from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import UNKNOWN_WON, Shorten
+from nsys_diagnose.replay.gains import Basis
 
 
 class _Words(NamedTuple):
@@ -88,7 +90,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         actions=(_WINDOWS, words.action) if batched else (words.action,),
         confirm=words.confirm,
         confidence="inferred" if main == Awaited.UNRECORDED_NODES else "measured",
-        assumption=None if main == Awaited.UNRECORDED_NODES else "queued work starts at once",
+        fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON),),
+        basis=Basis.BOUNDED,
+        assumption="queued work starts at once",
     )
 
 

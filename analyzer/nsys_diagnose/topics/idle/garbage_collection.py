@@ -30,7 +30,6 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "Call `gc.collect()` and then `gc.freeze()` once the model is loaded, so that later collections skip it.",
             "Or call `gc.disable()`, and `gc.collect()` where a pause is harmless: between requests, or on all ranks "
             "at the same step.",
-            "Take any `gc.collect()` of your own out of the loop.",
         ),
         confirm="Call `gc.disable()` for one run: the slow steps should be gone.",
         fixes=(Fix(FixKind.HOST, HostTime.COLLECTING),),

@@ -2,45 +2,38 @@
 
 from dataclasses import replace
 
-import polars as pl
-
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
-from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import largest
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import LISTED, fact
+from nsys_diagnose.findings.facts import LISTED, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_STATED_DOUBT, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_STATED_DOUBT, Recommendation
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
-from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime
+from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import OsKind, Profiler
+from nsys_diagnose.model.trace import Profiler
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
+from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.idle.host_signs import signs_in
 from nsys_diagnose.topics.loading.advice import VIDEO
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
 MIN_RARE_STEPS = 2  # between two long gaps; closer together, they are simply part of a step
-_HALVED = Fix(FixKind.HOST, HostTime.WORK, factor=2)
+_HALVED = halved(FixKind.HOST, HostTime.WORK)
 _IF_HALVED = "this work takes half the time"
-_OVERLAP = (
-    "Launch the next GPU work first and do this work while it runs, or move it to another thread or process.",
-    "Do it less often if it is logging, checkpointing or checking; move it to the GPU if it is arithmetic.",
-)
-_SHORTEN = (
-    "Make this code faster, run it on several threads, or move it to the GPU if it is arithmetic.",
-    "Do it less often if it is logging, checkpointing or checking.",
-)
+_OVERLAP = "Launch the next GPU work first and do this work while it runs, or move it to another thread or process."
+_SHORTEN = "Make this code faster, or run it on several threads: the GPU has too little work to hide it behind."
+_ON_THE_PATH = "Make this code faster, or run it on several threads."
 _PREFETCH = "Prefetch the results to the host with `cudaMemPrefetchAsync` before reading them"
 _COPY_BACK = "Copy the results to the host with one `cudaMemcpy` before reading them"
 _ONLY_A_CHECK = (
     "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`."
 )
-_WRITES = "Hand the data to a writer thread, write less often, or write to a faster disk."
 _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data, at the same place in each step."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
 _NAME_IT = "The trace does not say what this code is: {}."
@@ -50,14 +43,14 @@ _HOW_TO_NAME = {
 }
 
 
-def _hidden(run: Needs, cost: TimeCost) -> bool:
+def _hidden(run: Needs) -> bool:
     """Whether most of the host work on the critical path leaves no idle time."""
-    return cost.share(Cause.HOST_CODE, Reason.AFTER_SYNC) < MAJORITY_SHARE * run.critical_path.own_work_share
+    return run.window.share(Cause.HOST_CODE, Reason.AFTER_SYNC) < MAJORITY_SHARE * run.critical_path.own_work_share
 
 
 def _sets_the_pace(run: Needs, cost: TimeCost) -> bool:
     """Whether it is on the critical path, and would be in the way if the copies beside it were gone."""
-    on_path = run.window.leader and run.critical_path.own_work_share >= MIN_PATH_SHARE and _hidden(run, cost)
+    on_path = run.window.leader and run.critical_path.own_work_share >= MIN_PATH_SHARE and _hidden(run)
     if not on_path or run.replay is None:
         return False
     no_copies = (Fix(FixKind.H2D), Fix(FixKind.D2H))
@@ -89,12 +82,30 @@ def _remedy(cost: TimeCost, work_ns: float, decodes_video: bool) -> tuple[str, t
     if decodes_video:
         return "Decode video in parallel", (VIDEO.more_workers, VIDEO.cheaper), _HALVED, "frames come twice as fast"
     if cost.time_ns(*BUSY_REASONS) < ENOUGH_GPU_WORK * work_ns:
-        return "Shorten the host's work between launches", _SHORTEN, _HALVED, _IF_HALVED
+        return "Shorten the host's work between launches", (_SHORTEN,), _HALVED, _IF_HALVED
     overlapped = Fix(FixKind.HOST, HostTime.OVERLAPPED_WORK)
-    return "Overlap the host's work with the GPU's", _OVERLAP, overlapped, "this work runs while the GPU does"
+    return "Overlap the host's work with the GPU's", (_OVERLAP,), overlapped, "this work runs while the GPU does"
+
+
+def _for_slow_calls(run: Needs, cost: TimeCost, calls: Fact) -> Recommendation:
+    name, evidence = next(iter(calls.shares)), run.evidence
+    return Recommendation(
+        title=f"{name}: call it less often",
+        seen=f"The GPU waited for the host for {cost.in_words}, mostly inside CUDA calls such as {name}.",
+        why="With nothing queued, the launching thread was inside a CUDA call that launches no work, and took long.",
+        facts=(calls, evidence.by_range(cost, Reason.SLOW_CALL)),
+        frames=run.hot_frames.during(evidence.idle_by_thread(cost, [Reason.SLOW_CALL])),
+        actions=("Make the call once and keep its answer, or make it only every so many steps.",),
+        confirm="Skip the call for one run, and compare the times.",
+        fixes=(Shorten(cost.spans(Reason.SLOW_CALL)),),
+        assumption="these calls go",
+    )
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
+    slow_calls = run.evidence.by_event(cost, "CUDA calls", run.timeline.host.calls, Reason.SLOW_CALL)
+    if slow_calls and cost.is_mostly(Reason.SLOW_CALL):
+        return _for_slow_calls(run, cost, slow_calls)
     path, evidence = run.critical_path, run.evidence
     cost_ns, host = cost.time_ns(Cause.HOST_CODE), run.timeline.host
     ranges = evidence.by_range(cost, Reason.HOST_WORK)
@@ -106,14 +117,10 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     decodes_video = evidence.share_in(cost, decoding, Reason.HOST_WORK) >= MAJORITY_SHARE
     title, actions, fix, assumption = _remedy(cost, work_ns, decodes_video)
     gaps = cost.worst_pieces(Reason.HOST_WORK)
-    writing = Spans.cover(
-        filtered(host.os_calls, pl.col("thread").is_in(run.timeline.threads.group_leaders), kind=int(OsKind.WRITE))
-    )
-    # A thread that mostly waits wrote only to wake another, as when a loader starts its workers.
-    waits = evidence.share_in(cost, filtered(host.os_calls, kind=int(OsKind.WAIT)), Reason.HOST_WORK) >= MAJORITY_SHARE
-    writes = not waits and gaps[gaps.touches(writing)].total_ns > MAJORITY_SHARE * gaps.total_ns
+    signs = signs_in(run, cost)
+    main = next((sign for sign in signs[:1] if sign.share >= MAJORITY_SHARE), None)
     proposed = Recommendation(
-        title="Write output in the background, or less often" if writes and fix != _HALVED else title,
+        title=main.title if main and not decodes_video else title,
         seen=f"The GPU waited for host code for {cost.in_words}.",
         why=(
             "The launching thread was inside a video decoder. It may be waiting for the GPU's decoding engine, whose "
@@ -124,7 +131,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         facts=(
             _rare_gaps(run.window, gaps),
-            fact("File output", "most of this time lies in gaps in which the thread writes a file" if writes else None),
+            time_fact("Inside slow CUDA calls", run.window, cost.time_ns(Reason.SLOW_CALL), f": {slow_calls.value}")
+            if slow_calls and cost.share(Reason.SLOW_CALL) >= MIN_ACTION_SHARE * cost.share(Cause.HOST_CODE)
+            else None,
             evidence.gil_signs(cost, Reason.HOST_WORK),
             ranges,
             os_calls,
@@ -133,12 +142,13 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         frames=frames,
         actions=(
             *[_NAME_IT.format(_HOW_TO_NAME[run.capture.profiler])] * (not (ranges or os_calls or frames)),
-            *[_WRITES] * writes,
-            *actions,
+            *(sign.action for sign in signs),
+            *(() if main and not decodes_video else actions),
         ),
         confirm="Skip or stub this code for one run, and compare the times.",
         fixes=(fix,),
         assumption=assumption,
+        basis=Basis.ASSUMED if fix.is_assumed else Basis.PREDICTED,
     )
     if cost.time_ns(Reason.HOST_PAGING) > cost.time_ns(Reason.HOST_WORK):
         fetch = _COPY_BACK if run.capture.platform.has_windows_driver else _PREFETCH
@@ -154,16 +164,17 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             fixes=(),
             assumption=None,
         )
-    if _hidden(run, cost):
+    if _hidden(run):
         return replace(
             proposed,
             title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
             why="Copies run beside it, and take about as long. So the two must both shrink before a step does.",
             facts=(_on_the_path(path),),
-            actions=_SHORTEN,
+            actions=(_ON_THE_PATH,),
             fixes=(_HALVED,),
             assumption=_IF_HALVED,
+            basis=Basis.ASSUMED,
         )
     if not (ranges or frames) and evidence.loader_doubt(cost, Reason.HOST_WORK) >= MIN_STATED_DOUBT:
         why = f"{_BEFORE_UPLOADS} Little else in the trace says whether it is a loader, and a range around it would."

@@ -4,7 +4,7 @@ import polars as pl
 
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.facts import fact, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.missing_records import later_steps
 from nsys_diagnose.findings.rule import Recommendation
@@ -13,15 +13,8 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import CallKind
 from nsys_diagnose.program.description import PLAIN_CUDA
 
-_ACTIONS = {
-    "PyTorch": ("If it recurs, look for recompilation with `TORCH_LOGS=recompiles`, and pad inputs to a few shapes.",),
-    "JAX": (
-        "If it recurs, look for retracing with `jax_log_compiles`; set `jax_compilation_cache_dir` to keep results.",
-    ),
-    PLAIN_CUDA: ("Create streams, handles and graphs once, and build for this GPU's architecture to avoid JIT.",),
-}
-
-
+_ONCE = "Create streams, handles and graphs once, and run every shape once before the loop."
+_ONLY_ONCE = "If real runs are long, it needs no fix: warm up, then capture."
 _WARM_UP = "Run every shape once before the loop starts, or pad inputs to a few sizes and warm those up."
 _RECOMPILING = {
     "PyTorch": (
@@ -58,22 +51,21 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     in_loop = run.window.recurs(Cause.INITIALIZATION)
     if in_loop and cost.is_mostly(Reason.COMPILING):
         return _for_compilation(run, cost)
+    calls = run.evidence.by_event(cost, "Calls", frames.filtered(host.calls, pl.col("kind") != CallKind.OTHER), reason)
+    moved = f"{name}: move it out of the loop" if (name := leading(calls)) and "Launch" not in name else None
     return Recommendation(
-        title="Move initialisation out of the loop" if in_loop else "Capture again, once the program is warm",
+        title=moved or "Move initialisation out of the loop" if in_loop else "Capture again, once the program is warm",
         seen=f"The GPU waited for loading, compilation or set-up for {cost.in_words}.",
         why=(
             "The launching thread was loading a module, preparing a kernel's first launch, compiling, creating a "
             "context or stream, or building a graph."
         ),
         facts=(
-            run.evidence.by_event(cost, "Calls", frames.filtered(host.calls, pl.col("kind") != CallKind.OTHER), reason),
+            calls,
             run.evidence.by_event(cost, "Loading", host.overhead.filter("setup"), reason),
             run.evidence.by_range(cost, reason),
         ),
-        actions=(
-            "If it happens once and real runs are long, it needs no fix: warm up, then capture.",
-            *run.program.framework.actions(_ACTIONS),
-        ),
+        actions=(_ONCE if in_loop else _ONLY_ONCE,),
         confirm=f"Capture a later part of the run, with {later_steps(run.capture)}: one-off set-up will be gone.",
         fixes=(Fix(FixKind.INIT),) if in_loop else (),
         assumption="the set-up is done before the loop" if in_loop else None,

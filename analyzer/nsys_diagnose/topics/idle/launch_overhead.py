@@ -1,25 +1,29 @@
 """Kernels finish faster than the host can launch them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
-from nsys_diagnose.core import blocks, units
+from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
 from nsys_diagnose.events.launches import NO_CALL, pids_at
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import LISTED, fact, how_many
+from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind
+from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
 from nsys_diagnose.program.window import Window
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
@@ -36,12 +40,14 @@ _CAPTURE = {
     ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
-    "OpenACC": ("Merge neighbouring loops into one `parallel` region, and launch the rest with `async`.",),
-    "OpenMP": ("Merge neighbouring loops into one `target` region, and launch the rest with `nowait`.",),
-    PLAIN_CUDA: (
-        "Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",
-        "Fuse neighbouring small kernels, or give each launch more work.",
+    "OpenACC": (
+        "Launch the loops with `async` in one queue, and capture that queue's stream (`acc_get_cuda_stream`) with "
+        "`cudaStreamBeginCapture`. Or merge neighbouring loops into one `parallel` region.",
     ),
+    "OpenMP": (
+        "OpenMP has no portable way to capture one: merge neighbouring loops into one `target` region instead.",
+    ),
+    PLAIN_CUDA: ("Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",),
 }
 _CAPTURE_THE_REST = {
     **_CAPTURE,
@@ -58,11 +64,12 @@ _CAPTURE_THE_REST = {
         "cover every step's number of tokens, and choose a `cudagraph_mode` that captures attention too.",
     ),
 }
+_COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
+_SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
+MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
+SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
 _CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
-_FUSE = (
-    "Fuse neighbouring small kernels, so that launch latency is paid less often.",
-    "Put several iterations into one graph, and read results back less often.",
-)
+_FUSE = ("Fuse neighbouring small kernels, so that launch latency is paid less often.",)
 
 
 def _launches(window: Window, timeline: Timeline) -> tuple[Ints, Ints, list[Ints]]:
@@ -93,11 +100,21 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     stops = stops[pids_at(calls, stops) == pids_at(calls, launches[:1])]
     runs = np.diff(np.searchsorted(launches, np.concatenate([[0], stops, [calls.height]]).astype(launches.dtype)))
     if runs.max() == len(launches):
-        return fact(label, "no blocking call or allocation interrupts the launches", longest_run_launches=len(launches))
+        return fact(
+            label,
+            "no blocking call or allocation interrupts the launches",
+            longest_run_launches=len(launches),
+            mean_run_launches=len(launches),
+        )
     lengths, counts = np.unique(runs[runs > 0], return_counts=True)
     longest = zip(lengths[::-1][:LISTED], counts[::-1], strict=False)
     listed = ", ".join(f"{length:,} ({units.count(count, 'time')})" for length, count in longest)
-    return fact(label, f"launches between blocking calls: {listed}", longest_run_launches=runs.max())
+    return fact(
+        label,
+        f"launches between blocking calls: {listed}",
+        longest_run_launches=runs.max(),
+        mean_run_launches=runs[runs > 0].mean(),
+    )
 
 
 def _changing_shapes(window: Window) -> Fact | None:
@@ -130,13 +147,42 @@ def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
     has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
     actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
-    if framework.name != "PyTorch":
+    if framework.name != "PyTorch" or framework.engine:
         return actions
+    actions = (_COMPILED,) if run.traits.is_compiled and not has_graphs else actions
     if optimizer := run.program.optimizer:  # a program's own class has no such option
         adam = not {"Adam", "AdamW"}.isdisjoint(framework.optimizers or {optimizer.value})
     else:
         adam = run.traits.adaptive
     return (*actions, _CAPTURABLE) if adam else actions
+
+
+def _for_slow_launches(
+    cost: TimeCost, proposed: Recommendation, name: str, calls: Fact | None, is_single: bool
+) -> Recommendation:
+    """The time is inside the calls, and not between them."""
+    if is_single:
+        action = "The driver loads a kernel at its first launch: run it once before the part that is timed."
+    elif GRAPH_LAUNCH_CALL.search(name):
+        action = (
+            "Tracing each node slows a graph's launch: time a run without the profiler. If it stays, launch earlier."
+        )
+    else:
+        action = (
+            "Look for other threads that call CUDA at the same time, since they share a lock, and launch less often."
+        )
+    return replace(
+        proposed,
+        title=f"{name}: shorten these slow calls",
+        seen=f"The GPU waited for launches for {cost.in_words}, mostly inside {name}.",
+        why=f"With nothing queued, the thread was in calls that each took over {units.duration(SLOW_LAUNCH_NS)}.",
+        facts=(calls, *proposed.facts[:1]),
+        actions=(action,),
+        confirm="In a new trace, these calls should take some microseconds.",
+        fixes=(Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON),),
+        basis=Basis.BOUNDED,
+        assumption="the calls return at once",
+    )
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
@@ -153,6 +199,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         value = f"one launch every {units.duration(spacing_ns)}; "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
+    runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
+    is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
     proposed = Recommendation(
         title="Fuse small kernels into fewer launches" if in_graphs else "Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -169,19 +217,27 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),
             fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
             pace,
-            None if in_graphs else _capturable_runs(run.timeline, launches[0]),
+            runs,
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
-            _larger_batch(cost, home),
+            _larger_batch(cost, home) if run.program.mode else None,
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
-        actions=_FUSE if in_graphs else _capture_actions(run),
+        actions=_FUSE if in_graphs else (*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run)),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
-        fixes=() if in_graphs else (Fix(FixKind.GRAPH),),
-        assumption="no time passes between operations"
+        fixes=(halved(FixKind.GRAPH, GAPS), Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON))
+        if in_graphs
+        else (Fix(FixKind.GRAPH),),
+        basis=Basis.BOUNDED if in_graphs else Basis.PREDICTED,
+        is_large=not run.program.framework.engine,
+        assumption="no time passes between the graphs' kernels, and the host is never late with a launch"
         if in_graphs
         else "each run of launches becomes one graph launch",
     )
+    slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
+    calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
+    if host_late and (name := leading(calls)):
+        return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed
 
 

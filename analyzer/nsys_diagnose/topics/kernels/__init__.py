@@ -14,6 +14,7 @@ from nsys_diagnose.topics.kernels.roofline_table import roofline_of
 from nsys_diagnose.topics.kernels.rules import (
     bank_conflicts,
     convolution_fallback,
+    dominant_kernel,
     fusable_chain,
     hand_written_matmul,
     layout_conversion,
@@ -55,6 +56,7 @@ RULES = (
     hand_written_matmul.RULE,
     convolution_fallback.RULE,
     slower_than_profiled.RULE,
+    dominant_kernel.RULE,
 )
 
 

@@ -10,6 +10,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import Detection
 from nsys_diagnose.hardware.occupancy import limiters
 from nsys_diagnose.model.breakdown import KernelExplanation
+from nsys_diagnose.model.fixes import savings_of
 from nsys_diagnose.model.profile import BOUND_LABELS, Profile
 from nsys_diagnose.model.result import Finding
 from nsys_diagnose.topics.kernels import roofline
@@ -30,7 +31,7 @@ class KernelFindings:
         self._changing: defaultdict[tuple[str, int, int], dict[str, None]] = defaultdict(dict)
         self._best: dict[str, Finding] = {}
         for finding in findings:
-            for saving in (saving for fix in recommended[finding.id].fixes for saving in fix.savings):
+            for saving in savings_of(recommended[finding.id].fixes):
                 self._changing[saving.name, saving.grid, saving.block][finding.id] = None
             for name in recommended[finding.id].kernels if finding.worth_fixing else ():
                 self._best.setdefault(name, finding)

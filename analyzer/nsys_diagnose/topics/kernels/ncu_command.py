@@ -53,10 +53,9 @@ def _selector(pattern: str, platform: Platform) -> str:
     return f'"{re.sub(_CMD_SPECIAL, ".", selector)}"' if platform == Platform.WINDOWS else shlex.quote(selector)
 
 
-def _command(kernels: Kernels, platform: Platform) -> str | None:
-    if 2 * kernels.opaque_graph_ns > sum(group.total_ns for group in kernels.groups):
-        return None  # the kernels that matter have no names yet
-    groups = list(filter(_can_profile, kernels.groups))
+def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform) -> str | None:
+    """The command that profiles most of the time of the `chosen` kernels."""
+    groups = list(filter(_can_profile, chosen))
     covered_ns = sum(group.total_ns for group in groups if group.profiles)
     open_ns = sums((group.name, group.total_ns) for group in groups if not group.profiles)
     # A collective hangs when it is replayed alone, so no pattern may select one.
@@ -77,7 +76,8 @@ def _command(kernels: Kernels, platform: Platform) -> str | None:
 def coverage(kernels: Kernels, platform: Platform) -> CounterCoverage:
     groups = kernels.groups
     all_ns = sum(group.total_ns for group in groups)
-    command = _command(kernels, platform)
+    # Where graphs hide most of the time, the kernels that matter have no names yet.
+    command = None if 2 * kernels.opaque_graph_ns > all_ns else command_for(groups, kernels, platform)
     export = EXPORT_COMMAND.removeprefix("LC_ALL=C ") if platform == Platform.WINDOWS else EXPORT_COMMAND
     profiles = [group.profile for group in groups if group.profile]
     without_flops = profiles and not any(profile.flops for profile in profiles)

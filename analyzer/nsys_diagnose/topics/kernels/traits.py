@@ -35,6 +35,8 @@ class ProgramTraits:
     """Different foreach operators that update tensors."""
     adaptive: bool
     """Whether one of them takes a square root, as in Adam."""
+    is_compiled: bool
+    """Whether PyTorch's compiler made some of the kernels."""
 
     @property
     def computes_in_single(self) -> bool:
@@ -70,6 +72,7 @@ def program_traits(kernels: Kernels) -> ProgramTraits:
         convolves=convolution_share > 0 or any(catalogue.UNFOLD_KERNEL.search(qualified_name(name)) for name in names),
         foreach_steps=len(foreach),
         adaptive=any(map(catalogue.ADAPTIVE_STEP_KERNEL.search, foreach)),
+        is_compiled=any(map(catalogue.INDUCTOR_PREFIX.match, names)),
     )
 
 

@@ -15,8 +15,7 @@ from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.replay.loader_limits import LoaderLimits
 
 _WORKERS = {
-    "PyTorch": "Raise `num_workers` on the `DataLoader`, with `persistent_workers=True` and `pin_memory=True` so that "
-    "neither restarts nor pinning fall on the training thread.",
+    "PyTorch": "Raise `num_workers` on the `DataLoader`.",
     "JAX": "Load in background workers (Grain's `mp_prefetch`, or `tf.data`), and `jax.device_put` one batch ahead.",
     "TensorFlow": "Use `num_parallel_calls=tf.data.AUTOTUNE` in `map` and `interleave`, and end with `prefetch`.",
     PLAIN_CUDA: "Load in producer threads that fill a ring of pinned buffers, a few batches ahead of the GPU.",

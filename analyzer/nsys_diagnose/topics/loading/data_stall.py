@@ -1,6 +1,7 @@
 """The GPU waits for its next batch."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 import polars as pl
@@ -16,6 +17,8 @@ from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, needs_calls
 from nsys_diagnose.findings.missing_records import usual_trace
 from nsys_diagnose.findings.rule import (
+    MAJORITY_SHARE,
+    MIN_ACTION_SHARE,
     MIN_FINDING_SHARE,
     MIN_STATED_DOUBT,
     SUSPECT_HOST_SHARE,
@@ -23,15 +26,19 @@ from nsys_diagnose.findings.rule import (
     Recommendation,
 )
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import ByScenario, FixKind, halved
 from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.result import Confidence, Fact
-from nsys_diagnose.model.trace import OpKind
+from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind, OsKind
 from nsys_diagnose.program.copies import total_bytes
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.loader_limits import LoaderLimits
+from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.replay.loader_limits import LoaderLimits, worker_pids
+from nsys_diagnose.topics.loading import restarts
 from nsys_diagnose.topics.loading.advice import LoaderNeeds, workers_needed
+from nsys_diagnose.topics.loading.restarts import restart_share
 
+RESTART_WON = ByScenario(0.5, 0.8, 1)  # the first batch of an epoch still has to be loaded
 _KINDS = {
     WORKERS: "waiting for workers",
     FETCH: "fetch (file or network reads)",
@@ -39,7 +46,8 @@ _KINDS = {
     OFF_CPU: "off the CPU (waiting for workers or for storage)",
     UNKNOWN: "not shown by this trace",
 }
-_SLOW_WORKERS = "If the workers themselves wait on I/O, stage the data on a local disk, in large shards."
+_SLOW_WORKERS = "The workers spend {} of this time in file reads: stage the data on a local disk, in large shards."
+_NO_WORKERS = "The `DataLoader` has no workers, so the launching thread loads each batch: give it `num_workers`."
 _THINNER = "Make batches smaller on the host: keep samples in 8 or 16 bits, and convert and normalise on the GPU."
 _OR_HOST_CODE = "That is inferred from the upload after each gap, and could be other host work."
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
@@ -97,6 +105,31 @@ def _confidence(cost: TimeCost, kind: str) -> tuple[Confidence, str]:
     return "inferred", f"{pattern}No range or OS call confirms it: other host work before the upload looks the same."
 
 
+def _workers_read_share(run: LoaderNeeds, waits: list[tuple[int, Spans]]) -> float:
+    """While they are waited for, the share of the time in which the average worker process reads."""
+    pids, waited = worker_pids(run.window, run.timeline), Spans.merge(spans for _, spans in waits)
+    reading_ns = sum((waited & run.activity.os_time(pid * THREADS_PER_PID + pid, OsKind.READ)).total_ns for pid in pids)
+    return reading_ns / max(waited.total_ns * len(pids), 1)
+
+
+def _actions(
+    run: LoaderNeeds, cost: TimeCost, stalls: Mapping[str, list[tuple[int, Spans]]], kind: str
+) -> tuple[str, ...]:
+    advice, inline = (
+        run.loader_advice,
+        catalogue.named(run.timeline.host.ranges, "label", catalogue.INLINE_LOADER_RANGE),
+    )
+    has_none = run.evidence.share_in(cost, inline, *Cause.DATA_STALL.reasons) >= MAJORITY_SHARE
+    workers = _NO_WORKERS if has_none else advice.more_workers
+    if kind == FETCH:
+        return _STORAGE, workers
+    if (reading := _workers_read_share(run, stalls.get(WORKERS, []))) >= MAJORITY_SHARE:
+        return _SLOW_WORKERS.format(units.percent(reading)), workers
+    # Workers that are waited for, and do not read, are computing. Of any other stall the trace does not say.
+    computes = kind == PREP or (kind == WORKERS and (run.timeline.host.os_calls.height or run.loader_limits.load))
+    return (workers, advice.cheaper) if computes else (workers,)
+
+
 def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     limits = run.loader_limits
     stalls = grouped(
@@ -107,15 +140,17 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     times_ns = Counter({kind: sum(spans.total_ns for _, spans in parts) for kind, parts in stalls.items()})
     kind = max(_KINDS, key=lambda kind: times_ns[kind])
     confidence, why = _confidence(cost, kind)
-    reasons, advice = Cause.DATA_STALL.reasons, run.loader_advice
-    extra = {FETCH: (_STORAGE,), PREP: (advice.cheaper,)}.get(kind, (advice.cheaper, _SLOW_WORKERS))
+    reasons = Cause.DATA_STALL.reasons
+    restarting = restart_share(run, cost, *reasons)
     proposed = Recommendation(
         title="Speed up data loading",
         seen=f"The GPU waited for input for {cost.in_words}.",
         why=why,
         confidence=confidence,
         facts=(
-            breakdown("Kind of stall", {_KINDS[kind]: time_ns for kind, time_ns in times_ns.items()}, cost.total_ns),
+            breakdown("Kind of stall", {_KINDS[kind]: time_ns for kind, time_ns in times_ns.items()}, cost.total_ns)
+            if set(+times_ns) != {UNKNOWN}
+            else None,
             run.evidence.by_range(cost, *reasons),
             run.evidence.by_event(cost, "OS calls", run.timeline.host.os_calls, *reasons),
             _loader_ranges(run, cost),
@@ -125,7 +160,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _next_limit(limits),
         ),
         frames=run.hot_frames.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
-        actions=(advice.more_workers, *extra),
+        actions=(*_actions(run, cost, stalls, kind), *[restarts.ACTION] * (restarting >= MIN_ACTION_SHARE)),
         confirm="Feed one cached batch over and over: the step should fall to about the predicted time.",
         fixes=limits.fixes(),
         assumption="the loader gets enough workers to keep up",
@@ -134,13 +169,21 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         proposed = replace(proposed, confidence="inferred", other_reading=_OR_HOST_CODE)
     if doubt:
         proposed = replace(proposed, fixes=limits.fixes_in_doubt(doubt))
-    if limits.short_of_cores:
+    if restarting >= MAJORITY_SHARE:
+        forking = f"{units.percent(restarting)} of this wait lies in gaps in which the thread starts or reaps a process"
         return replace(
             proposed,
-            title="Add data loader workers to use the job's idle CPUs",
-            seen=f"Of the GPU's wait for input, {cost.in_words} could go without more CPUs.",
-            confirm="Run once with as many workers as the job has logical CPUs, and compare step times.",
-            assumption="more workers share the same CPUs",
+            title=restarts.TITLE,
+            facts=(fact("Restarts", forking, share=restarting), *proposed.facts[:3]),
+            actions=(restarts.ACTION,),
+            confirm="In a new trace, the gap at the start of each epoch should be about as long as loading one batch.",
+            fixes=(
+                Fix(
+                    FixKind.DATA,
+                    floor=ByScenario(*(1 - won * restarting * cost.share(Cause.DATA_STALL) for won in RESTART_WON)),
+                ),
+            ),
+            assumption="the workers are started once",
         )
     if limits.floor().expected >= 1:
         # More workers would only queue up behind the same thread.
@@ -148,7 +191,8 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             proposed,
             title="Reduce the load on the data loader's busiest thread",
             actions=(_THINNER,),
-            fixes=(Fix(FixKind.DATA, factor=2),),
+            fixes=(halved(FixKind.DATA),),
+            basis=Basis.ASSUMED,
             assumption="that thread has half as much to do",
         )
     return proposed

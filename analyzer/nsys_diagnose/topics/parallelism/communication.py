@@ -6,6 +6,7 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import breakdown, fact, time_fact
@@ -13,13 +14,13 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Fix, FixKind, Shorten, halved
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, VLLM
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.predict import estimated_speedup
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 from nsys_diagnose.topics.parallelism.small_collectives import BUCKET_BYTES
@@ -27,8 +28,9 @@ from nsys_diagnose.topics.parallelism.small_collectives import BUCKET_BYTES
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
 LARGE_BUCKET_BYTES = 4 * BUCKET_BYTES  # the default's buckets overshoot by a layer, and stay under this
 # Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
-LEAST_BUBBLE_WON, BEST_BUBBLE_WON = 0.25, 0.55
+BUBBLE_WON = ByScenario(0.25, 0.5, 0.55)
 
+_MAKE_A_RANK_LATE = (Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER, Cause.LAUNCH_OVERHEAD)
 _OVERLAP = {
     "PyTorch": ("Start the collective with `async_op=True`, do independent work, and only then call `wait()`.",),
     VLLM: ("vLLM issues these itself. Use the fewest GPUs for each replica at which the model fits.",),
@@ -78,13 +80,14 @@ _TRACE_ALL_RANKS = (
 )
 
 
-def _waiting_ns(run: TraitNeeds, cost: TimeCost) -> int:
-    """Exposed time in collectives and MPI calls before the last rank had arrived."""
-    exchanges = run.collectives.exchanges
-    return sum(cost.within_ns(gpu, waiting_spans(exchanges.filter(gpu=gpu.index))) for gpu in run.window.gpus)
+def _waits(run: TraitNeeds) -> dict[int, Spans]:
+    """By GPU, the time in collectives and MPI calls before the last rank had arrived."""
+    return {gpu.index: waiting_spans(run.collectives.exchanges.filter(gpu=gpu.index)) for gpu in run.window.gpus}
 
 
-def _for_pipeline(run: TraitNeeds, proposed: Recommendation, bubble_ns: int) -> Recommendation:
+def _for_pipeline(
+    run: TraitNeeds, proposed: Recommendation, bubbles: dict[int, Spans], bubble_ns: int
+) -> Recommendation:
     """With p stages and m micro-batches, the bubble lasts p - 1 micro-batches, so halving them halves it."""
     return replace(
         proposed,
@@ -93,27 +96,25 @@ def _for_pipeline(run: TraitNeeds, proposed: Recommendation, bubble_ns: int) -> 
         facts=(time_fact("Pipeline bubble", run.window, bubble_ns), *proposed.facts),
         actions=run.program.framework.actions(_MICRO_BATCHES),
         confirm="In a new trace, the bubble should be about half as long, and compute about as long as now.",
-        fixes=(),
-        estimate=estimated_speedup(
-            run.window, (LEAST_BUBBLE_WON * bubble_ns, bubble_ns / 2, BEST_BUBBLE_WON * bubble_ns)
-        ),
+        fixes=(Shorten(bubbles, BUBBLE_WON),),
+        basis=Basis.PREDICTED,
         assumption="each batch is split into twice as many micro-batches, which still fill the GPU",
     )
 
 
-def _for_late_ranks(cost: TimeCost, proposed: Recommendation, waiting_ns: int) -> Recommendation:
+def _for_late_ranks(
+    cost: TimeCost, proposed: Recommendation, waits: dict[int, Spans], waiting_ns: int
+) -> Recommendation:
     """Faster links do nothing for time spent waiting. Where another finding is the cause, the gain is that one's."""
-    late_by = max((Cause.DATA_STALL, Cause.HOST_CODE, Cause.SYNC, Cause.H2D_TRANSFER), key=cost.time_ns)
-    elsewhere = cost.time_ns(late_by) * (len(cost.window.gpus) - 1) >= MAJORITY_SHARE * waiting_ns
     return replace(
         proposed,
         title="Remove the wait for straggler ranks",
         facts=(time_fact("Waiting for the last rank", cost.window, waiting_ns), *proposed.facts),
         actions=("Fix what holds up the last rank. The table of ranks names it, if it is always the same one.",),
-        fixes=(),
-        removable=waiting_ns / cost.total_ns,
-        assumption=None if elsewhere else "no rank waits for another",
-        gain_counted_under=late_by if elsewhere else None,
+        fixes=(Shorten(waits, UNKNOWN_WON),),
+        basis=Basis.BOUNDED,
+        assumption="no rank waits for another",
+        counted_under=_MAKE_A_RANK_LATE,
     )
 
 
@@ -131,14 +132,15 @@ def _for_parallelism(run: TraitNeeds, cost: TimeCost, proposed: Recommendation) 
             proposed,
             title="Reduce tensor-parallel communication",
             actions=_TENSOR_PARALLEL,
-            fixes=(Fix(FixKind.COMM, factor=2),),
+            fixes=(halved(FixKind.COMM),),
+            basis=Basis.ASSUMED,
             assumption="communication takes half the time, and compute stays as it is",
         )
     if ranges(catalogue.DDP_RANGE).is_empty() or not mostly_in(catalogue.GRADIENT_HOOK_RANGE):
         return proposed
     size_bytes = run.collectives.ops.select(pl.col("size_bytes").max()).item()
     buckets = _SMALLER_BUCKETS if (size_bytes or 0) > LARGE_BUCKET_BYTES else _EARLIER_BUCKETS
-    overlap = proposed.fixes[0].kind == FixKind.OVERLAP
+    overlap = proposed.basis == Basis.PREDICTED
     return replace(
         proposed,
         title="Overlap the gradient all-reduce with the backward pass"
@@ -157,9 +159,10 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         (cost.pieces(gpu, Reason.COLLECTIVE) & bubbles[gpu.index]).total_ns for gpu in window.gpus if bubbles
     )
     if bubble_ns > most_ns:
-        return _for_pipeline(run, proposed, bubble_ns)
-    if (waiting_ns := _waiting_ns(run, cost)) > most_ns:
-        return _for_late_ranks(cost, proposed, waiting_ns)
+        return _for_pipeline(run, proposed, bubbles, bubble_ns)
+    waits = _waits(run)
+    if (waiting_ns := sum(cost.within_ns(gpu, waits[gpu.index]) for gpu in window.gpus)) > most_ns:
+        return _for_late_ranks(cost, proposed, waits, waiting_ns)
     proposed = _for_parallelism(run, cost, proposed)
     if run.collectives.exchanges["last_arrival_ns"].count():
         return replace(proposed, facts=(*proposed.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
@@ -200,7 +203,8 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         ),
         actions=hiding if overlap else run.program.framework.actions(_SHRINK),
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
-        fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else Fix(FixKind.COMM, factor=2),),
+        fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else halved(FixKind.COMM),),
+        basis=Basis.PREDICTED if overlap else Basis.ASSUMED,
         assumption="communication runs beside other work" if overlap else "communication takes half the time",
     )
 

@@ -14,13 +14,13 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import ByScenario, Rebalance, Shorten
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import is_lone_rank, untraced_processes, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.like_kernels import LIKE
 from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.replay.predict import estimated_speedup
 from nsys_diagnose.topics.contention.clock_throttling import throttled_ns
 
 # What the ledger calls it when a GPU waits in a collective or for another's event, and at a barrier between threads.
@@ -32,7 +32,7 @@ SAME_PACE = 0.05  # steps that differ by more are not in lockstep
 MIN_BESIDE_SHARE = 0.5  # of a GPU's compute; GPUs that work one after another gain nothing from equal parts
 
 MIN_IMBALANCE_SHARE = 0.02  # of the window; GPUs of one model differ by about this much on equal work
-LEAST_WON = 0.6  # of the waiting; work comes in whole rows, samples or layers, so some difference stays
+WON = ByScenario(0.6, 1, 1)  # of the waiting; work comes in whole rows, samples or layers, so some difference stays
 
 _SHARE_OUT = {
     "PyTorch": ("Give each GPU the same amount of work: equal tokens or samples a rank, or layers a stage.",),
@@ -72,8 +72,8 @@ def _own_edges_ns(gpu: GpuWindow, edges_ns: Ints) -> Ints:
     return gpu.edges_ns[np.searchsorted(gpu.edges_ns[:-1] + np.diff(gpu.edges_ns) // 2, edges_ns)]
 
 
-def _compute_by_step(window: Window) -> tuple[Ints, Ints]:
-    """The edges of the steps, and each GPU's compute in each: the busiest can change, as when sequences differ.
+def _compute_by_step(window: Window) -> tuple[Ints, Ints, Ints]:
+    """The edges of the steps, each GPU's own edges, and its compute in each step. The busiest GPU can change.
 
     Without loops, the time that all GPUs' windows cover is one step. What a fallen clock added is left out, since
     that has a remedy of its own.
@@ -92,7 +92,7 @@ def _compute_by_step(window: Window) -> tuple[Ints, Ints]:
     ]
     # A step that some GPU's window lacks, or has twice, cannot be compared.
     shared = (2 * np.abs(np.diff(own_edges_ns) - np.diff(edges_ns)) < np.diff(edges_ns)).all(axis=0)
-    return edges_ns, (np.array(rows) * shared).astype(np.int64)
+    return edges_ns, own_edges_ns, (np.array(rows) * shared).astype(np.int64)
 
 
 def _late_but_light(gpus: list[GpuWindow], matched: pl.DataFrame, edges_ns: Ints, compute_ns: Ints) -> pl.DataFrame:
@@ -109,7 +109,7 @@ def _waits_for_busier_gpu(run: Needs, rest: TimeCost) -> dict[int, Spans]:
     gpus, matched = run.window.gpus, run.collectives.exchanges.drop_nulls("last_gpu")
     if len(gpus) < 2 or not (matched.height or _in_lockstep(gpus)):
         return {}
-    edges_ns, compute_ns = _compute_by_step(run.window)
+    edges_ns, _, compute_ns = _compute_by_step(run.window)
     if edges_ns[-1] - edges_ns[0] < MIN_COMMON_SHARE * max(max(gpu.parts.total_ns for gpu in gpus), 1):
         return {}
     steps = Spans(edges_ns[:-1], edges_ns[1:], np.zeros(len(edges_ns) - 1, dtype=np.int32))
@@ -144,7 +144,7 @@ def _runs_same_launches(first: GpuWindow, other: GpuWindow) -> bool:
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window = run.window
-    cost_ns, (_, by_step_ns) = cost.total_ns, _compute_by_step(window)
+    _, edges_ns, by_step_ns = _compute_by_step(window)
     compute_ns = np.maximum(by_step_ns.sum(axis=1), 1)
     busiest, lightest = window.gpus[int(compute_ns.argmax())], window.gpus[int(compute_ns.argmin())]
     excess_ns = max(float((by_step_ns.max(axis=0) - by_step_ns.mean(axis=0)).sum()), 1)
@@ -152,7 +152,12 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     same_launches = _runs_same_launches(busiest, lightest)
     slower = steady and same_launches
     # Work that moves to a faster GPU also shrinks, so the common time is the harmonic mean.
-    shrinking_ns = (compute_ns.mean() - 1 / np.mean(1 / compute_ns)) * cost_ns / excess_ns if slower else 0
+    own_ns, indexes = np.maximum(by_step_ns, 1), [gpu.index for gpu in window.gpus]
+    even, harmonic = own_ns.mean(axis=0) / own_ns, 1 / np.mean(1 / own_ns, axis=0) / own_ns
+    factors = np.stack([1 + WON.pessimistic * (even - 1), even, harmonic if slower else even], axis=1)
+    balanced = Rebalance(dict(zip(indexes, edges_ns, strict=True)), dict(zip(indexes, factors, strict=True)))
+    # The replay follows waits in collectives. Those at a barrier or in MPI are recorded time.
+    waits = Shorten(cost.spans(Reason.HOST_COLLECTIVE, *_AT_BARRIER), WON)
     most, least = (gpu.by_cause[Cause.COMPUTE] / gpu.parts.total_ns for gpu in (busiest, lightest))
     shares = f"{units.percent(most)} of the window on {busiest.device.key}, "
     shares += f"{units.percent(least)} on {lightest.device.key}"
@@ -172,7 +177,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         if slower
         else (*[_SPORADIC] * same_launches, *run.program.framework.actions(_SHARE_OUT if steady else _VARYING)),
         confirm="In a new trace, every GPU should compute for about the same share of each step.",
-        estimate=estimated_speedup(window, (LEAST_WON * cost_ns, cost_ns, cost_ns + shrinking_ns), same_compute=False),
+        fixes=(balanced, waits),
         assumption="the same work is shared out so that all GPUs finish together",
     )
 

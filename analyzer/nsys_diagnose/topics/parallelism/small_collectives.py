@@ -20,10 +20,10 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
-from nsys_diagnose.replay.predict import estimated_speedup
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 BUCKET_BYTES = 25 * 2**20  # DistributedDataParallel's default, at which a call's fixed cost no longer shows
@@ -130,12 +130,12 @@ def _spans(run: TraitNeeds, rest: TimeCost) -> dict[int, Spans]:
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
-    found, cost_ns = _found(run).values(), cost.total_ns
+    found = _found(run).values()
     ops, bucket_count = pl.concat(small.ops for small in found), sum(small.bucket_count for small in found)
     size_bytes, transfer_ns = ops.select(pl.col("size_bytes", "transfer_ns").median()).row(0)
     calls, buckets = (run.window.per_step(count) or count / len(found) for count in (ops.height, bucket_count))
     fewer = f"about {units.count(buckets, 'call')} in place of {calls:,.0f}"
-    saved_ns = cost_ns * (1 - bucket_count / ops.height)
+    gone = 1 - bucket_count / ops.height
     return Recommendation(
         title="Batch small collectives into buckets",
         seen=f"The fixed cost of {units.count(calls, 'small reduction')}{' a step' if run.window.step_ns else ''} "
@@ -150,7 +150,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         ),
         actions=run.program.framework.actions(_BUCKETS),
         confirm="In a new trace, the table of collectives should show few calls, each of megabytes.",
-        estimate=estimated_speedup(run.window, (LEAST_WON * saved_ns, EXPECTED_WON * saved_ns, cost_ns)),
+        fixes=(Shorten(_spans(run, cost), ByScenario(LEAST_WON * gone, EXPECTED_WON * gone, 1)),),
         assumption="the same bytes go in buckets, at the same rate and with no more overlap",
     )
 

@@ -20,12 +20,13 @@ from nsys_diagnose.findings.missing_records import needs_copies
 from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.hardware.gpus import lacks_peer_access
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, CallKind, OpKind
 from nsys_diagnose.program.collectives import Collectives, is_lone_rank, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS, total_bytes
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
-from nsys_diagnose.replay.predict import estimated_speedup
+from nsys_diagnose.replay.gains import Basis
 
 COPY_TO_MPI_NS = 200 * US  # between a copy and its MPI call, beside other copies; with more, the host used it
 
@@ -38,7 +39,7 @@ _CAUSES = (
     Cause.SYNC,
 )
 # Of the staging time. Over PCIe a direct copy still crosses the link once, where staging crosses it twice.
-LEAST_WON, EXPECTED_WON = 0.4, 0.7
+STAGING_WON = ByScenario(0.4, 0.7, 1)
 
 
 class Stager(IntEnum):
@@ -176,10 +177,14 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     if no_path := any(lacks_peer_access(gpu.device.name) for gpu in window.gpus) and stager != Stager.PROGRAM:
         title, actions = "Reduce GPU-to-GPU traffic", (_NO_PEER_ACCESS,)
     spans = [_staging_time(gpu, copies) for gpu in window.gpus]
-    anywhere = Spans.merge(spans)
     own_ns = sum(map(cost.within_ns, window.gpus, spans))
-    # A rank also waits while its partner stages.
-    all_ns = sum(cost.within_ns(gpu, anywhere) for gpu in window.gpus)
+    staging = Shorten(
+        {gpu.index: own - gpu.pieces(Reason.COMPUTE) for gpu, own in zip(window.gpus, spans, strict=True)}, STAGING_WON
+    )
+    # A rank also waits while its partner stages. The replay knows no dependency between MPI calls.
+    anywhere = Spans.merge(spans)
+    waits = {index: (own & anywhere) - staging.spans[index] for index, own in cost.spans().items()}
+    direct = (staging, Shorten(waits, ByScenario(0, 0, 1)))
     count, size_bytes = window.per_step(copies.height), total_bytes(copies) / copies.height
     staged = f"{units.figure(count)} a step" if count else f"{copies.height:,}"
     staged += f", of {units.size(size_bytes)} on average"
@@ -194,8 +199,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         actions=actions,
         confirm="In a new trace, these downloads and uploads should be gone, or have become peer copies.",
-        estimate=None if no_path else estimated_speedup(window, (LEAST_WON * own_ns, EXPECTED_WON * own_ns, all_ns)),
-        removable=1 / 2,
+        fixes=(Shorten(cost.spans(), UNKNOWN_WON),) if no_path else direct,
+        basis=Basis.ASSUMED if no_path else Basis.PREDICTED,
         assumption="half of the messages go"
         if no_path
         else "the machine has a direct path between the GPUs, which the trace cannot show",

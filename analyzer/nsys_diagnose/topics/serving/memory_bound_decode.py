@@ -13,10 +13,9 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.rule import NotCheckable, Recommendation, TraceNeeds
 from nsys_diagnose.hardware.peaks import peak_bytes_per_s
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.trace import HOST_COPY_KINDS
 from nsys_diagnose.program.copies import total_bytes
-from nsys_diagnose.replay.predict import estimated_speedup
 from nsys_diagnose.topics.kernels.roofline import PRACTICAL_TOP
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
@@ -65,6 +64,7 @@ def _reading_ns(run: TraitNeeds) -> int:
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     roof = decode_roof(run)
     assert roof is not None
+    decoding = {gpu.index: gpu.tokens.decode & gpu.pieces(Reason.COMPUTE) for gpu in run.window.gpus if gpu.tokens}
     return Recommendation(
         title="Quantise the weights further, or decode more sequences at once",
         seen=(
@@ -92,7 +92,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "reading of the weights then gives several tokens.",
         ),
         confirm="Decode two sequences at once: a step should take hardly any longer.",
-        estimate=estimated_speedup(run.window, SAVED.times(_reading_ns(run)), same_compute=False),
+        fixes=(Shorten(decoding, SAVED.times(min(roof.roof_share / PRACTICAL_TOP, 1))),),
         assumption="the weights take half the bytes",
     )
 

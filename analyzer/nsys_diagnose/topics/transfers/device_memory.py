@@ -2,27 +2,38 @@
 
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.missing_records import needs_copies
-from nsys_diagnose.findings.rule import Recommendation
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import FixKind, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS, total_bytes
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.replay.gains import Basis
 
-_ACTIONS = {
-    "PyTorch": (
-        "Look for `clone()`, `copy_()` and `contiguous()` on large tensors; write in place or with `out=`.",
-        "Use `zero_grad(set_to_none=True)`, and `gradient_as_bucket_view=True` in `DistributedDataParallel`.",
-    ),
+_COPIES = {
+    "PyTorch": ("Look for `clone()`, `copy_()` and `contiguous()` on large tensors; write in place or with `out=`.",),
     "JAX": ("Pass `donate_argnums` to `jax.jit`, so that outputs reuse the inputs' buffers.",),
-    PLAIN_CUDA: ("Swap pointers instead of copying buffers, and let the kernel that uses a buffer clear it.",),
+    PLAIN_CUDA: ("Swap pointers instead of copying buffers.",),
 }
+_BUCKETS = "`DistributedDataParallel` copies gradients out of its buckets: give it `gradient_as_bucket_view=True`."
+_MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."
+
+
+def _actions(run: Needs) -> tuple[str, ...]:
+    copies_ns, memsets_ns = (
+        run.window.ops(kind).select(DURATION_NS.sum()).item() for kind in (OpKind.DEVICE_COPY, OpKind.MEMSET)
+    )
+    least_ns = MIN_ACTION_SHARE * (copies_ns + memsets_ns)
+    has_ddp = run.program.trains and catalogue.named(run.timeline.host.ranges, "label", catalogue.DDP_RANGE).height > 0
+    for_copies = (*[_BUCKETS] * has_ddp, *run.program.framework.actions(_COPIES))
+    return (*(for_copies if copies_ns >= least_ns else ()), *[_MEMSETS] * (memsets_ns >= least_ns))
 
 
 def _volume(label: str, ops: pl.DataFrame) -> Fact | None:
@@ -40,9 +51,10 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             _volume("Copies", run.window.ops(OpKind.DEVICE_COPY)),
             _volume("Memsets", run.window.ops(OpKind.MEMSET)),
         ),
-        actions=run.program.framework.actions(_ACTIONS),
+        actions=_actions(run),
         confirm="In a new trace, the table of transfers should show fewer device-to-device bytes.",
-        fixes=(Fix(FixKind.D2D, factor=2),),
+        fixes=(halved(FixKind.D2D),),
+        basis=Basis.ASSUMED,
         assumption="half of these copies and memsets go",
     )
 

@@ -17,12 +17,13 @@ from nsys_diagnose.findings.missing_records import needs_copies
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, Recommendation
 from nsys_diagnose.hardware.gpus import is_integrated
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import Fix, FixKind, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.program.copies import DURATION_NS, large_copy_rate, total_bytes
 from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.program.window import Window
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.loading.advice import LoaderNeeds
 from nsys_diagnose.topics.transfers.link_facts import link_facts, mostly_pageable, moved_fact
 
@@ -76,14 +77,15 @@ _OVERLAP = {
     ),
     PLAIN_CUDA: (
         "Use two sets of buffers: copy the next step's data, or the next chunk, with `cudaMemcpyAsync` on a second "
-        "stream while this one computes.",
-        "Create that stream with `cudaStreamNonBlocking`. Any other takes turns with the legacy default stream.",
+        "stream while this one computes. Create that stream with `cudaStreamNonBlocking`.",
     ),
 }
-_SHRINK = (
-    "Move fewer bytes: send 8- or 16-bit values and convert them on the GPU.",
-    "Keep data that is used again (weights, caches, intermediate results) on the GPU.",
-)
+_SHRINK = {
+    UP: "Send values of fewer bits, and convert them on the GPU.",
+    DOWN: "Reduce or narrow the results on the GPU, and download only what the host reads.",
+}
+_KEEP = "Uploads of one size recur: if they are the same data, such as weights or a table, keep it on the GPU."
+MIN_RECURRING = 3  # uploads of one size
 _SHARE_MEMORY = (
     "This GPU shares the host's memory, so it needs no copy. Allocate the buffers with `cudaHostAlloc` and "
     "`cudaHostAllocMapped`, or with `cudaMallocManaged`, and hand the same pointer to the CPU and to the kernels.",
@@ -178,8 +180,15 @@ def _direction_remedy(run: LoaderNeeds, cost: TimeCost, direction: Direction) ->
     already_done = direction == UP and run.loader_advice.uploads_itself and not _pageable(window, UP)
     if not already_done and _saves_enough(run, cost, recipe, (direction,)):
         return recipe
-    fixes = (Fix(direction.shrink, factor=2),)
-    return Remedy(f"{direction.noun.capitalize()} fewer bytes", _SHRINK, fixes, "half the bytes are moved")
+    fixes = (halved(direction.shrink),)
+    sizes = window.ops(direction.kind).filter(pl.col("size_bytes") >= SIZEABLE_COPY_BYTES)["size_bytes"]
+    recurs = direction == UP and not run.activity.has_loader and (sizes.unique_counts() >= MIN_RECURRING).any()
+    return Remedy(
+        f"{direction.noun.capitalize()} fewer bytes",
+        (_SHRINK[direction], *[_KEEP] * recurs),
+        fixes,
+        "half the bytes are moved",
+    )
 
 
 def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame) -> Fact | None:
@@ -240,15 +249,14 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         confirm="Skip the copies for one run by reusing data already in place: the step should shrink by their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,
+        basis=Basis.ASSUMED if remedy.fixes[0].is_assumed else Basis.PREDICTED,
     )
     if joint is None:
         return proposed
     if max((UP, DOWN), key=lambda either: cost.time_ns(either.cause)) == direction:
         both = f"{proposed.seen} {other.noun.capitalize()}s did for {amount(window, cost.time_ns(other.cause))}."
         return replace(proposed, seen=both, facts=(*proposed.facts, _other_direction(window, other)))
-    return replace(
-        proposed, title=f"Overlap the {direction.noun}s too", fixes=(), assumption=None, gain_counted_under=other.cause
-    )
+    return replace(proposed, title=f"Overlap the {direction.noun}s too", counted_under=(other.cause,))
 
 
 H2D_RULE = LedgerRule("h2d-transfer", "Host-to-device transfer", UP.cause, _recommend, needs_copies)

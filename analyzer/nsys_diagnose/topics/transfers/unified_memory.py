@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.once import once
 from nsys_diagnose.events.interruptions import ON_DEMAND
 from nsys_diagnose.findings.costs import TimeCost
@@ -12,10 +13,11 @@ from nsys_diagnose.findings.facts import LISTED, amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, needs_calls
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
 from nsys_diagnose.model.trace import MigrationReason, OpKind, Profiler
 from nsys_diagnose.program.copies import large_copy_rate, pinned_rate, total_bytes
 from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.replay.predict import estimated_speedup
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 # Pessimistic, expected and optimistic: the share of the stalls in which kernels made no progress, and the share of the
@@ -59,6 +61,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     inside = f" {units.percent(inside_ns / cost_ns)} of that lies inside kernels, and is listed under compute."
     exposed = run.evidence.worst_instances(cost, Cause.UNIFIED_MEMORY.reasons)
     slowed = [own for own in run.kernels.slowdowns if own.by_faults][:LISTED]
+    faults = {gpu.index: gpu.parts.clip(gpu.timeline.faults) for gpu in window.gpus}
+    stalls = {index: Spans.merge([spans, faults[index]]) for index, spans in cost.spans().items()}
     proposed = Recommendation(
         title="Reduce page migrations of managed memory",
         seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.{inside if inside_ns else ''}",
@@ -76,6 +80,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "Touch the data from the host less often, and use `cudaMalloc` for what only the GPU needs.",
         ),
         confirm="In a new trace, migrations should be few and large, and the kernels that faulted shorter.",
+        fixes=(Shorten(stalls, UNKNOWN_WON),),
+        basis=Basis.BOUNDED,
         assumption="no migration or fault is exposed",
         instances=run.evidence.faulting_kernels(least_ns=exposed[0].duration_ns if exposed else 0),
         kernels=tuple(own.group.name for own in slowed),
@@ -94,7 +100,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     stalled_ns, link_ns = _prefetched(window)
     if not demanded_bytes or stalled_ns <= MAJORITY_SHARE * cost_ns:
         return proposed if run.capture.prefetches_managed_memory else replace(proposed, title="Prefetch managed memory")
-    pessimistic, expected, optimistic = (won * stalled_ns - link_ns / rate for won, rate in PREFETCH_SCENARIOS)
+    won = ByScenario(*(max(share - link_ns / rate / stalled_ns, 0) for share, rate in PREFETCH_SCENARIOS))
     at_link_rate = f"{units.size(demanded_bytes)}, which the link can carry in {units.duration(link_ns)}"
     return replace(
         proposed,
@@ -102,7 +108,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         why="Kernels stalled on pages that were not on the GPU, while the driver fetched them a few at a time.",
         facts=(*proposed.facts, fact("Fetched on demand", at_link_rate, size_bytes=demanded_bytes, time_ns=link_ns)),
         actions=(_PREFETCH,),
-        estimate=estimated_speedup(window, (pessimistic, expected, optimistic), same_compute=False),
+        fixes=(Shorten(faults, won),),
+        basis=Basis.PREDICTED,
         assumption="the same pages are prefetched just before their kernels, no faster than the link allows",
     )
 

@@ -9,7 +9,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.options import DEFAULT_CURRENCY, Job
 from nsys_diagnose.model.result import Cost, DataWarning, DiagnosisFields, Metric, Utilisation
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.topics.kernels.rules import mixed_precision, no_tensor_cores
+from nsys_diagnose.topics.kernels.rules import dominant_kernel, mixed_precision, no_tensor_cores
 from nsys_diagnose.topics.serving import memory_bound_decode
 from nsys_diagnose.topics.utilisation.metrics import in_use_share, measured_metrics, metric
 from nsys_diagnose.topics.utilisation.model import ModelNeeds, bandwidth_metric, flop_metrics
@@ -17,12 +17,13 @@ from nsys_diagnose.topics.verdict.ranking import Gains
 
 MAX_DISAGREEMENT = 1.5  # between model FLOPs and counted ones; attention and padding explain less than this
 _CHANGE_THE_PEAK = (no_tensor_cores.RULE.id, mixed_precision.RULE.id, memory_bound_decode.RULE.id)
+_NOTHING_KNOWN = dominant_kernel.RULE.id  # whether it can do its work any faster
 # The work behind these stays the same when kernels get faster; the time behind the others does not.
 _WORK_METRICS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
 
 
 def _with_attainable(row: Metric, gains: Gains, compute_left: float) -> Metric:
-    if row.id in _WORK_METRICS and any(step.finding in _CHANGE_THE_PEAK for step in gains.plan):
+    if row.id in _WORK_METRICS and any(step.finding in (*_CHANGE_THE_PEAK, _NOTHING_KNOWN) for step in gains.plan):
         return row
     speedup = gains.plan[-1].expected_so_far
     after = (row.value or 0) * (speedup if row.id in _WORK_METRICS else speedup * compute_left)

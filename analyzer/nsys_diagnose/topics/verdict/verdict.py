@@ -18,7 +18,10 @@ from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.roofline import bound
 from nsys_diagnose.topics.verdict.places import stretch_name
-from nsys_diagnose.topics.verdict.ranking import GainNeeds, Gains
+from nsys_diagnose.topics.verdict.pricing import GainNeeds
+from nsys_diagnose.topics.verdict.ranking import Gains
+
+MOSTLY_COMPUTE_SHARE = 2 / 3  # removing all else would then gain 1.5 times at most
 
 
 class VerdictNeeds(GainNeeds, Protocol):
@@ -39,6 +42,20 @@ def _counters_only(groups: list[KernelGroup]) -> str:
     return f"{share} of the profiled kernel time is bound by {BOUND_LABELS[by]}. {no_trace}"
 
 
+def _limit(run: VerdictNeeds) -> str:
+    """The largest loss, unless the first fix is for something nearly as large that holds the run up more."""
+    window, path = run.window, run.critical_path.by_cause
+    largest_loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
+    first = next((CAUSES[own.cause] for own in run.gains.findings[:1] if own.worth_fixing), None)
+    if first is None or largest_loss not in CAUSES or largest_loss == Cause.WAITING_FOR_REQUESTS:
+        return largest_loss
+    if first == Cause.COMPUTE:
+        return GPU_BOUND if window.share(Cause.COMPUTE) >= MOSTLY_COMPUTE_SHARE else largest_loss
+    loss = CAUSES[largest_loss]
+    is_comparable = window.share(first) >= MAJORITY_SHARE * window.share(loss)
+    return first.value if is_comparable and path.get(first, 0) > path.get(loss, 0) else largest_loss
+
+
 def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
     window, lost = run.window, run.lost
     if lost.lacks_graph_nodes:
@@ -56,7 +73,7 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
         return NO_GPU_ACTIVITY, "This trace holds no CUDA events: CUDA was either not traced or not used."
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
-    bottleneck = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
+    bottleneck = _limit(run)
     summary = _summary(window, bottleneck)
     if window.is_cold:
         cold = "This capture holds only set-up and one cold pass, which says little about a warm run."
@@ -87,6 +104,10 @@ def _summary(window: Window, bottleneck: str) -> str:
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
         faults = f"{units.percent(faulting)} of the time is spent in page faults"
         return f"{subject} runs kernels {compute} of the time, but {faults}."
+    loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
+    if bottleneck == GPU_BOUND and loss in CAUSES:
+        besides = f"It also {CAUSES[loss].phrase} {units.percent(window.share(CAUSES[loss]))} of it."
+        return f"{subject} computes {compute} of the time, so the kernels have most to give. {besides}"
     if bottleneck == GPU_BOUND:
         return f"{subject} computes {compute} of the time: to go faster, the kernels must do less or run faster."
     cause = CAUSES.get(bottleneck) or max((Cause.UNEXPLAINED, Cause.PROFILER), key=window.time_ns)
@@ -95,14 +116,18 @@ def _summary(window: Window, bottleneck: str) -> str:
         return f"This trace cannot tell: the largest loss, {share} of the time, is {cause.label}."
     if cause == Cause.WAITING_FOR_REQUESTS:
         return f"{subject} {cause.phrase} {share} of the time. While it has one, {_while_working(window)}."
-    return f"{subject} {cause.phrase} {share} of the time, and computes {compute} of it."
+    summary = f"{subject} {cause.phrase} {share} of the time, and computes {compute} of it."
+    if loss in CAUSES and loss != cause:
+        larger = f"It {CAUSES[loss].phrase} for longer ({units.percent(window.share(CAUSES[loss]))})"
+        return f"{summary} {larger}, but less of that is on the critical path."
+    return summary
 
 
 def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
     """What the trace shows behind the cause, as a sentence that follows the summary."""
     for detection in detections:
         if detection.explains.get(cause, 0) > MAJORITY_SHARE * window.time_ns(cause):
-            return f" Most of the lost time is {detection.explanation}."
+            return f" Most of {'their' if cause == Cause.COMPUTE else 'the lost'} time is {detection.explanation}."
         if detection.cause == cause and (reading := detection.recommendation.other_reading):
             return f" {reading}"
     if cause == Cause.HOST_CODE and window.time_ns(Reason.HOST_PAGING) > MAJORITY_SHARE * window.time_ns(cause):
@@ -180,7 +205,8 @@ def _window_text(run: VerdictNeeds) -> str:
 def verdict_on(run: VerdictNeeds) -> Verdict:
     window = run.window
     bottleneck, summary = _bottleneck_and_summary(run)
-    summary += _behind(window, CAUSES[bottleneck], run.detections) if bottleneck in CAUSES else ""
+    if cause := Cause.COMPUTE if bottleneck == GPU_BOUND else CAUSES.get(bottleneck):
+        summary += _behind(window, cause, run.detections)
     summary += _where(window, CAUSES[bottleneck]) if bottleneck in CAUSES else ""
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not run.lost.too_many
     return Verdict(

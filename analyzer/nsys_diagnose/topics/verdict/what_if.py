@@ -14,7 +14,8 @@ from nsys_diagnose.model.result import ReplayCheck, WhatIf
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.predict import DIGITS, Replay, replayed_speedup, step_after_ns
+from nsys_diagnose.replay.gains import DIGITS, speedup_range, step_after_ns
+from nsys_diagnose.replay.predict import Replay
 from nsys_diagnose.topics.verdict.verdict import VerdictNeeds
 
 
@@ -51,7 +52,7 @@ def refuse_unanswerable(run: VerdictNeeds) -> None:
 def answer_what_if(window: Window, replay: Replay | None, fixes: tuple[Fix, ...]) -> WhatIf | None:
     if not fixes or replay is None:
         return None
-    speedup = replayed_speedup(replay, fixes)
+    speedup = speedup_range(replay, fixes)
     return WhatIf(
         changes=tuple(map(_shown, fixes)),
         without_effect=tuple(_shown(fix) for fix in fixes if fix.factor != 1 and not replay.affects(fix)),

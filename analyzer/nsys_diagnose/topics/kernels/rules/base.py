@@ -22,18 +22,17 @@ from nsys_diagnose.findings.rule import (
     RuleOutcome,
 )
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import ByScenario, Fix, FixKind, KernelSaving
+from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, FasterKernels, KernelSaving
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import UNNAMED
 from nsys_diagnose.program.description import Advice
-from nsys_diagnose.topics.kernels.chains import Chains
+from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.kernels.chains import Chains, GroupKey
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.ncu_command import WORTH_PROFILING_SHARE
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
-# On NVIDIA's own samples, tuning a kernel wins from none of its headroom to most of it.
-TUNING = ByScenario(pessimistic=0, expected=0.5, optimistic=1)
 COUNTERS = "Nsight Compute's counters (--set full)"
 SHORTEST_KERNEL_NS = 3 * units.US  # no tuning makes a kernel shorter than starting and draining it
 MIN_CHECKED_SHARE = WORTH_PROFILING_SHARE  # of the kernel time, to say "clear"; the printed ncu command covers as much
@@ -48,18 +47,29 @@ class Headroom:
     """The figures that show it, in words."""
     numbers: dict[str, float] = field(default_factory=dict)
     """The figures in `note`, as numbers."""
-    won: ByScenario = TUNING
-    """How much of `share` the change wins."""
+    won: ByScenario = UNKNOWN_WON
+    """How much of `share` the change wins. On NVIDIA's own samples, tuning wins from none of it to most of it."""
 
     advice: Advice | tuple[str, ...] | None = None
     assumption: str | None = None
     """`advice` and `assumption` replace the rule's, where they depend on the kernel or the GPU."""
 
+    basis: Basis = Basis.BOUNDED
+
+    @property
+    def most(self) -> float:
+        """A predicted share is a model's, which a real change can beat."""
+        return 1 if self.basis == Basis.PREDICTED else self.share
+
     @staticmethod
     def leaving(left: ByScenario, note: str, **numbers: float) -> "Headroom":
         """From the share of the launches' time that the change leaves."""
         saved = ByScenario(*(max(1 - share, 0) for share in left))
-        return Headroom(most, note, numbers, saved.times(1 / most)) if (most := saved.optimistic) else NO_HEADROOM
+        return (
+            Headroom(most, note, numbers, saved.times(1 / most), basis=Basis.PREDICTED)
+            if (most := saved.optimistic)
+            else NO_HEADROOM
+        )
 
 
 NO_HEADROOM = Headroom(0)
@@ -72,6 +82,8 @@ def left_of_whole(left: ByScenario, share: float) -> ByScenario:
 
 class KernelNeeds(TraitNeeds, Protocol):
     chains: Chains
+    extra_shares: dict[GroupKey, float]
+    """Of each group's time, the part in work that would not run at all with a library's setting turned off."""
 
 
 _Losses = list[tuple[KernelGroup, Headroom]]
@@ -99,7 +111,7 @@ class KernelRule(Rule[KernelNeeds]):
     confirm: str
     headroom: Callable[[KernelGroup, KernelNeeds], Headroom | None]
     """Gives None if nothing that is known about the launches can tell."""
-    assumption: str = "tuning achieves half of the largest possible saving"
+    assumption: str = "tuning achieves the largest possible saving"
     launches_go: bool = False
     """Whether the change does away with launches, rather than shortening them."""
     needs: str = COUNTERS
@@ -115,8 +127,9 @@ class KernelRule(Rule[KernelNeeds]):
             elif loss.share:
                 mean_ns = kernels.weight_ns(group) / (group.count or sum(own.launches for own in group.profiles))
                 floor_ns = 0 if self.launches_go else SHORTEST_KERNEL_NS
-                if (share := min(loss.share, 1 - floor_ns / mean_ns)) > 0:
-                    losses.append((group, replace(loss, share=share * kernels.own_share(group))))
+                own_share = kernels.own_share(group) - run.extra_shares.get((group.name, *group.packed), 0)
+                if (share := min(loss.share, 1 - floor_ns / mean_ns)) > 0 and own_share > 0:
+                    losses.append((group, replace(loss, share=share * own_share)))
         return sorted(losses, key=lambda item: -item[1].share * kernels.weight_ns(item[0])), unknown_ns
 
     def _detection(self, run: KernelNeeds, losses: _Losses) -> Detection:
@@ -136,16 +149,16 @@ class KernelRule(Rule[KernelNeeds]):
             return fact(names.kernel(main.name), value, share=share, **loss.numbers)
 
         savings = tuple(
-            KernelSaving(group.name, *group.packed, loss.won.times(loss.share), self.launches_go)
+            KernelSaving(group.name, *group.packed, loss.won.times(loss.share), loss.most, self.launches_go)
             for group, loss in losses
         )
+        basis = losses[0][1].basis
         advice = (shapes[0][1].advice or self.advice for shapes in worst)
         actions = (own if isinstance(own, tuple) else run.program.framework.actions(own) for own in advice)
         cost_ns = min(round(lost_ns), busy_ns)
         share = cost_ns / kernels.analysed_ns
         saved = amount(run.window, cost_ns) if kernels.traced else _in_words(share, kernels)
         at_stake = f"{saved}: the part of these kernels' time that the fix could save"
-        assumption = losses[0][1].assumption or self.assumption
         proposed = Recommendation(
             title=self.title,
             seen=f"{_in_words(share_of(losses), kernels)} goes to {units.count(len(by_name), 'kernel')} {self.seen}.",
@@ -154,8 +167,10 @@ class KernelRule(Rule[KernelNeeds]):
             facts=(*map(kernel_fact, worst), fact("At stake", at_stake, time_ns=cost_ns, share=share)),
             actions=tuple(dict.fromkeys(action for own in actions for action in own)),
             confirm=self.confirm,
-            fixes=(Fix(FixKind.KERNELS, savings=savings),),
-            assumption=assumption if kernels.traced else "tuning achieves the largest possible saving",
+            fixes=(FasterKernels(savings),),
+            basis=basis,
+            is_large=basis == Basis.BOUNDED,
+            assumption=losses[0][1].assumption or self.assumption,
             kernels=tuple(by_name)[:INSTANCES],
         )
         launches = (run.evidence.launch(*longest) for shapes in worst if (longest := shapes[0][0].longest))

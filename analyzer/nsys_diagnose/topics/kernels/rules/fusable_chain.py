@@ -5,12 +5,17 @@ from nsys_diagnose.catalogue.meanings import INDUCTOR_PREFIX
 from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
 # A chain's later links cost nothing once fused, but links that only happen to be neighbours do not fuse.
 WON = ByScenario(pessimistic=0.2, expected=0.6, optimistic=1)
+_LEFT_OUT = (
+    "Part of the model is compiled already, and these kernels are not: find the breaks with "
+    "`TORCH_LOGS=graph_breaks`, and put what lies outside, such as the loss, under `torch.compile`.",
+)
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
@@ -24,7 +29,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if share <= 0 or INDUCTOR_PREFIX.match(group.name):  # the compiler has fused what it could
         return NO_HEADROOM
     note = f"{units.percent(share)} of its time directly follows another pointwise kernel"
-    return Headroom(share, note, {"chained_share": share}, WON)
+    left_out = _LEFT_OUT if run.traits.is_compiled and not run.program.framework.engine else None
+    return Headroom(share, note, {"chained_share": share}, WON, advice=left_out, basis=Basis.PREDICTED)
 
 
 RULE = KernelRule(

@@ -5,12 +5,11 @@ from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
-# Hand-written products run from a twentieth of a library's rate, for a plain triple loop, to nearly all of it.
-LEFT = ByScenario(pessimistic=0.9, expected=0.4, optimistic=0.05)
 LOW_LIBRARY_RATE, TYPICAL_LIBRARY_RATE = 0.55, 0.8  # of what the best kernels reach; it depends on the shape
 
 
@@ -25,7 +24,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
         by_rate = ByScenario(min(left / LOW_LIBRARY_RATE, 1), min(left / TYPICAL_LIBRARY_RATE, 1), left)
         return Headroom.leaving(by_rate, note, peak_share=reached)
     note = "its FLOP rate is not known, so neither is the gain; a library can be many times faster"
-    return Headroom.leaving(LEFT, note)
+    return Headroom(1, note, assumption="the library's product is twice as fast", basis=Basis.ASSUMED)
 
 
 RULE = KernelRule(

@@ -18,9 +18,9 @@ _FP64 = ("Do the FP64 products with cuBLAS or CUTLASS, which use the FP64 tensor
 _ALREADY_16_BITS = (
     "For 16-bit work, call cuBLAS, cuDNN or CUTLASS, with dimensions and channel counts that are multiples of 8.",
 )
-_POOR_ALGORITHM = (
-    "The library chose an algorithm without tensor cores. Make dimensions and channel counts multiples of 8; for "
-    "convolutions, use NHWC and let cuDNN time its algorithms (`torch.backends.cudnn.benchmark = True`).",
+_POOR_ALGORITHM = ("The library chose an algorithm without tensor cores: make the dimensions multiples of 8.",)
+_POOR_CONVOLUTION = (
+    "cuDNN chose an algorithm without tensor cores: use the NHWC layout, and channel counts that are multiples of 8.",
 )
 _TF32_PRODUCTS = {
     "PyTorch": ('Allow TF32 in products: `torch.set_float32_matmul_precision("high")`.',),
@@ -77,7 +77,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         speed, advice = rates.get("tensor_fp64", 0) / rates["fp64"], _FP64
     elif precision in ("fp16", "bf16"):
         speed, advice = rates.get(f"tensor_{precision}", 0) / rates.get("fp16", rates["fp32"]), _ALREADY_16_BITS
-        advice = _POOR_ALGORITHM if catalogue.is_library(group.name) else advice
+        poor = _POOR_CONVOLUTION if group.family == Family.CONVOLUTION else _POOR_ALGORITHM
+        advice = poor if catalogue.is_library(group.name) else advice
     else:
         return _from_fp32(group, rates, run.program.framework.is_python and run.traits.computes_in_single)
     if speed <= 1:

@@ -4,6 +4,8 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import LISTED, amount
 from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, Detection, NotCheckable, Recommendation, Rule, RuleOutcome
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import UNKNOWN_WON, FasterKernels, KernelSaving
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.rules.base import KernelNeeds
 
 
@@ -18,6 +20,8 @@ class _SlowerThanProfiled(Rule[KernelNeeds]):
         if cost_ns < MIN_FINDING_SHARE * window.total_ns:
             by_faults = kernels.slowdowns and not cost_ns
             return self.clear("Only by page faults." if by_faults else "None among those profiled.", cost_ns)
+        excess = ((own.group, own.excess_ns / own.group.total_ns) for own in slowdowns)
+        savings = (KernelSaving(own.name, *own.packed, UNKNOWN_WON.times(most), most, False) for own, most in excess)
         proposed = Recommendation(
             title="Find why kernels run slower than under Nsight Compute",
             seen=f"Kernels took longer than the same launches under Nsight Compute, by {amount(window, cost_ns)}.",
@@ -31,6 +35,8 @@ class _SlowerThanProfiled(Rule[KernelNeeds]):
                 "`--gpu-metrics-devices=all`, which show page faults, another process on the GPU and low clocks.",
             ),
             confirm="With the cause gone, the kernel's time in a new trace should be close to its time in the profile.",
+            fixes=(FasterKernels(tuple(savings)),),
+            basis=Basis.BOUNDED,
             assumption="the kernels run as fast as they do under Nsight Compute",
             kernels=tuple(own.group.name for own in slowdowns[:LISTED]),
         )

@@ -1,6 +1,8 @@
 """Fewer blocks than the GPU has SMs."""
 
+from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
+from nsys_diagnose.hardware.occupancy import WARP_THREADS
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
@@ -15,6 +17,11 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if fill >= MIN_FILL:
         return NO_HEADROOM
     note = f"{units.count(group.blocks or 0, 'block')} for {group.sm_count} SMs"
+    # A library's block keeps its SM busy. One of the program's own may have too few threads even for that.
+    threads = 0 if is_library(group.name) else group.block_threads
+    room = WARP_THREADS * ((group.gpu and group.gpu.max_warps) or 0)
+    if 0 < threads < room:
+        fill, note = fill * threads / room, f"{note}, of {units.count(threads, 'thread')} where an SM holds {room:,}"
     share = min(1 - fill, roofline.headroom(group.profile))
     return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0})
 

@@ -1,0 +1,75 @@
+"""Turn the replay's times into a speed-up with a range."""
+
+import math
+from enum import IntEnum, auto
+
+from nsys_diagnose.model.fixes import Change, Fix
+from nsys_diagnose.model.result import Method, Speedup
+from nsys_diagnose.program.window import Window
+from nsys_diagnose.replay.predict import Replay
+from nsys_diagnose.replay.scenarios import Scenario
+
+# How far a real rerun is from the prediction, as the logarithm of their ratio over the share of the time that the fix
+# was to save. `python -m benchmarks.pairs` fits it to real runs before and after a fix.
+FIX_ERROR = 0.4
+FACTOR_ERROR = 0.05  # the same for a change whose factor is given, so that only the replay itself can err
+RUN_NOISE = 0.01  # two runs of one program differ by about this much, so no range is narrower
+MAX_RANGE_RATIO = 2  # a range whose top is further from its bottom says no more than a ceiling does
+DIGITS = 4  # decimals kept; finer than any prediction is good to
+
+
+class Basis(IntEnum):
+    """What is known of how well a change will work. Several changes together have the weakest basis of any."""
+
+    PREDICTED = auto()  # the trace shows what goes
+    ASSUMED = auto()  # it does not, and the change has a factor for the sake of argument
+    BOUNDED = auto()  # it shows only the most that can go
+
+
+def _rounded(expected: float, low: float, high: float, method: Method) -> Speedup:
+    return Speedup(expected=round(expected, DIGITS), low=round(low, DIGITS), high=round(high, DIGITS), method=method)
+
+
+def ceiling(most: float) -> Speedup:
+    return _rounded(most, 1.0, most, "ceiling")
+
+
+def _widened(expected: float, low: float, high: float, width: float, bound: float) -> tuple[float, float]:
+    """The scenarios' range with the errors around it, as far as that leaves it a usable range."""
+    bottom, top = min(low, expected / math.exp(width)), min(max(high, expected * math.exp(width)), max(bound, expected))
+    if high > MAX_RANGE_RATIO * low or top <= MAX_RANGE_RATIO * bottom:
+        return bottom, top
+    centred = min(expected / math.sqrt(MAX_RANGE_RATIO), top / MAX_RANGE_RATIO)
+    bottom = min(max(centred, bottom, min(high, top) / MAX_RANGE_RATIO), low)
+    bottom = math.ceil(bottom * 10**DIGITS) / 10**DIGITS  # so that rounding keeps the ratio
+    return bottom, min(top, MAX_RANGE_RATIO * bottom)
+
+
+def speedup_range(replay: Replay, fixes: tuple[Change, ...]) -> Speedup:
+    """However wide it is."""
+    gains = [1 / replay.time_left(fixes, scenario) for scenario in Scenario]
+    factors = [fix.factor if isinstance(fix, Fix) else math.inf for fix in fixes]
+    if only_removes := min(factors) >= 1:
+        gains = [max(gain, 1) for gain in gains]
+    expected, error = gains[1], FACTOR_ERROR if max(factors) < math.inf else FIX_ERROR
+    width = (error + abs(replay.error) + max(replay.carried_share, 0) / 2) * min(abs(1 - 1 / expected), 1) + RUN_NOISE
+    low, high = _widened(expected, min(gains), max(gains), width, (1 + RUN_NOISE) / replay.least_left(fixes))
+    low = max(low, 1 - RUN_NOISE) if only_removes else low
+    return _rounded(expected, low, high, "replay" if replay.trusted else "estimate")
+
+
+def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis) -> Speedup:
+    """As a report states it."""
+    if basis == Basis.PREDICTED:
+        speedup = speedup_range(replay, fixes)
+        return ceiling(speedup.high) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
+    _, expected, most = (max(1 / replay.time_left(fixes, scenario), 1) for scenario in Scenario)
+    return (
+        ceiling(max(most, expected))
+        if basis == Basis.BOUNDED
+        else _rounded(expected, 1, max(most, expected), "what_if")
+    )
+
+
+def step_after_ns(window: Window, speedup: Speedup) -> int | None:
+    return round(window.step_ns * window.working_ns / window.total_ns / speedup.expected) if window.step_ns else None

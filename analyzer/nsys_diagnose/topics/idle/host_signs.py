@@ -1,0 +1,67 @@
+"""What the trace shows that the host's own code was doing, and the action that each sign calls for."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import units
+from nsys_diagnose.core.frames import filtered
+from nsys_diagnose.findings.costs import TimeCost
+from nsys_diagnose.findings.ledger_rule import Needs
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE
+from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.trace import OsKind
+from nsys_diagnose.topics.loading import restarts
+
+MIN_WRITING_SHARE = 0.1  # of the gaps that hold a write; output also converts and formats, where a log line is far less
+
+
+class Sign(NamedTuple):
+    share: float
+    """Of the wait."""
+    title: str
+    action: str
+
+
+def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
+    """Those that are large enough to act on, the largest first."""
+    host = run.timeline.host
+    os_calls = filtered(host.os_calls, pl.col("thread").is_in(run.timeline.threads.group_leaders))
+
+    def inside(events: pl.DataFrame) -> float:
+        return run.evidence.share_in(cost, events, Reason.HOST_WORK)
+
+    def sign(share: float, title: str, where: str, action: str) -> Sign:
+        return Sign(share, title, f"{units.percent(share)} of this wait is {where}: {action}.")
+
+    writes, reads, waits = (filtered(os_calls, kind=int(kind)) for kind in (OsKind.WRITE, OsKind.READ, OsKind.WAIT))
+    writing, around_writes = inside(writes), run.evidence.share_around(cost, writes, Reason.HOST_WORK)
+    sleeping = inside(catalogue.named(waits, "name", catalogue.SLEEP_CALL))
+    restarting = restarts.restart_share(run, cost, Reason.HOST_WORK)
+    signs = [
+        Sign(restarting, restarts.TITLE, restarts.ACTION),
+        sign(
+            around_writes * (writing >= MIN_WRITING_SHARE * around_writes and writing > inside(waits)),
+            "Write output in the background, or less often",
+            f"in gaps in which the thread writes a file, with {units.percent(writing)} in the writes themselves",
+            "hand the data to a writer thread, or write less often",
+        ),
+        sign(
+            inside(catalogue.named(host.ranges, "label", catalogue.REPORTING_RANGE)),
+            "Log and save less often, or in the background",
+            "in ranges named for logging, metrics or checkpoints",
+            "do that less often, or hand a copy of the data to another thread",
+        ),
+        sign(
+            inside(reads), "Read files ahead of the GPU", "in file reads", "read them once, or ahead on another thread"
+        ),
+        sign(sleeping, "Take the sleeps out of the launching thread", "sleep", "remove it, or wait on a condition"),
+        sign(
+            max(inside(waits) - sleeping - restarting, 0),
+            "Shorten the launching thread's wait for other threads",
+            "blocked on a lock, a pipe or another thread",
+            "speed up what it waits for, or start that earlier",
+        ),
+    ]
+    return sorted((own for own in signs if own.share >= MIN_ACTION_SHARE), key=lambda own: -own.share)

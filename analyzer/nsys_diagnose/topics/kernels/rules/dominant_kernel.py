@@ -1,0 +1,121 @@
+"""One kernel takes much of the time, and nothing in the trace says why."""
+
+from typing import Protocol
+
+from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.catalogue.meanings import is_library
+from nsys_diagnose.core import units
+from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.findings import names
+from nsys_diagnose.findings.facts import amount, fact, how_many
+from nsys_diagnose.findings.rule import (
+    LOST_RECORDS,
+    OPAQUE_GRAPHS,
+    Detection,
+    NotCheckable,
+    Recommendation,
+    Rule,
+    RuleOutcome,
+    Variant,
+)
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import ByScenario, FasterKernels, KernelSaving, savings_of
+from nsys_diagnose.model.ledger import BOUND_COMPUTE_SHARE
+from nsys_diagnose.model.trace import UNNAMED
+from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.kernels.groups import KernelGroup
+from nsys_diagnose.topics.kernels.ncu_command import command_for
+from nsys_diagnose.topics.kernels.rules.base import KernelNeeds
+
+DOMINANT_SHARE = 0.25  # of the window
+MIN_SHARE = 0.05  # of the window: enough on a busy GPU for which no other finding has as much to offer
+EXPLAINED_SHARE = 0.25  # of the kernel's time; a finding that could save this much of it says more than this one
+_PROFILE = "Profile it with Nsight Compute, and give the CSV to this tool with the trace: it then says what bounds it."
+_NOT_YOURS = {
+    Family.ATTENTION: "It is a library's attention kernel. Try the other back ends, which differ by GPU and head size; "
+    "its work grows with the square of the sequence length.",
+    Family.MATMUL: "It is a library's matrix product, so change what it is given: its shapes, or its precision.",
+    Family.CONVOLUTION: "It is a library's convolution, so change what it is given: its shapes, layout or precision.",
+}
+_ANY_LIBRARY = "Its name is that of a library's kernel, so change what it is given, or how often it is called."
+
+
+class DominantNeeds(KernelNeeds, Protocol):
+    other_detections: list[Detection]
+
+
+def _faster(groups: list[KernelGroup], factor: float) -> tuple[FasterKernels]:
+    share = ByScenario(0, 1 - 1 / factor, 1)
+    return (FasterKernels(tuple(KernelSaving(own.name, *own.packed, share, 1, False) for own in groups)),)
+
+
+def _at_stake_ns(detection: Detection, groups: list[KernelGroup]) -> float:
+    """What another finding could save of these kernels' time. One that names no kernels is on all of them."""
+    if savings := savings_of(detection.recommendation.fixes):
+        shares = {saving[:3]: saving.share.optimistic for saving in savings}
+        return sum(own.total_ns * shares.get((own.name, *own.packed), 0) for own in groups)
+    in_kernels = detection.cause in (Cause.COMPUTE, Cause.UNIFIED_MEMORY)
+    return detection.cost_ns * (
+        in_kernels or bool(detection.cost and detection.cost.time_ns(Reason.SWITCHED_OUT) and detection.explains)
+    )
+
+
+def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> Detection:
+    main, count = max(groups, key=lambda own: own.total_ns), sum(own.count for own in groups)
+    command, mean_ns = (
+        command_for(groups, run.kernels, run.capture.platform),
+        sum(own.total_ns for own in groups) / count,
+    )
+    launches = f"{how_many(run.window, count)}, of {units.duration(mean_ns)} on average"
+    proposed = Recommendation(
+        title=f"Speed up the kernel {names.kernel(main.name)}",
+        seen=f"This one kernel runs for {amount(run.window, time_ns)}.",
+        why="No other takes as long. A trace has no counters, so it cannot show whether the kernel could be faster.",
+        facts=(fact("Launches", launches, launch_count=count, mean_ns=mean_ns), fact("Command to profile it", command)),
+        actions=(
+            _PROFILE if command else "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`.",
+            *[_NOT_YOURS.get(main.family, _ANY_LIBRARY)] * is_library(main.name),
+        ),
+        confirm="Launch it twice in each place for one run: the time should grow by its cost.",
+        fixes=_faster(groups, 2),
+        assumption="it runs twice as fast",
+        basis=Basis.ASSUMED,
+        is_large=True,
+        variants=(Variant("Running 1.5 times as fast", _faster(groups, 1.5), Basis.ASSUMED),),
+        kernels=(main.name,),
+    )
+    instances = (run.evidence.launch(*main.longest),) if main.longest else ()
+    return Detection(RULE.id, Cause.COMPUTE, time_ns, proposed, instances)
+
+
+class _DominantKernel(Rule[DominantNeeds]):
+    def check(self, run: DominantNeeds) -> RuleOutcome:
+        window, kernels = run.window, run.kernels
+        if not window.gpus or run.lost.too_many:
+            return self.unchecked(LOST_RECORDS if window.gpus else NotCheckable("It needs a trace with GPU work."), 0)
+        named = (own for own in kernels.groups if own.count and own.family not in UNTUNABLE_FAMILIES)
+        by_name = grouped((own.name, own) for own in named if own.name != UNNAMED).values()
+        groups = max(by_name, key=lambda groups: sum(own.total_ns for own in groups), default=[])
+        # Kernels that overlap add up to more than the time for which any ran.
+        all_ns, compute_ns = (
+            sum(own.total_ns for own in kernels.groups if own.family != Family.COLLECTIVE),
+            window.time_ns(Cause.COMPUTE),
+        )
+        own_ns = sum(own.total_ns for own in groups)
+        time_ns = round(own_ns * min(compute_ns / max(all_ns, 1), 1))
+        if kernels.opaque_graph_ns > own_ns:
+            return self.unchecked(OPAQUE_GRAPHS, 0)
+        share, others = time_ns / max(window.working_ns, 1), run.other_detections
+        largest = f"The largest kernel takes {units.percent(time_ns / max(window.total_ns, 1))} of the window"
+        offered_ns = sum(own.cost_ns for own in others if own.cause == Cause.COMPUTE)
+        is_busy = compute_ns >= BOUND_COMPUTE_SHARE * window.working_ns and offered_ns < MIN_SHARE * window.working_ns
+        if share < (MIN_SHARE if is_busy else DOMINANT_SHARE):
+            return self.clear(f"{largest}.", time_ns)
+        if any(own.profiles for own in groups):
+            return self.clear(f"{largest}, and its counters say what bounds it.", time_ns)
+        if any(_at_stake_ns(own, groups) >= EXPLAINED_SHARE * own_ns for own in others):
+            return self.clear(f"{largest}, and another finding deals with it.", time_ns)
+        return self.found(f"{largest}.", _detection(run, groups, time_ns))
+
+
+RULE = _DominantKernel("dominant-kernel", "A dominant kernel")

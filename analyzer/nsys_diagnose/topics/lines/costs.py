@@ -1,0 +1,80 @@
+"""What each place in the user's code costs, and which places lie behind a finding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core.arrays import Flags, column
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.mappings import sums
+from nsys_diagnose.findings.rule import Detection, TraceNeeds
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import savings_of
+from nsys_diagnose.model.lines import CodePlace, FindingPlace, Line
+from nsys_diagnose.topics.lines.locating import Places, locate
+from nsys_diagnose.topics.lines.moments import spread_moments
+
+MAX_LINES = 20
+MIN_LINE_SHARE = 0.005  # of the window; less is a handful of moments
+MAX_PLACES, MIN_PLACE_SHARE = 3, 0.1  # of a finding
+MIN_MOMENTS = 5  # fewer are anecdote
+
+
+@dataclass(frozen=True)
+class LineCosts:
+    _moments: pl.DataFrame
+    _places: Places
+
+    def _times_ns(self, chosen: Flags) -> dict[CodePlace, float]:
+        weights_ns = column(self._moments, "weight_ns")
+        return sums((place, float(weights_ns[row])) for row in np.flatnonzero(chosen) if (place := self._places[row]))
+
+    @property
+    def has_code(self) -> bool:
+        """Whether the trace shows any code, beyond the names of ranges."""
+        return any(place.origin != "range" for place in filter(None, self._places))
+
+    def table(self, window_ns: int) -> tuple[Line, ...]:
+        busy = self._moments["busy"].to_numpy()
+        gpu_ns, idle_ns = self._times_ns(busy), self._times_ns(~busy)
+        lines = (
+            Line(place=place, gpu_ns=round(gpu_ns.get(place, 0)), idle_ns=round(idle_ns.get(place, 0)))
+            for place in gpu_ns | idle_ns
+        )
+        costly = [line for line in lines if line.gpu_ns + line.idle_ns >= MIN_LINE_SHARE * window_ns]
+        return tuple(sorted(costly, key=lambda line: -line.gpu_ns - line.idle_ns)[:MAX_LINES])
+
+    def _of(self, detection: Detection) -> Flags:
+        """The moments in a finding's time or, for one on kernels, in those kernels."""
+        moments, proposed = self._moments, detection.recommendation
+        if (cost := detection.cost) is None:
+            kernels = list({*proposed.kernels, *(saving.name for saving in savings_of(proposed.fixes))})
+            named = pl.col("kernel").is_in(kernels).fill_null(False) if kernels else True
+            return moments.select((pl.col("cause") == Cause.COMPUTE) & named).to_series().to_numpy()
+        chosen = np.zeros(moments.height, dtype=np.bool_)
+        for gpu in cost.window.gpus:
+            for cause in cost.causes:
+                own = moments.with_row_index().filter(gpu=gpu.index, cause=cause.value).sort("time_ns")
+                times_ns = column(own, "time_ns")
+                inside = cost.part(gpu, cause, Spans.union(times_ns, times_ns + 1)).contains(times_ns)
+                chosen[column(own, "index")[inside]] = True
+        return chosen
+
+    def behind(self, detection: Detection) -> tuple[FindingPlace, ...]:
+        if (chosen := self._of(detection)).sum() < MIN_MOMENTS:
+            return ()
+        total_ns = column(self._moments, "weight_ns")[chosen].sum()
+        places = (
+            FindingPlace(place=own, share=round(float(ns / total_ns), 2)) for own, ns in self._times_ns(chosen).items()
+        )
+        # Code says more than a range, whose share may be that of the moments with no sample.
+        ranked = sorted(places, key=lambda own: (own.place.origin == "range", -own.share))
+        return tuple(own for own in ranked if own.share >= MIN_PLACE_SHARE)[:MAX_PLACES]
+
+
+def line_costs(run: TraceNeeds) -> LineCosts | None:
+    if run.lost.too_many or (moments := spread_moments(run.window, run.timeline.host.calls)) is None:
+        return None
+    is_python = run.program.framework.is_python or not run.timeline.python_samples.is_empty()
+    return LineCosts(moments, locate(run.timeline, moments, is_python))

@@ -1,0 +1,114 @@
+"""Find the place in the user's own code behind a launch, or behind a moment of a thread's time."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.catalogue import meanings
+from nsys_diagnose.catalogue.kernel_names import function_name
+from nsys_diagnose.core import frames
+from nsys_diagnose.core.arrays import Flags, Ints, column, columns, groups
+from nsys_diagnose.events.build import Timeline
+from nsys_diagnose.events.launches import NO_CALL, NO_THREAD
+from nsys_diagnose.findings import names
+from nsys_diagnose.model.lines import CodePlace
+from nsys_diagnose.model.trace import Frame, Stack
+
+NO_SAMPLE = -1
+MODULE_PREFIX = "nn.Module: "
+Places = list[CodePlace | None]
+SourceOrigin = Literal["python", "directive"]
+
+
+@cache
+def _own_place(frame: Frame, origin: SourceOrigin) -> CodePlace | None:
+    if frame.library is None:
+        function = function_name(frame.function)
+        # Nothing tells the user's shared libraries from those of others.
+        is_foreign = meanings.SYSTEM_BINARY.match(frame.place) or re.search(r"(?i)\.(so|dll)\b", frame.place)
+        if is_foreign or meanings.PLUMBING_FUNCTION.match(function):
+            return None
+        return CodePlace(function=names.function(function), file=names.file(frame.place), line=None, origin="native")
+    if frame.library or meanings.PACKAGE_FILE.match(frame.place) or meanings.SHIM_FUNCTION.match(frame.function):
+        return None
+    file, _, line = frame.place.rpartition(":")
+    number = int(line) if line.isdecimal() and len(line) < 10 else None
+    return CodePlace(function=names.function(frame.function), file=names.file(file), line=number, origin=origin)
+
+
+def _innermost(stack: Stack, origin: SourceOrigin) -> CodePlace | None:
+    """The user's innermost frame or, where a library runs the whole model, its innermost module."""
+    if own := next(filter(None, (_own_place(frame, origin) for frame in stack)), None):
+        return own
+    module = next((frame.function for frame in stack if frame.function.startswith(MODULE_PREFIX)), None)
+    kind = module and module.removeprefix(MODULE_PREFIX).rstrip("0123456789").removesuffix("_")
+    return CodePlace(function=names.function(kind), file=None, line=None, origin="module") if kind else None
+
+
+def _from_kernel_name(name: str | None) -> CodePlace | None:
+    if not (named := meanings.DIRECTIVE_KERNEL.match(name or "")):
+        return None
+    function, line = filter(None, named.groups())
+    return CodePlace(function=names.function(function), file=None, line=int(line[:9]), origin="kernel_name")
+
+
+def _nearest_samples(samples: pl.DataFrame, thread: Ints, times_ns: Ints) -> Ints:
+    """The stack of each thread's sample that is within half a period of the time, or NO_SAMPLE."""
+    stacks, by_thread = np.full(len(thread), NO_SAMPLE), dict(groups(column(samples, "thread")))
+    for own, rows in groups(thread):
+        if len(taken := by_thread.get(own, ())) > 1:
+            taken_ns, ids = (values[taken] for values in columns(samples, "start_ns", "stack"))
+            reach_ns = int(np.median(np.diff(taken_ns))) // 2
+            nearest = np.minimum(np.searchsorted(taken_ns, times_ns[rows] - reach_ns), len(taken) - 1)
+            stacks[rows] = np.where(np.abs(taken_ns[nearest] - times_ns[rows]) <= reach_ns, ids[nearest], NO_SAMPLE)
+    return stacks
+
+
+def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places:
+    """For each of `moments`: its thread, host_ns, the row of a call or NO_CALL, and the name of a kernel or null.
+
+    A sample says little of a launch that is far shorter than the sampling period, so only those that `last` use one.
+    """
+    thread, times_ns, call = columns(moments, "thread", "host_ns", "call")
+    stacks, threads = timeline.host.stacks, timeline.threads
+    found: Places = [None] * moments.height
+
+    def look(where: Flags, place_of: Callable[[Ints], Sequence[CodePlace | None]]) -> None:
+        """Asks about those that have no place yet."""
+        rows = np.flatnonzero(where & (thread != NO_THREAD) & np.array([own is None for own in found], dtype=np.bool_))
+        for row, place in zip(rows, place_of(rows) if len(rows) else (), strict=True):
+            found[row] = place
+
+    def by_call(rows: Ints) -> Places:
+        asked = frames.taken(timeline.host.calls.select("thread", "correlation"), call[rows])
+        return [_innermost(stack, "python" if is_python else "directive") for stack in stacks.call_stacks(asked)]
+
+    def by_sample(
+        samples: pl.DataFrame, fetch: Callable[[Sequence[int]], list[Stack]], whose: Ints
+    ) -> Callable[[Ints], Places]:
+        def places_of(rows: Ints) -> Places:
+            ids = _nearest_samples(samples, whose[rows], times_ns[rows]).tolist()
+            wanted = sorted({*ids} - {NO_SAMPLE})
+            by_id = dict(zip(wanted, fetch(wanted) if wanted else (), strict=True))
+            return [_innermost(by_id.get(own, ()), "python") for own in ids]
+
+        return places_of
+
+    def by_range(rows: Ints) -> Places:
+        labels = threads.labels_at(thread[rows], times_ns[rows])
+        return [own and CodePlace(function=names.range(own), file=None, line=None, origin="range") for own in labels]
+
+    lasts, leader, anywhere = moments["lasts"].to_numpy(), threads.leaders_of(thread), thread != NO_THREAD
+    look(call != NO_CALL, by_call)
+    look(lasts, by_sample(timeline.python_samples, stacks.python_stacks, thread))
+    # The backward pass runs on a thread with no Python in it, while its caller waits in `backward()`.
+    look(leader != thread, by_sample(timeline.python_samples, stacks.python_stacks, leader))
+    look(anywhere, lambda rows: list(map(_from_kernel_name, moments["kernel"][rows])))
+    if not is_python:  # whose native frames are all some library's
+        look(lasts, by_sample(timeline.cpu_samples, stacks.cpu_stacks, thread))
+    look(anywhere, by_range)
+    return found
