@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.pairs import gain_of
 from nsys_diagnose import diagnose
 from sample_traces.simulator.held_up import simulate_loop
 from sample_traces.simulator.program import simulate
@@ -61,7 +62,8 @@ def recipe_trial(recipe: str, seed: int, folder: Path) -> Trial:
         for finding in diagnose(before.recording.write(folder / "trial.sqlite")).findings
         if finding.worth_fixing
     ]
-    speedup = next((finding.speedup for finding in advised[:TOP_FIXES] if finding.id == pair.finding), None)
+    found = next((finding for finding in advised[:TOP_FIXES] if finding.id == pair.finding), None)
+    speedup = gain_of(found, pair.variant) if found else None
     truth = before.step_ns / simulate_loop(pair.after).step_ns
     if speedup is None:
         return Trial((recipe,), False, truth - 1, in_range=False)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import click
 
-from nsys_diagnose import Diagnosis, Speedup, compare, diagnose
+from nsys_diagnose import Diagnosis, Finding, Speedup, compare, diagnose
 from nsys_diagnose.replay import gains
 from nsys_diagnose.report import finding_words
 from nsys_diagnose.topics import kernels
@@ -148,14 +148,24 @@ class Outcome(NamedTuple):
         return max(beyond_noise, 0) / (1 - 1 / self.predicted.expected)
 
 
+def gain_of(found: Finding, variant: str) -> Speedup | None:
+    """Of the finding's own change, or of the smaller one whose label begins with `variant`."""
+    if not variant:
+        return found.speedup
+    gain = next(fact.numbers for fact in found.facts if fact.label.startswith(variant))
+    return Speedup(
+        expected=gain["speedup"],
+        low=gain.get("low_speedup", 1),
+        high=gain.get("high_speedup", gain["speedup"]),
+        method="replay",
+    )
+
+
 def _predicted(pair: Pair, diagnosis: Diagnosis) -> Speedup | None:
     """The gain of the plan's first steps, if the author made them all, or else that of one finding."""
     together = list(takewhile(lambda step: step.finding in pair.findings, diagnosis.plan))
     found = next((own for own in finding_words.top_fixes(diagnosis) if own.id in pair.findings), None)
-    if found and pair.variant:
-        gain = next(fact.numbers for fact in found.facts if fact.label.startswith(pair.variant))
-        return Speedup(expected=gain["speedup"], low=gain["low_speedup"], high=gain["high_speedup"], method="replay")
-    return together[-1].speedup if len(together) > 1 else found.speedup if found else None
+    return together[-1].speedup if len(together) > 1 else gain_of(found, pair.variant) if found else None
 
 
 def outcomes(cases: dict[str, Any], result_of: Callable[[str], Diagnosis]) -> Iterator[Outcome]:

@@ -70,7 +70,7 @@ def test_older_exports_keep_mpi_calls_as_ranges(trace):
 def test_staged_copies_are_not_the_program_s_transfers(tmp_path, kind):
     diagnosis = run(exchange_faults.halo_exchange(0, kind=kind), tmp_path)
     assert not {"h2d-transfer", "d2h-transfer"} & {found.id for found in diagnosis.findings}
-    assert sum(found.cost_ns for found in diagnosis.findings) <= sum(
+    assert sum(found.cost_ns for found in diagnosis.findings if found.cause != "compute") <= sum(
         device.window_ns - device.ledger_ns["compute"] for device in diagnosis.devices
     )
 
@@ -83,13 +83,13 @@ def test_one_call_that_downloads_here_and_uploads_there_is_a_staged_peer_copy(tr
     trace.out.copy(D2H, 10**6, PINNED, ns(111), ns(211), trace.out.place(first))
     trace.out.copy(H2D, 10**6, PINNED, ns(212), ns(312), trace.out.place(second, device=1))
     trace.kernel(30, 313, 413, device=1)
-    titles = [found.title for found in trace.diagnose().findings]
+    titles = [found.title for found in trace.diagnose().findings if found.cause != "compute"]
     assert (titles == ["Enable peer access between the GPUs"]) == one_call
 
 
 def test_a_pipeline_has_bubbles_and_a_stencil_has_none(tmp_path):
     pipeline, stencil = (run(plant(0), tmp_path) for plant in (exchange_faults.pipeline, exchange_faults.stencil))
-    assert pipeline.findings[0].title == "Use more micro-batches in the pipeline"
+    assert finding(pipeline, "communication").title == "Use more micro-batches in the pipeline"
     assert pipeline.ranks.bubble_share > 0.15
     assert stencil.ranks.bubble_share == 0
     assert "micro-batches" not in stencil.to_json()
@@ -109,4 +109,4 @@ def test_a_model_without_peer_access_is_not_told_to_use_it(tmp_path):
     for gpu in job.out.rows["TARGET_INFO_GPU"]:
         gpu["name"] = "NVIDIA GeForce RTX 4090"
     found = finding(run(job, tmp_path), "staged-communication")
-    assert (found.title, found.speedup.method) == ("Reduce GPU-to-GPU traffic", "ceiling")
+    assert (found.title, found.speedup.method) == ("Reduce GPU-to-GPU traffic", "what_if")

@@ -209,8 +209,9 @@ def test_a_finding_that_slipped_under_its_threshold_is_not_resolved(program):
 
 def test_a_finding_that_lost_most_of_its_cost_says_so(simulated):
     comparison = compare(simulated(Workload(load_ns=300 * MS)), simulated(Workload(load_ns=30 * MS)))
-    change = change_of(comparison, "data-stall")
-    assert (change.status, change.trend) == ("remaining", "mostly_gone")
+    change = change_of(comparison, "cpu-contention")
+    assert (change.status, change.trend, change.later_title) == ("remaining", "mostly_gone", "Speed up data loading")
+    assert "data-stall" not in {own.id for own in comparison.findings}
     assert f"mostly fixed: {change.removed_share:.0%} of its cost has gone" in comparison.to_markdown()
 
 

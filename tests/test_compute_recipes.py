@@ -166,10 +166,10 @@ def test_partly_empty_warps_in_the_program_s_own_kernels(trace, name, threads, f
         ("matmul_kernel", False),
     ],
 )
-def test_a_hand_written_product_gets_only_a_ceiling(trace, name, found):
+def test_a_hand_written_product_gets_only_a_what_if(trace, name, found):
     diagnosis = run(trace, [name])
     assert ("hand-written-matmul" in ids(diagnosis)) == found
-    assert not found or finding(diagnosis, "hand-written-matmul").speedup.method == "ceiling"
+    assert not found or finding(diagnosis, "hand-written-matmul").speedup.method == "what_if"
 
 
 @pytest.mark.parametrize(("weight_gb", "roof_share"), [(14, 0.9), (4, None), (40, None)], ids=["at", "under", "over"])

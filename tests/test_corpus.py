@@ -115,3 +115,27 @@ def test_the_documented_figures_on_real_pairs_are_today_s(corpus):
     assert (
         pairs.table(results, lambda name: diagnose(*corpus.inputs(name))) in (ROOT / "docs" / "accuracy.md").read_text()
     )
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case["expect"].get("refused")])
+def test_the_plan_heads_the_list_and_nothing_hides_under_a_small_fix(corpus, name):
+    result = corpus.result(name)
+    found, planned = {own.id: own for own in result.findings}, [step.finding for step in result.plan]
+    dismissed = [fact.numbers["speedup"] for fact in result.not_worth_doing if fact.numbers]
+
+    assert [own.id for own in result.findings if own.speedup][: len(planned)] == planned
+    assert max(dismissed, default=1) <= 1.02
+    for own in result.findings:
+        assert own.id in planned or not own.speedup or own.worth_fixing == (own.speedup.expected >= 1.02)
+        if own.gain_counted_under:
+            assert 1 - 1 / found[own.gain_counted_under].speedup.expected >= max(own.share / 2, 0.019)
+
+
+def test_a_real_autotuner_is_recognised(corpus):
+    diagnosis = diagnose(*corpus.inputs("torch-resnet101-batch64-titanrtx"), window="full")
+    assert "autotuning" in {own.id for own in diagnosis.findings}
+
+
+def test_a_real_directive_is_the_line_that_costs_most(corpus):
+    place = corpus.result("openacc-mpi-4rank-v100").lines[0].place
+    assert (place.file, place.line) == ("test.f90", 84)

@@ -117,8 +117,8 @@ def test_a_late_rank_s_figures_say_whose_they_are(simulated):
     assert "a step on the average GPU" in stall.seen
     assert facts(stall)["Most affected GPU"].startswith(diagnosis.devices[1].key)
     assert waiting.gain_counted_under == "data-stall"
-    for text in views(diagnosis).values():
-        assert "Counted under fix 1" in text
+    for text in (diagnosis.to_html(), diagnosis.to_markdown()):
+        assert "counted under fix 1" in text.lower()
         assert "cannot tell what fixing" not in text
 
 

@@ -105,3 +105,26 @@ def test_the_cards_the_plan_and_what_is_dismissed_tell_one_story(simulated, seed
         if found.cause != "compute":
             assert found.speedup.high <= 1.02 * device.window_ns / device.ledger_ns["compute"]
             assert found.speedup.method == "ceiling" or found.speedup.high <= 2 * found.speedup.low
+
+
+def test_without_the_sync_the_launches_form_a_graph(trace):
+    """One kernel of 8 us in a step of 20 us, and a sync after each."""
+    for start in range(0, 4000, 20):
+        trace.kernel(start, start + 6, start + 14)
+        trace.sync(start + 12, start + 16)
+    graph, both = (trace.diagnose(what_if=fixes).what_if.speedup.expected for fixes in (["graph"], ["graph", "sync"]))
+
+    assert graph == pytest.approx(1, abs=0.02)
+    assert both == pytest.approx(20 / 8.6, rel=0.03)
+
+
+def test_the_plain_fix_comes_before_a_graph_that_gains_somewhat_more(trace):
+    """A step of 10 ms loads for 4 ms, and then launches 120 kernels of 15 us, one every 50 us."""
+    for start in range(0, 120_000, 10_000):
+        trace.range("dataloader", start, start + 4000)
+        for launch in range(start + 4000, start + 10_000, 50):
+            trace.kernel(launch, launch + 8, launch + 23, f"kernel{launch % 500}")
+    first, second = trace.diagnose(window="auto").findings[:2]
+
+    assert (first.id, second.id) == ("data-stall", "launch-overhead")
+    assert first.speedup.expected < second.speedup.expected

@@ -92,14 +92,14 @@ def test_layers_with_no_upload_sync_or_range_between_them_are_not_steps(trace, p
 
 
 @pytest.mark.parametrize(("compute_us", "bottleneck"), [(740, "h2d_transfer"), (820, "gpu_bound")])
-def test_a_run_is_gpu_bound_only_if_it_computes_three_quarters_of_the_time(trace, compute_us, bottleneck):
+def test_a_segment_is_gpu_bound_only_if_it_computes_three_quarters_of_the_time(trace, compute_us, bottleneck):
     """No other cause reaches a tenth. Together they take 260 us: 26% of the first run and 24% of the second."""
     trace.kernel(0, 100, 100 + compute_us)
     start = 100 + compute_us
     for number, (kind, length_us) in enumerate([(H2D, 95), (D2H, 85), (D2D, 80)], 1):
         trace.copy(kind, MB, (10 * number, 10 * number + 5), (start, start + length_us))
         start += length_us
-    assert trace.diagnose().verdict.bottleneck == bottleneck
+    assert [segment.bottleneck for segment in trace.diagnose().segments] == [bottleneck]
 
 
 def test_a_replay_that_misses_the_trace_gives_a_wider_range(tmp_path):

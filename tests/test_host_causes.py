@@ -26,17 +26,17 @@ def starved(**changes):
     return Loop(replace(BASE, workers=1, load_ns=50 * MS), upload_bytes=500_000, **changes)
 
 
-def test_workers_are_advised_within_the_cores_and_the_rest_of_the_stall_is_the_allocation_s(run):
+def test_a_loader_that_is_short_of_cores_is_one_finding_with_the_whole_stall(run):
     diagnosis = run(starved(cpus=2))
-    cores, workers = finding(diagnosis, "cpu-contention"), finding(diagnosis, "data-stall")
+    cores = finding(diagnosis, "cpu-contention")
 
+    assert "data-stall" not in ids(diagnosis)
     assert (diagnosis.verdict.bottleneck, diagnosis.findings[0]) == ("data_stall", cores)
     assert (numbers(cores)["cpu_count"], numbers(cores)["machine_cpus"]) == (2, 64)
     assert "--cpus-per-task" in cores.actions[0]
-    assert numbers(workers)["workers_needed"] == 2
-    assert workers.speedup.high < 2.1 < cores.speedup.low
+    assert numbers(cores)["high_speedup"] < 2.1 < cores.speedup.low  # more workers alone
     ledger_ns = diagnosis.devices[0].ledger_ns
-    assert cores.cost_ns + workers.cost_ns <= ledger_ns["data_stall"] + ledger_ns["host_code"]
+    assert ledger_ns["data_stall"] <= cores.cost_ns <= ledger_ns["data_stall"] + ledger_ns["host_code"]
 
 
 def test_a_slow_loader_with_cores_to_spare_is_no_cpu_contention(run):
@@ -199,18 +199,27 @@ def test_output_every_few_steps_is_named(trace):
         trace.sync(time + 6, time + 1004)
         time += 1010
         if step % 10 == 5:
-            trace.os_call("pwrite", time + 3000, time + 3100)
+            trace.os_call("pwrite", time + 3000, time + 4500)
             time += 8000
     found = finding(trace.diagnose(window="auto"), "host-code")
     assert found.title == "Write output in the background, or less often"
     assert numbers(found)["gap_count"] == 4
 
 
-@pytest.mark.parametrize(("waits", "writes"), [(False, True), (True, False)])
-def test_a_short_write_before_a_long_wait_is_no_file_output(trace, waits, writes):
+@pytest.mark.parametrize(
+    ("call", "length_us", "title"),
+    [
+        ("write", 5, "Shorten the host's work between launches"),
+        ("write", 3000, "Write output in the background, or less often"),
+        ("read", 6000, "Read files ahead of the GPU"),
+        ("usleep", 6000, "Take the sleeps out of the launching thread"),
+        ("pthread_cond_wait", 6000, "Shorten the launching thread's wait for other threads"),
+    ],
+)
+def test_what_the_thread_did_chooses_the_one_action(trace, call, length_us, title):
     for start in range(0, 50_000, 10_000):
         trace.kernel(start, start + 10, start + 1000)
-        trace.os_call("write", start + 1100, start + 1105)
-        if waits:
-            trace.os_call("poll", start + 1200, start + 9900)
-    assert ("File output" in facts(finding(trace.diagnose(), "host-code"))) == writes
+        trace.os_call(call, start + 1100, start + 1100 + length_us)
+    found = finding(trace.diagnose(), "host-code")
+    assert found.title == title
+    assert len([action for action in found.actions if not action.startswith("The trace does not say")]) == 1

@@ -98,7 +98,7 @@ def test_tf32_is_advised_on_a_geforce_at_the_gain_that_it_has_there(trace):
         run(trace, [(SGEMM, 10_000), (CHAIN[0], 5)], (8, 9), name="NVIDIA GeForce RTX 4090"), "no-tensor-cores"
     )
     assert "set_float32_matmul_precision" in found.actions[0]
-    assert found.speedup.low <= 1.32 < found.speedup.expected < 1.87 <= found.speedup.high
+    assert found.speedup.low <= 1.32 < found.speedup.expected < 1.86 <= found.speedup.high
 
 
 def test_each_rank_of_the_advised_snippet_writes_its_own_file(tmp_path):

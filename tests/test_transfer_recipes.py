@@ -40,10 +40,19 @@ def test_the_remedy_is_in_the_program_s_own_terms(trace, kernel, words):
     assert words in serial_loop(trace, kernel=kernel).findings[0].actions[0]
 
 
+def test_host_work_between_a_download_and_an_upload_moves_to_the_gpu_with_its_copies(trace):
+    diagnosis = serial_loop(trace, host_us=30_000)
+    found = diagnosis.findings[0]
+    assert (found.id, found.confidence) == ("round-trip-transfer", "inferred")
+    assert found.share == pytest.approx(50 / 51.06, abs=0.01)
+    assert 51.06 / 16.06 < found.speedup.expected <= 1.02 * 51.06
+    assert "host-code" not in {own.id for own in diagnosis.findings}
+
+
 @pytest.mark.parametrize(
     "changes",
-    [{"up": (80 * MB, 80 * MB)}, {"down": (79 * MB,)}, {"host_us": 30_000}],
-    ids=["two inputs and a result", "another size", "the host works on it"],
+    [{"up": (80 * MB, 80 * MB)}, {"down": (79 * MB,)}],
+    ids=["two inputs and a result", "another size"],
 )
 def test_copies_that_only_look_like_a_round_trip(trace, changes):
     assert "round-trip-transfer" not in {found.id for found in serial_loop(trace, **changes).findings}

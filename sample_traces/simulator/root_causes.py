@@ -14,6 +14,8 @@ class Pair(NamedTuple):
     finding: str
     before: Loop
     after: Loop
+    variant: str = ""
+    """The start of a fact's label, if the change is a smaller one than the finding's own."""
 
 
 def _preempted(base: Workload, draw: random.Random) -> Pair:
@@ -34,7 +36,9 @@ def _too_few_cores(base: Workload, draw: random.Random) -> Pair:
 
 def _workers_within_the_cores(base: Workload, draw: random.Random) -> Pair:
     before = _starved(base, draw)
-    return Pair("data-stall", before, replace(before, base=replace(before.base, workers=before.cpus)))
+    return Pair(
+        "cpu-contention", before, replace(before, base=replace(before.base, workers=before.cpus)), "More workers"
+    )
 
 
 def _gil(base: Workload, draw: random.Random) -> Pair:
