@@ -61,9 +61,8 @@ def _searches(gpu: GpuWindow, runs: list[Ints], calls: pl.DataFrame) -> pl.DataF
         return None
     firsts, lasts, convolves = zip(*sorted(found), strict=True)
     searches = runs_between(ops, calls, firsts, lasts).with_columns(convolves=pl.Series(convolves))
-    inside = searches.filter(
-        gpu.parts.hold_start | searches.select(start_ns="end_ns").select(gpu.parts.hold_start).to_series()
-    )
+    middles = searches.select(start_ns=(pl.col("start_ns") + pl.col("end_ns")) // 2)
+    inside = searches.filter(middles.select(gpu.parts.hold_start).to_series())
     return inside if inside.height else None
 
 

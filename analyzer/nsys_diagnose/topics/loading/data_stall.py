@@ -26,7 +26,7 @@ from nsys_diagnose.findings.rule import (
     Recommendation,
 )
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import ByScenario, FixKind, halved
+from nsys_diagnose.model.fixes import ByScenario, Fix, FixKind, halved
 from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.result import Confidence, Fact
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind, OsKind
