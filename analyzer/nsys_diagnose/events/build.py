@@ -214,6 +214,6 @@ def build_timeline(trace: Trace) -> Timeline:
         threads = pool.submit(Threads, host, all_ops)
         gpus = pool.map(lambda pair: gpu_timeline(*pair), groups_or_whole(column(all_ops, "gpu")))
         lost, timelines = lost_launches(calls, has_operation(calls, [all_ops])), tuple(gpus)
-        blocking = blocking_calls((gpu.ops for gpu in timelines), calls)
+        blocking = blocking_calls({gpu.index: gpu.ops for gpu in timelines}, calls, refs)
         streams, counts = trace.device.blocking_streams, trace.capture.event_counts
         return Timeline(timelines, host, threads.result(), blocking, refs, streams, lost, counts)

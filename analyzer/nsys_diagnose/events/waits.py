@@ -3,7 +3,7 @@
 Beside syncs and copies, these are launches under CUDA_LAUNCH_BLOCKING, JAX's sleeps on a futex, and polls of an event.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
@@ -41,6 +41,7 @@ MIN_ENCLOSED_SHARE = 0.95  # not all, since the two clocks are known only to som
 LONG_KERNEL_NS = 20 * US  # a shorter kernel can end before an ordinary launch call has returned
 MIN_LONG_KERNELS = 10  # fewer can be first launches, which are slow because they load the kernel
 MAX_TAIL_NS = 100 * US  # a call that waits for its kernel returns this soon after it
+MAX_IDLE_SYNC_NS = 10 * US  # a sync with nothing to wait for takes a few
 MIN_WAIT_NS = 100 * US  # shorter sleeps are locks
 MAX_WAKE_NS = 500 * US  # from the GPU's last operation, through a callback, to the sleeper running again
 MAX_POLL_PAUSE_NS = 50 * US  # a loop that does more than this between queries is working, not waiting
@@ -135,10 +136,26 @@ def _block_until_done(kernels: pl.DataFrame, calls: pl.DataFrame) -> bool:
     )
 
 
-def blocking_calls(ops_by_gpu: Iterable[pl.DataFrame], calls: pl.DataFrame) -> Flags:
+def _idle_stream_syncs(gpu: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame) -> Ints:
+    """Rows of the syncs that found nothing new on their stream, and returned at once with other work still queued."""
+    syncs = frames.filtered(refs, gpu=gpu, kind=int(CallKind.STREAM_SYNC))
+    returned_ns = at_calls(calls, "end_ns", column(syncs, "call"))
+    prompt = returned_ns - column(syncs, "start_ns") <= MAX_IDLE_SYNC_NS
+    if not prompt.any():
+        return np.empty(0, dtype=np.int64)
+    last = pl.lit(pl.Series(last_on_stream(ops, calls, syncs)))
+    marked = syncs.with_columns(last=last).select(pl.col("last") == pl.col("last").shift().over("pid", "stream"))
+    rows = np.flatnonzero(prompt & marked.to_series().fill_null(False).to_numpy())
+    queued = last_to_finish(ops, calls, call := column(syncs, "call")[rows])
+    idle: Ints = call[(queued != NO_OP) & (blocks.taken(column(ops, "end_ns"), queued.clip(0)) > returned_ns[rows])]
+    return idle
+
+
+def blocking_calls(ops_by_gpu: Mapping[int, pl.DataFrame], calls: pl.DataFrame, refs: pl.DataFrame) -> Flags:
     """For each call, whether it waits for the GPU. The operations are on the host's clock."""
     blocking = among(column(calls, "kind"), SYNC_KINDS)
-    for ops in ops_by_gpu:
+    for gpu, ops in ops_by_gpu.items():
+        blocking[_idle_stream_syncs(gpu, ops, calls, refs)] = False
         blocking[column(ops, "call")[blocking_copies(ops, calls)]] = True
         sample = frames.taken(ops, np.linspace(0, ops.height - 1, min(ops.height, SAMPLED_OPS)).astype(np.int64))
         sample = sample.filter(among(column(sample, "kind"), KERNEL_KINDS), pl.col("call") != NO_CALL)

@@ -34,12 +34,15 @@ def plan_gain(plan: Sequence[PlanStep], finding_id: str, alone: Speedup | None) 
         findings, is_rough = tuple(step.finding for step in others), last.speedup.method == "ceiling"
         return PlanGain(expected=round(factor, DIGITS), relation=how, findings=findings, is_rough=is_rough)
 
-    for position, first in enumerate(plan[:-1]):
-        if first.finding == finding_id and first.added < WORTHWHILE:
-            # It is made with the fixes after it, up to the first that pays.
-            last = next((end for end in range(position, len(plan)) if plan[end].added >= WORTHWHILE), len(plan) - 1)
-            together = plan[position : last + 1]
-            return gain(math.prod(step.added for step in together), plan[last], "together", together[1:])
+    position = 0
+    while position < len(plan) - 1:
+        # A fix that adds nothing is made with those after it, up to the first that pays. They have one gain.
+        last = next((end for end in range(position, len(plan)) if plan[end].added >= WORTHWHILE), len(plan) - 1)
+        together = plan[position : last + 1]
+        if len(together) > 1 and any(step.finding == finding_id for step in together):
+            others = [step for step in together if step.finding != finding_id]
+            return gain(math.prod(step.added for step in together), plan[last], "together", others)
+        position = last + 1
     own = alone.expected if alone else 1
     for position, step in enumerate(plan[1:], 1):
         if step.finding == finding_id and (own < WORTHWHILE or step.added - 1 > MASKED_RATIO * (own - 1)):

@@ -20,6 +20,8 @@ MIN_SHARE = 0.02  # of a run or a loop; anything smaller changes no verdict, and
 MIN_PART_SHARE = 0.25  # of an amount; anything smaller leaves the rest as the main part
 MAX_LIKE_STEP_RATIO = 1.2  # like launches whose steps differ by more are another experiment
 COLD_RATIO = 1.5  # a leading step this much over the median, for want of set-up, is still warm-up
+# MPI and NCCL make a connection when it is first used, and the other ranks wait for that.
+_SET_UP = (Cause.INITIALIZATION, Cause.ALLOCATION, Cause.PROFILER, Cause.COMMUNICATION)
 
 
 def _recurring_work(sequence: LaunchSequence, repeat: Repeat, row: int) -> bool:
@@ -86,14 +88,14 @@ def shape_changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[in
 
 
 def cold_steps(ledger: Ledger, starts_ns: Ints) -> int:
-    """The first step, and any right after it that are slow because they still load or allocate."""
+    """The first step, and any right after it that are slow because they still load, allocate or connect to peers."""
     if not len(lengths_ns := np.diff(starts_ns[1:])):
         return 0  # no step would be left to time
     usual_ns = np.quantile(lengths_ns, 0.5, method="lower")
     if lengths_ns[0] <= COLD_RATIO * usual_ns:
         return 1
     times_ns = ledger.between(starts_ns[1:])
-    setup_ns = times_ns[Cause.INITIALIZATION] + times_ns[Cause.ALLOCATION] + times_ns[Cause.PROFILER]
+    setup_ns = np.sum([times_ns[cause] for cause in _SET_UP], axis=0)
     cold = (lengths_ns > COLD_RATIO * usual_ns) & (
         setup_ns - np.median(setup_ns) > MIN_PART_SHARE * (lengths_ns - usual_ns)
     )

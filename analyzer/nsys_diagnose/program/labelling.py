@@ -195,7 +195,8 @@ class Labeller:
         return loop.end + count if np.isin(tail.shapes[1 : count + 1], step.shapes).all() else loop.end
 
     def _of_loop(self, loop: Loop, end: int) -> Iterator[Piece]:
-        if loop is not self._loops[-1] and self._warm_up.contains(loop.firsts[-2:]).all():
+        work_follows = loop is not self._loops[-1] or not self._warm_up.contains(self._work[-1:]).all()
+        if work_follows and self._warm_up.contains(loop.firsts[-2:]).all():
             yield Piece(Kind.WARMUP, loop.first, end)
             return
         steady = int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first

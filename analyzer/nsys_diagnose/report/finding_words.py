@@ -96,6 +96,7 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)
     remarks = {"ceiling": [], "what_if": [_what_if(speedup)]}.get(speedup.method, [f"range {gain_range(speedup)}"])
     remarks += ["not part of the plan"] if apart else []
+    remarks += ["on its own"] if any(step.finding == finding.id for step in diagnosis.plan[1:]) else []
     return gain(speedup), "predicted " * (speedup.method != "what_if") + "speed-up" + (
         f" ({'; '.join(remarks)})" if remarks else ""
     )

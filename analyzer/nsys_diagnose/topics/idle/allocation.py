@@ -3,14 +3,17 @@
 import polars as pl
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.core import frames
+from nsys_diagnose.core import frames, units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import CallKind, Platform
+from nsys_diagnose.program.cuts import MIN_PART_SHARE
 from nsys_diagnose.program.description import PLAIN_CUDA
 
 _VARYING = "The cache keeps asking for new blocks, as when shapes vary: pad to a few sizes"
@@ -42,6 +45,20 @@ def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
     return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable,)
 
 
+def _stopped(run: Needs, inside: pl.DataFrame) -> Fact | None:
+    """Where the allocations end well before the work does."""
+    gpu = run.window.gpus[0]
+    if inside.is_empty() or not gpu.ops.height:
+        return None
+    last_ns = int(column(inside, "end_ns").max())
+    share = 1 - int(column(gpu.ops, "start_ns").searchsorted(last_ns)) / gpu.ops.height
+    value = (
+        f"at {units.timestamp(last_ns)}, and {units.percent(share)} of the launches come later. If the program has "
+        "made a pool by then, only the work before it gains"
+    )
+    return fact("The last of these calls", value if share >= MIN_PART_SHARE else None, later_share=share)
+
+
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = frames.filtered(run.timeline.host.calls, pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))
     inside = calls.filter(run.window.gpus[0].parts.hold_start)
@@ -60,6 +77,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         facts=(
             by_name,
             fact("How often", often, call_count=inside.height, calls_per_step=each),
+            _stopped(run, inside),
             run.evidence.by_range(cost, Reason.ALLOCATION),
         ),
         frames=run.hot_frames.calling(inside),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column, columns
 from nsys_diagnose.core.intervals import Spans
@@ -15,11 +16,11 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, MIN_LISTED_SHARE, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.names import sync_site_text
-from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, SUSPECT_HOST_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, SUSPECT_HOST_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, OpKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.program.window import Window
@@ -35,6 +36,16 @@ _READBACK: Advice = {
     PLAIN_CUDA: ("Read results with `cudaMemcpyAsync` into pinned memory, and look at them one iteration later.",),
 }
 _LOSS = "A training loop reads a scalar in each step: add up `loss.detach()`, and call `.item()` once every N steps."
+_SCALER = (
+    "A readback follows `GradScaler`'s test of the gradients: give the optimizer `fused=True`, which takes the test's "
+    "result on the GPU, or train in BF16, which needs no scaler."
+)
+_THRUST = (
+    "These follow Thrust algorithms, which wait for their kernels: in your own code, give them "
+    "`thrust::cuda::par_nosync`. If a library calls them, make fewer and larger calls to it."
+)
+LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose result it wants
+MAX_LOOKED_AT = 500  # blocking calls of one site
 _FIND_THEM = 'The trace has no stacks for them: `torch.cuda.set_sync_debug_mode("warn")` finds each.'
 _EVENT = "Wait for the event one step later, or let a stream wait for it (`cudaStreamWaitEvent`), which does not block."
 _POLLING = "The thread sleeps or polls until the GPU is done: queue the next work before it waits."
@@ -52,7 +63,10 @@ _EXPLICIT = {
     "OpenACC": ("Put `async` on the loops and updates, and `wait` only where the host needs their results.",),
     "OpenMP": ("Put `nowait` and `depend` on the `target` regions, and `taskwait` only where the host needs results.",),
     "JAX": ("Take `block_until_ready()` out of the loop.",),
-    PLAIN_CUDA: ("Take the sync out: a stream runs in order, and `cudaStreamWaitEvent` orders two without blocking.",),
+    PLAIN_CUDA: (
+        "Unless the host goes on to read the results, take the sync out: a stream runs in order, and "
+        "`cudaStreamWaitEvent` orders two without blocking.",
+    ),
 }
 
 
@@ -89,14 +103,29 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns:
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
-def _actions(run: Needs, site: dict[str, Any], has_stacks: bool) -> tuple[str, ...]:
-    """What one site of blocking calls needs."""
+def _share_after(run: Needs, calls: pl.DataFrame, pattern: str, count: int) -> float:
+    """The share of these blocking calls that have such a kernel among the last few to end before they return."""
+    gpu = run.window.leader or run.window.gpus[0]
+    kernels = gpu.ops_of(*KERNEL_KINDS).select("start_ns", "name")
+    if kernels.is_empty():
+        return 0
+    returned_ns = column(calls, "end_ns")[:: calls.height // MAX_LOOKED_AT + 1]
+    rows = (np.searchsorted(column(kernels, "start_ns"), returned_ns)[:, None] - np.arange(1, count + 1)).clip(0)
+    matching = kernels[rows.ravel()].select(catalogue.matches("name", pattern)).to_series().to_numpy()
+    return float(matching.reshape(rows.shape).any(axis=1).mean())
+
+
+def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: bool) -> tuple[str, ...]:
+    """What the `calls` of one site need."""
     framework = run.program.framework
     if site["copy"] == OpKind.D2H and framework.name == "PyTorch":
         each = run.window.per_step(site["stops"]) or math.inf
+        scaling = _share_after(run, calls, catalogue.SCALER_TEST_KERNEL, LOOK_BACK)
         if run.program.trains and site["size_bytes"] and each <= MAX_LOSS_READS:
-            return (_LOSS,)
+            return (*[_LOSS] * (1 - scaling >= MIN_ACTION_SHARE), *[_SCALER] * (scaling >= MIN_ACTION_SHARE))
         return (*framework.actions(_READBACK), *[_FIND_THEM] * (not has_stacks))
+    if not framework.is_python and _share_after(run, calls, catalogue.THRUST_KERNEL, 1) > MAJORITY_SHARE:
+        return (_THRUST,)
     if site["copy"] is not None:
         return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)
     if not site["name"].startswith("cu") or "Query" in site["name"]:
@@ -121,7 +150,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         main["copy"].to_list(),
         run.hot_frames.calling(calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),
     )
-    actions = [action for site in main.iter_rows(named=True) for action in _actions(run, site, bool(hot))]
+    actions = [
+        action
+        for site in main.iter_rows(named=True)
+        for action in _actions(run, site, calls.filter(site=site["site"]), bool(hot))
+    ]
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
     return Recommendation(
         title=f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}",

@@ -8,14 +8,14 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
-from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
-from nsys_diagnose.events.launches import NO_CALL, pids_at
+from nsys_diagnose.events.launches import NO_CALL, at_calls, pids_at
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, halved
 from nsys_diagnose.model.result import Fact
@@ -69,6 +69,10 @@ _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot 
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
 _CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
+_MANY_TENSORS = (
+    "A smaller change removes many of them: update all tensors at once (`foreach=True` or `fused=True` on the "
+    "optimizer), and call `zero_grad(set_to_none=True)`."
+)
 _FUSE = ("Fuse neighbouring small kernels, so that launch latency is paid less often.",)
 
 
@@ -136,10 +140,22 @@ def _larger_batch(cost: TimeCost, home: Window) -> Fact | None:
     if home.time_ns(Cause.DATA_STALL) > overhead_ns:
         return fact(label, "would not help: the loader is the limit, and its work grows with the batch")
     if (growth := 1 + overhead_ns / max(home.time_ns(Cause.COMPUTE), 1)) < BATCH_HEADROOM:
-        return fact(label, "would help little: the overhead is small beside the kernels")
+        return fact(
+            label, f"would help little: kernels take {units.percent(home.share(Cause.COMPUTE))} of the time already"
+        )
     value = f"would help: it can grow about {units.factor(growth)} before a step takes longer, "
     value += "and more if the kernels do not fill the GPU"
     return fact(label, value, overhead_ratio=growth - 1, free_growth=growth)
+
+
+def _optimizer_launches(run: TraitNeeds, launches: Ints) -> Fact | None:
+    """Updating one tensor at a time can make most of a step's launches, with hardly any of its GPU time."""
+    ranges = catalogue.named(run.timeline.host.ranges, "label", catalogue.OPTIMIZER_WORK_RANGE)
+    if ranges.is_empty() or not len(launches):
+        return None
+    share = float(Spans.cover(ranges).contains(at_calls(run.timeline.host.calls, "start_ns", launches)).mean())
+    value = f"{units.percent(share)} of the launches" if share >= MIN_ACTION_SHARE else None
+    return fact("In the optimizer's step and zero_grad", value, share=share)
 
 
 def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
@@ -201,6 +217,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
+    updating = None if in_graphs else _optimizer_launches(run, launches[0])
     proposed = Recommendation(
         title="Fuse small kernels into fewer launches" if in_graphs else "Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -218,12 +235,15 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
             pace,
             runs,
+            updating,
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
             _larger_batch(cost, home) if run.program.mode else None,
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
-        actions=_FUSE if in_graphs else (*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run)),
+        actions=_FUSE
+        if in_graphs
+        else (*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run), *[_MANY_TENSORS] * bool(updating)),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
         fixes=(halved(FixKind.GRAPH, GAPS), Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON))
         if in_graphs

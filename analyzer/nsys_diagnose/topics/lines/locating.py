@@ -24,10 +24,17 @@ Places = list[CodePlace | None]
 SourceOrigin = Literal["python", "directive"]
 
 
+def _without_arguments(function: str) -> str:
+    """A method of a template keeps its own name: `Grid<float>::resize(int)` is `Grid::resize`."""
+    while (plain := re.sub(r"(?<=\w)<[^<>]*>", "", function)) != function:
+        function = plain
+    return function_name(function)
+
+
 @cache
 def _own_place(frame: Frame, origin: SourceOrigin) -> CodePlace | None:
     if frame.library is None:
-        function = function_name(frame.function)
+        function = _without_arguments(frame.function)
         # Nothing tells the user's shared libraries from those of others.
         is_foreign = meanings.SYSTEM_BINARY.match(frame.place) or re.search(r"(?i)\.(so|dll)\b", frame.place)
         if is_foreign or meanings.PLUMBING_FUNCTION.match(function):
@@ -100,7 +107,12 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
 
     def by_range(rows: Ints) -> Places:
         labels = threads.labels_at(thread[rows], times_ns[rows])
-        return [own and CodePlace(function=names.range(own), file=None, line=None, origin="range") for own in labels]
+        # That the time lies somewhere in the step tells nothing.
+        telling = (own if own and not meanings.STEP_RANGE.search(own) else None for own in labels)
+        return [
+            CodePlace(function=names.range(own), file=None, line=None, origin="range") if own else None
+            for own in telling
+        ]
 
     lasts, leader, anywhere = moments["lasts"].to_numpy(), threads.leaders_of(thread), thread != NO_THREAD
     look(call != NO_CALL, by_call)

@@ -51,6 +51,8 @@ def _moments_in(gpu: GpuWindow, reason: Reason, offsets_ns: Ints, calls: pl.Data
     thread, host_ns = at_calls(calls, "thread", call, NO_THREAD), times_ns
     if reason in PLACED_BY_CALL:
         host_ns = at_calls(calls, "start_ns", call, 0)
+    if reason == Reason.AFTER_SYNC:  # the nearest sample to a call's start is as likely to be of the code before it
+        host_ns = (host_ns + at_calls(calls, "end_ns", call, 0)) // 2
     if reason not in _BY_CALL:
         call = _calls_under_way(calls, thread, times_ns)
     launched = pl.lit(reason in _BY_CALL and reason != Reason.AFTER_SYNC)

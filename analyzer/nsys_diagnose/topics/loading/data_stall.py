@@ -48,12 +48,16 @@ _KINDS = {
 }
 _SLOW_WORKERS = "The workers spend {} of this time in file reads: stage the data on a local disk, in large shards."
 _NO_WORKERS = "The `DataLoader` has no workers, so the launching thread loads each batch: give it `num_workers`."
+_BEFORE_UPLOAD = (
+    "Most of this lies outside the range in which the thread waits for the loader's workers, so more of them would "
+    "not help: shorten what the loop does before it uploads a batch."
+)
 _THINNER = "Make batches smaller on the host: keep samples in 8 or 16 bits, and convert and normalise on the GPU."
 _OR_HOST_CODE = "That is inferred from the upload after each gap, and could be other host work."
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
 
 
-def _rates(window: Window, limits: LoaderLimits) -> tuple[Fact | None, ...]:
+def _rates(window: Window, limits: LoaderLimits, inline: bool) -> tuple[Fact | None, ...]:
     if not window.step_ns:
         return ()
     rate, batch_bytes = units.SECOND / window.step_ns, window.per_step(total_bytes(window.ops(OpKind.H2D))) or 0
@@ -63,7 +67,10 @@ def _rates(window: Window, limits: LoaderLimits) -> tuple[Fact | None, ...]:
         value = f"{shown:,.4g} steps/s" + (f" ({units.rate(shown * batch_bytes)})" if batch_bytes else "")
         return fact(label, value, steps_per_s=steps_per_s, bytes_per_s=steps_per_s * batch_bytes or None)
 
-    return pace("The loader gives", rate), pace("The GPU could take", rate / limits.fed_share)
+    # A loader on the launching thread runs only part of the time, so the loop's rate is not its own.
+    return pace("The loop runs at" if inline else "The loader gives", rate), pace(
+        "The GPU could take", rate / limits.fed_share
+    )
 
 
 def _next_limit(limits: LoaderLimits) -> Fact | None:
@@ -112,15 +119,22 @@ def _workers_read_share(run: LoaderNeeds, waits: list[tuple[int, Spans]]) -> flo
     return reading_ns / max(waited.total_ns * len(pids), 1)
 
 
+def _has_no_workers(run: LoaderNeeds, cost: TimeCost) -> bool:
+    inline = catalogue.named(run.timeline.host.ranges, "label", catalogue.INLINE_LOADER_RANGE)
+    return run.evidence.share_in(cost, inline, *Cause.DATA_STALL.reasons) >= MAJORITY_SHARE
+
+
+def _is_outside_the_loader(run: LoaderNeeds, cost: TimeCost) -> bool:
+    return cost.is_mostly(Reason.LOADER_PATTERN) and len(run.activity.worker_waits) > 0
+
+
 def _actions(
     run: LoaderNeeds, cost: TimeCost, stalls: Mapping[str, list[tuple[int, Spans]]], kind: str
 ) -> tuple[str, ...]:
-    advice, inline = (
-        run.loader_advice,
-        catalogue.named(run.timeline.host.ranges, "label", catalogue.INLINE_LOADER_RANGE),
-    )
-    has_none = run.evidence.share_in(cost, inline, *Cause.DATA_STALL.reasons) >= MAJORITY_SHARE
-    workers = _NO_WORKERS if has_none else advice.more_workers
+    if _is_outside_the_loader(run, cost):
+        return (_BEFORE_UPLOAD,)
+    advice = run.loader_advice
+    workers = _NO_WORKERS if _has_no_workers(run, cost) else advice.more_workers
     if kind == FETCH:
         return _STORAGE, workers
     if (reading := _workers_read_share(run, stalls.get(WORKERS, []))) >= MAJORITY_SHARE:
@@ -141,6 +155,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     kind = max(_KINDS, key=lambda kind: times_ns[kind])
     confidence, why = _confidence(cost, kind)
     reasons = Cause.DATA_STALL.reasons
+    inline, is_outside = kind in (PREP, FETCH) or _has_no_workers(run, cost), _is_outside_the_loader(run, cost)
     restarting = restart_share(run, cost, *reasons)
     proposed = Recommendation(
         title="Speed up data loading",
@@ -155,15 +170,15 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             run.evidence.by_event(cost, "OS calls", run.timeline.host.os_calls, *reasons),
             _loader_ranges(run, cost),
             run.evidence.gil_signs(cost, *reasons),
-            *_rates(run.window, limits),
-            workers_needed(limits, inline=kind in (PREP, FETCH)) if limits.speedup() > 1 else None,
+            *(() if is_outside else _rates(run.window, limits, inline)),
+            workers_needed(limits, inline=inline) if limits.speedup() > 1 and not is_outside else None,
             _next_limit(limits),
         ),
         frames=run.hot_frames.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
         actions=(*_actions(run, cost, stalls, kind), *[restarts.ACTION] * (restarting >= MIN_ACTION_SHARE)),
         confirm="Feed one cached batch over and over: the step should fall to about the predicted time.",
         fixes=limits.fixes(),
-        assumption="the loader gets enough workers to keep up",
+        assumption="this wait goes" if is_outside else "the loader gets enough workers to keep up",
     )
     if (doubt := run.evidence.loader_doubt(cost, Reason.LOADER_PATTERN)) >= MIN_STATED_DOUBT:
         proposed = replace(proposed, confidence="inferred", other_reading=_OR_HOST_CODE)

@@ -44,6 +44,10 @@ _GRADIENTS = (
     "For gradients, let `DistributedDataParallel` reduce during the backward pass (tune `bucket_cap_mb`), and use "
     "`no_sync()` on all but the last micro-batch.",
 )
+_LAST_GRADIENTS = (
+    "Most of the all-reduces already run beside compute. What is left is mostly the last gradients: use smaller "
+    "buckets (`bucket_cap_mb` on `DistributedDataParallel`), and fewer bytes."
+)
 _SMALLER_BUCKETS = (
     "Lower `bucket_cap_mb` on `DistributedDataParallel` (the default is 25), so that the first gradients are reduced "
     "while the backward pass goes on. A single parameter is never split: shard one that is this large."
@@ -187,6 +191,8 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     overlap = window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns
     gradients = run.program.framework.name == "PyTorch" and _mostly_reduces(window) and run.program.trains
     hiding = (_GRADIENTS if gradients else ()) + run.program.framework.actions(_OVERLAP)
+    if gradients and hidden > MAJORITY_SHARE:
+        hiding = (_LAST_GRADIENTS,)
     return Recommendation(
         title="Overlap communication with compute" if overlap else "Reduce the volume of communication",
         seen=f"Communication held up the GPU for {cost.in_words}.",

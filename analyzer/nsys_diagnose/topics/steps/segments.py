@@ -72,7 +72,7 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
         first_step=segment.loop.first_timed if segment.loop else None,
         bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(times_ns),
         ledger_ns=_named_ledger(times_ns),
-        judged=2 * gpu.parts.overlap_ns(span) >= min(span.length_ns, gpu.parts.total_ns),
+        judged=2 * gpu.parts.overlap_ns(span) >= min(segment.timed.length_ns, gpu.parts.total_ns),
         window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",
         busy_ns=_busy_ns(gpu, span),
     )

@@ -27,7 +27,7 @@ MIN_EPOCH_STEPS = 33  # few loaders have more than 32 workers, so a rarer stall 
 MAX_COMPARED_STEPS = 200  # on each side, to find the kernel that differs
 
 _LOOKS_LIKE = {
-    Cause.DATA_STALL: "the loader's queue ran dry",
+    Cause.DATA_STALL: "a batch was late",
     Cause.COMMUNICATION: "a late rank, or a slow exchange",
     Cause.ALLOCATION: "the allocator's cache missed",
     Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
@@ -37,7 +37,7 @@ _LOOKS_LIKE = {
 
 _ONE_OFF = "a one-off"
 # For compute that no one kernel accounts for, by whether it recurs.
-_SPREAD = ("more time in many kernels, as for a larger input", "extra GPU work, as for an evaluation or a larger input")
+_SPREAD = ("more time in many kernels", "extra GPU work, as for an evaluation or a larger input")
 
 
 class StepNeeds(TraceNeeds, Protocol):
@@ -111,6 +111,10 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
             for label, time_ns in sorted(times_ns.items()):
                 if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
                     return f"host code in \u201c{names.range(label)}\u201d"
+        writes = frames.filtered(timeline.host.os_calls, kind=int(OsKind.WRITE))
+        gaps = (run.activity.host_gaps(group[0]) & steps for group in timeline.threads.stream_groups)
+        if sum(own[own.touches(Spans.cover(writes))].total_ns for own in gaps) >= TELLING_SHARE * excess_ns:
+            return "host code that also writes to a file"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
     return _LOOKS_LIKE.get(cause, "periodic work" if every else _ONE_OFF)
 

@@ -19,7 +19,7 @@ _AGAINST_OUTER = {
     "optimizer_inside": "the optimizer runs in each",
     "sync_inside": "each has a copy or a sync",
     "whole_model": "each runs a whole model",
-    "output_outside": "results are downloaded only once in many",
+    "output_outside": "the large downloads come only once in many",
 }
 _AGAINST_INNER = {
     "named_step": "ranges mark the parts of each as less than a step",

@@ -9,7 +9,7 @@ from nsys_diagnose.model.figures import running_gain
 from nsys_diagnose.model.fixes import WORTHWHILE, Change
 from nsys_diagnose.model.result import PlanStep
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.gains import DIGITS, Basis, speedup_of, step_after_ns
+from nsys_diagnose.replay.gains import DIGITS, Basis, ceiling, speedup_of, step_after_ns
 from nsys_diagnose.replay.predict import Replay
 
 PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
@@ -54,7 +54,10 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
     for number, detection in enumerate(planned):
         made = planned[: number + 1]
         speedup = speedup_of(replay, fixes_of(made), max(own.recommendation.basis for own in made))
-        added, step_ns = round(added_gain(replay, made[:-1], detection), DIGITS), step_after_ns(window, speedup)
+        added = round(added_gain(replay, made[:-1], detection), DIGITS)
+        if steps and speedup.method == "ceiling":  # the fixes before it may come out at the top of their range
+            speedup = ceiling(max(speedup.high, steps[-1].speedup.high * added))
+        step_ns = step_after_ns(window, speedup)
         so_far, expected_step_ns = running_gain([*(step.added for step in steps), added], speedup, step_ns)
         steps.append(
             PlanStep(

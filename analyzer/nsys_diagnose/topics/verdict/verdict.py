@@ -6,7 +6,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
-from nsys_diagnose.model.fixes import Fix
+from nsys_diagnose.model.fixes import WORTHWHILE, Fix
 from nsys_diagnose.model.ledger import GPU_BOUND, INCONCLUSIVE, MINOR_SHARE, NO_GPU_ACTIVITY, bottleneck_of
 from nsys_diagnose.model.options import Selection
 from nsys_diagnose.model.profile import BOUND_LABELS
@@ -74,7 +74,7 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
     bottleneck = _limit(run)
-    summary = _summary(window, bottleneck)
+    summary = _summary(window, bottleneck, any(step.added < WORTHWHILE for step in run.gains.plan[:1]))
     if window.is_cold:
         cold = "This capture holds only set-up and one cold pass, which says little about a warm run."
         start_up = bottleneck in START_UP_CAUSES
@@ -98,7 +98,7 @@ def _while_working(window: Window) -> str:
     return f"it {cause.phrase} {units.percent(window.time_ns(cause) / working_ns)} of the time, and {compute} of it"
 
 
-def _summary(window: Window, bottleneck: str) -> str:
+def _summary(window: Window, bottleneck: str, is_masked: bool) -> str:
     subject = "The GPU" if len(window.gpus) == 1 else "The average GPU"
     compute = units.percent(window.share(Cause.COMPUTE))
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
@@ -107,6 +107,8 @@ def _summary(window: Window, bottleneck: str) -> str:
     loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
     if bottleneck == GPU_BOUND and loss in CAUSES:
         besides = f"It also {CAUSES[loss].phrase} {units.percent(window.share(CAUSES[loss]))} of it."
+        if is_masked:
+            return f"{subject} computes {compute} of the time. {besides} Each of the two hides the other, so fix both."
         return f"{subject} computes {compute} of the time, so the kernels have most to give. {besides}"
     if bottleneck == GPU_BOUND:
         return f"{subject} computes {compute} of the time: to go faster, the kernels must do less or run faster."
