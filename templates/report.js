@@ -5,6 +5,7 @@ async function startCharts() {
   const drawers = document.getElementById("timeline-widget") ? [await startTimeline(data.causes)] : [];
   if (document.getElementById("plotly-js")) await loadPlotly();
   if (data.steps.length) drawers.push(() => drawSteps(data.steps, data.causes));
+  if (data.batches.length > 1) drawers.push(() => drawBatches(data.batches));
   if (data.roofline) drawers.push(setUpRoofline(data.roofline));
   if (data.operators) drawers.push(() => drawOperatorRoofline(data.operators));
   const drawAll = () => Promise.all(drawers.map((draw) => draw()));

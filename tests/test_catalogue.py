@@ -56,7 +56,9 @@ def rows(file):
                 yield from ((key, meaning.get("label", label), meaning, kind, row) for row in meaning[kind])
 
 
-@pytest.mark.parametrize("file", ["calls", "families", "frameworks", "kernels", "ranges", "short_names"])
+@pytest.mark.parametrize(
+    "file", ["calls", "code", "engines", "families", "frameworks", "kernels", "ranges", "short_names"]
+)
 def test_every_row_matches_its_examples(file):
     for key, _, meaning, kind, (pattern, *examples) in rows(file):
         if kind == "words":

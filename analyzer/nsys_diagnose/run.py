@@ -34,8 +34,9 @@ from nsys_diagnose.program.choice import choose_window
 from nsys_diagnose.program.collectives import Collectives, match_collectives
 from nsys_diagnose.program.description import Program
 from nsys_diagnose.program.pacing import Pace, find_pace
+from nsys_diagnose.program.request_waits import corrected_waits
 from nsys_diagnose.program.slow_steps import step_ledgers
-from nsys_diagnose.program.window import Window, unnamed_request_waits
+from nsys_diagnose.program.window import Window
 from nsys_diagnose.readers.inputs import LoadedInputs, load
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.loader_limits import LoaderLimits, loader_limits
@@ -255,8 +256,8 @@ def _start(paths: list[Path], scratch: ExitStack, request: Request, progress: Pr
 
     progress("Finding steps")
     window = choose_window(timeline, ledgers, request.selection)
-    if len(between_requests := unnamed_request_waits(window)) and timeline.host.os_calls.height:
-        activity = HostActivity(timeline, request.user_patterns, between_requests)
+    if requests := corrected_waits(window, timeline):
+        activity = HostActivity(timeline, request.user_patterns, requests)
         ledgers = build_ledgers(timeline, activity)
         window = choose_window(timeline, ledgers, request.selection)
     return Run(rules_of(TOPICS), request, loaded, shifts, capture_info, timeline, activity, ledgers, window)

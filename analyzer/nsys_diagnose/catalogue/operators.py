@@ -14,6 +14,7 @@ from nsys_diagnose.model.operators import TYPE_BYTES, OperatorFamily
 class Form(StrEnum):
     PRODUCT = auto()
     GROUPED_PRODUCT = auto()
+    EXPERTS = auto()
     CONVOLUTION = auto()
     CONVOLUTION_BACKWARD = auto()
     ATTENTION = auto()
@@ -86,7 +87,7 @@ def formulas() -> dict[str, Formula]:
 
 @cache
 def formula(name: str) -> Formula | None:
-    return formulas().get(name.removeprefix("aten::").removesuffix("_")) if name.startswith("aten::") else None
+    return formulas().get(name.removeprefix("aten::").removesuffix("_")) if "::" in name else None
 
 
 def kernel_family(kernel: str) -> OperatorFamily:

@@ -136,6 +136,8 @@ class Shorten:
     spans: Mapping[int, Spans]
     """By GPU index. A thread goes by the GPU that it mostly launches on."""
     won: ByScenario = ALL_WON
+    least_left: float = 0
+    """Of the kernels' time after this change, the share that no saving in kernels can go below."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,8 +107,8 @@ class Job:
                 raise OptionError(f"{flag} is {value!r}; give a positive number")
             if name in _SHARE_OPTIONS and value > (1 if name == "allocated_share" else 1 - VALUE_RANGE[0]):
                 raise OptionError(f"{flag} is {value:g}; give a share between 0 and 1")
-        if (self.parameters is None) != (self.tokens_per_step is None):
-            raise OptionError("--parameters and --tokens-per-step go together; give both")
+        if self.tokens_per_step and not self.parameters:
+            raise OptionError("--tokens-per-step needs --parameters; give both")
         if self.parameters and self.flops_per_step:
             raise OptionError("--flops-per-step and --parameters both give the FLOPs; use one")
         if self.kv_cache_bytes and not self.weight_bytes:

@@ -16,6 +16,7 @@ from nsys_diagnose.model.lines import FindingPlace, Line
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
 from nsys_diagnose.model.program import Drift, LoopTree, ProgramDescription
 from nsys_diagnose.model.sampling import Sampling
+from nsys_diagnose.model.serving import Generation, Serving
 
 SCHEMA_VERSION = 1
 
@@ -159,29 +160,6 @@ class Segment:
     """The value of --window that diagnoses just this segment."""
     busy_ns: int | None
     """The time in which any operation ran. Null in a result of version 0.1."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Generation:
-    """Token generation in the analysed loop. A decode step gives one token to each sequence of its batch."""
-
-    evidence: Literal["nvtx", "kernels", "pattern"]
-    token_ns: int
-    """The mean decode step."""
-    token_p50_ns: int
-    token_p99_ns: int
-    tokens_per_s: float
-    """For one sequence: the trace does not show the batch size."""
-    decode_steps: int
-    decode_bottleneck: str
-    request_count: int | None
-    """Prefills. This and the fields below are null if the capture shows none."""
-    first_token_ns: int | None
-    """The mean time from a prefill's first launch to its end. Queueing and tokenising come on top."""
-    first_token_max_ns: int | None
-    prefill_share: float | None
-    """Of the time in prefill and decode."""
-    prefill_bottleneck: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -610,6 +588,7 @@ class DiagnosisFields:
     explanations: tuple[KernelExplanation, ...]
     segments: tuple[Segment, ...]
     generation: Generation | None
+    serving: Serving | None
     compute: ComputeBreakdown | None
     critical_path: StepPath | None
     threads: tuple[HostThread, ...]

@@ -265,6 +265,8 @@ class CaptureInfo:
     """Events so damaged that not even their kind is known."""
     file_count: int = 1
     """Files that hold different ranks."""
+    world_size: int | None = None
+    """The ranks of the whole job, traced or not."""
     event_counts: EventCounts | None = None
     unsupported_driver: str | None = None
     """The driver's CUDA version, if the profiler said that it does not support it."""

@@ -16,7 +16,8 @@ from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.options import Selection
-from nsys_diagnose.program.generation import token_times
+from nsys_diagnose.program.engine_steps import engine_steps
+from nsys_diagnose.program.generation import TokenSteps, engine_token_steps, loop_token_steps
 from nsys_diagnose.program.loops import Loop, LoopFinder
 from nsys_diagnose.program.phases import find_phases, range_phases
 from nsys_diagnose.program.segments import WORKLOAD, RunSegment, find_segments, main_segment, workload
@@ -87,6 +88,7 @@ class _Structure(NamedTuple):
     span: Span
     sequence: LaunchSequence
     segments: list[RunSegment]
+    engine_steps: pl.DataFrame
 
     @property
     def loops(self) -> list[RunSegment]:
@@ -104,12 +106,13 @@ def _structure(
     sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.syncs)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
     finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
+    steps = engine_steps(sequence, all_ranges)
     if step_marker is None:
-        loops = finder.find()
+        loops = finder.of_engine(steps) if steps.height > 1 else finder.find()
     else:
         loops = finder.marked_by(sequence.process_ranges(ranges_called(all_ranges, step_marker, "step marker")))
-    segments = find_segments(sequence, loops, finder.warm_up, span, step_marker is not None)
-    return _Structure(gpu, ledger, span, sequence, segments)
+    segments = find_segments(sequence, loops, finder.warm_up, span, step_marker is not None or steps.height > 1)
+    return _Structure(gpu, ledger, span, sequence, segments, steps)
 
 
 def _job_stretches(structures: list[_Structure], marked: bool) -> list[RunSegment]:
@@ -166,6 +169,10 @@ def _gpu_window(
         phases = range_phases(sequence, chosen, loops)
     else:
         phases = find_phases(sequence, sequence.process_ranges(ranges), loops, loop)
+    if asked.engine_steps.height:
+        tokens: TokenSteps | None = engine_token_steps(sequence, asked.engine_steps, asked.segments, asked.ledger)
+    else:
+        tokens = loop_token_steps(sequence, asked.segments, loop, timeline.host, asked.gpu, asked.ledger)
     window = GpuWindow(
         timeline=asked.gpu,
         ledger=asked.ledger,
@@ -173,7 +180,7 @@ def _gpu_window(
         loop=loop,
         segments=whole.segments,
         phases=phases,
-        tokens=token_times(sequence, loop, asked.ledger) if loop else None,
+        tokens=tokens,
         chosen=selection.kind in ("time", "nvtx"),
     )
     return window, [replace(window, parts=Parts.of(span), loop=own) for own, span in analysed]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nsys_diagnose.catalogue import engines
 from nsys_diagnose.model.program import Trait
 
 PLAIN_CUDA, VLLM = "CUDA", "vLLM"
@@ -34,6 +35,14 @@ class Framework:
     @property
     def is_python(self) -> bool:
         return self.name in ("PyTorch", "TensorFlow", "JAX")
+
+    @property
+    def serves_tokens(self) -> bool:
+        return self.engine in engines.LANGUAGE_ENGINES
+
+    def setting(self, name: engines.Setting) -> str:
+        """A change to token generation, in the engine's options if there is one."""
+        return engines.advice(name, self.engine)
 
     def actions(self, advice: Advice) -> tuple[str, ...]:
         keys = (self.engine, PYTORCH_ON_WINDOWS if self.lacks_triton else None, self.name, PLAIN_CUDA)

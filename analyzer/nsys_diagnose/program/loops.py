@@ -10,7 +10,7 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks
-from nsys_diagnose.core.arrays import Ints, run_starts
+from nsys_diagnose.core.arrays import Ints, columns, run_starts
 from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.ledger import Ledger
@@ -203,8 +203,36 @@ class LoopFinder:
         return sorted(loops, key=lambda loop: loop.first)
 
     def marked_by(self, markers: pl.DataFrame) -> list[Loop]:
-        """The loop whose steps the user says these ranges open, regular or not."""
+        """The loops whose steps these ranges open, regular or not."""
         if not len(self._sequence) or markers.is_empty():
             return []
         repeat = repeat_at(self._sequence, range_anchor(markers), markers["label"][0], named_step=True)
         return self._split(repeat, 0) if repeat else []
+
+    def of_engine(self, steps: pl.DataFrame) -> list[Loop]:
+        """An engine's steps are one loop however they differ, unless all its prefills come before or after the rest.
+
+        `steps` has the `first` and `end` position of each, its `kind` and its `label`.
+        """
+        firsts, ends = columns(steps, "first", "end")
+        changes = np.flatnonzero(run_starts((steps["kind"] == "decode").to_numpy())).tolist()
+        edges = [*changes, steps.height]
+        if len(changes) > 2 or min(np.diff(edges), default=0) < MIN_REPEATS:
+            edges = [0, steps.height]
+        loops = []
+        for begin, end in pairwise(edges if steps.height > 1 else ()):
+            labels, middle = steps["label"][begin:end], (begin + end) // 2
+            label = labels.value_counts().sort("count", "label")["label"][-1]
+            typical = slice(int(firsts[middle]), int(ends[middle]))
+            repeat = Repeat(
+                firsts=firsts[begin:end],
+                ends=ends[begin:end],
+                typical=typical,
+                label=label,
+                named_step=True,
+                anchor=lambda _: firsts,
+            )
+            starts_ns = _starts_ns(self._sequence, repeat)
+            cold_count = cold_steps(self._ledger, starts_ns) if self._cold_start else 0
+            loops.append(self._loop(repeat, starts_ns, slice(None), cold_count, None))
+        return list(filter(None, loops))

@@ -149,7 +149,9 @@ def tell_passes(
     if gpu.tokens:
         told.tell(gpu.tokens.prefill.contains(start_ns), Pass.PREFILL, "generation")
         loops = [segment.span for segment in gpu.segments if segment.loop and segment.loop.tokens]
-        decoding = Spans.of(*np.array(loops, dtype=np.int64).reshape(-1, 2).T)
+        decoding = Spans.cover(gpu.tokens.steps.filter(kind="decode"))
+        if not gpu.tokens.is_marked:
+            decoding = Spans.overlay([decoding, Spans.of(*np.array(loops, dtype=np.int64).reshape(-1, 2).T)])
         told.tell(decoding.contains(start_ns) & ~among(marked, [Pass.PREFILL]), Pass.DECODE, "generation")
     elif Pass.PREFILL not in named:
         named.discard(Pass.DECODE)  # images and latents are decoded too

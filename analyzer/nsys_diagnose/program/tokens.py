@@ -1,7 +1,6 @@
 """Whether a loop generates tokens, and which of its launches are the prefills of its requests."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -10,14 +9,13 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.sync_sites import SCALAR_BYTES
+from nsys_diagnose.model.serving import TokenEvidence
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.repeats import MAX_MISMATCH, MAX_STRAY_LAUNCHES, MIN_REPEATS, Repeat
 from nsys_diagnose.program.sequence import LaunchSequence, Role, similarity, sums_between
 
 MAX_TOKEN_UPLOAD_BYTES = 256 * 1024  # a decode step uploads ids, positions and a mask; more is a batch of inputs
 MIN_WEIGHT_BYTES = 10**9  # only a language model streams this much of weights past an input of one token
-
-TokenEvidence = Literal["nvtx", "kernels", "pattern"]
 
 
 @dataclass(frozen=True)

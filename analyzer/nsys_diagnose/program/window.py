@@ -18,8 +18,7 @@ from nsys_diagnose.events.launches import NO_THREAD, at_calls
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.ledger import Ledger, reasons_of
 from nsys_diagnose.model.trace import Gpu, OpKind
-from nsys_diagnose.program.cuts import MIN_SHARE
-from nsys_diagnose.program.generation import TokenTimes
+from nsys_diagnose.program.generation import TokenSteps
 from nsys_diagnose.program.loops import Loop
 from nsys_diagnose.program.phases import PhaseSpans
 from nsys_diagnose.program.segments import RunSegment
@@ -40,7 +39,7 @@ class GpuWindow:
     """The main one."""
     segments: list[RunSegment]
     phases: list[PhaseSpans]
-    tokens: TokenTimes | None
+    tokens: TokenSteps | None
     chosen: bool
     """Whether the user gave the window, by time or by range."""
     _pieces: dict[Reason, Spans] = field(default_factory=dict, init=False)
@@ -119,6 +118,8 @@ class Window:
         """Its loops, passes and pauses in order, if it has more than one."""
         self.leader = max((gpu for gpu in gpus if gpu.loop), key=lambda gpu: gpu.by_cause[Cause.COMPUTE], default=None)
         """The GPU whose steps stand for the job's: of those with a loop, the one that computes most."""
+        self.generator = next((gpu for gpu in (self.leader, *gpus) if gpu and gpu.tokens), None)
+        """The GPU whose token steps stand for the job's."""
         self.total_ns = sum(gpu.parts.total_ns for gpu in gpus)
         self._by_reason: Counter[Reason] = Counter()
         for gpu in gpus:
@@ -144,8 +145,11 @@ class Window:
 
     @property
     def is_cold(self) -> bool:
-        """Whether the capture holds only set-up and a pass that nothing warmed up. Such a pass allocates or loads."""
-        return any(
+        """Whether the capture holds only set-up and a pass that nothing warmed up. Such a pass allocates or loads.
+
+        An engine warms up before it serves, so its steps are never that, even if some of their kernels are new.
+        """
+        return not any(gpu.tokens and gpu.tokens.is_marked for gpu in self.gpus) and any(
             segment.cold
             and segment.span == gpu.span
             and gpu.ledger.by_cause(gpu.timeline.extent)[Cause.ALLOCATION] + gpu.by_cause[Cause.INITIALIZATION] > 0
@@ -199,11 +203,3 @@ class Stretch(NamedTuple):
     segment: RunSegment
     """On the GPU that works most."""
     window: Window
-
-
-def unnamed_request_waits(window: Window) -> Spans:
-    """The gaps between requests, if a notable part of the window lies in them and was given another cause."""
-    gaps = [(gpu, gpu.tokens.between_requests) for gpu in window.gpus if gpu.tokens]
-    reasons = (Reason.HOST_WORK, Reason.LOADER_PATTERN, Reason.AFTER_SYNC)
-    other_ns = sum((gpu.ledger.pieces[reason] & spans).total_ns for gpu, spans in gaps for reason in reasons)
-    return Spans.merge(spans for _, spans in gaps) if other_ns > MIN_SHARE * window.total_ns else Spans.of()

@@ -14,7 +14,7 @@ from nsys_diagnose.model.result import DiagnosisFields, PlanStep
 # What a file that lacks a field gets, by the path of the field's object. The schemas mark these fields as optional.
 ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "": dict.fromkeys(("operators", "explanations", "segments", "threads", "communication", "lines"), ())
-    | dict.fromkeys(("operator_roofline", "generation", "compute", "critical_path", "program"))
+    | dict.fromkeys(("operator_roofline", "generation", "serving", "compute", "critical_path", "program"))
     | {"ledger_ns": {}},
     "verdict": {"duty_cycle": None, "working_bottleneck": None},
     "devices": {"between_ns": {}, "window_end_ns": 0},

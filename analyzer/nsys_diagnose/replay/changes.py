@@ -120,7 +120,9 @@ class FixApplier:
                 case Rebalance():
                     self._cuts.rebalance(costs, change, scenario)
         if savings := savings_of(fixes):
+            least_ns = costs.run_ns * max((own.least_left for own in fixes if isinstance(own, Shorten)), default=0)
             self._save(costs, savings, scenario)
+            np.maximum(costs.run_ns, least_ns, out=costs.run_ns)
         return costs
 
     @cached_property

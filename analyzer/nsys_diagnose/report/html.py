@@ -27,18 +27,29 @@ FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each 
 
 def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> str:
     series = diagnosis.steps.series if diagnosis.steps else ()
+    batches = diagnosis.serving.by_batch if diagnosis.serving else ()
     chart_data = {
         "causes": {
             cause.value: {"label": cause.label, "colour": cause.colour, "ink": cause.text_colour} for cause in Cause
         },
         "roofline": roofline.kernel_charts(diagnosis, SHOWN_ROWS),
         "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
+        "batches": [vars(point) for point in batches],
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
     return render_page(
         "report.html.j2",
-        ("tree.js", "charts.js", *TIMELINE_SCRIPTS, "steps.js", "point_labels.js", "roofline.js", "report.js"),
-        charts=bool(series or diagnosis.roofline or diagnosis.operator_roofline),
+        (
+            "tree.js",
+            "charts.js",
+            *TIMELINE_SCRIPTS,
+            "steps.js",
+            "batches.js",
+            "point_labels.js",
+            "roofline.js",
+            "report.js",
+        ),
+        charts=bool(series or batches[1:] or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
         timeline=has_timeline and TIMELINE_SLOT,
         instance_span=places.instance_span,

@@ -7,12 +7,21 @@ import jinja2
 from markupsafe import Markup
 
 from nsys_diagnose.model.causes import CAUSES
-from nsys_diagnose.report import breakdown, comparison_words, finding_words, plan_words, roofline, table_words, words
+from nsys_diagnose.report import (
+    breakdown,
+    comparison_words,
+    finding_words,
+    plan_words,
+    roofline,
+    serving_words,
+    table_words,
+    words,
+)
 from nsys_diagnose.report.assets import LABELS, TEMPLATES
 from nsys_diagnose.report.embedding import digest, plotly_js
 from nsys_diagnose.report.environment import html_environment
 
-_MODULES = (words, finding_words, plan_words, table_words, comparison_words, breakdown, roofline)
+_MODULES = (words, finding_words, plan_words, table_words, comparison_words, breakdown, roofline, serving_words)
 WORDING = {module.__name__.rpartition(".")[2]: module for module in _MODULES} | {"LABELS": LABELS, "CAUSES": CAUSES}
 
 

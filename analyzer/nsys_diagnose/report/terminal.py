@@ -7,7 +7,7 @@ from rich.text import Text
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields, GateResult
-from nsys_diagnose.report import comparison_words, finding_words, plan_words, table_words, words
+from nsys_diagnose.report import comparison_words, finding_words, plan_words, serving_words, table_words, words
 
 
 def _first_findings(diagnosis: DiagnosisFields) -> Table:
@@ -35,16 +35,16 @@ def _passed(gate: GateResult | None) -> str:
 
 
 def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
-    verdict, generation, ranks = diagnosis.verdict, diagnosis.generation, diagnosis.ranks
+    verdict, ranks = diagnosis.verdict, diagnosis.ranks
     console.print(Text.assemble((f"{words.badge(diagnosis)}. ", "bold"), verdict.summary))
     if diagnosis.devices:
         _say(console, f"Program: {diagnosis.program.summary}" if diagnosis.program else "", style="dim")
         _say(console, f"Analysed window: {verdict.window}{words.step_in_a_line(diagnosis)}", style="dim")
     if whole_run := words.run_in_a_line(diagnosis):
         _say(console, f"{words.whole_run_title(diagnosis)}: {whole_run}", style="dim")
-    if generation:
-        _say(console, *words.generation_lines(generation))
-        _say(console, words.token_evidence(generation), style="dim")
+    if generation := serving_words.lines(diagnosis):
+        _say(console, *generation)
+        _say(console, serving_words.evidence(diagnosis), style="dim")
     _say(console, words.duty_cycle(diagnosis), ranks.summary if ranks and ranks.straggler else None)
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))

@@ -7,7 +7,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.program import ProgramDescription, Trait
-from nsys_diagnose.model.result import DiagnosisFields, Generation, Segment, SlowSteps, Steps
+from nsys_diagnose.model.result import DiagnosisFields, Segment, SlowSteps, Steps
 from nsys_diagnose.model.trace import Profiler
 from nsys_diagnose.report.assets import LABELS, label
 
@@ -115,7 +115,11 @@ def mean_step(diagnosis: DiagnosisFields) -> str:
     """The mean step, with what it holds besides a step's own work. Empty without steps."""
     if diagnosis.steps is None:
         return ""
-    besides = ["prefills"] if diagnosis.generation and (diagnosis.generation.request_count or 0) > 1 else []
+    kinds = diagnosis.serving.kinds if diagnosis.serving else ()
+    is_one_kind = any(diagnosis.steps and own.step_ns == diagnosis.steps.mean_ns for own in kinds)
+    besides = ["prefills"] * bool(
+        diagnosis.generation and (diagnosis.generation.request_count or 0) > 1 and not is_one_kind
+    )
     besides += ["waits for requests"] if diagnosis.verdict.duty_cycle is not None else []
     return units.duration(diagnosis.steps.mean_ns) + (f", counting {' and '.join(besides)}" if besides else "")
 
@@ -166,26 +170,3 @@ def duty_cycle(diagnosis: DiagnosisFields) -> str | None:
         return None
     fixes = " Speed-ups are of that time alone." if any(own.worth_fixing for own in diagnosis.findings) else ""
     return f"Duty cycle: the server has a request {units.percent(diagnosis.verdict.duty_cycle)} of the time.{fixes}"
-
-
-def generation_lines(generation: Generation | None) -> list[str]:
-    if generation is None:
-        return []
-    mean, p50, p99 = map(units.duration, (generation.token_ns, generation.token_p50_ns, generation.token_p99_ns))
-    lines = [
-        f"Decode: {mean} a token (p50 {p50}, p99 {p99}), or {units.figure(generation.tokens_per_s)} tokens/s for each "
-        f"sequence; {label(generation.decode_bottleneck)}. The loop has "
-        f"{units.count(generation.decode_steps, 'decode step')}, counting those that are not timed, such as the last."
-    ]
-    if generation.request_count and generation.first_token_ns and generation.first_token_max_ns:
-        worst = f" (at worst {units.duration(generation.first_token_max_ns)})" if generation.request_count > 1 else ""
-        lines.append(
-            f"Prefill: {units.duration(generation.first_token_ns)} to the first token{worst}, over "
-            f"{units.count(generation.request_count, 'request')}; {units.percent(generation.prefill_share or 0)} of "
-            f"the generation time; {label(generation.prefill_bottleneck or '')}."
-        )
-    return lines
-
-
-def token_evidence(generation: Generation) -> str:
-    return LABELS["token_evidence"][generation.evidence]

@@ -1,6 +1,7 @@
 """What each host thread was doing, as layers of evidence from the strongest to the weakest."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -56,12 +57,24 @@ def _first_launches(timeline: Timeline) -> pl.DataFrame:
     return timeline.host.calls[[call for own in ops for call in own["call"] if call != NO_CALL]]
 
 
+@dataclass(frozen=True)
+class RequestTimes:
+    """What is known of a server's requests only once the run's structure is."""
+
+    between: Spans = field(default_factory=Spans.of)
+    """A thread that sleeps then waits for one."""
+    never: Spans = field(default_factory=Spans.of)
+    """Whatever a thread does then, it does not."""
+
+    def possible(self, waits: KeyedSpans) -> KeyedSpans:
+        return waits & self.never.complement() if len(self.never) and len(waits) else waits
+
+
 class HostActivity:
     """Gives a reason for any interval of a launching thread's time."""
 
-    def __init__(self, timeline: Timeline, user_patterns: UserPatterns, between_requests: Spans | None = None) -> None:
-        """`between_requests` is known only once the run's structure is. A thread that sleeps then waits for one."""
-        self._between_requests = between_requests or Spans.of()
+    def __init__(self, timeline: Timeline, user_patterns: UserPatterns, requests: RequestTimes | None = None) -> None:
+        self._requests = requests or RequestTimes()
         self._timeline, self._host, self._user_patterns = timeline, timeline.host, user_patterns
         calls = timeline.host.calls
         start_ns, end_ns, kind = columns(calls, "start_ns", "end_ns", "kind")
@@ -176,7 +189,9 @@ class HostActivity:
             Reason.COLLECTING: collection_pauses(collections(host), host_gaps),
             Reason.GIL_WAIT: gil_waits(host, self._timeline.threads.stream_groups),
             Reason.PREEMPTED: self.scheduling.preempted,
-            Reason.REQUEST_WAIT: layer(self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns)),
+            Reason.REQUEST_WAIT: self._requests.possible(
+                layer(self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns))
+            ),
             Reason.LOADER_NAMED: layer(
                 self._ranges(catalogue.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
             ),
@@ -218,9 +233,9 @@ class HostActivity:
     def _listening(self) -> KeyedSpans:
         waits = catalogue.named(self._host.os_calls, "name", catalogue.REQUEST_WAIT_CALL)
         listening = KeyedSpans.cover(waits.filter(~self._in_mid_pass(waits)) if waits.height else waits)
-        if len(self._between_requests):
-            listening |= self._os_layers[OsKind.WAIT] & self._between_requests
-        return listening
+        if len(self._requests.between):
+            listening |= self._os_layers[OsKind.WAIT] & self._requests.between
+        return self._requests.possible(listening)
 
     @cached_property
     def worker_waits(self) -> KeyedSpans:

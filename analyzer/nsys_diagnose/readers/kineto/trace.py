@@ -122,7 +122,9 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         "the direction of a copy": device.undirected_copies(frames[Category.COPY]),
     }
     began_ns = document.base_time_nanoseconds + round(origin_us * units.US)
+    job = document.distributed_info
     capture = CaptureInfo(
+        world_size=job.world_size if job and 0 < (job.world_size or 0) < 2**31 else None,
         profiler=Profiler.PYTORCH,
         duration_ns=max(int(column(frame, "end_ns").max(initial=0)) for frame in frames.values()) or None,
         began_utc_ns=int(began_ns) if EPOCH_FROM_NS <= began_ns <= MAX_TIME_NS else None,
@@ -135,6 +137,5 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         cpu_cores=None,
         profiler_options=tuple(name for name, used in options.items() if used),
     )
-    job = document.distributed_info
     rank = job.rank if job and job.world_size != 1 and 0 <= (job.rank or 0) < 2**31 else None
     return Trace(tuple(_gpu(ordinal, document, pid, rank) for ordinal in ordinals), gpu_events, host_events, capture)

@@ -1,6 +1,7 @@
 """How to record a better capture with `torch.profiler`."""
 
 from dataclasses import replace
+from string import Template
 
 from nsys_diagnose.model.result import Check
 from nsys_diagnose.model.trace import GC_INFO, SLOWING_OPTIONS, CaptureInfo
@@ -25,6 +26,20 @@ REMEDIES = {
     Need.STREAM_WAITS: Remedy("PyTorch 2.1 and later can record them.", ("enable_cuda_sync_events",)),
     Need.PLAIN_HOST: Remedy("Take idle time and its gains from a trace without them."),
 }
+_ENGINE_COMMANDS = {
+    "vLLM": Template(
+        """vllm serve MODEL ARGS --profiler-config '{"profiler": "torch", "torch_profiler_dir": "/tmp/traces", """
+        '"max_iterations": 100, "torch_profiler_with_stack": $with_stack, '
+        """"torch_profiler_record_shapes": $record_shapes}'\n"""
+        "curl -X POST localhost:8000/start_profile  # once it is under load\n"
+        "curl -X POST localhost:8000/stop_profile"
+    ),
+    "SGLang": Template(
+        "curl -X POST localhost:30000/start_profile -H 'Content-Type: application/json' "
+        """-d '{"output_dir": "/tmp/traces", "num_steps": 100, "with_stack": $with_stack, """
+        """"record_shapes": $record_shapes}'  # once it is under load"""
+    ),
+}
 
 
 def explained(check: Check) -> Check:
@@ -40,6 +55,8 @@ def command(options: list[str], capture: CaptureInfo, plain_host: bool, program:
     names = dict.fromkeys([*(capture.profiler_options or ()), *options])
     # Collections are recorded among the Python calls, so only with them.
     wanted = [name for name in names if not (plain_host and name in (*SLOWING_OPTIONS, GC_INFO))]
+    if engine := _ENGINE_COMMANDS.get(program.framework.engine or ""):
+        return engine.substitute({name: str(name in wanted).lower() for name in ("with_stack", "record_shapes")})
     experimental = ", ".join(f"{name}=True" for name in wanted if name not in SLOWING_OPTIONS)
     arguments = [
         "activities=[torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]",

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from nsys_diagnose.catalogue.engines import LANGUAGE_ENGINES
 from nsys_diagnose.findings.rule import Section, TraceNeeds
 from nsys_diagnose.model.program import ProgramDescription
 from nsys_diagnose.model.result import DiagnosisFields
@@ -11,10 +12,11 @@ from nsys_diagnose.program.description import Program
 def _summary(program: Program, has_other_loops: bool) -> str:
     framework, engine = program.framework.name, program.framework.engine
     kind = framework + (f" {program.mode.value}" if program.mode else "") + (f" in {engine}" if engine else "")
+    where = " in decode" if engine in LANGUAGE_ENGINES else " in the main loop"
     known = [
         program.precision.value.upper() if program.precision else "",
         f"optimizer {program.optimizer.value}" if program.optimizer else "",
-        f"batch {program.batch.value}{' in the main loop' * has_other_loops}" if program.batch else "",
+        f"batch {program.batch.value}{where * has_other_loops}" if program.batch else "",
         f"on {program.platform.value}" if program.platform.value != "Linux" else "",
     ]
     return ", ".join([kind, *filter(None, known)])

@@ -150,15 +150,11 @@ def _usual(weights: dict[int, int]) -> int | None:
 
 
 def _batch(run: DescriptionNeeds) -> Trait | None:
-    ranges = catalogue.named(run.timeline.host.ranges.select("start_ns", "name"), "name", catalogue.BATCH_RANGE)
-    if ranges.height and run.window.leader:
-        timed = ranges.filter(pl.col("start_ns").is_between(*run.window.leader.edges_ns[[0, -1]].tolist()))
-        sizes = timed["name"].cast(pl.String).str.extract_groups(catalogue.BATCH_RANGE).struct.unnest()
-        counted = sizes.select(pl.coalesce(pl.all()).cast(pl.Int64, strict=False)).to_series().drop_nulls()
-        if size := _usual(dict(counted.value_counts().iter_rows())):
-            return Trait(
-                value=names.private(str(size), "withheld"), evidence="the names of the ranges in the main loop"
-            )
+    if (gpu := run.window.generator) and gpu.tokens and gpu.tokens.is_marked:
+        counted = gpu.tokens.of("decode")["decode_requests"].drop_nulls()
+        size = _usual(dict(counted.value_counts().iter_rows()))
+        evidence = "the engine's ranges around its decode steps"
+        return Trait(value=names.private(str(size), "withheld"), evidence=evidence) if size else None
     for pattern in catalogue.BATCH_OPERATORS.values():
         shaped = [(own, own.shapes[0]) for own in run.operators.groups if own.shapes and re.search(pattern, own.name)]
         if size := _usual(sums((shape[0], own.total_ns) for own, shape in shaped if len(shape) >= MIN_DIMENSIONS)):

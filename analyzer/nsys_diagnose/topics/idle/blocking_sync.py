@@ -118,6 +118,8 @@ def _share_after(run: Needs, calls: pl.DataFrame, pattern: str, count: int) -> f
 def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: bool) -> tuple[str, ...]:
     """What the `calls` of one site need."""
     framework = run.program.framework
+    if framework.serves_tokens or (run.window.generator and site["copy"] == OpKind.D2H):
+        return (framework.setting("overlap"),)
     if site["copy"] == OpKind.D2H and framework.name == "PyTorch":
         each = run.window.per_step(site["stops"]) or math.inf
         scaling = _share_after(run, calls, catalogue.SCALER_TEST_KERNEL, LOOK_BACK)
@@ -157,7 +159,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     ]
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
     return Recommendation(
-        title=f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}",
+        title="Prepare each step while the one before runs"
+        if run.program.framework.serves_tokens
+        else f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}",
         seen=f"Blocking calls left the GPU idle for {cost.in_words}.",
         why=(
             "A wait costs nothing while the GPU is busy. But it empties the queue, so the host work that "

@@ -8,7 +8,7 @@ from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import largest
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import LISTED, fact, time_fact
+from nsys_diagnose.findings.facts import LISTED, breakdown, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_STATED_DOUBT, Recommendation
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
@@ -20,6 +20,7 @@ from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.idle.host_signs import signs_in
 from nsys_diagnose.topics.loading.advice import VIDEO
+from nsys_diagnose.topics.serving.host_time import SETTINGS, UNNAMED, host_time
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
@@ -102,6 +103,29 @@ def _for_slow_calls(run: Needs, cost: TimeCost, calls: Fact) -> Recommendation:
     )
 
 
+def _for_engine(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
+    """Its operator changes options, and not code."""
+    setting = run.program.framework.setting
+    times_ns = host_time(run.timeline, run.evidence.idle_by_thread(cost, [Reason.HOST_WORK]))
+    doing = breakdown("The host was at", times_ns, cost.time_ns(Reason.HOST_WORK))
+    main = [work for work, share in (doing.shares if doing else {}).items() if share >= MIN_ACTION_SHARE]
+    actions = [setting(SETTINGS[work]) for work in main if work in SETTINGS]
+    prefill_ns = sum(cost.within_ns(gpu, gpu.tokens.prefill) for gpu in run.window.gpus if gpu.tokens)
+    in_prefill = prefill_ns > MAJORITY_SHARE * cost.total_ns
+    return replace(
+        proposed,
+        title=f"Shorten the engine's host time between steps: {main[0]}"
+        if main and main[0] != UNNAMED
+        else "Shorten the engine's host time between steps",
+        facts=(doing, *proposed.facts),
+        actions=(*actions, setting("larger_chunks" if in_prefill else "overlap")),
+        confirm="In a new trace, the gap before each step should be shorter.",
+        fixes=(_HALVED,),
+        assumption=_IF_HALVED,
+        basis=Basis.ASSUMED,
+    )
+
+
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     slow_calls = run.evidence.by_event(cost, "CUDA calls", run.timeline.host.calls, Reason.SLOW_CALL)
     if slow_calls and cost.is_mostly(Reason.SLOW_CALL):
@@ -150,6 +174,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         assumption=assumption,
         basis=Basis.ASSUMED if fix.is_assumed else Basis.PREDICTED,
     )
+    if run.program.framework.serves_tokens:
+        return _for_engine(run, cost, proposed)
     if cost.time_ns(Reason.HOST_PAGING) > cost.time_ns(Reason.HOST_WORK):
         fetch = _COPY_BACK if run.capture.platform.has_windows_driver else _PREFETCH
         return replace(

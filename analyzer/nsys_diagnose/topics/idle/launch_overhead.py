@@ -17,13 +17,14 @@ from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, halved
+from nsys_diagnose.model.fixes import UNKNOWN_WON, Fix, FixKind, Shorten
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
+from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.idle.graph_gaps import by_place
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
@@ -34,10 +35,6 @@ _CAPTURE = {
         "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
     ),
     PYTORCH_ON_WINDOWS: ("Capture the step with `torch.cuda.graph`. It needs fixed shapes and no `.item()` inside.",),
-    VLLM: (
-        "Let vLLM use its CUDA graphs: leave `enforce_eager` off, and make `cudagraph_capture_sizes` (in "
-        "`compilation_config`) reach this step's number of tokens. Larger steps, such as long prefills, run without.",
-    ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
     "OpenACC": (
@@ -59,12 +56,12 @@ _CAPTURE_THE_REST = {
         "Part of the work runs as CUDA graphs already. Capture the rest with `torch.cuda.graph`, which needs fixed "
         "shapes.",
     ),
-    VLLM: (
-        "Part of the work runs as CUDA graphs already. In vLLM's `compilation_config`, make `cudagraph_capture_sizes` "
-        "cover every step's number of tokens, and choose a `cudagraph_mode` that captures attention too.",
-    ),
 }
 _COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
+_STATIC_CACHE = (
+    'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
+    'with `torch.compile(mode="reduce-overhead")`. That shortens each token, and so raises throughput too.'
+)
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
@@ -73,7 +70,6 @@ _MANY_TENSORS = (
     "A smaller change removes many of them: update all tensors at once (`foreach=True` or `fused=True` on the "
     "optimizer), and call `zero_grad(set_to_none=True)`."
 )
-_FUSE = ("Fuse neighbouring small kernels, so that launch latency is paid less often.",)
 
 
 def _launches(window: Window, timeline: Timeline) -> tuple[Ints, Ints, list[Ints]]:
@@ -141,7 +137,7 @@ def _larger_batch(cost: TimeCost, home: Window) -> Fact | None:
         return fact(label, "would not help: the loader is the limit, and its work grows with the batch")
     if (growth := 1 + overhead_ns / max(home.time_ns(Cause.COMPUTE), 1)) < BATCH_HEADROOM:
         return fact(
-            label, f"would help little: kernels take {units.percent(home.share(Cause.COMPUTE))} of the time already"
+            label, f"would help little: it can grow only about {units.factor(growth)} before a step takes longer"
         )
     value = f"would help: it can grow about {units.factor(growth)} before a step takes longer, "
     value += "and more if the kernels do not fill the GPU"
@@ -163,8 +159,10 @@ def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
     has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
     actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
-    if framework.name != "PyTorch" or framework.engine:
+    if framework.name != "PyTorch":
         return actions
+    if run.window.generator and not has_graphs:
+        return (_STATIC_CACHE,)
     actions = (_COMPILED,) if run.traits.is_compiled and not has_graphs else actions
     if optimizer := run.program.optimizer:  # a program's own class has no such option
         adam = not {"Adam", "AdamW"}.isdisjoint(framework.optimizers or {optimizer.value})
@@ -219,15 +217,12 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
     updating = None if in_graphs else _optimizer_launches(run, launches[0])
     proposed = Recommendation(
-        title="Fuse small kernels into fewer launches" if in_graphs else "Capture the launches in a CUDA graph",
+        title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
         why=(
             "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
             "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
-            if host_late and not in_graphs
-            else "The gaps lie between the kernels of CUDA graphs. Recording each of a graph's kernels slows it, so "
-            "the gaps may be the profiler's: compare the step time with that of a run without the profiler."
-            if in_graphs and count
+            if host_late
             else "The work was already queued. Each operation takes microseconds to start, and there are many."
         ),
         facts=(
@@ -238,26 +233,20 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             updating,
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
-            _larger_batch(cost, home) if run.program.mode else None,
+            _larger_batch(cost, home) if run.program.mode and not run.program.framework.serves_tokens else None,
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
-        actions=_FUSE
-        if in_graphs
-        else (*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run), *[_MANY_TENSORS] * bool(updating)),
+        actions=(*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run), *[_MANY_TENSORS] * bool(updating)),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
-        fixes=(halved(FixKind.GRAPH, GAPS), Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON))
-        if in_graphs
-        else (Fix(FixKind.GRAPH),),
-        basis=Basis.BOUNDED if in_graphs else Basis.PREDICTED,
-        is_large=not run.program.framework.engine,
-        assumption="no time passes between the graphs' kernels, and the host is never late with a launch"
-        if in_graphs
-        else "each run of launches becomes one graph launch",
+        fixes=(Fix(FixKind.GRAPH),),
+        is_large=True,
+        assumption="each run of launches becomes one graph launch",
     )
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
     calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     if host_late and (name := leading(calls)):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
+    proposed = by_place(run, cost, proposed)
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed
 
 

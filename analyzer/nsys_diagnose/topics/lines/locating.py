@@ -63,7 +63,7 @@ def _from_kernel_name(name: str | None) -> CodePlace | None:
     return CodePlace(function=names.function(function), file=None, line=int(line[:9]), origin="kernel_name")
 
 
-def _nearest_samples(samples: pl.DataFrame, thread: Ints, times_ns: Ints) -> Ints:
+def nearest_samples(samples: pl.DataFrame, thread: Ints, times_ns: Ints) -> Ints:
     """The stack of each thread's sample that is within half a period of the time, or NO_SAMPLE."""
     stacks, by_thread = np.full(len(thread), NO_SAMPLE), dict(groups(column(samples, "thread")))
     for own, rows in groups(thread):
@@ -98,7 +98,7 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
         samples: pl.DataFrame, fetch: Callable[[Sequence[int]], list[Stack]], whose: Ints
     ) -> Callable[[Ints], Places]:
         def places_of(rows: Ints) -> Places:
-            ids = _nearest_samples(samples, whose[rows], times_ns[rows]).tolist()
+            ids = nearest_samples(samples, whose[rows], times_ns[rows]).tolist()
             wanted = sorted({*ids} - {NO_SAMPLE})
             by_id = dict(zip(wanted, fetch(wanted) if wanted else (), strict=True))
             return [_innermost(by_id.get(own, ()), "python") for own in ids]

@@ -184,6 +184,18 @@ def _attention(call: Call, formula: Formula) -> Work:
     return Work(2 * scores * widths, size_bytes, slides or (causal is None and square))
 
 
+def _experts(call: Call, formula: Formula) -> Work:
+    """The tokens, each expert's two matrices, and each token's weights for the experts that it goes to."""
+    tokens, up, down, chosen = (call.shape(place) for place in range(4))
+    if not (len(tokens) == len(chosen) == 2 and len(up) == len(down) == 3 and up[2] == tokens[1] == down[1]):
+        return UNKNOWN  # as with packed weights
+    each, count = prod(up[1:]) + prod(down[1:]), max(up[0], 1)
+    # An expert that no token goes to is not read. Tokens are taken to choose evenly.
+    used = count * (1 - max(1 - chosen[1] / count, 0) ** tokens[0])
+    size_bytes = _total([call.size_bytes(1, round(used * each)), call.size_bytes(0, 2 * prod(tokens))])
+    return Work(2 * prod(chosen) * each, size_bytes)
+
+
 def _sweep(call: Call, formula: Formula) -> Work:
     """Weights, statistics and a reduction's result are small beside the tensor, and are left out."""
     elements = prod(call.shape(0))
@@ -228,6 +240,7 @@ def _gather(call: Call, formula: Formula) -> Work:
 _FORMS: dict[Form, Callable[[Call, Formula], Work]] = {
     Form.PRODUCT: _product,
     Form.GROUPED_PRODUCT: _grouped_product,
+    Form.EXPERTS: _experts,
     Form.CONVOLUTION: _convolution,
     Form.CONVOLUTION_BACKWARD: _convolution_backward,
     Form.ATTENTION: _attention,

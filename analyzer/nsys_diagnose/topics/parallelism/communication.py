@@ -122,6 +122,11 @@ def _for_late_ranks(
     )
 
 
+def _is_host_bound(run: TraitNeeds) -> bool:
+    path = run.critical_path.by_cause
+    return path.get(Cause.LAUNCH_OVERHEAD, 0) > MAJORITY_SHARE * sum(path.values())
+
+
 def _for_parallelism(run: TraitNeeds, cost: TimeCost, proposed: Recommendation) -> Recommendation:
     """Where a library issues the collectives, the program has no call of its own to make asynchronous."""
 
@@ -139,6 +144,8 @@ def _for_parallelism(run: TraitNeeds, cost: TimeCost, proposed: Recommendation) 
             fixes=(halved(FixKind.COMM),),
             basis=Basis.ASSUMED,
             assumption="communication takes half the time, and compute stays as it is",
+            # A host that sets this rank's pace is late on the untraced ranks too, and this one waits for them.
+            counted_under=(Cause.LAUNCH_OVERHEAD,) * (run.program.framework.serves_tokens and _is_host_bound(run)),
         )
     if ranges(catalogue.DDP_RANGE).is_empty() or not mostly_in(catalogue.GRADIENT_HOOK_RANGE):
         return proposed

@@ -1,118 +1,191 @@
-"""Each token reads all the weights at nearly the memory's full rate, so no tuning helps."""
+"""Each decode step reads all the weights for a few tokens, so the memory's rate sets its time."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core import units
-from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.mappings import heaviest
 from nsys_diagnose.core.once import once
-from nsys_diagnose.core.units import SECOND
+from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule
-from nsys_diagnose.findings.rule import NotCheckable, Recommendation, TraceNeeds
-from nsys_diagnose.hardware.peaks import peak_bytes_per_s
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import ByScenario, Shorten
-from nsys_diagnose.model.trace import HOST_COPY_KINDS
-from nsys_diagnose.program.copies import total_bytes
+from nsys_diagnose.model.result import Fact
 from nsys_diagnose.topics.kernels.roofline import PRACTICAL_TOP
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
-
-MAX_CREDIBLE = 1.0  # above the roof, a token does not read all that was uploaded, as in a mixture of experts
+from nsys_diagnose.topics.serving.step_work import (
+    PRODUCTS,
+    DecodeBytes,
+    StepKernel,
+    StepWork,
+    decode_bytes,
+    decode_work,
+    launches_of,
+)
 
 AT_THE_ROOF = 0.6  # of the peak; well-tuned decoding reaches 0.6 to 0.9, and below that other things are in the way
 # Of the time in which weights are read, when they have half the bytes. Unpacking them takes some of it back.
 SAVED = ByScenario(pessimistic=0.3, expected=0.42, optimistic=0.5)
+# So many tokens do 64 FLOPs for each 16-bit weight's two bytes. No GPU with tensor cores has so few FLOPs for a byte.
+MAX_FEW_TOKENS = 32
+MIN_STREAMING_NS = 20 * units.US  # a shorter product spends much of its time starting and draining
+MIN_WIDE_SHARE = 0.05  # of a step's compute; unquantised products with less, such as routers, are best left
+_BITS = {"fp4": 4, "fp8": 8, "int8": 8, "fp16": 16, "bf16": 16, "tf32": 32, "fp32": 32}
+_SOURCES = {
+    "given": "The sizes are those that you gave.",
+    "shapes": "The sizes are from the operators' shapes.",
+    "uploads": "The weights' size is taken from the bytes that were uploaded before the first token.",
+}
+_WIDE = (
+    "Quantise {} too, when the checkpoint is made. That shortens each token and raises throughput. Check that quality "
+    "holds, and that the engine loads it."
+)
 
 
-class DecodeRoof(NamedTuple):
-    weight_bytes: int
-    """What was uploaded before the first prefill or token."""
-    bytes_per_s: float
-    """The rate of reading them while the GPU computes a token."""
-    roof_share: float
-    compute_ns: int
-    """The compute in all the window's decode steps."""
+class Reading(NamedTuple):
+    """The part of a decode step that goes to reading memory."""
+
+    work: StepWork
+    size: DecodeBytes | None
+    products: list[StepKernel]
+    """Empty where the trace does not tell them from the other kernels."""
+    share: float
+    """Of the step's compute."""
+
+
+def _batch(work: StepWork) -> float | None:
+    counts = work.steps["decode_requests"]
+    return None if counts.null_count() else float(counts.sum() / len(counts))
 
 
 @once
-def decode_roof(run: TraceNeeds) -> DecodeRoof | None:
-    gpu = run.window.leader
-    if gpu is None or gpu.tokens is None or gpu.loop is None or not (peak := peak_bytes_per_s(gpu.device, run.job)):
+def _reading(run: TraitNeeds) -> Reading | None:
+    gpu, work, size = run.window.generator, decode_work(run), decode_bytes(run)
+    if gpu is None or gpu.tokens is None or gpu.tokens.recomputes or work is None or not work.compute_ns:
         return None
-    before = gpu.timeline.ops_in(Span(gpu.timeline.extent.start_ns, int(gpu.loop.starts_ns[0])))
-    uploaded, downloaded = (total_bytes(before.filter(kind=int(kind))) for kind in HOST_COPY_KINDS)
-    decode = gpu.tokens.decode
-    token_ns = (decode & gpu.ledger.pieces[Reason.COMPUTE]).total_ns / len(gpu.tokens.token_ns)
-    if uploaded <= downloaded or not token_ns:
-        return None
-    bytes_per_s = (uploaded - downloaded) / token_ns * SECOND
-    share = bytes_per_s / peak
-    compute_ns = (decode & gpu.pieces(Reason.COMPUTE)).total_ns
-    return DecodeRoof(uploaded - downloaded, bytes_per_s, share, compute_ns) if share <= MAX_CREDIBLE else None
+    products = [own for own in work.kernels if own.family in PRODUCTS]
+    if size and (roof_share := size.roof_share(work.compute_ns)):
+        return Reading(work, size, products, min(roof_share / PRACTICAL_TOP, 1)) if roof_share >= AT_THE_ROOF else None
+    has_few = not gpu.tokens.speculates and (_batch(work) or MAX_FEW_TOKENS + 1) <= MAX_FEW_TOKENS
+    products = [
+        own
+        for own in products
+        if (has_few or own.family == Family.MATRIX_VECTOR) and own.time_ns >= MIN_STREAMING_NS * own.launches
+    ]
+    share = min(sum(own.time_ns for own in products) / work.compute_ns, 1)
+    return Reading(work, None, products, share) if share > MAJORITY_SHARE else None
+
+
+def _decoding(run: TraitNeeds) -> dict[int, Spans]:
+    return {gpu.index: gpu.tokens.decode & gpu.pieces(Reason.COMPUTE) for gpu in run.window.gpus if gpu.tokens}
 
 
 def _reading_ns(run: TraitNeeds) -> int:
-    """The time that reading the weights takes at a well-tuned kernel's rate, over all GPUs."""
-    roof = decode_roof(run)
-    if roof is None or roof.roof_share < AT_THE_ROOF:
-        return 0
-    return round(roof.compute_ns * min(roof.roof_share / PRACTICAL_TOP, 1) * len(run.window.gpus))
+    reading = _reading(run)
+    return round(reading.share * sum(spans.total_ns for spans in _decoding(run).values())) if reading else 0
+
+
+def _bits(work: StepWork, kernel: StepKernel) -> int | None:
+    return _BITS.get(work.precision_of(kernel.name) or "")
+
+
+def _seen(reading: Reading) -> tuple[str, str, Fact | None]:
+    work, size, batch = reading.work, reading.size, _batch(reading.work)
+    few = f" for only {units.count(round(batch), 'request')}" if batch else ""
+    if size is None:
+        seen = f"Matrix products{few} take {units.percent(reading.share)} of a decode step's compute."
+        why = (
+            "With so few tokens, a product does too little arithmetic for each weight to be bound by anything but "
+            "reading it. The trace does not give the bytes: --weight-bytes would show how near the peak that is."
+        )
+        return seen, why, None
+    rate, share = size.total / work.compute_ns * units.SECOND, size.roof_share(work.compute_ns) or 0
+    cache = f" and {units.size(size.kv_cache_bytes)} of KV cache" if size.kv_cache_bytes else ""
+    seen = (
+        f"Each decode step reads about {units.size(size.weight_bytes)} of weights{cache}{few}, at {units.rate(rate)}, "
+        f"which is {units.percent(share)} of this GPU's memory bandwidth."
+    )
+    why = f"At this rate no tuning of kernels or launches helps. {_SOURCES[size.source]}"
+    value = f"about {units.percent(share)} of the peak while the GPU computes"
+    numbers = {"weight_bytes": size.weight_bytes, "kv_cache_bytes": size.kv_cache_bytes, "bytes_per_s": rate}
+    return seen, why, fact("Memory bandwidth utilisation (MBU)", value, **numbers, roof_share=share)
+
+
+def _twice_the_requests(reading: Reading, weights_ns: float) -> Fact | None:
+    """The weights are read once either way. All else is taken to double, which the host's part does not."""
+    step_ns = int(reading.work.steps["time_ns"].sum()) / reading.work.steps.height
+    after_ns = 2 * step_ns - min(weights_ns, step_ns)
+    value = (
+        f"about {units.factor(2 * step_ns / after_ns)} the tokens a second, in steps of {units.duration(after_ns)}, "
+        "if the model is dense and their KV cache fits"
+    )
+    return fact("Twice the requests", value, throughput_ratio=2 * step_ns / after_ns, step_ns=after_ns)
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
-    roof = decode_roof(run)
-    assert roof is not None
-    decoding = {gpu.index: gpu.tokens.decode & gpu.pieces(Reason.COMPUTE) for gpu in run.window.gpus if gpu.tokens}
-    return Recommendation(
-        title="Quantise the weights further, or decode more sequences at once",
-        seen=(
-            f"Each token reads about {units.size(roof.weight_bytes)} of weights at {units.rate(roof.bytes_per_s)}, "
-            f"which is {units.percent(roof.roof_share)} of this GPU's memory bandwidth."
-        ),
-        why=(
-            "Decoding reads every weight once for each token, so at this rate no tuning of kernels or launches helps. "
-            "The weights' size is taken from the bytes that were uploaded before the first token."
-        ),
-        confidence="likely",
-        facts=(
-            fact(
-                "Memory bandwidth utilisation (MBU)",
-                f"about {units.percent(roof.roof_share)} of the peak while the GPU computes",
-                weight_bytes=roof.weight_bytes,
-                bytes_per_s=roof.bytes_per_s,
-                roof_share=roof.roof_share,
-            ),
-        ),
-        actions=(
-            "For faster tokens, use weights of fewer bits, and check that quality holds. The trace does not show how "
-            "many they have now; the gain is a little under the old size over the new.",
-            "For more tokens a second, decode several sequences in one batch, or use speculative decoding: each "
-            "reading of the weights then gives several tokens.",
-        ),
-        confirm="Decode two sequences at once: a step should take hardly any longer.",
-        fixes=(Shorten(decoding, SAVED.times(min(roof.roof_share / PRACTICAL_TOP, 1))),),
+    reading, setting = _reading(run), run.program.framework.setting
+    assert reading and run.window.generator and run.window.generator.tokens
+    work, size, products = reading.work, reading.size, reading.products
+    seen, why, roof = _seen(reading)
+    cache_share = (size.kv_cache_bytes or 0) / size.total if size else work.time_ns(Family.ATTENTION) / work.compute_ns
+    weights_share = reading.share * (1 - cache_share) if size else reading.share
+    bits = heaviest((_bits(work, own), own.time_ns) for own in products)
+    more = (setting("concurrency"), *[setting("speculation")] * (not run.window.generator.tokens.speculates))
+    more += (setting("kv_cache"),) * (cache_share >= MIN_ACTION_SHARE)
+    proposed = Recommendation(
+        title="Decode more requests at once, or quantise the weights",
+        seen=seen,
+        why=why,
+        confidence="likely" if size else "inferred",
+        facts=(roof, _twice_the_requests(reading, weights_share * work.compute_ns)),
+        actions=(setting("weights"), *more),
+        confirm="Decode twice as many sequences at once: a step should take hardly any longer.",
+        fixes=(Shorten(_decoding(run), SAVED.times(weights_share)),),
         assumption="the weights take half the bytes",
     )
+    wide = [own for own in products if bits and bits <= 8 < (_bits(work, own) or 0)]
+    wide_share = sum(own.time_ns for own in wide) / work.compute_ns
+    if wide_share >= MIN_WIDE_SHARE:
+        main = max(wide, key=lambda own: own.time_ns)
+        what = "the output head" if main.is_last_product and round(main.launches) == 1 else "the remaining products"
+        value = f"{what} ({names.kernel(main.name)}), at {units.percent(wide_share)} of a decode step's compute"
+        left = fact(f"Left unquantised beside {bits}-bit weights", value, share=wide_share)
+        return replace(
+            proposed,
+            title=f"Decode more requests at once, and quantise {what}",
+            facts=(*proposed.facts, left),
+            actions=(more[0], _WIDE.format(what), *more[1:]),
+            fixes=(Shorten({gpu.index: launches_of(gpu, wide) for gpu in run.window.gpus}, SAVED),),
+            assumption=f"the weights of {what} take half the bytes; more requests would add to that",
+        )
+    if bits == min(_BITS.values()):
+        return replace(proposed, title="Decode more requests at once", actions=more, fixes=(), is_the_limit=True)
+    return proposed
 
 
 def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
-    if decode_roof(run):
+    tokens = run.window.generator.tokens if run.window.generator else None
+    if tokens and (decode_bytes(run) or tokens.recomputes):
         return None
-    if run.window.leader and run.window.leader.tokens:
-        return NotCheckable("The uploads in this capture do not show how many bytes a token reads.")
+    if tokens and len(tokens.token_ns):
+        return NotCheckable("The trace does not show how many bytes a decode step reads: give --weight-bytes.")
     model_families = (Family.MATMUL, Family.MATRIX_VECTOR, Family.ATTENTION, Family.GRAPH)
     has_model = any(group.family in model_families for group in run.kernels.groups)
     if has_model and not (run.program.trains or run.traits.convolves):
-        return NotCheckable("If this program generates tokens, their steps were not recognised.")
+        return NotCheckable("No decode steps were recognised.")
     return None
 
 
 def _remark(run: TraitNeeds) -> str | None:
-    if roof := decode_roof(run):
-        return f"Decoding reads the weights at about {units.percent(roof.roof_share)} of the memory's bandwidth."
-    return "These are not the kernels of token generation."
+    size, work = decode_bytes(run), decode_work(run)
+    if size and work and (share := size.roof_share(work.compute_ns)):
+        return f"While it computes, decoding uses about {units.percent(share)} of the memory's bandwidth."
+    return None if work else "These are not the kernels of token generation."
 
 
 RULE = LedgerRule(

@@ -88,7 +88,11 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
         if worker_count(run.window, timeline) == every:
             return f"loader workers: the {every} of them deliver their batches together, and are then all busy"
         return f"the loader, as when {every} workers deliver together, or {every} batches make up a file or an epoch"
-    if gpu.tokens and (gpu.tokens.prefill & steps).total_ns >= TELLING_SHARE * excess_ns:
+    usual = _steps(gpu, np.flatnonzero(np.diff(gpu.edges_ns) <= np.median(np.diff(gpu.edges_ns))))
+    prefills = gpu.tokens.prefill if gpu.tokens else Spans.of()
+    if (prefills & steps).total_ns >= TELLING_SHARE * excess_ns and (
+        prefills & usual
+    ).total_ns < TELLING_SHARE * usual.total_ns:
         return "the prefill of the next request"
     labels: Counter[str] = Counter()
     for times_ns in timeline.threads.time_by_group(steps):

@@ -11,7 +11,7 @@ from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.operators.operators import Operators, peak_flops_per_s
-from nsys_diagnose.topics.serving.memory_bound_decode import decode_roof
+from nsys_diagnose.topics.serving.step_work import decode_bytes
 from nsys_diagnose.topics.utilisation.metrics import MIN_COVERAGE, metric
 from nsys_diagnose.topics.verdict.ranking import Gains
 
@@ -20,6 +20,11 @@ HEALTHY_MFU, GOOD_MBU = 0.35, 0.6
 FULL_COVERAGE = 0.97  # of the matrix kernels' time; less could move MFU by a point
 _GIVE_FLOPS = "give --flops-per-step, or --parameters and --tokens-per-step; or capture operators' shapes"
 _GIVE_BYTES = "for decoding, give --weight-bytes and --kv-cache-bytes"
+_BYTES_FROM = {
+    "given": "for each GPU, as given",
+    "shapes": "in a decode step, from operators' shapes",
+    "uploads": "of weights, estimated from the uploads",
+}
 _GIVE_STEPS = "give --step-marker: no steps were found"
 
 
@@ -102,16 +107,15 @@ def flop_metrics(run: ModelNeeds) -> list[Metric]:
 
 
 def bandwidth_metric(run: ModelNeeds) -> Metric:
-    """MBU: from the user's figures, or else from the weights that were uploaded before decoding."""
+    """MBU: of the decode steps or, where none were recognised, of the user's bytes in a step of the main loop."""
     gpus, leader, job = run.window.gpus, run.window.leader, run.job
     peaks = [peak_bytes_per_s(gpu.device, job) or 0 for gpu in gpus]
     peak, moved_bytes = sum(peaks) if all(peaks) else 0, (job.weight_bytes or 0) + (job.kv_cache_bytes or 0)
     mbu = _share_of_peak(moved_bytes, leader.step_ns if leader else None, peak)
     source = f"a peak of {units.rate(peak / len(gpus))}"
-    if not moved_bytes and (roof := decode_roof(run)) and leader and leader.tokens:
-        mbu = _share_of_peak(roof.weight_bytes * len(gpus), float(leader.tokens.token_ns.mean()), peak)
-        mbu = mbu if mbu and mbu <= 1 else None
-        source = f"{units.size(roof.weight_bytes)} of weights, estimated from the uploads, and {source}"
+    if (size := decode_bytes(run)) and (gpu := run.window.generator) and gpu.tokens:
+        mbu, moved_bytes = size.roof_share(float(gpu.tokens.token_ns.mean())), size.total
+        source = f"{units.size(size.total)} {_BYTES_FROM[size.source]}, and {source}"
     missing = _GIVE_BYTES if not moved_bytes else "give --peak-gb-per-s" if leader else _GIVE_STEPS
     reading = f"{'At or over' if (mbu or 0) >= GOOD_MBU else 'Under'} the 60% that is good for decoding."
     return metric("mbu", mbu, source, missing, reading)

@@ -1,0 +1,141 @@
+"""Launch overhead in a program that uses CUDA graphs, or should: where the gaps lie says what to change."""
+
+from collections import Counter
+from dataclasses import replace
+from enum import StrEnum
+
+import numpy as np
+
+from nsys_diagnose.core import blocks
+from nsys_diagnose.core.arrays import Ints, column, count_between
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.mappings import heaviest
+from nsys_diagnose.findings.costs import TimeCost
+from nsys_diagnose.findings.facts import breakdown, fact
+from nsys_diagnose.findings.ledger_rule import Needs
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
+from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, halved
+from nsys_diagnose.program.graphs import graph_starts_ns, in_graphs
+from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.serving.host_time import host_time
+
+_CONFIRM = "In a new trace under the same load, the GPU should compute for a larger share of these steps."
+
+
+class Place(StrEnum):
+    INSIDE = "inside graphs"
+    BETWEEN = "between the graphs of a step that has several"
+    AROUND = "around a step's one graph"
+    EAGER = "in steps that use no graph"
+
+
+def _edges_ns(gpu: GpuWindow) -> Ints:
+    """The start of each step, or of each segment that has none."""
+    starts = [own.loop.starts_ns if own.loop else np.array([own.span.start_ns]) for own in gpu.segments]
+    if gpu.tokens and gpu.tokens.is_marked:
+        starts = [column(gpu.tokens.steps, "start_ns")]
+    return np.unique(np.concatenate([*starts, gpu.timeline.extent]))
+
+
+def _gaps(run: Needs, cost: TimeCost, gpu: GpuWindow) -> dict[Place, Spans]:
+    calls, edges_ns = run.timeline.host.calls, _edges_ns(gpu)
+    gaps = Spans.merge(cost.pieces(gpu, reason) for reason in Cause.LAUNCH_OVERHEAD.reasons)
+    if not len(starts_ns := graph_starts_ns(gpu.timeline, calls)):
+        return {Place.EAGER: gaps}
+    # A gap before a node lies inside its graph, unless that node opens it.
+    nodes, start_ns = in_graphs(gpu.timeline, calls), column(gpu.timeline.ops, "start_ns")
+    inside = blocks.mapped(lambda op: nodes[op] & ~np.isin(start_ns[op], starts_ns), gaps.tag)
+    rest, counts = gaps[~inside], count_between(starts_ns, edges_ns[:-1], edges_ns[1:])
+    steps = {Place.BETWEEN: counts > 1, Place.AROUND: counts == 1, Place.EAGER: counts == 0}
+    return {Place.INSIDE: gaps[inside]} | {
+        place: rest & Spans.of(edges_ns[:-1][own], edges_ns[1:][own]) for place, own in steps.items()
+    }
+
+
+def _largest_in_graphs(run: Needs, gpu: GpuWindow) -> tuple[int, int] | None:
+    """The most requests in a decode step with a graph, and in one without."""
+    if gpu.tokens is None or (steps := gpu.tokens.of("decode").drop_nulls("decode_requests")).is_empty():
+        return None
+    starts_ns = graph_starts_ns(gpu.timeline, run.timeline.host.calls)
+    graphed = count_between(starts_ns, column(steps, "start_ns"), column(steps, "end_ns")) > 0
+    requests = column(steps, "decode_requests")
+    return (int(requests[graphed].max()), int(requests[~graphed].max())) if 0 < graphed.sum() < len(graphed) else None
+
+
+def _for_engine(
+    run: Needs, proposed: Recommendation, place: Place, in_prefill: bool, has_graphs: bool
+) -> Recommendation:
+    setting = run.program.framework.setting
+    actions: tuple[str, ...]
+    if place == Place.EAGER and in_prefill:
+        title, actions = "Run these prefills in CUDA graphs", (setting("prefill_graphs"), setting("larger_chunks"))
+    elif place == Place.EAGER and has_graphs:
+        title, actions = "Capture CUDA graphs for these batch sizes too", (setting("graph_sizes"),)
+    elif place == Place.EAGER:
+        title, actions = "Turn on the engine's CUDA graphs", (setting("graphs"),)
+    elif place == Place.BETWEEN and in_prefill:
+        title, actions = "Prefill in larger chunks", (setting("larger_chunks"),)
+    elif place == Place.BETWEEN:
+        title, actions = "Run each decode step as one CUDA graph", (setting("whole_graphs"),)
+    else:
+        title, actions = "Prepare each step while the one before runs", (setting("overlap"),)
+    return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False)
+
+
+def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
+    """`proposed` is for a program with no graphs."""
+    gaps = {gpu.index: _gaps(run, cost, gpu) for gpu in run.window.gpus}
+    times_ns = Counter[str]()
+    for own in gaps.values():
+        times_ns.update({place.value: spans.total_ns for place, spans in own.items()})
+    place, has_graphs = Place(heaviest(times_ns.items()) or Place.EAGER), len(times_ns) > 1
+    where = breakdown("The gaps lie", times_ns, cost.total_ns, "this time") if has_graphs else None
+    proposed = replace(proposed, facts=(where, *proposed.facts))
+    if place == Place.INSIDE:
+        return replace(
+            proposed,
+            title="Fuse small kernels into fewer launches",
+            why="The gaps lie between the kernels of CUDA graphs. Recording each of a graph's kernels slows it, so "
+            "the gaps may be the profiler's: compare the step time with that of a run without the profiler.",
+            actions=("Fuse neighbouring small kernels, so that launch latency is paid less often.",),
+            fixes=(halved(FixKind.GRAPH, GAPS), Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON)),
+            basis=Basis.BOUNDED,
+            is_large=True,
+            assumption="no time passes between the graphs' kernels, and the host is never late with a launch",
+        )
+    if not run.program.framework.serves_tokens:
+        return proposed
+    prefill_ns = sum(
+        (gaps[gpu.index].get(place, Spans.of()) & gpu.tokens.prefill).total_ns for gpu in run.window.gpus if gpu.tokens
+    )
+    in_prefill = prefill_ns > MAJORITY_SHARE * times_ns[place]
+    proposed = _for_engine(run, proposed, place, in_prefill, has_graphs)
+    doing = breakdown(
+        "The host was at",
+        host_time(run.timeline, run.evidence.idle_by_thread(cost, [Reason.DISPATCH])),
+        cost.time_ns(Reason.DISPATCH),
+    )
+    sizes = _largest_in_graphs(run, run.window.generator) if run.window.generator else None
+    reach = sizes and fact(
+        "Decode steps",
+        f"with up to {sizes[0]:,} requests use a graph; those without have up to {sizes[1]:,}",
+        graphed_requests=sizes[0],
+        eager_requests=sizes[1],
+    )
+    proposed = replace(proposed, facts=(where, reach, doing, *proposed.facts[1:]))
+    if place == Place.EAGER:
+        return proposed
+    # Ranks that were not traced run the same host code, and this one waits for them in its collectives.
+    has_unseen = (run.capture.world_size or 0) > len(run.timeline.gpus)
+    peers = Shorten({gpu.index: gpu.pieces(Reason.COLLECTIVE) for gpu in run.window.gpus}, UNKNOWN_WON)
+    return replace(
+        proposed,
+        why=f"Most of the gaps lie {place.value}, where the GPU has run all that the host has launched. Tracing slows "
+        "the host, so expect a smaller gain outside the profiler.",
+        fixes=(Fix(FixKind.GRAPH), *[peers] * has_unseen),
+        basis=Basis.BOUNDED,
+        assumption="the host's launches no longer hold up the GPU"
+        + ", here or on the ranks that it waits for" * has_unseen,
+    )
