@@ -26,7 +26,9 @@ def miss(diagnosis: Diagnosis, truth: list[TrueSegment]) -> str | None:
             return f"the loop at {true.start_ns:,.0f} ns has the wrong ends"
         if true.step_ns and abs((segment.step_ns or 0) / true.step_ns - 1) > TOLERANCE:
             return f"a step is {segment.step_ns:,} ns, not {true.step_ns:,.0f}"
-        if diagnosis.steps and segment.start_ns <= diagnosis.steps.series[0].start_ns < segment.end_ns:
+        is_main = diagnosis.steps and segment.start_ns <= diagnosis.steps.series[0].start_ns < segment.end_ns
+        # Beside a main loop of other work, the figures are those of a loop that generates tokens.
+        if is_main and (true.request_count or not any(own.request_count for own in truth)):
             tokens = diagnosis.generation
             if (tokens and tokens.request_count) != (true.request_count or None):
                 return f"requests are {tokens and tokens.request_count}, not {true.request_count}"

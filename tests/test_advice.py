@@ -21,8 +21,8 @@ def advice(trace, finding_id):
         (ADD, False, "reduce-overhead", "Adam"),
         (ADAM, False, "capturable=True", "already"),
         (ADD, True, "CUDA graphs already", "reduce-overhead"),
-        (VLLM_NORM, False, "enforce_eager", "torch.compile"),
-        (VLLM_NORM, True, "cudagraph_mode", "torch.compile"),
+        (VLLM_NORM, False, "--enforce-eager", "torch.compile"),
+        (VLLM_NORM, True, "cudagraph-capture-size", "torch.compile"),
     ],
 )
 def test_graph_advice_fits_the_program(trace, other, in_graph, said, unsaid):

@@ -183,7 +183,9 @@ def test_decoding_at_the_memory_roof(trace, weight_gb, roof_share):
         trace.copy(D2H, 4, (start + 6, start + 10_020), (start + 10_012, start + 10_014), PAGEABLE)
     diagnosis = trace.diagnose(window="auto")
 
-    assert ("memory-bound-decode" in ids(diagnosis)) == bool(roof_share)
+    # More than it can read is a mixture of experts: its matrix-vector products are bound by memory all the same.
+    assert ("memory-bound-decode" in ids(diagnosis)) == (weight_gb > 4)
+    assert (diagnosis.serving.decode_mbu is None) == (weight_gb == 40)
     if roof_share:
         assert numbers(diagnosis.findings[0])["roof_share"] == pytest.approx(roof_share, abs=0.01)
         assert diagnosis.findings[0].speedup.high <= 2.05

@@ -19,7 +19,17 @@ from running import without_worker_processes
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text(encoding="utf-8"))
 # What the tables of fields quote that is the value of a field, and not its name.
-VALUES = {"gpu_bound", "inconclusive", "no_gpu_activity", "nsys", "pytorch", "found", "clear", "not_checkable"}
+VALUES = {
+    "what_if",
+    "gpu_bound",
+    "inconclusive",
+    "no_gpu_activity",
+    "nsys",
+    "pytorch",
+    "found",
+    "clear",
+    "not_checkable",
+}
 VALUES |= {"replay", "estimate", "ceiling", "measured", "one_gpu", "saturated_loader", "h2d", "d2h"}
 # Options that only a command has, and those whose keyword is spelt otherwise.
 NO_KEYWORD = {"output", "json", "markdown", "perfetto", "config", "quiet", "version", "help"}

@@ -194,3 +194,19 @@ def test_a_kernel_that_another_finding_explains_is_not_also_dominant(trace):
 
     assert ids(diagnosis) == {"small-grid"}
     assert diagnosis.findings[0].speedup.high > 108  # one block neither fills the 108 SMs, nor its own
+
+
+@pytest.mark.parametrize(("stream", "blocks"), [(7, True), (9, False)])
+def test_a_sync_on_an_idle_stream_is_no_blocking_call(trace, stream, blocks):
+    for at in range(0, 3000, 60):
+        trace.kernel(at, at + 8, at + 30)
+        trace.sync(at + 6, at + (32 if blocks else 9), stream=stream)
+    assert (trace.diagnose().ledger_ns["sync"] > 10_000) == blocks
+
+
+def test_syncs_after_thrust_algorithms_get_thrusts_remedy(trace):
+    for at in range(0, 6000, 120):
+        trace.kernel(at, at + 8, at + 70, "void thrust::cuda_cub::core::_kernel_agent<ReduceAgent>(int)")
+        trace.sync(at + 6, at + 72)
+    found = next(own for own in trace.diagnose().findings if own.id == "blocking-sync")
+    assert "par_nosync" in found.actions[0]

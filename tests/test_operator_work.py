@@ -151,3 +151,10 @@ def test_a_backend_s_attention_has_its_heads_last(name, causal_at):
         outer = work(FLASH, Q, Q, Q, scalars={4: (causal,)})
         assert work(name, heads_last, heads_last, heads_last, scalars={causal_at: (causal,)}) == outer
     assert work(name, *[(1, 64, 4, 16)] * 3, (3,), (3,)) == UNKNOWN  # packed sequences
+
+
+def test_a_mixture_of_experts_counts_the_chosen_experts_alone():
+    shapes = ((1, 64), (8, 256, 64), (8, 64, 128), (1, 2), (1, 2))
+    found = work_of(Call(Signature("sglang::inplace_fused_experts", shapes, ("bf16",) * 3, ())))
+    each = 256 * 64 + 64 * 128
+    assert found[:2] == (2 * 2 * each, 2 * (2 * each + 2 * 64))

@@ -113,7 +113,7 @@ def test_a_finding_with_no_estimate_is_shown_beside_the_fixes(show, stalled, pos
 @pytest.mark.parametrize(
     ("alone", "added", "labels"),
     [
-        ((1.01, 1.01), (1.012, 1.5), [("1.52", "together with fix 2"), ("1.50", "after fix 1")]),
+        ((1.01, 1.01), (1.012, 1.5), [("1.52", "together with fix 2"), ("1.52", "together with fix 1")]),
         ((2.0, 1.05), (2.0, 1.4), [("2.0", "(range"), ("1.40", "after fix 1")]),
     ],
 )

@@ -90,7 +90,7 @@ def test_the_roofs_come_from_the_users_figures_and_are_otherwise_not_checkable(t
     assert given.serving.prefill_mfu == pytest.approx(
         flops / sum(own.end_ns - own.start_ns for own in prefills) / 312e3, rel=0.03
     )
-    assert next(own.value for own in given.utilisation.metrics if own.id == "mbu") == pytest.approx(
+    assert next(own.value for own in given.utilisation.rungs if own.id == "mbu") == pytest.approx(
         given.serving.decode_mbu, abs=1e-3
     )
 

@@ -80,7 +80,7 @@ price_options = option_group(
 )
 job_options = option_group(
     number_option("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
-    number_option("--parameters", "The model's parameters: with --tokens-per-step, gives the FLOPs."),
+    number_option("--parameters", "The parameters that a token uses: with a step's tokens, gives the FLOPs."),
     number_option("--tokens-per-step", "Tokens in one step of the analysed GPUs."),
     click.option(
         "--inference", is_flag=True, help="Count 2 FLOPs a parameter and token, not 6, whatever the trace shows."

@@ -72,7 +72,7 @@ class Serving:
     """Tokens decoded, over the time of all timed steps. With `speculates` it is a lower bound."""
     speculates: bool
     stolen_ns: int | None
-    """A lower bound on the time that running requests lost to other requests' prefills. Null without an engine's ranges."""
+    """The least time that running requests lost to others' prefills. Null without an engine's ranges."""
     stolen_share: float | None
     """Of the time in which requests were decoding."""
     weight_bytes: int | None
