@@ -57,7 +57,7 @@ def rows(file):
 
 
 @pytest.mark.parametrize(
-    "file", ["calls", "code", "engines", "families", "frameworks", "kernels", "ranges", "short_names"]
+    "file", ["calls", "code", "engines", "families", "frameworks", "kernels", "parallelism", "ranges", "short_names"]
 )
 def test_every_row_matches_its_examples(file):
     for key, _, meaning, kind, (pattern, *examples) in rows(file):

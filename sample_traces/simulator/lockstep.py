@@ -63,12 +63,18 @@ class Rank:
         self.out.add("MPI_P2P_EVENTS", start=start_ns, end=self.host_ns, globalTid=thread, textId=text, size=size_bytes)
 
 
-def collective(ranks: Sequence[Rank], name: str, transfer_ns: float, size_bytes: int | None = None) -> None:
+def collective(
+    ranks: Sequence[Rank], name: str, transfer_ns: float, size_bytes: int | None = None, group: int | None = None
+) -> None:
     places = []
     for rank in ranks:
         start_ns = rank.host_ns
         places.append(rank.call("cuLaunchKernelEx"))
-        payload = None if size_bytes is None else json.dumps({"Message size [bytes]": size_bytes})
+        payload = (
+            None
+            if size_bytes is None
+            else json.dumps({"NCCL communicator ID": group, "Message size [bytes]": size_bytes})
+        )
         rank.out.range(f"nccl{name}", start_ns, rank.host_ns, rank.pid, rank.tid).update(domainId=1, jsonText=payload)
     end_ns = max(rank.ready_ns for rank in ranks) + transfer_ns
     for rank, place in zip(ranks, places, strict=True):

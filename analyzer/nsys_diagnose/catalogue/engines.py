@@ -7,7 +7,7 @@ from nsys_diagnose.catalogue.table import load
 
 Setting = Literal[
     "graph_sizes", "graphs", "prefill_graphs", "whole_graphs", "larger_chunks", "smaller_chunks", "overlap",
-    "broadcast", "detokenising", "sampling", "concurrency", "speculation", "weights", "kv_cache",
+    "more_for_the_host", "detokenising", "sampling", "concurrency", "speculation", "weights", "kv_cache",
 ]  # fmt: skip
 MAX_COUNT_DIGITS = 9  # a longer number is no count of tokens
 

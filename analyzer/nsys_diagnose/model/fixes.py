@@ -13,6 +13,7 @@ from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.text import visible
 from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.model.redaction import REDACTED
+from nsys_diagnose.model.trace import OpKind
 
 WORTHWHILE = 1.02  # a smaller speed-up is hard to even measure
 
@@ -136,6 +137,8 @@ class Shorten:
     spans: Mapping[int, Spans]
     """By GPU index. A thread goes by the GPU that it mostly launches on."""
     won: ByScenario = ALL_WON
+    only: tuple[OpKind, ...] = ()
+    """If given, operations of these kinds alone lose time."""
     least_left: float = 0
     """Of the kernels' time after this change, the share that no saving in kernels can go below."""
 

@@ -14,6 +14,7 @@ from nsys_diagnose.model.breakdown import Caller, ComputeBreakdown, KernelExplan
 from nsys_diagnose.model.host_results import Exchange, HostThread, StepPath
 from nsys_diagnose.model.lines import FindingPlace, Line
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
+from nsys_diagnose.model.parallelism import Axis, MessageSize, WaitMap
 from nsys_diagnose.model.program import Drift, LoopTree, ProgramDescription
 from nsys_diagnose.model.sampling import Sampling
 from nsys_diagnose.model.serving import Generation, Serving
@@ -176,7 +177,7 @@ class Rank:
     """In a pipeline: waiting in sends and receives with no compute beside them."""
     host_communication_ns: int
     caused_wait_ns: int
-    """The other ranks' waiting for this one."""
+    """The other ranks' waiting that began with this one, also where it reached them through a third."""
     mpi_waiting_ns: int
     mpi_transfer_ns: int
     """The same split, for the host's time in MPI calls."""
@@ -199,6 +200,7 @@ class Ranks:
     hidden_share: float | None
     bubble_share: float
     rows: tuple[Rank, ...]
+    wait_map: WaitMap | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -594,6 +596,8 @@ class DiagnosisFields:
     threads: tuple[HostThread, ...]
     """The launching threads and the busiest others, where the trace has scheduling events."""
     communication: tuple[Exchange, ...]
+    parallelism: tuple[Axis, ...]
+    message_sizes: tuple[MessageSize, ...]
     lines: tuple[Line, ...]
     """The places in the user's code that cost most."""
     sampling: Sampling | None = None

@@ -55,7 +55,14 @@ SCHEMAS: dict[str, Schema] = {
     "os_calls": {**_HOST_EVENT, "kind": pl.UInt8},  # an OsKind
     "mpi_calls": {**_HOST_EVENT, "size_bytes": pl.Int64},  # null if not recorded
     # Calls to a library of GPU collectives that recorded their size.
-    "messages": {**_TIMES, "thread": pl.Int64, "size_bytes": pl.Int64},
+    "messages": {
+        **_TIMES,
+        "thread": pl.Int64,
+        "size_bytes": pl.Int64,
+        "group": pl.UInt64,  # equal on all ranks of one communicator; null if not recorded, as are the next two
+        "group_size": pl.Int64,
+        "group_axis": pl.UInt8,  # the place in AXES of what the group's description calls it
+    },
     # The profiler's records of overhead. With `setup`, it is the program's own loading or JIT compilation.
     "overhead": {**_HOST_EVENT, "setup": pl.Boolean},
     # A thread's time slices. `runnable` says whether it could have gone on at the end, and is null if not known.

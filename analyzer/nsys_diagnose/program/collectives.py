@@ -8,7 +8,7 @@ import polars as pl
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import MPI_COLLECTIVE, MPI_RECEIVE, MPI_SEND
 from nsys_diagnose.core import frames
-from nsys_diagnose.core.arrays import Ints, column, columns
+from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.core.units import MS
 from nsys_diagnose.events.build import Timeline
@@ -61,10 +61,19 @@ def match_mpi_calls(timeline: Timeline) -> pl.DataFrame:
     ).drop("pid", "pairing")
 
 
-def last_arrivals(ops: pl.DataFrame) -> tuple[Ints, Ints]:
-    """The rows of collectives that have partners, and for each the row of the last of them to start."""
+def last_arrivals(ops: pl.DataFrame, host: HostEvents) -> tuple[Ints, Ints]:
+    """The rows of collectives that have partners, and for each the row of the last of them to start.
+
+    Partners belong to one group, where the trace records it.
+    """
     rows = np.flatnonzero(column(ops, "kind") == OpKind.COLLECTIVE)
-    matched, last = partners(*(column(ops, name)[rows] for name in ("start_ns", "end_ns", "gpu", "name")))
+    own = frames.taken(ops.select("start_ns", "end_ns", "gpu", "name", "call"), rows)
+    own = own.with_columns(_messages(own, host)["group"])
+    # A rank whose capture began just before a collective has no record of its call, so all of one name or none count.
+    is_grouped = pl.col("group").null_count().over("name") == 0
+    key = pl.struct(pl.col("name").to_physical(), pl.when(is_grouped).then("group")).rank("dense").cast(pl.Int64)
+    keys = own.select(key).to_series().to_numpy() if own.height else rows
+    matched, last = partners(column(own, "start_ns"), column(own, "end_ns"), column(own, "gpu"), keys)
     return rows[matched], rows[last]
 
 
@@ -72,7 +81,8 @@ def last_arrivals(ops: pl.DataFrame) -> tuple[Ints, Ints]:
 class Collectives:
     ops: pl.DataFrame
     """Those in the window, with `last_arrival_ns` and `last_gpu`: when the last partner started, and on which GPU.
-    Both are null for a collective with no partner in the trace. `size_bytes` is null where it was not recorded."""
+    Both are null for a collective with no partner in the trace, as is `meeting`, which partners share. The columns of
+    its message are null where they were not recorded."""
     mpi_calls: pl.DataFrame
     """With the same columns. `gpu` is that of the calling process."""
 
@@ -92,10 +102,11 @@ def waiting_spans(collectives: pl.DataFrame) -> Spans:
     return Spans.cover(collectives.drop_nulls("last_arrival_ns").select("start_ns", end_ns="last_arrival_ns"))
 
 
-def _sizes(ops: pl.DataFrame, host: HostEvents) -> pl.Series:
+def _messages(ops: pl.DataFrame, host: HostEvents) -> pl.DataFrame:
     """A call's message goes with its thread's next launch of a collective, which for a group of calls is at its end."""
-    if host.messages.is_empty():
-        return pl.repeat(None, ops.height, dtype=pl.Int64, eager=True)
+    fields = ("size_bytes", "group", "group_size", "group_axis")
+    if host.messages.is_empty() or ops.is_empty():
+        return host.messages.select(fields).clear(ops.height)
     call = ops["call"].filter((ops["call"] != NO_CALL) & ops["call"].is_unique())
     launches = frames.taken(host.calls.select("start_ns", "thread"), call.to_numpy()).with_columns(call=call)
     sent = host.messages.join_asof(
@@ -106,25 +117,33 @@ def _sizes(ops: pl.DataFrame, host: HostEvents) -> pl.Series:
         tolerance=MAX_LAUNCH_DELAY_NS,
         check_sortedness=False,
     )
-    by_call = sent.group_by("call").agg(pl.col("size_bytes").sum())
-    return ops.select("call").join(by_call, on="call", how="left", maintain_order="left")["size_bytes"]
+    by_call = sent.group_by("call").agg(pl.col("size_bytes").sum(), pl.col(fields[1:]).first())
+    return ops.select("call").join(by_call, on="call", how="left", maintain_order="left").select(fields)
+
+
+def _in_window(events: pl.DataFrame, window: Window) -> pl.DataFrame:
+    inside, start_ns = np.zeros(events.height, dtype=np.bool_), column(events, "start_ns")
+    by_gpu = dict(groups(events["gpu"].fill_null(-1).to_numpy()))
+    for gpu in window.gpus:
+        if (rows := by_gpu.get(gpu.index)) is not None:
+            inside[rows] = Spans.of(*np.array(gpu.parts).T).contains(start_ns[rows])
+    return events.filter(inside)
 
 
 def match_collectives(timeline: Timeline, window: Window) -> Collectives:
     if not window.gpus:
         return Collectives(pl.DataFrame(), pl.DataFrame())
-    wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call")
+    wanted = ("start_ns", "end_ns", "gpu", "kind", "name", "call", "stream", "thread", "launch_ns")
     ops = pl.concat(gpu.ops_of([OpKind.COLLECTIVE]).select(wanted) for gpu in timeline.gpus).rechunk()
     skews_ns = pl.Series(clock_skews(column(ops, "end_ns"), column(ops, "gpu"), NOTABLE_OFFSET_NS))
     on_one_clock = ops.with_columns(pl.col("start_ns", "end_ns") - skews_ns)
-    rows, last = last_arrivals(on_one_clock)
+    rows, last = last_arrivals(on_one_clock, timeline.host)
     partner = pl.repeat(None, ops.height, dtype=pl.Int64, eager=True).scatter(rows, last)
     arrival_ns = on_one_clock["start_ns"].gather(partner) + skews_ns
     ops = ops.with_columns(
-        last_arrival_ns=arrival_ns, last_gpu=ops["gpu"].gather(partner), size_bytes=_sizes(ops, timeline.host)
+        *_messages(ops, timeline.host), last_arrival_ns=arrival_ns, last_gpu=ops["gpu"].gather(partner), meeting=partner
     )
-    inside = [(pl.col("gpu") == gpu.index) & gpu.parts.hold_start for gpu in window.gpus]
-    return Collectives(*(frame.filter(pl.any_horizontal(inside)) for frame in (ops, match_mpi_calls(timeline))))
+    return Collectives(*(_in_window(frame, window) for frame in (ops, match_mpi_calls(timeline))))
 
 
 def untraced_processes(timeline: Timeline) -> int:

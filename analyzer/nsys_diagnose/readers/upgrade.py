@@ -14,6 +14,7 @@ from nsys_diagnose.model.result import DiagnosisFields, PlanStep
 # What a file that lacks a field gets, by the path of the field's object. The schemas mark these fields as optional.
 ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "": dict.fromkeys(("operators", "explanations", "segments", "threads", "communication", "lines"), ())
+    | dict.fromkeys(("parallelism", "message_sizes"), ())
     | dict.fromkeys(("operator_roofline", "generation", "serving", "compute", "critical_path", "program"))
     | {"ledger_ns": {}},
     "verdict": {"duty_cycle": None, "working_bottleneck": None},
@@ -21,6 +22,7 @@ ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "steps": dict.fromkeys(("slowest", "drift", "tree")),
     "steps.slow": {"excess_per_step_ns": None, "kernel": None},
     "segments": dict.fromkeys(("busy_ns", "loop", "first_step")),
+    "ranks": {"wait_map": None},
     "ranks.rows": {"mpi_waiting_ns": 0, "mpi_transfer_ns": 0},
     "findings": {"gain_counted_under": None, "plan_gain": None, "share_in_other_causes": 0, "loop": None}
     | {"places": ()},

@@ -11,7 +11,7 @@ from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Rebalance, Shorten, Skip
-from nsys_diagnose.model.trace import COMPUTE_KINDS
+from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
@@ -70,7 +70,10 @@ class Cuts:
     def shorten(self, costs: Costs, change: Shorten, scenario: Scenario) -> None:
         graph, won = self._graph, scenario.pick(change.won)
         gpu, end_ns = columns(self._ops, "gpu", "end_ns")
-        costs.run_ns *= 1 - won * _share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
+        inside = _share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
+        costs.run_ns *= 1 - won * inside * among(column(self._ops, "kind"), change.only or OpKind)
+        if change.only:
+            return
         gpu = self._node_gpu[self._target]
         costs.parts.scale(1 - won * _share_inside(change.spans, gpu, *self._delays_ns))
         # A wait for other ranks is no delay of the graph. What is left of it becomes one, in place of the rendezvous.

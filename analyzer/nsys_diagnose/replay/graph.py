@@ -74,7 +74,7 @@ def build_graph(timeline: Timeline, ledgers: list[Ledger], activity: HostActivit
     anchors = _anchors(sample, column(known, "target")[column(known, "kind") != EdgeKind.GUESS], origin_ns)
 
     # A collective's duration is mostly waiting for the other ranks, and a wait is an edge.
-    members, last = last_arrivals(ops)
+    members, last = last_arrivals(ops, timeline.host)
     last_rows, collective = np.unique(last, return_inverse=True)
     last_arrival_ns, run_node = start_ns.copy(), op_node(np.arange(ops.height))
     last_arrival_ns[members], meeting = start_ns[last], len(node_ns) + collective

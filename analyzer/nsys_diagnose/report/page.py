@@ -11,6 +11,7 @@ from nsys_diagnose.report import (
     breakdown,
     comparison_words,
     finding_words,
+    parallel_words,
     plan_words,
     roofline,
     serving_words,
@@ -21,7 +22,17 @@ from nsys_diagnose.report.assets import LABELS, TEMPLATES
 from nsys_diagnose.report.embedding import digest, plotly_js
 from nsys_diagnose.report.environment import html_environment
 
-_MODULES = (words, finding_words, plan_words, table_words, comparison_words, breakdown, roofline, serving_words)
+_MODULES = (
+    parallel_words,
+    words,
+    finding_words,
+    plan_words,
+    table_words,
+    comparison_words,
+    breakdown,
+    roofline,
+    serving_words,
+)
 WORDING = {module.__name__.rpartition(".")[2]: module for module in _MODULES} | {"LABELS": LABELS, "CAUSES": CAUSES}
 
 

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.catalogue.parallelism import AXIS_OF_GROUP, first_fit
 from nsys_diagnose.core.frames import FrameWriter, with_columns
 from nsys_diagnose.core.units import US
+from nsys_diagnose.model.parallelism import AXES
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, UNNAMED
 from nsys_diagnose.readers.events import MAX_EVENT_NS, MAX_TIME_NS, public_text
 from nsys_diagnose.readers.kineto.fields import Dimensions, Event
@@ -54,6 +56,22 @@ _ESCAPES = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\
 _HOST_TO_HOST = 9  # the one kind of copy that the exporter leaves as CUPTI's number
 _ARGUMENTS = ("shapes", "types", "scalars")
 _MAX_DIMENSIONS = {"grid": (2**31, 2**16, 2**16), "block": (2**11, 2**11, 2**7)}  # one more than CUDA allows
+
+
+def _groups(events: Sequence[Event], elements: pl.Series) -> pl.DataFrame:
+    """The group columns of `messages`, for the few kernels that record a message."""
+    rows = elements.is_not_null().arg_true()
+    sent = [events[row] for row in rows]
+    ranks = pl.Series(
+        [None if own.args.group_ranks is None else str(own.args.group_ranks) for own in sent], dtype=pl.String
+    )
+    axes = (first_fit(AXIS_OF_GROUP, str(own.args.group_description)) for own in sent)
+    known = {
+        "group": ranks.hash().set(ranks.is_null(), None),
+        "group_size": _integers(sent, "args.group_size"),
+        "group_axis": pl.Series([axis and AXES.index(axis) for axis in axes], dtype=pl.UInt8),
+    }
+    return pl.DataFrame({name: values.clear(len(events)).scatter(rows, values) for name, values in known.items()})
 
 
 def _values(events: Sequence[Event], path: str) -> list[Any]:
@@ -135,7 +153,8 @@ class EventColumns:
         frame = pl.DataFrame([*times, names, *(_integers(events, path) for path in _INTEGERS[category])])
         if category == Category.KERNEL:
             launch = _packed(events, "grid", GRID_FACTORS), _packed(events, "block", BLOCK_FACTORS)
-            return frame.with_columns(*launch, _series(events, "args.dtype", pl.String).cast(self._names))
+            dtype = _series(events, "args.dtype", pl.String).cast(self._names)
+            return frame.with_columns(*launch, dtype, *_groups(events, frame["elements_in"]))
         if category in (Category.OPERATOR, Category.ANNOTATION):
             arguments = self._with_arguments(events, frame)
             if events:

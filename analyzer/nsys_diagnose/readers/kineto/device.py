@@ -100,9 +100,10 @@ def read_stream_refs(syncs: pl.DataFrame, calls: pl.DataFrame, ordinals: list[in
 
 
 def collective_sizes(kernels: pl.DataFrame) -> pl.DataFrame:
-    """correlation and size_bytes. As in NCCL's own records, that of a gather or a scatter is one rank's part."""
+    """correlation, the group and size_bytes. As in NCCL's own records, a gather's or a scatter's is one rank's part."""
     sized = kernels.drop_nulls(["elements_in", "dtype"]).with_columns(pl.col("dtype").cast(pl.String))
     element_bytes = {name: TYPE_BYTES[kind] for name in sized["dtype"].unique() if (kind := data_type(name))}
     count = pl.min_horizontal(_within(name, MAX_COPY_BYTES, least=1) for name in ("elements_in", "elements_out"))
     size = count * pl.col("dtype").replace_strict(element_bytes, default=None, return_dtype=pl.Int64)
-    return sized.select(correlation(), size_bytes=size).drop_nulls()
+    groups = "group", _within("group_size", _INT32_MAX, least=1), "group_axis"
+    return sized.select(correlation(), *groups, size_bytes=size).drop_nulls("size_bytes")

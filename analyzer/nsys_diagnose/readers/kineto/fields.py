@@ -31,6 +31,9 @@ class Args(Struct, frozen=True, gc=False):
     elements_in: Number = field(default=None, name="In msg nelems")
     elements_out: Number = field(default=None, name="Out msg nelems")
     dtype: Number = None
+    group_size: Number = field(default=None, name="Group size")
+    group_ranks: Any = field(default=None, name="Process Group Ranks")
+    group_description: Any = field(default=None, name="Process Group Description")
     name: Any = None  # of a thread
     record_stream: Number = field(default=None, name="wait_on_stream")
     record_correlation: Number = field(default=None, name="wait_on_cuda_event_record_corr_id")

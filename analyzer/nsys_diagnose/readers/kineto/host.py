@@ -90,6 +90,9 @@ def read_messages(frames: dict[Category, pl.DataFrame], calls: pl.DataFrame, arg
         sizes = [input_bytes(parse_signature(*row)) for row in sent.drop("signature").iter_rows()]
         sent = sent.select("signature").with_columns(size_bytes=pl.Series(sizes, dtype=pl.Int64)).drop_nulls()
         messages = frames[Category.ANNOTATION].join(sent, on="signature")
+        messages = messages.with_columns(group=None, group_size=None, group_axis=None).cast(
+            pl.Schema(SCHEMAS["messages"])
+        )
     return in_time_order(messages.select(*SCHEMAS["messages"]), "thread", "size_bytes")
 
 

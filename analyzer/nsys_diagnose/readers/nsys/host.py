@@ -1,5 +1,7 @@
 """What host threads did: calls to CUDA, the OS and MPI, the profiler's overhead, and the states of Python."""
 
+import re
+
 import polars as pl
 
 from nsys_diagnose.core.arrays import categories
@@ -73,11 +75,23 @@ def read_messages(export: Export, any_collective: bool) -> pl.DataFrame:
     columns: Columns = {**TIMES, **THREAD, "json": ("jsonText", pl.String)}
 
     def shape(chunk: pl.DataFrame) -> pl.DataFrame:
-        size = pl.col("json").str.extract(r'"Message size \[bytes\]":\s*(\d+)').cast(pl.Int64, strict=False)
-        sized = unpack_ids(chunk).with_columns(size_bytes=size).drop("json")
-        return sized.with_columns(events.usable_size()).drop_nulls()
+        def number(key: str, dtype: type[pl.DataType] = pl.Int64) -> pl.Expr:
+            return pl.col("json").str.extract(rf'"{re.escape(key)}":\s*(\d+)').cast(dtype, strict=False)
+
+        sized = unpack_ids(chunk).with_columns(
+            size_bytes=number("Message size [bytes]"),
+            group=number("NCCL communicator ID", pl.UInt64),
+            group_size=number("No. of ranks"),
+        )
+        sized = sized.drop("json").with_columns(events.usable_size())
+        return sized.filter(pl.col("size_bytes").is_not_null() | pl.col("group_size").is_not_null())
 
     rows = export.file.read("NVTX_EVENTS" if wanted else "", columns, shape, '"jsonText" IS NOT NULL')
+    # Only a communicator's creation says how many ranks it has.
+    size = pl.when(pl.col("group").is_not_null()).then(pl.col("group_size").max().over("group"))
+    rows = rows.with_columns(group_size=size, group_axis=pl.lit(None, pl.UInt8)).drop_nulls(
+        [*TIMES, "thread", "size_bytes"]
+    )
     return events.in_time_order(rows.filter(events.usable_times()), "thread", "size_bytes")
 
 

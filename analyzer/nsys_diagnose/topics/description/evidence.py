@@ -58,6 +58,7 @@ class _Names:
     def __init__(self, kernel_names: Iterable[str], timeline: Timeline) -> None:
         self.kernels = pl.Series("name", list(kernel_names), pl.String).to_frame()
         self.labels = pl.Series("name", frames.names_in_use(timeline.host.ranges["label"]), pl.String).to_frame()
+        self.threads = timeline.host.thread_names.filter(pl.col("thread").is_in(list(timeline.threads.group_leaders)))
 
     def showing(self, pattern: str) -> str | None:
         """The first that matches, in words."""
@@ -65,6 +66,15 @@ class _Names:
             return f"the kernel {names.kernel(found['name'][0])}"
         found = catalogue.named(self.labels, "name", pattern)
         return f"the range \u201c{names.range(found['name'][0])}\u201d" if found.height else None
+
+    def engine_of_threads(self) -> Trait | None:
+        """For a capture that names no kernel, as when graphs are traced whole."""
+        found = (
+            own
+            for own, pattern in catalogue.ENGINE_THREADS.items()
+            if catalogue.named(self.threads, "name", pattern).height
+        )
+        return next((Trait(value=own, evidence="the name of a thread that launches") for own in found), None)
 
     def first_of(self, patterns: dict[str, str]) -> Trait | None:
         found = ((value, self.showing(pattern)) for value, pattern in patterns.items())
@@ -78,7 +88,7 @@ def _framework(seen: _Names, capture: CaptureInfo) -> Framework:
     on_windows = name == "PyTorch" and capture.platform == Platform.WINDOWS
     return Framework(
         trait,
-        engine_trait=seen.first_of(catalogue.ENGINE_NAMES),
+        engine_trait=seen.first_of(catalogue.ENGINE_NAMES) or seen.engine_of_threads(),
         lacks_triton=on_windows and not seen.showing(catalogue.TRITON_KERNEL),
         optimizers=frozenset(seen.labels["name"].str.extract(catalogue.OPTIMIZER_RANGE).drop_nulls()),
     )

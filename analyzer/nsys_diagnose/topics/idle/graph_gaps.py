@@ -19,6 +19,7 @@ from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, 
 from nsys_diagnose.program.graphs import graph_starts_ns, in_graphs
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.serving.host_remedy import chunks_are_full, host_remedy
 from nsys_diagnose.topics.serving.host_time import host_time
 
 _CONFIRM = "In a new trace under the same load, the GPU should compute for a larger share of these steps."
@@ -27,7 +28,7 @@ _CONFIRM = "In a new trace under the same load, the GPU should compute for a lar
 class Place(StrEnum):
     INSIDE = "inside graphs"
     BETWEEN = "between the graphs of a step that has several"
-    AROUND = "around a step's one graph"
+    AROUND = "between steps, before and after their graphs"
     EAGER = "in steps that use no graph"
 
 
@@ -48,9 +49,14 @@ def _gaps(run: Needs, cost: TimeCost, gpu: GpuWindow) -> dict[Place, Spans]:
     nodes, start_ns = in_graphs(gpu.timeline, calls), column(gpu.timeline.ops, "start_ns")
     inside = blocks.mapped(lambda op: nodes[op] & ~np.isin(start_ns[op], starts_ns), gaps.tag)
     rest, counts = gaps[~inside], count_between(starts_ns, edges_ns[:-1], edges_ns[1:])
-    steps = {Place.BETWEEN: counts > 1, Place.AROUND: counts == 1, Place.EAGER: counts == 0}
-    return {Place.INSIDE: gaps[inside]} | {
-        place: rest & Spans.of(edges_ns[:-1][own], edges_ns[1:][own]) for place, own in steps.items()
+    firsts = np.searchsorted(starts_ns, edges_ns[:-1][counts > 1])
+    between = Spans.of(starts_ns[firsts], starts_ns[firsts + counts[counts > 1] - 1])
+    eager = Spans.of(edges_ns[:-1][counts == 0], edges_ns[1:][counts == 0])
+    return {
+        Place.INSIDE: gaps[inside],
+        Place.BETWEEN: rest & between,
+        Place.AROUND: rest - between - eager,
+        Place.EAGER: rest & eager,
     }
 
 
@@ -70,17 +76,19 @@ def _for_engine(
     setting = run.program.framework.setting
     actions: tuple[str, ...]
     if place == Place.EAGER and in_prefill:
-        title, actions = "Run these prefills in CUDA graphs", (setting("prefill_graphs"), setting("larger_chunks"))
+        title, actions = (
+            "Run these prefills in CUDA graphs",
+            (setting("prefill_graphs"), *[setting("larger_chunks")] * chunks_are_full(run)),
+        )
     elif place == Place.EAGER and has_graphs:
         title, actions = "Capture CUDA graphs for these batch sizes too", (setting("graph_sizes"),)
     elif place == Place.EAGER:
         title, actions = "Turn on the engine's CUDA graphs", (setting("graphs"),)
-    elif place == Place.BETWEEN and in_prefill:
-        title, actions = "Prefill in larger chunks", (setting("larger_chunks"),)
-    elif place == Place.BETWEEN:
+    elif place == Place.BETWEEN and not in_prefill:
         title, actions = "Run each decode step as one CUDA graph", (setting("whole_graphs"),)
     else:
-        title, actions = "Prepare each step while the one before runs", (setting("overlap"),)
+        title, action = host_remedy(run, in_prefill)
+        actions = (action,)
     return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False)
 
 

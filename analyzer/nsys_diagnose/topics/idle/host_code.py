@@ -20,6 +20,7 @@ from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.idle.host_signs import signs_in
 from nsys_diagnose.topics.loading.advice import VIDEO
+from nsys_diagnose.topics.serving.host_remedy import FASTER_HOST, host_remedy
 from nsys_diagnose.topics.serving.host_time import SETTINGS, UNNAMED, host_time
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
@@ -37,6 +38,7 @@ _ONLY_A_CHECK = (
 )
 _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data, at the same place in each step."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
+_BROADCAST = "Time in a broadcast is mostly spent waiting for the rank whose host is slowest."
 _NAME_IT = "The trace does not say what this code is: {}."
 _HOW_TO_NAME = {
     Profiler.NSYS: "wrap the suspects in NVTX ranges, or capture with CPU sampling",
@@ -118,7 +120,11 @@ def _for_engine(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recomme
         if main and main[0] != UNNAMED
         else "Shorten the engine's host time between steps",
         facts=(doing, *proposed.facts),
-        actions=(*actions, setting("larger_chunks" if in_prefill else "overlap")),
+        actions=tuple(
+            dict.fromkeys(
+                (*actions, *[_BROADCAST] * ("broadcast" in main), FASTER_HOST, host_remedy(run, in_prefill)[1])
+            )
+        ),
         confirm="In a new trace, the gap before each step should be shorter.",
         fixes=(_HALVED,),
         assumption=_IF_HALVED,

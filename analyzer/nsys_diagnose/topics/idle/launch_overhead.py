@@ -38,7 +38,7 @@ _CAPTURE = {
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
     "OpenACC": (
-        "Launch the loops with `async` in one queue, and capture that queue's stream (`acc_get_cuda_stream`) with "
+        "With the loops in one `async` queue, capture that queue's stream (`acc_get_cuda_stream`) with "
         "`cudaStreamBeginCapture`. Or merge neighbouring loops into one `parallel` region.",
     ),
     "OpenMP": (
@@ -223,7 +223,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
             "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
-            else "The work was already queued. Each operation takes microseconds to start, and there are many."
+            else "Each operation takes microseconds to start after its launch, and there are many."
         ),
         facts=(
             fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),

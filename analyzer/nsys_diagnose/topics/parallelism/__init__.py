@@ -1,6 +1,7 @@
 """Jobs on several GPUs: communication, imbalance, and who waits for whom."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -17,10 +18,28 @@ from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import Collectives
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.topics.parallelism import communication, load_imbalance, small_collectives, staged_communication
+from nsys_diagnose.topics.parallelism import (
+    communication,
+    load_imbalance,
+    redundant_all_reduce,
+    slow_interconnect,
+    slowed_by_collectives,
+    small_collectives,
+    staged_communication,
+)
+from nsys_diagnose.topics.parallelism.axes import axes, by_gpu
+from nsys_diagnose.topics.parallelism.bandwidth import MAX_ROWS, message_sizes
 from nsys_diagnose.topics.parallelism.ranks import RankNeeds, rank_table
 
-RULES = (communication.RULE, staged_communication.RULE, load_imbalance.RULE, small_collectives.RULE)
+RULES = (
+    communication.RULE,
+    staged_communication.RULE,
+    load_imbalance.RULE,
+    redundant_all_reduce.RULE,
+    slow_interconnect.RULE,
+    small_collectives.RULE,
+    slowed_by_collectives.RULE,
+)
 
 
 def _rows(
@@ -28,9 +47,9 @@ def _rows(
 ) -> Iterator[Exchange]:
     if events.is_empty():
         return
-    parts = []
+    parts, of_gpu = [], by_gpu(events)
     for gpu in window.gpus:
-        own = events.filter(gpu=gpu.index)
+        own = of_gpu.get(gpu.index, events.clear())
         hidden_ns = gpu.ledger.pieces[Reason.COMPUTE].covered_between(*columns(own, "start_ns", "end_ns"))
         parts.append(own.with_columns(hidden_ns=pl.Series(hidden_ns, dtype=pl.Int64)))
     size, arrival_ns = pl.col("size_bytes").cast(pl.Float64), pl.col("last_arrival_ns")
@@ -78,6 +97,13 @@ def _communication_table(window: Window, collectives: Collectives) -> tuple[Exch
 
 
 def section(run: RankNeeds) -> Section:
+    table = _communication_table(run.window, run.collectives)
     return partial(
-        DiagnosisFields, ranks=rank_table(run), communication=_communication_table(run.window, run.collectives)
+        DiagnosisFields,
+        ranks=rank_table(run),
+        communication=tuple(
+            replace(own, waiting_ns=None, transfer_ns=None) if run.lost.too_many else own for own in table
+        ),
+        parallelism=axes(run),
+        message_sizes=tuple(message_sizes(run)[:MAX_ROWS]),
     )

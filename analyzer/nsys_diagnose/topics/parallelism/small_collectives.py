@@ -1,6 +1,6 @@
 """Runs of small reductions that could be sent as one, each of which pays a collective's fixed cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -20,7 +20,7 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import ByScenario, Shorten
+from nsys_diagnose.model.fixes import ByScenario, Fix, FixKind, Shorten
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
@@ -34,6 +34,7 @@ BUCKET_NS = 500 * US  # where sizes are not recorded: ten latencies, so that the
 MAX_KERNELS_BETWEEN = 2  # a scaling or a cast; more is work that may need the result
 MIN_GRADIENT_SIZES = 3  # tensor parallelism reduces activations, of one or two sizes; parameters have more
 MIN_BESIDE_SHARE = 0.75  # of the calls; tensor parallelism overlaps only those of the backward pass, which are half
+MAX_HIDDEN_SHARE = 0.1
 FASTEST_SHARE = 0.1  # of the calls; their time stands for the latency
 
 _CAUSES = (Cause.COMMUNICATION, Cause.LAUNCH_OVERHEAD)
@@ -60,6 +61,8 @@ class SmallReductions:
     bucket_count: int
     overhead: Spans
     """Each call's latency, and the idle time in which it was being issued."""
+    after_backward: Spans | None
+    """All their time, if they are gradients with no compute beside them."""
 
 
 def _independent(gpu: GpuWindow, ops: pl.DataFrame, timeline: Timeline, trains: bool) -> Flags:
@@ -117,7 +120,17 @@ def _small_reductions(run: TraitNeeds, gpu: GpuWindow) -> SmallReductions | None
     overhead = Spans.merge(
         [Spans.union(end_ns - _fixed_ns(ops), end_ns), *issuing, gpu.pieces(Reason.HOST_COLLECTIVE) & runs]
     )
-    return SmallReductions(ops, round(ops.unique("run")["buckets"].sum()), overhead)
+    running = Spans.cover(ops)
+    # Buckets also let gradients be reduced during the backward pass, so that the transfers' time is at stake too.
+    is_serial = (
+        run.program.trains and (running & gpu.pieces(Reason.COMPUTE)).total_ns < MAX_HIDDEN_SHARE * running.total_ns
+    )
+    return SmallReductions(
+        ops,
+        round(ops.unique("run")["buckets"].sum()),
+        overhead,
+        running if is_serial and run.program.framework.name == "PyTorch" else None,
+    )
 
 
 @once
@@ -126,7 +139,8 @@ def _found(run: TraitNeeds) -> dict[int, SmallReductions]:
 
 
 def _spans(run: TraitNeeds, rest: TimeCost) -> dict[int, Spans]:
-    return {index: small.overhead for index, small in _found(run).items()}
+    found = _found(run).items()
+    return {index: Spans.overlay([own.overhead, own.after_backward or Spans.of()]) for index, own in found}
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
@@ -136,7 +150,9 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     calls, buckets = (run.window.per_step(count) or count / len(found) for count in (ops.height, bucket_count))
     fewer = f"about {units.count(buckets, 'call')} in place of {calls:,.0f}"
     gone = 1 - bucket_count / ops.height
-    return Recommendation(
+    overhead = {index: own.overhead for index, own in _found(run).items()}
+    fewer_calls = Shorten(overhead, ByScenario(LEAST_WON * gone, EXPECTED_WON * gone, 1))
+    proposed = Recommendation(
         title="Batch small collectives into buckets",
         seen=f"The fixed cost of {units.count(calls, 'small reduction')}{' a step' if run.window.step_ns else ''} "
         f"held up the GPU for {cost.in_words}.",
@@ -150,8 +166,18 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         ),
         actions=run.program.framework.actions(_BUCKETS),
         confirm="In a new trace, the table of collectives should show few calls, each of megabytes.",
-        fixes=(Shorten(_spans(run, cost), ByScenario(LEAST_WON * gone, EXPECTED_WON * gone, 1)),),
+        fixes=(fewer_calls,),
         assumption="the same bytes go in buckets, at the same rate and with no more overlap",
+    )
+    if not all(own.after_backward for own in found):
+        return proposed
+    return replace(
+        proposed,
+        title="Reduce the gradients in buckets, during the backward pass",
+        seen=f"{units.count(calls, 'small reduction')}{' a step' if run.window.step_ns else ''}, with no compute "
+        f"beside them, held up the GPU for {cost.in_words}.",
+        fixes=(fewer_calls, Fix(FixKind.OVERLAP, "comm")),
+        assumption="the same bytes go in buckets, beside the backward pass",
     )
 
 
@@ -161,5 +187,5 @@ RULE = LedgerRule(
     Cause.COMMUNICATION,
     _recommend,
     needs_mpi,
-    root_cause=RootCause("the fixed cost of many small collectives", _CAUSES, _spans),
+    root_cause=RootCause("spent on many small collectives", _CAUSES, _spans),
 )

@@ -54,7 +54,9 @@ def generation(gpu: GpuWindow, tokens: TokenSteps) -> Generation | None:
         first_token_max_ns=int((to_ns - from_ns - tokens.waits.covered_between(from_ns, to_ns)).max())
         if has_any
         else None,
-        prefill_share=round(prefill_ns / (prefill_ns + mean_ns * count), DIGITS) if has_any else None,
+        prefill_share=round(prefill_ns / (prefill_ns + int(tokens.steps.filter(decodes)["time_ns"].sum())), DIGITS)
+        if has_any
+        else None,
         prefill_bottleneck=bottleneck_of(
             gpu.ledger.within(tokens.spans("prefill" if tokens.of("prefill").height else "mixed"))
         )

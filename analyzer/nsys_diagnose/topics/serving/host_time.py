@@ -20,7 +20,6 @@ MOMENTS = 1_000  # a share is then good to about two points
 HOST_REASONS = (Reason.HOST_WORK, Reason.AFTER_SYNC, Reason.DISPATCH, Reason.HOST_COLLECTIVE, Reason.SLOW_CALL)
 UNNAMED = "not named"
 SETTINGS: dict[str, Setting] = {
-    "broadcast": "broadcast",
     "detokenising": "detokenising",
     "sampling": "sampling",
 }

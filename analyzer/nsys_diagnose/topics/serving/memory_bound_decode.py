@@ -110,7 +110,7 @@ def _seen(reading: Reading) -> tuple[str, str, Fact | None]:
         f"Each decode step reads about {units.size(size.weight_bytes)} of weights{cache}{few}, at {units.rate(rate)}, "
         f"which is {units.percent(share)} of this GPU's memory bandwidth."
     )
-    why = f"At this rate no tuning of kernels or launches helps. {_SOURCES[size.source]}"
+    why = f"At this rate, tuning kernels or launches has little left to give. {_SOURCES[size.source]}"
     value = f"about {units.percent(share)} of the peak while the GPU computes"
     numbers = {"weight_bytes": size.weight_bytes, "kv_cache_bytes": size.kv_cache_bytes, "bytes_per_s": rate}
     return seen, why, fact("Memory bandwidth utilisation (MBU)", value, **numbers, roof_share=share)
@@ -137,14 +137,17 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     bits = heaviest((_bits(work, own), own.time_ns) for own in products)
     more = (setting("concurrency"), *[setting("speculation")] * (not run.window.generator.tokens.speculates))
     more += (setting("kv_cache"),) * (cache_share >= MIN_ACTION_SHARE)
+    twice = _twice_the_requests(reading, weights_share * work.compute_ns)
+    if twice and _batch(work):
+        seen += f" Twice as many would give about {units.factor(twice.numbers['throughput_ratio'])} the throughput."
     proposed = Recommendation(
         title="Decode more requests at once, or quantise the weights",
         seen=seen,
         why=why,
         confidence="likely" if size else "inferred",
-        facts=(roof, _twice_the_requests(reading, weights_share * work.compute_ns)),
+        facts=(roof, twice),
         actions=(setting("weights"), *more),
-        confirm="Decode twice as many sequences at once: a step should take hardly any longer.",
+        confirm="Decode twice as many sequences at once: a step should take far less than twice as long.",
         fixes=(Shorten(_decoding(run), SAVED.times(weights_share)),),
         assumption="the weights take half the bytes",
     )

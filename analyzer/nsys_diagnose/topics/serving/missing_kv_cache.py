@@ -62,7 +62,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         facts=(fact("Weights", units.size(size_bytes) if size_bytes else None, weight_bytes=size_bytes),),
         actions=run.program.framework.actions(_ACTIONS),
         confirm="In a new trace, the model's input should be one position long in every step but the first.",
-        fixes=(Shorten(decoding, won, LEFT_BY_PRECISION),),
+        fixes=(Shorten(decoding, won, least_left=LEFT_BY_PRECISION),),
         basis=Basis.BOUNDED,
         assumption="each step works on one position, and the cache's own launches cost nothing",
     )

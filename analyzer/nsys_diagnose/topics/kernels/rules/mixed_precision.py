@@ -51,7 +51,17 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     now = (families.precision(group.name) or "fp32").upper()
     note = f"{group.family} in {now}, about {units.factor(1 / left.expected)} as fast in 16 bits"
     headroom = Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
-    return replace(headroom, advice=_BF16 if "tensor_bf16" in rates else _FP16)
+    has_bf16 = "tensor_bf16" in rates
+    advice = _BF16 if has_bf16 else _FP16
+    if run.program.infers:
+        cast = (
+            f"Keep the model in 16 bits (`model.to(torch.{'bfloat16' if has_bf16 else 'float16'})`), with its inputs."
+        )
+        advice = {
+            **advice,
+            "PyTorch": (cast + " This GPU has no BF16." * (not has_bf16), "Check that the accuracy holds."),
+        }
+    return replace(headroom, advice=advice)
 
 
 RULE = KernelRule(
