@@ -41,7 +41,7 @@ def test_mpi_time_is_waiting_until_the_last_rank_calls_and_transfer_after(trace)
 def test_the_late_mpi_rank_is_named_or_there_is_none(tmp_path):
     late, even = (run(exchange_faults.halo_exchange(0, kind="direct", late_ns=time), tmp_path) for time in (2 * MS, 0))
     assert late.ranks.straggler.device == late.devices[-1].key
-    assert finding(late, "communication").title == "Remove the wait for straggler ranks"
+    assert finding(late, "communication").title == "Remove the wait for the straggler"
     assert even.ranks.straggler is None
 
 

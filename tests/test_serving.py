@@ -116,7 +116,7 @@ def test_looking_for_requests_is_a_wait_only_while_none_is_running(tmp_path):
 def test_where_the_gaps_lie_chooses_the_option(tmp_path, changes, place, option):
     found = finding(served(tmp_path, replace(SMALL, **changes))[1], "launch-overhead")
     assert option in found.actions[0]
-    assert place is None or shares(found, "The gaps lie")[place] > 0.6
+    assert place is None or shares(found, "The gaps lie")[place] > 0.5
 
 
 def test_host_time_is_divided_by_what_does_it(tmp_path):

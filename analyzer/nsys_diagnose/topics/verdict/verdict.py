@@ -52,9 +52,9 @@ def _limit(run: VerdictNeeds) -> str:
     if first == Cause.COMPUTE:
         return GPU_BOUND if window.share(Cause.COMPUTE) >= MOSTLY_COMPUTE_SHARE else largest_loss
     loss = CAUSES[largest_loss]
-    if any(own.cause == loss and own.gain_counted_under == run.gains.findings[0].id for own in run.gains.findings):
-        return first.value  # waiting is charged to what is waited for
-    is_comparable = window.share(first) >= MAJORITY_SHARE * window.share(loss)
+    # Waiting is charged to what is waited for, however small that is in the ledger.
+    waits = any(own.cause == loss and own.gain_counted_under == run.gains.findings[0].id for own in run.gains.findings)
+    is_comparable = waits or window.share(first) >= MAJORITY_SHARE * window.share(loss)
     return first.value if is_comparable and path.get(first, 0) > path.get(loss, 0) else largest_loss
 
 
