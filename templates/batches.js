@@ -1,4 +1,4 @@
-// The time of a step against its tokens, for each kind of step.
+// Steps against their batch: as measured for each kind of step, and as projected.
 
 function drawBatches(points) {
   const [size, unit] = timeUnit(Math.max(...points.map((point) => point.step_ns)));
@@ -17,12 +17,27 @@ function drawBatches(points) {
     };
     return own.length ? [trace] : [];
   });
-  const layout = themedLayout({
+  return drawChart("batch-chart", traces, {
     height: 300,
     xaxis: themedAxis({ title: { text: "Tokens in a step" }, type: "log", dtick: "D2" }),
     yaxis: themedAxis({ title: { text: unit }, rangemode: "tozero" }),
   });
-  const chart = document.getElementById("batch-chart");
-  chart.style.height = `${layout.height}px`;
-  return Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
+}
+
+function drawProjectedBatches(points) {
+  const traces = [["throughput", "throughput"], ["latency", "time of a step"]].map(([key, name], place) => ({
+    type: "scatter",
+    mode: "lines+markers",
+    name,
+    x: points.map((point) => point.batch),
+    y: points.map((point) => point[key]),
+    text: points.map((point) => (point.fits === false ? ", but it does not fit" : "")),
+    marker: { color: SERIES_COLOURS[place], size: 9, symbol: points.map((point) => (point.fits === false ? "x" : "circle")) },
+    hovertemplate: "%{y:.3~r}× at %{x} times the batch%{text}",
+  }));
+  return drawChart("projection-chart", traces, {
+    height: 300,
+    xaxis: themedAxis({ title: { text: "Times today's batch" }, type: "log", tickvals: points.map((point) => point.batch) }),
+    yaxis: themedAxis({ title: { text: "Times today's" }, rangemode: "tozero" }),
+  });
 }

@@ -57,6 +57,12 @@ function themedAxis(settings) {
   return { gridcolor: themeColour("--line"), zeroline: false, automargin: true, ...settings };
 }
 
+function drawChart(id, traces, settings) {
+  const chart = document.getElementById(id);
+  chart.style.height = `${settings.height}px`;
+  return Plotly.newPlot(chart, traces, themedLayout(settings), CHART_CONFIG);
+}
+
 function themedLayout(settings) {
   return {
     paper_bgcolor: "rgba(0,0,0,0)",

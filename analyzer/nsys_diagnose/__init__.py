@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from nsys_diagnose.api import compare, diagnose
     from nsys_diagnose.archive.batch import BatchResult, batch
     from nsys_diagnose.model.options import Gate, Job
-    from nsys_diagnose.model.result import Finding, Speedup
+    from nsys_diagnose.model.result import Finding
+    from nsys_diagnose.model.speedup import Speedup
     from nsys_diagnose.results import Comparison, Diagnosis
 
 __all__ = [
@@ -37,7 +38,8 @@ _HOMES = {
     **dict.fromkeys(("batch", "BatchResult"), "archive.batch"),
     **dict.fromkeys(("Diagnosis", "Comparison"), "results"),
     **dict.fromkeys(("Gate", "Job"), "model.options"),
-    **dict.fromkeys(("Finding", "Speedup"), "model.result"),
+    "Finding": "model.result",
+    "Speedup": "model.speedup",
 }
 
 

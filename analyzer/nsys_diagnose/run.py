@@ -27,8 +27,11 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.detail import Detail, StepLedgers
 from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.ledger import Ledger
+from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.options import Job, Selection
+from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.model.result import DataWarning, DiagnosisFields
+from nsys_diagnose.model.serving import Serving
 from nsys_diagnose.model.trace import CaptureInfo, Trace
 from nsys_diagnose.program.choice import choose_window
 from nsys_diagnose.program.collectives import Collectives, match_collectives
@@ -45,19 +48,23 @@ from nsys_diagnose.topics import (
     capture,
     checking,
     contention,
+    decision,
     description,
     idle,
     kernels,
     lines,
     loading,
+    memory,
     operators,
     parallelism,
+    projections,
     serving,
     steps,
     transfers,
     utilisation,
     verdict,
 )
+from nsys_diagnose.topics.decision.cost import with_own_price
 from nsys_diagnose.topics.description.evidence import describe
 from nsys_diagnose.topics.kernels.breakdown import Breakdown, break_down
 from nsys_diagnose.topics.kernels.chains import Chains, GroupKey, find_chains
@@ -67,7 +74,10 @@ from nsys_diagnose.topics.kernels.rules import dominant_kernel
 from nsys_diagnose.topics.kernels.traits import ProgramTraits, program_traits
 from nsys_diagnose.topics.lines.costs import LineCosts, line_costs
 from nsys_diagnose.topics.loading.advice import LoaderAdvice, loader_advice
+from nsys_diagnose.topics.memory.usage import memory_usage
 from nsys_diagnose.topics.operators.operators import Operators, group_operators
+from nsys_diagnose.topics.parallelism.axes import axes
+from nsys_diagnose.topics.projections.projector import Projector
 from nsys_diagnose.topics.steps.detail import event_detail
 from nsys_diagnose.topics.verdict.ranking import Gains, rank
 from nsys_diagnose.topics.verdict.what_if import refuse_unanswerable
@@ -123,7 +133,7 @@ class Run:
 
     selection = _Lazy[Selection](lambda run: run.request.selection)
     fixes = _Lazy[tuple[Fix, ...]](lambda run: run.request.fixes)
-    job = _Lazy[Job](lambda run: run.request.job)
+    job = _Lazy[Job](lambda run: with_own_price(run.request.job, run.window))
     reader_warnings = _Lazy[tuple[DataWarning, ...]](lambda run: tuple(run.loaded.warnings))
 
     lost = _Lazy[LostRecords](
@@ -156,10 +166,15 @@ class Run:
     breakdown = _Lazy[Breakdown | None](lambda run: break_down(run.timeline, run.window))
     operators = _Lazy[Operators](lambda run: group_operators(run.timeline, run.window, run.job))
     program = _Lazy[Program](describe)
+    memory = _Lazy[dict[int, Memory]](memory_usage)
     loader_advice = _Lazy[LoaderAdvice](lambda run: loader_advice(run.timeline, run.program.framework))
     loader_limits = _Lazy[LoaderLimits](
         lambda run: loader_limits(run.window, run.timeline, run.activity, run.capture.cpu_cores, run.replay)
     )
+
+    axes = _Lazy[tuple[Axis, ...]](axes)
+    serving = _Lazy[Serving | None](serving.serving_figures)
+    projector = _Lazy[Projector](Projector)
 
     costs = _Lazy[Costs](lambda run: divide_costs(run, run.rules))
     outcomes = _Lazy[list[RuleOutcome]](lambda run: [once(rule.check)(run) for rule in run.rules])
@@ -187,6 +202,7 @@ class Run:
 TOPICS = (
     Topic[Run](steps.RULES, steps.section),
     Topic[Run](checking.RULES),
+    Topic[Run](memory.RULES),
     Topic[Run](loading.RULES),
     Topic[Run](idle.RULES),
     Topic[Run](contention.RULES, contention.section),
@@ -196,10 +212,12 @@ TOPICS = (
     Topic[Run](section=description.section),
     Topic[Run](section=capture.section),
     Topic[Run](kernels.RULES, kernels.section),
+    Topic[Run](projections.RULES),
     Topic[Run](section=operators.section),
     Topic[Run](section=lines.section),
     Topic[Run](section=utilisation.section),
     Topic[Run](section=verdict.section),
+    Topic[Run](section=decision.section),
 )
 # The checks open with the general rules, the commonest problems first. The other rules follow, topic by topic.
 _FIRST_CAUSES = (

@@ -30,7 +30,13 @@ Changes for --what-if (N is how many times faster):
   overlap[:h2d|d2h|comm]   copies or collectives run beside compute
   h2d=N d2h=N d2d=N comm=N copies or communication take less time
   alloc, init              allocations are cached; set-up is done beforehand
-  host[=N]                 long host work goes, or the CPU is faster"""
+  host[=N]                 long host work goes, or the CPU is faster
+
+\b
+Projections, which combine with each other and with those. The gain is in throughput:
+  gpu=NAME                 another GPU, by CUDA's name or a short one such as H100
+  batch=N                  N times the batch
+  gpus=N                   N GPUs in all, data-parallel, each with today's batch"""
 
 GATE_OPTIONS = ("max_idle", "max_share", "max_step", "baseline", "max_regression")
 
@@ -59,6 +65,18 @@ def _split(_context: click.Context, _option: click.Parameter, lists: tuple[str, 
     return [name.strip() for names in lists for name in names.split(",")]
 
 
+def _prices(context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
+    """The command line overrides the settings file one GPU at a time."""
+    prices = {}
+    for text in (*(context.default_map or {}).get("gpu_prices", ()), *given):
+        name, _, price = text.partition("=")
+        try:
+            prices[name.strip()] = float(price)
+        except ValueError:
+            raise click.BadParameter(f"cannot read {text!r}; give a name and a plain number, as in H100=2.5") from None
+    return prices
+
+
 window_options = option_group(
     click.option(
         "--window",
@@ -82,6 +100,9 @@ job_options = option_group(
     number_option("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
     number_option("--parameters", "The parameters that a token uses: with a step's tokens, gives the FLOPs."),
     number_option("--tokens-per-step", "Tokens in one step of the analysed GPUs."),
+    number_option("--samples-per-step", "Samples in one step of the analysed GPUs, for their cost."),
+    number_option("--total-steps", "Steps in the whole run, for its duration and cost."),
+    number_option("--total-tokens", "Or its tokens."),
     click.option(
         "--inference", is_flag=True, help="Count 2 FLOPs a parameter and token, not 6, whatever the trace shows."
     ),
@@ -92,6 +113,14 @@ job_options = option_group(
     number_option("--peak-tflops", "One GPU's dense peak, for a model that is not known."),
     number_option("--peak-gb-per-s", "One GPU's memory bandwidth, for such a model."),
     price_options,
+    click.option(
+        "--gpu-price",
+        "gpu_prices",
+        multiple=True,
+        metavar="NAME=PRICE",
+        callback=_prices,
+        help="The price of a GPU model for an hour, to weigh it against the others.",
+    ),
     number_option("--allocated-share", "The share of paid hours in which a job holds the GPU."),
     number_option("--restart-loss", "The share of work lost to restarts."),
 )

@@ -30,7 +30,8 @@ from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.comparison import Change, ComparisonFields, Outcome, RunSummary, Work
 from nsys_diagnose.model.redaction import Names
-from nsys_diagnose.model.result import DataWarning, DiagnosisFields, Speedup
+from nsys_diagnose.model.result import DataWarning, DiagnosisFields
+from nsys_diagnose.model.speedup import Speedup
 
 MAX_UNCHANGED = 0.05  # a larger difference that noise could explain is open, not absent
 ENOUGH_STEPS = 100  # with as many, more of them do not settle what these have not

@@ -26,6 +26,7 @@ from nsys_diagnose.events.launches import (
     with_calls,
     with_signatures,
 )
+from nsys_diagnose.events.relayed_waits import relayed_waits
 from nsys_diagnose.events.threads import Threads
 from nsys_diagnose.events.waits import blocking_calls, certain_waits, hidden_waits, stream_calls, with_waits
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, EventCounts, Gpu, HostEvents, OpKind, Trace
@@ -52,6 +53,7 @@ class GpuTimeline:
     untraced: Spans
     """When one of its processes ran, and CUDA was not traced."""
     metrics: pl.DataFrame
+    memory: pl.DataFrame
     extent: Span
     """From the start of the first operation to the end of the last."""
 
@@ -181,7 +183,9 @@ def _untraced(untraced: pl.DataFrame, ops: pl.DataFrame) -> Spans:
 def build_timeline(trace: Trace) -> Timeline:
     host, signed, index = trace.host, with_signatures(trace.device.ops), CallIndex(trace.host.calls)
     all_ops = with_calls(signed, host.calls, index)
-    if not (waits := hidden_waits(host, all_ops)).is_empty():
+    waits, relayed = hidden_waits(host, all_ops), relayed_waits(host.calls, all_ops)
+    waits = pl.concat([waits, relayed.join(waits, on="thread", how="anti")]).sort("start_ns", "thread")
+    if not waits.is_empty():
         host = replace(host, calls=with_waits(host.calls, waits))
         all_ops = with_calls(signed, host.calls, index := CallIndex(host.calls))
     calls, refs = host.calls, stream_calls(trace.device.stream_refs, host.calls, index)
@@ -207,6 +211,7 @@ def build_timeline(trace: Trace) -> Timeline:
             switched_out=switched_out(contexts, ops),
             untraced=_untraced(host.untraced, ops),
             metrics=trace.device.metrics.filter(gpu=index),
+            memory=trace.device.memory.filter(gpu=index),
             extent=extent,
         )
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nsys_diagnose.model.result import SCHEMA_VERSION, GateResult, Input, Speedup
+from nsys_diagnose.model.result import SCHEMA_VERSION, GateResult, Input
+from nsys_diagnose.model.speedup import Speedup
 
 Outcome = Literal["faster", "slower", "unchanged", "inconclusive", "not_comparable"]
 Trend = Literal["gone", "mostly_gone", "reduced", "unchanged", "grown"]

@@ -7,7 +7,8 @@ from typing import Literal
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE
 from nsys_diagnose.model.host_results import ExcessStall
-from nsys_diagnose.model.result import Device, PlanGain, PlanStep, Speedup
+from nsys_diagnose.model.result import Device, PlanGain, PlanStep
+from nsys_diagnose.model.speedup import Speedup
 
 DIGITS = 8  # enough for a share of a long window, and for a product of two speed-ups
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them

@@ -38,16 +38,20 @@ class FixKind(StrEnum):
     INIT = "init"
     HOST = "host"
     KERNELS = "kernels"
+    GPU = "gpu"
+    BATCH = "batch"
+    GPUS = "gpus"
 
 
-_NEEDS_FACTOR = {FixKind.KERNELS, FixKind.H2D, FixKind.D2H, FixKind.COMM, FixKind.D2D}
+PROJECTIONS = (FixKind.GPU, FixKind.BATCH, FixKind.GPUS)
+_NEEDS_FACTOR = {FixKind.BATCH, FixKind.GPUS, FixKind.KERNELS, FixKind.H2D, FixKind.D2H, FixKind.COMM, FixKind.D2D}
 _TAKES_FACTOR = _NEEDS_FACTOR | {FixKind.DATA, FixKind.HOST}
 _TAKES_TEXT = {FixKind.KERNELS, FixKind.SYNC}
 _TARGETS = {FixKind.PIN: ("h2d", "d2h"), FixKind.OVERLAP: ("h2d", "d2h", "comm")}
 FACTOR_RANGE = (0.001, 1e6)  # wide enough for any question, narrow enough that times stay finite
 SYNTAX = (
     "kernels[:NAME]=N, data[=N], graph, sync[:SITE], pin[:h2d|d2h], overlap[:h2d|d2h|comm], "
-    "h2d=N, d2h=N, d2d=N, comm=N, alloc, init, host[=N]"
+    "h2d=N, d2h=N, d2d=N, comm=N, alloc, init, host[=N], gpu=NAME, batch=N, gpus=N"
 )
 
 
@@ -97,7 +101,7 @@ GAPS = "gaps"  # the target of `graph` for kernels that are in graphs already: t
 class Fix:
     kind: FixKind
     target: str = ""
-    """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all."""
+    """Part of a kernel's name or of a sync's site, or one of h2d, d2h and comm. Empty for all. Or a GPU's name."""
     factor: float = math.inf
     """How many times faster. Infinite where the time goes away altogether."""
     is_assumed: bool = False
@@ -106,6 +110,8 @@ class Fix:
     """For `data`: the least time that the loader's limits leave, as a share of the time now."""
 
     def __str__(self) -> str:
+        if self.kind == FixKind.GPU:
+            return f"{self.kind}={self.target}"
         target = f":{self.target}" if self.target else ""
         return f"{self.kind}{target}" + (f"={self.factor:g}" if math.isfinite(self.factor) else "")
 
@@ -160,7 +166,41 @@ class Rebalance:
     """Both are by GPU index. The factors have a row for each scenario, and a column for each step."""
 
 
-Change = Fix | FasterKernels | Shorten | Skip | Rebalance
+KernelKey = tuple[str, int, int]
+"""A kernel's name, and its packed grid and block."""
+
+
+class Scaling(NamedTuple):
+    """Of an operation's time, all beyond `fixed_ns` takes a factor."""
+
+    fixed_ns: float
+    factor: ByScenario
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale:
+    """The job on another GPU, at another batch size or on more GPUs."""
+
+    work: float
+    """The work of a step, over today's. A gain is in throughput."""
+    kernels: Mapping[KernelKey, ByScenario]
+    other_kernels: ByScenario
+    """Both are factors on the time."""
+    transfers: Mapping[OpKind, Scaling]
+    batch: float
+    """The factor on a loader's work."""
+    host_work: ByScenario
+    added_share: ByScenario
+    """New communication that kernels have to wait for, as a share of their time today."""
+    least_share: ByScenario
+    """The time that CPUs which the GPUs share need for a step, as a share of today's."""
+
+
+Change = Fix | FasterKernels | Shorten | Skip | Rebalance | Rescale
+
+
+def work_of(changes: Iterable[Change]) -> float:
+    return math.prod(change.work for change in changes if isinstance(change, Rescale))
 
 
 def savings_of(changes: Iterable[Change]) -> list[KernelSaving]:
@@ -201,6 +241,10 @@ def parse_fix(text: str) -> Fix:
     def refuse(why: str) -> OptionError:
         return OptionError(f"cannot read the what-if {text!r}: {why}; the changes are {SYNTAX}")
 
+    if named := re.fullmatch(r"\s*gpu\s*(?:=(.*))?", text, re.S):
+        if not (named[1] or "").strip():
+            raise refuse("gpu needs a name, as in gpu=H100")
+        return Fix(FixKind.GPU, named[1].strip())
     head, equals, number = text.strip().rpartition("=")
     if not equals or head.startswith("sync:"):
         head, equals = text.strip(), ""
@@ -209,7 +253,7 @@ def parse_fix(text: str) -> Fix:
         kind = FixKind(name)
     except ValueError:
         raise refuse(f"there is no change called {name!r}") from None
-    if target and kind not in _TAKES_TEXT and target not in _TARGETS.get(kind, ()):
+    if kind == FixKind.GPU or (target and kind not in _TAKES_TEXT and target not in _TARGETS.get(kind, ())):
         raise refuse(f"{kind} cannot be limited to {target!r}")
     if not equals:
         if kind in _NEEDS_FACTOR:
@@ -223,4 +267,6 @@ def parse_fix(text: str) -> Fix:
         factor = math.nan
     if not FACTOR_RANGE[0] <= factor <= FACTOR_RANGE[1]:
         raise refuse(f"the factor must be a number from {FACTOR_RANGE[0]:g} to {FACTOR_RANGE[1]:,.0f}")
+    if kind == FixKind.GPUS and not factor.is_integer():
+        raise refuse("the GPUs must be a whole number")
     return Fix(kind, target, factor)

@@ -80,6 +80,10 @@ class Job:
     flops_per_step: float | None = None
     parameters: float | None = None
     tokens_per_step: float | None = None
+    samples_per_step: float | None = None
+    total_steps: float | None = None
+    total_tokens: float | None = None
+    """These two are of the whole run."""
     inference: bool = False
     recompute: bool = False
     weight_bytes: float | None = None
@@ -88,13 +92,16 @@ class Job:
     peak_tflops: float | None = None
     peak_gb_per_s: float | None = None
     gpu_hour_price: float | None = None
+    gpu_prices: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For an hour, by the name of a GPU model. The option is --gpu-price."""
     currency: str | None = None
     """Of the price: a code such as EUR, or a sign. USD if not given. Nothing is converted."""
     allocated_share: float | None = None
     restart_loss: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in self._given().items():
+        prices = (("gpu_price", price) for price in self.gpu_prices.values())
+        for name, value in (*self._given().items(), *prices):
             flag = f"--{name.replace('_', '-')}"
             if name == "precision" and value not in PRECISIONS:
                 raise OptionError(f"{flag} is {value!r}; use one of {', '.join(PRECISIONS)}")
@@ -107,8 +114,8 @@ class Job:
                 raise OptionError(f"{flag} is {value!r}; give a positive number")
             if name in _SHARE_OPTIONS and value > (1 if name == "allocated_share" else 1 - VALUE_RANGE[0]):
                 raise OptionError(f"{flag} is {value:g}; give a share between 0 and 1")
-        if self.tokens_per_step and not self.parameters:
-            raise OptionError("--tokens-per-step needs --parameters; give both")
+        if self.total_steps and self.total_tokens:
+            raise OptionError("--total-steps and --total-tokens both give the run's length; use one")
         if self.parameters and self.flops_per_step:
             raise OptionError("--flops-per-step and --parameters both give the FLOPs; use one")
         if self.kv_cache_bytes and not self.weight_bytes:
@@ -117,13 +124,16 @@ class Job:
             raise OptionError("--recompute is for training; leave it out with --inference")
 
     def _given(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        return {name: value for name, value in given.items() if name != "gpu_prices"}
 
     def _options(self) -> dict[str, str]:
         def text(value: object) -> str:
             return "true" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
 
-        return {name.replace("_", "-"): text(value) for name, value in self._given().items()}
+        prices = " ".join(f"{name}={text(price)}" for name, price in self.gpu_prices.items())
+        given = self._given() | ({"gpu_price": prices} if prices else {})
+        return {name.replace("_", "-"): text(value) for name, value in given.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

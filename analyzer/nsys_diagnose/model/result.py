@@ -11,19 +11,21 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nsys_diagnose.model.breakdown import Caller, ComputeBreakdown, KernelExplanation, LaunchShape
+from nsys_diagnose.model.decision import Decision, WorkCost
 from nsys_diagnose.model.host_results import Exchange, HostThread, StepPath
 from nsys_diagnose.model.lines import FindingPlace, Line
+from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.operators import Operator, OperatorRoofline
 from nsys_diagnose.model.parallelism import Axis, MessageSize, WaitMap
 from nsys_diagnose.model.program import Drift, LoopTree, ProgramDescription
 from nsys_diagnose.model.sampling import Sampling
 from nsys_diagnose.model.serving import Generation, Serving
+from nsys_diagnose.model.speedup import Speedup
 
 SCHEMA_VERSION = 1
 
 Confidence = Literal["measured", "likely", "inferred"]
 Direction = Literal["h2d", "d2h"]
-Method = Literal["replay", "estimate", "what_if", "ceiling", "measured"]
 Status = Literal["found", "clear", "not_checkable"]
 
 
@@ -75,6 +77,8 @@ class Device:
     """Add this to a time in the result to find a GPU event in Nsight's GUI."""
     shift_ns: int
     """Added to its file's times to align it with the other ranks. Instances give their file's own time."""
+    memory: Memory | None
+    """Null without memory records."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,17 +208,6 @@ class Ranks:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speedup:
-    """The time before over the time after."""
-
-    expected: float
-    low: float
-    high: float
-    method: Method
-    """A what-if is the gain at an assumed factor, and its `high` is a ceiling. No fix of its kind exceeds a ceiling."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class Fact:
     label: str
     value: str
@@ -330,8 +323,16 @@ class WhatIf:
     without_effect: tuple[str, ...]
     """The changes that found nothing in the window to act on."""
     speedup: Speedup
+    """In throughput, where the batch or the number of GPUs changes."""
     step_ns: int | None
     next_bottleneck: str
+    known_share: float | None
+    """For a projection: the share of the kernels' time whose work is known. The rest goes by family and grid."""
+    fits: bool | None
+    """For a projection: whether the job fits in memory, if the trace tells."""
+    scaling_efficiency: float | None
+    """For more GPUs: the gain that they add, over the factor by which there are more."""
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -575,6 +576,10 @@ class DiagnosisFields:
     plan: tuple[PlanStep, ...]
     not_worth_doing: tuple[Fact, ...]
     what_if: WhatIf | None
+    decision: Decision | None
+    """Null without a loop."""
+    cost: WorkCost | None
+    """Null without a price."""
     replay: ReplayCheck | None
     kernels: tuple[Kernel, ...]
     counter_coverage: CounterCoverage

@@ -40,6 +40,16 @@ SCHEMAS: dict[str, Schema] = {
         "metric": pl.Enum,  # sm_active, occupancy, tensor_active, dram_read, dram_write or clock_hz
         "value": pl.Float64,
     },
+    # Allocations and frees of a GPU's memory, which take no time. The totals are those after each.
+    "memory": {
+        **_TIMES,
+        "gpu": pl.Int16,
+        "thread": pl.Int64,
+        "address": pl.Int64,
+        "change_bytes": pl.Int64,  # negative for a free, and 0 for an allocation that failed
+        "allocated_bytes": pl.Int64,  # in live tensors; null if the profiler sees only CUDA's own allocations
+        "reserved_bytes": pl.Int64,
+    },
     # CUDA API calls, one for each correlation id. `kind` is a CallKind.
     "calls": {**_HOST_EVENT, "correlation": pl.UInt32, "kind": pl.UInt8, "failed": pl.Boolean},
     # NVTX ranges.

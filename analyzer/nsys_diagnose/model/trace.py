@@ -146,6 +146,7 @@ class Gpu:
     sm_count: int | None = None
     clock_hz: int | None = None
     memory_bytes_per_s: int | None = None
+    memory_bytes: int | None = None
     shift_ns: int = 0
     """What was added to its file's times to align it with the other ranks."""
     export_id: int | None = None
@@ -222,6 +223,7 @@ class GpuEvents:
     migrations: pl.DataFrame
     gpu_slices: pl.DataFrame
     metrics: pl.DataFrame
+    memory: pl.DataFrame
 
     def __post_init__(self) -> None:
         schemas.check_frames(self)

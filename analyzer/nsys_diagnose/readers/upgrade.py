@@ -15,10 +15,11 @@ from nsys_diagnose.model.result import DiagnosisFields, PlanStep
 ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "": dict.fromkeys(("operators", "explanations", "segments", "threads", "communication", "lines"), ())
     | dict.fromkeys(("parallelism", "message_sizes"), ())
+    | dict.fromkeys(("decision", "cost"))
     | dict.fromkeys(("operator_roofline", "generation", "serving", "compute", "critical_path", "program"))
     | {"ledger_ns": {}},
     "verdict": {"duty_cycle": None, "working_bottleneck": None},
-    "devices": {"between_ns": {}, "window_end_ns": 0},
+    "devices": {"between_ns": {}, "window_end_ns": 0, "memory": None},
     "steps": dict.fromkeys(("slowest", "drift", "tree")),
     "steps.slow": {"excess_per_step_ns": None, "kernel": None},
     "segments": dict.fromkeys(("busy_ns", "loop", "first_step")),
@@ -26,6 +27,7 @@ ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "ranks.rows": {"mpi_waiting_ns": 0, "mpi_transfer_ns": 0},
     "findings": {"gain_counted_under": None, "plan_gain": None, "share_in_other_causes": 0, "loop": None}
     | {"places": ()},
+    "what_if": dict.fromkeys(("known_share", "fits", "scaling_efficiency")) | {"notes": ()},
     "checks": {"cost_ns": None},
     "plan": {"expected_so_far": 1, "expected_step_ns": None},
     "critical_path": {"excess_stall": None, "is_step": False},

@@ -25,6 +25,7 @@ from nsys_diagnose.model.fixes import (
     HostTime,
     KernelSaving,
     Rebalance,
+    Rescale,
     Shorten,
     Skip,
     parse_sync_selector,
@@ -123,7 +124,26 @@ class FixApplier:
             least_ns = costs.run_ns * max((own.least_left for own in fixes if isinstance(own, Shorten)), default=0)
             self._save(costs, savings, scenario)
             np.maximum(costs.run_ns, least_ns, out=costs.run_ns)
+        for change in fixes:
+            if isinstance(change, Rescale):
+                self._rescale(costs, change, scenario)
         return costs
+
+    def _rescale(self, costs: Costs, change: Rescale, scenario: Scenario) -> None:
+        """It comes last: what the fixes leave is what the other hardware, or the larger batch, has to do."""
+        keys, key_of_op = self._kernel_keys
+        factors = np.array([scenario.pick(change.kernels.get(key, change.other_kernels)) for key in keys])
+        costs.run_ns *= np.where(self.compute, factors[key_of_op], 1)
+        costs.run_ns += self._graph.run_ns * self.compute * scenario.pick(change.added_share)
+        for kind, (fixed_ns, factor) in change.transfers.items():
+            rows = column(self._ops, "kind") == kind
+            costs.run_ns[rows] += np.maximum(costs.run_ns[rows] - fixed_ns, 0) * (scenario.pick(factor) - 1)
+        if change.batch != 1:
+            costs.parts[Cause.DATA_STALL] *= change.batch
+            costs.hidden_host_ns *= change.batch if costs.hidden_host_cause == Cause.DATA_STALL else 1
+            costs.parts[Cause.HOST_CODE] *= scenario.pick(change.host_work)
+        sample_ns = min(span.length_ns for span in self._graph.sample.spans.values())
+        costs.needs(scenario.pick(change.least_share) * sample_ns, Cause.DATA_STALL)
 
     @cached_property
     def _kernel_keys(self) -> tuple[list[tuple[Any, ...]], Ints]:

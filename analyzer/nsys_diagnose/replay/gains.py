@@ -3,8 +3,8 @@
 import math
 from enum import IntEnum, auto
 
-from nsys_diagnose.model.fixes import Change, Fix
-from nsys_diagnose.model.result import Method, Speedup
+from nsys_diagnose.model.fixes import Change, Fix, Rescale
+from nsys_diagnose.model.speedup import Method, Speedup
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.predict import Replay
 from nsys_diagnose.replay.scenarios import Scenario
@@ -45,15 +45,22 @@ def _widened(expected: float, low: float, high: float, width: float, bound: floa
     return bottom, min(top, MAX_RANGE_RATIO * bottom)
 
 
-def speedup_range(replay: Replay, fixes: tuple[Change, ...]) -> Speedup:
-    """However wide it is."""
-    gains = [1 / replay.time_left(fixes, scenario) for scenario in Scenario]
-    factors = [fix.factor if isinstance(fix, Fix) else math.inf for fix in fixes]
+def _factor(change: Change) -> float:
+    """How many times faster it makes something. A projection may as well make it slower."""
+    return change.factor if isinstance(change, Fix) else 0 if isinstance(change, Rescale) else math.inf
+
+
+def speedup_range(replay: Replay, fixes: tuple[Change, ...], made: tuple[Change, ...] = ()) -> Speedup:
+    """However wide it is. It is what `fixes` add to the changes that are `made` already."""
+    before = [replay.time_left(made, scenario) if made else 1 for scenario in Scenario]
+    gains = [before[scenario.row] / replay.time_left((*made, *fixes), scenario) for scenario in Scenario]
+    factors = list(map(_factor, fixes))
     if only_removes := min(factors) >= 1:
         gains = [max(gain, 1) for gain in gains]
     expected, error = gains[1], FACTOR_ERROR if max(factors) < math.inf else FIX_ERROR
     width = (error + abs(replay.error) + max(replay.carried_share, 0) / 2) * min(abs(1 - 1 / expected), 1) + RUN_NOISE
-    low, high = _widened(expected, min(gains), max(gains), width, (1 + RUN_NOISE) / replay.least_left(fixes))
+    bound = math.inf if made else (1 + RUN_NOISE) / replay.least_left(fixes)
+    low, high = _widened(expected, min(gains), max(gains), width, bound)
     low = max(low, 1 - RUN_NOISE) if only_removes else low
     return _rounded(expected, low, high, "replay" if replay.trusted else "estimate")
 

@@ -12,7 +12,7 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Change, Fix, FixKind
+from nsys_diagnose.model.fixes import Change, Fix, FixKind, work_of
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
 from nsys_diagnose.program.pacing import Pace
@@ -117,11 +117,15 @@ class StretchReplay:
             costs, times_ns = self._run(fixes, scenario)
             share = self._share(costs, times_ns)
             self._shares[fixes, scenario] = max(share, self._least_left(costs.run_ns) * self._shares[(), EXPECTED])
-        left = self._shares[fixes, scenario] / self._shares[(), EXPECTED]
+        left = self._shares[fixes, scenario] / self._shares[(), EXPECTED] / work_of(fixes)
         return max(left - self._pace.slack_share, 1) if self._pace else left
 
     def least_left(self, fixes: tuple[Change, ...]) -> float:
-        return 1 if self._pace else max(self._least_left(self._applier.least_run_ns(fixes)), MIN_TIME_LEFT)
+        return (
+            1
+            if self._pace
+            else max(self._least_left(self._applier.least_run_ns(fixes)), MIN_TIME_LEFT) / work_of(fixes)
+        )
 
     def sampled_share(self, cause: Cause) -> float:
         spans = [(gpu.ledger, self.sample.spans[gpu.index]) for gpu in self.window.gpus]

@@ -4,7 +4,8 @@ from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import predicted_factor
 from nsys_diagnose.model.lines import CodePlace
-from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance, Speedup
+from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance
+from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.report.assets import label
 
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining

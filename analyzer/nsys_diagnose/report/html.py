@@ -1,5 +1,8 @@
 """The HTML report."""
 
+from dataclasses import replace
+
+import msgspec
 from markupsafe import Markup
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES
@@ -8,7 +11,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.report import roofline
+from nsys_diagnose.report import memory_words, roofline
 from nsys_diagnose.report.embedding import pack_json
 from nsys_diagnose.report.page import render, render_page
 from nsys_diagnose.report.timeline import places
@@ -28,6 +31,7 @@ FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each 
 def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> str:
     series = diagnosis.steps.series if diagnosis.steps else ()
     batches = diagnosis.serving.by_batch if diagnosis.serving else ()
+    projected, fullest = diagnosis.decision.batches if diagnosis.decision else (), memory_words.fullest(diagnosis)
     chart_data = {
         "causes": {
             cause.value: {"label": cause.label, "colour": cause.colour, "ink": cause.text_colour} for cause in Cause
@@ -35,6 +39,8 @@ def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> s
         "roofline": roofline.kernel_charts(diagnosis, SHOWN_ROWS),
         "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
         "batches": [vars(point) for point in batches],
+        "projected": [vars(point) for point in projected],
+        "memory": fullest and msgspec.to_builtins(replace(fullest.memory, holders=()) if fullest.memory else None),
         "steps": [{"first": group.first, "count": group.count, "ledger": group.ledger_ns} for group in series],
     }
     return render_page(
@@ -45,11 +51,12 @@ def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> s
             *TIMELINE_SCRIPTS,
             "steps.js",
             "batches.js",
+            "memory.js",
             "point_labels.js",
             "roofline.js",
             "report.js",
         ),
-        charts=bool(series or batches[1:] or diagnosis.roofline or diagnosis.operator_roofline),
+        charts=bool(series or fullest or batches[1:] or diagnosis.roofline or diagnosis.operator_roofline),
         d=diagnosis,
         timeline=has_timeline and TIMELINE_SLOT,
         instance_span=places.instance_span,

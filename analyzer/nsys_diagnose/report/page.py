@@ -10,7 +10,9 @@ from nsys_diagnose.model.causes import CAUSES
 from nsys_diagnose.report import (
     breakdown,
     comparison_words,
+    decision_words,
     finding_words,
+    memory_words,
     parallel_words,
     plan_words,
     roofline,
@@ -23,6 +25,8 @@ from nsys_diagnose.report.embedding import digest, plotly_js
 from nsys_diagnose.report.environment import html_environment
 
 _MODULES = (
+    decision_words,
+    memory_words,
     parallel_words,
     words,
     finding_words,

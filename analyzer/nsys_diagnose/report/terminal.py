@@ -7,7 +7,15 @@ from rich.text import Text
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.result import DiagnosisFields, GateResult
-from nsys_diagnose.report import comparison_words, finding_words, plan_words, serving_words, table_words, words
+from nsys_diagnose.report import (
+    comparison_words,
+    decision_words,
+    finding_words,
+    plan_words,
+    serving_words,
+    table_words,
+    words,
+)
 
 
 def _first_findings(diagnosis: DiagnosisFields) -> Table:
@@ -51,10 +59,11 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     if finding_words.first_findings(diagnosis):
         console.print("", _first_findings(diagnosis), "", sep="")
     _say(console, plan_words.in_a_line(diagnosis), finding_words.few_steps(diagnosis))
+    _say(console, *decision_words.first_lines(diagnosis))
     _say(console, *table_words.asked_for(diagnosis))
     if what_if := diagnosis.what_if:
         _say(console, f"What if {' and '.join(what_if.changes)}: {finding_words.gain_in_full(what_if.speedup)}")
-        _say(console, *(f"Nothing in the window is affected by {change}." for change in what_if.without_effect))
+        _say(console, *decision_words.what_if_notes(what_if))
     _say(console, _passed(diagnosis.gate))
     if not diagnosis.devices and not diagnosis.kernels and diagnosis.capture.command:
         console.print(Text(f"Capture again with: {diagnosis.capture.command}"), soft_wrap=True)

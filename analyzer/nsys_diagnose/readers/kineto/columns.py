@@ -30,6 +30,7 @@ class Category(StrEnum):
     ANNOTATION = "user_annotation"
     PYTHON = "python_function"
     OVERHEAD = "overhead"
+    MEMORY = "memory"
 
 
 _CATEGORIES = {category.value: category for category in Category} | {
@@ -50,9 +51,17 @@ _INTEGERS = {
     Category.CALL: ("pid", "tid", "args.correlation"),
     **dict.fromkeys((Category.OPERATOR, Category.ANNOTATION, Category.PYTHON), ("pid", "tid")),
     Category.OVERHEAD: (),
+    Category.MEMORY: (
+        "pid",
+        "tid",
+        *(f"args.{name}" for name in ("memory_device", "address", "change_bytes", "allocated_bytes", "reserved_bytes")),
+    ),
 }
 # Kineto leaves a Windows path's backslashes as they are, and JSON takes some of them for escapes.
 _ESCAPES = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+OUT_OF_MEMORY = "[OutOfMemory]"
+_MEMORY_EVENTS = ("[memory]", OUT_OF_MEMORY)
+_CUDA_DEVICE_TYPE = 1
 _HOST_TO_HOST = 9  # the one kind of copy that the exporter leaves as CUPTI's number
 _ARGUMENTS = ("shapes", "types", "scalars")
 _MAX_DIMENSIONS = {"grid": (2**31, 2**16, 2**16), "block": (2**11, 2**11, 2**7)}  # one more than CUDA allows
@@ -163,10 +172,13 @@ class EventColumns:
         return frame
 
     def add(self, events: list[Event]) -> None:
-        by_category = defaultdict(list)
+        by_category: defaultdict[str, list[Event]] = defaultdict(list)
         for event in events:
             if event.phase == "X":
                 by_category[event.category].append(event)
+            elif event.name in _MEMORY_EVENTS and event.args.device_type == _CUDA_DEVICE_TYPE:
+                event.duration_us = 0
+                by_category[Category.MEMORY].append(event)
             elif event.name == "thread_name" and isinstance(event.tid, int) and isinstance(event.args.name, str):
                 self.thread_names[event.tid] = event.args.name
         self.categories |= by_category.keys()

@@ -11,7 +11,7 @@ from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import BLOCK_FACTORS, CallKind, OpKind
 from nsys_diagnose.readers.events import MAX_COPY_BYTES, OP_NAMES, in_time_order, kernel_kind, kinds_of, usable_size
-from nsys_diagnose.readers.kineto.columns import Category
+from nsys_diagnose.readers.kineto.columns import OUT_OF_MEMORY, Category
 from nsys_diagnose.readers.kineto.operators import data_type
 
 # A copy's name reads "Memcpy HtoD (Pageable -> Device)". A is a CUDA array.
@@ -107,3 +107,14 @@ def collective_sizes(kernels: pl.DataFrame) -> pl.DataFrame:
     size = count * pl.col("dtype").replace_strict(element_bytes, default=None, return_dtype=pl.Int64)
     groups = "group", _within("group_size", _INT32_MAX, least=1), "group_axis"
     return sized.select(correlation(), *groups, size_bytes=size).drop_nulls("size_bytes")
+
+
+def read_memory(events: pl.DataFrame, ordinals: list[int]) -> pl.DataFrame:
+    """`GpuEvents.memory`. Old versions record no totals, without which a change says nothing of what is held."""
+    gpu = pl.col("memory_device").replace_strict(ordinals, range(len(ordinals)), default=None, return_dtype=pl.Int16)
+    change = _within("change_bytes", MAX_COPY_BYTES, -MAX_COPY_BYTES) * (
+        pl.col("name").cast(pl.String) != OUT_OF_MEMORY
+    )
+    totals = (_within(name, MAX_COPY_BYTES) for name in ("allocated_bytes", "reserved_bytes"))
+    events = events.with_columns(change, *totals, gpu=gpu).drop_nulls(["gpu", "change_bytes", "reserved_bytes"])
+    return events.select(*SCHEMAS["memory"]).sort("start_ns", maintain_order=True)

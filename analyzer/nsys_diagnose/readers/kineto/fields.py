@@ -34,6 +34,12 @@ class Args(Struct, frozen=True, gc=False):
     group_size: Number = field(default=None, name="Group size")
     group_ranks: Any = field(default=None, name="Process Group Ranks")
     group_description: Any = field(default=None, name="Process Group Description")
+    device_type: Number = field(default=None, name="Device Type")
+    memory_device: Number = field(default=None, name="Device Id")
+    address: Number = field(default=None, name="Addr")
+    change_bytes: Number = field(default=None, name="Bytes")
+    allocated_bytes: Number = field(default=None, name="Total Allocated")
+    reserved_bytes: Number = field(default=None, name="Total Reserved")
     name: Any = None  # of a thread
     record_stream: Number = field(default=None, name="wait_on_stream")
     record_correlation: Number = field(default=None, name="wait_on_cuda_event_record_corr_id")
@@ -58,6 +64,7 @@ class Device(Struct, rename="camel"):
     name: str | None = None
     compute_major: int | None = None
     compute_minor: int | None = None
+    total_global_mem: int | None = None
     num_sms: int | None = None
     max_threads_per_multiprocessor: int | None = None
     regs_per_multiprocessor: int | None = None

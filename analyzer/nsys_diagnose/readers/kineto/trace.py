@@ -21,7 +21,7 @@ from nsys_diagnose.model.trace import (
     Profiler,
     Trace,
 )
-from nsys_diagnose.readers.events import MAX_TIME_NS, in_time_order, managed_memory_use, public_text
+from nsys_diagnose.readers.events import MAX_COPY_BYTES, MAX_TIME_NS, in_time_order, managed_memory_use, public_text
 from nsys_diagnose.readers.kineto import device, host
 from nsys_diagnose.readers.kineto.columns import Category, EventColumns
 from nsys_diagnose.readers.kineto.fields import Device, Document
@@ -66,6 +66,7 @@ def _gpu(ordinal: int, document: Document, pid: int, rank: int | None) -> Gpu:
         rank=rank,
         name=known.name and pl.select(public_text(pl.lit(known.name))).item(),
         sm_count=_positive(sm_count),
+        memory_bytes=known.total_global_mem if 0 < (known.total_global_mem or 0) <= MAX_COPY_BYTES else None,
         uuid=f"{rank}:{pid}:{ordinal}",  # enough to know two cycles of one schedule for captures of one process
         major=_positive(known.compute_major),
         minor=_positive(known.compute_minor) or 0,
@@ -94,6 +95,7 @@ def read_kineto(path: Path, shown: Path) -> Trace:
     gpu_events = GpuEvents(
         ops=ops.with_columns(pl.col("stream", "size_bytes").fill_null(0)),
         stream_refs=device.read_stream_refs(frames[Category.SYNC], calls, ordinals, pid),
+        memory=device.read_memory(frames[Category.MEMORY], ordinals),
         **empty_frames("blocking_streams", "faults", "migrations", "gpu_slices", "metrics"),
     )
     host_events = HostEvents(

@@ -20,6 +20,7 @@ _PROPERTIES = {
     "sm_count": ("smCount", "numMultiprocessors"),
     "clock_hz": ("clockRate", "coreClockRate"),
     "memory_bytes_per_s": ("memoryBandwidth", "globalMemoryBandwidth"),
+    "memory_bytes": ("totalMemory", "globalMemorySize"),
     "major": ("computeMajor", "computeCapabilityMajor"),
     "minor": ("computeMinor", "computeCapabilityMinor"),
     "max_warps": ("maxWarpsPerSm", "maxWarpsPerMultiprocessor"),
@@ -86,8 +87,8 @@ def _properties(export: Export) -> list[dict[str, Any]]:
 
     old = read("TARGET_INFO_CUDA_GPU", 1, "deviceId", "deviceId")
     if not old.is_empty():
-        # The old table gives the clock in kHz, and a bandwidth that has overflowed 32 bits.
-        return old.with_columns(pl.col("clock_hz") * 1000, memory_bytes_per_s=None).to_dicts()
+        # The old table gives the clock in kHz, and a bandwidth and a size that have overflowed 32 bits.
+        return old.with_columns(pl.col("clock_hz") * 1000, memory_bytes_per_s=None, memory_bytes=None).to_dicts()
     # Windows lists display adapters too, all with ordinal 0: the one with SMs is the CUDA device.
     return read("TARGET_INFO_GPU", 0, "id", "cuDevice").sort(pl.col("sm_count").is_null(), "id").to_dicts()
 

@@ -10,6 +10,7 @@ from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.capture import read_capture
 from nsys_diagnose.readers.nsys.export import Export
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_metrics, read_ranks
+from nsys_diagnose.readers.nsys.memory import read_memory
 from nsys_diagnose.readers.nsys.nvtx import read_nvtx
 from nsys_diagnose.readers.nsys.samples import ExportStacks
 from nsys_diagnose.readers.nsys.time_slices import read_cpu_slices, read_gpu_slices
@@ -40,6 +41,7 @@ def read_trace(tables: Tables) -> Trace:
         migrations=in_time_order(gpus.with_gpu_column(migrations).drop("pid")),
         gpu_slices=read_gpu_slices(export, gpu_by_id),
         metrics=read_metrics(export, gpu_by_id),
+        memory=read_memory(export, gpus, calls),
     )
     stacks = ExportStacks(export)
     interpreter, ranges = host.read_interpreter(export, ranges, stacks)

@@ -18,6 +18,7 @@ class Need(Enum):
     NATIVE_STACKS = auto()
     CALL_CHAINS = auto()
     SHAPES = auto()
+    MEMORY = auto()
     STREAM_WAITS = auto()
     PLAIN_HOST = auto()
 

@@ -97,6 +97,13 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
         gives = "They would give each operator's FLOPs and bytes, a roofline and MFU."
         message = f"{gives} Recording them slows the host, so take idle time from this capture."
         yield _Note("No operator shapes", message, Need.SHAPES)
+    # An engine takes most of the memory for its cache whatever it needs, so its peak tells nothing.
+    if (
+        run.program.mode
+        and not run.program.framework.engine
+        and not any(gpu.timeline.memory.height for gpu in window.gpus)
+    ):
+        yield _Note("No memory records", "They would show how large a batch fits, and on which GPUs.", Need.MEMORY)
 
 
 def capture_verdict(run: CaptureNeeds) -> Capture:

@@ -20,7 +20,9 @@ _LISTS = ("--trace", "--pytorch", "--cudabacktrace")
 _OVERWRITE = "--force-overwrite=true"
 _METRICS = "--gpu-metrics-devices=all"
 _CALL_CHAINS = "--cudabacktrace=all:1000"  # in nanoseconds; the default of 80 us leaves out the launches
+_MEMORY = "--cuda-memory-usage=true"
 _CAUTIONS = {
+    _MEMORY: "`--cuda-memory-usage` slows allocations, and misses those made before the capture begins.",
     _CALL_CHAINS: "`--cudabacktrace` slows every CUDA call, so take idle time from this capture.",
     CAPTURE_RANGE[0]: "With `--capture-range`, nsys records nothing unless the program calls `cudaProfilerStart()`.",
     "--cuda-graph-trace=node": "`--cuda-graph-trace=node` slows the launch of a graph, which can widen its gaps.",
@@ -51,6 +53,7 @@ _REMEDIES = {
     Need.GRAPH_NODES: Remedy(options=("--cuda-graph-trace=node",)),
     Need.WHOLE_GRAPHS: Remedy("Time each graph whole.", ("--cuda-graph-trace=graph",)),
     Need.LESS_OVERHEAD: Remedy(options=CAPTURE_RANGE),
+    Need.MEMORY: Remedy(options=(_MEMORY,)),
     Need.CUDA_CALLS: Remedy(),
     Need.RANGES: Remedy(label="No NVTX"),
     Need.PYTHON_STACKS: Remedy("Export with --include-json=true to keep them.", (PYTHON_SAMPLES,)),
@@ -96,6 +99,7 @@ def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict
         "--cuda-um-gpu-page-faults=true": any(len(gpu.faults) for gpu in gpus),
         "--gpuctxsw=true": any(gpu.contexts.height for gpu in gpus),
         _METRICS: any(gpu.metrics.height for gpu in gpus),
+        _MEMORY: any(gpu.memory.height for gpu in gpus),
         PYTHON_SAMPLES: not timeline.python_samples.is_empty(),
     }
 

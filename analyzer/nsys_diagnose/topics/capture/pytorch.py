@@ -22,6 +22,7 @@ REMEDIES = {
     Need.PYTHON_STACKS: Remedy(
         "Recording them slows the host, so take idle time from this capture.", ("with_stack",), "No Python stacks"
     ),
+    Need.MEMORY: Remedy(options=("profile_memory",)),
     Need.SHAPES: Remedy(options=("record_shapes",)),
     Need.STREAM_WAITS: Remedy("PyTorch 2.1 and later can record them.", ("enable_cuda_sync_events",)),
     Need.PLAIN_HOST: Remedy("Take idle time and its gains from a trace without them."),

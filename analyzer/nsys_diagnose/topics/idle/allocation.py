@@ -17,7 +17,6 @@ from nsys_diagnose.program.cuts import MIN_PART_SHARE
 from nsys_diagnose.program.description import PLAIN_CUDA
 
 _VARYING = "The cache keeps asking for new blocks, as when shapes vary: pad to a few sizes"
-_FULL = "Some of these calls fail, and the allocator then frees its cache and tries again: use less memory"
 _EXPANDABLE = ", or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
 _EMPTYING = (
     "PyTorch frees device memory only when asked or when it runs out: take `torch.cuda.empty_cache()` out of the loop."
@@ -36,8 +35,6 @@ _POOLED = "The calls use a pool already: raise its `cudaMemPoolAttrReleaseThresh
 def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
     framework = run.program.framework
     expandable = _EXPANDABLE if framework.name == "PyTorch" and run.capture.platform != Platform.WINDOWS else "."
-    if calls["failed"].any():
-        return (_FULL + expandable,)
     if 2 * catalogue.named(calls, "name", "Async").height > calls.height:
         return (_POOLED,)
     if framework.name != "PyTorch":

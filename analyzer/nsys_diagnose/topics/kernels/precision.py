@@ -2,13 +2,14 @@
 
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
-from nsys_diagnose.core.units import US
+from nsys_diagnose.core.units import SECOND, US
+from nsys_diagnose.hardware import efficiency
+from nsys_diagnose.hardware.efficiency import Kind, Roofs
+from nsys_diagnose.hardware.peaks import gpu_peaks
 from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 
-# Of their peaks, on large problems. An SM with 128 FP32 lanes shares half of them with integer work.
-FP32_REACHED = {128: 0.9, 256: 0.7}  # by FP32 FLOPs a clock on one SM
-TENSOR_REACHED = 0.85
 LATENCY_NS = 6 * US  # to start a kernel, fill its pipeline and drain it, at any precision
 # The part of an FP32 product's time that is memory traffic and tails, which faster arithmetic does not hide.
 # Without shapes it is not known: it is near nothing for large square products, and more for thin ones.
@@ -25,15 +26,26 @@ ATTENTION_SPREAD = ByScenario(pessimistic=1.3, expected=1, optimistic=0.75)
 POINTWISE_LEFT = ByScenario(pessimistic=0.95, expected=0.85, optimistic=0.7)
 # Batch norm and activations take a convolution's 16-bit output as it comes.
 POINTWISE_LEFT_IN_CONVNET = ByScenario(pessimistic=0.8, expected=0.65, optimistic=0.52)
+# The timings behind the curve quantise each input apart, and training has more to cast. The best kernels fuse that.
+FP8_SPREAD = ByScenario(pessimistic=1.15, expected=1, optimistic=0.7)
 
 
-def product_left(rates: dict[str, int], target: str, byte_ratio: float) -> ByScenario:
-    """What is left of a plain FP32 product at `target`, a key of `rates` whose values are `byte_ratio` as long."""
+def reached_share(group: KernelGroup, precision: str) -> float:
+    """Of a precision's peak, what libraries reach on large products on this kernel's GPU."""
+    curve = efficiency.curves()[efficiency.product_kind(precision)]
+    peaks = gpu_peaks(group.gpu or Gpu("", 0, name=group.gpu_name))
+    if not (peaks and peaks.gb_per_s and (peak := peaks.flops_per_s(precision))):
+        return curve.compute
+    return curve.reached(Roofs(peak, peaks.gb_per_s * 1e9)).flops_per_s / peak
+
+
+def product_left(group: KernelGroup, target: str, byte_ratio: float) -> ByScenario:
+    """What is left of a plain FP32 product at `target`, a key of its `rates` whose values are `byte_ratio` as long."""
+    rates = group.rates
     if target == "tensor_tf32" and rates[target] == rates["fp32"]:
         return TF32_AT_THE_SAME_PEAK
-    arithmetic = (
-        FP32_REACHED.get(rates["fp32"], min(FP32_REACHED.values())) * rates["fp32"] / (TENSOR_REACHED * rates[target])
-    )
+    after = reached_share(group, target.removeprefix("tensor_")) * rates[target]
+    arithmetic = reached_share(group, "fp32") * rates["fp32"] / after
     return ByScenario(*(min(arithmetic + part * byte_ratio, 1) for part in MEMORY_PART))
 
 
@@ -43,7 +55,7 @@ def half_left(group: KernelGroup, rates: dict[str, int]) -> ByScenario:
         return ATTENTION_SPREAD.times(rates["tensor_tf32"] / TF32_PRODUCTS / rates["tensor_fp16"])
     if "tensor_tf32" in rates and families.uses_tensor_cores(group.name):
         return FROM_TF32
-    return product_left(rates, "tensor_fp16", byte_ratio=0.5)
+    return product_left(group, "tensor_fp16", byte_ratio=0.5)
 
 
 def at_this_size(left: ByScenario, group: KernelGroup) -> ByScenario:
@@ -51,3 +63,14 @@ def at_this_size(left: ByScenario, group: KernelGroup) -> ByScenario:
     fixed = min(LATENCY_NS * group.count / group.total_ns, 1) if group.total_ns else 0
     least = FROM_TF32 if (group.sm_fill or 1) < 1 else (0, 0, 0)
     return ByScenario(*(fixed + (1 - fixed) * max(pair) for pair in zip(left, least, strict=True)))
+
+
+def fp8_left(gpu: Gpu, time_ns: float) -> ByScenario | None:
+    """Of a large 16-bit product that takes so long. None on a GPU without FP8."""
+    peaks, curves = gpu_peaks(gpu), efficiency.curves()
+    if not (peaks and peaks.gb_per_s and (half := peaks.flops_per_s("fp16")) and (fp8 := peaks.flops_per_s("fp8"))):
+        return None
+    before = curves[Kind.TENSOR_PRODUCT].reached(Roofs(half, peaks.gb_per_s * 1e9))
+    flops = time_ns / SECOND * before.flops_per_s
+    left = curves[Kind.FP8_PRODUCT].time_ns(Roofs(fp8, peaks.gb_per_s * 1e9), flops, 0.0) / time_ns
+    return FP8_SPREAD.times(left)

@@ -40,6 +40,8 @@ class OperatorGroup:
     flops: int | None
     size_bytes: int | None
     upper_bound: bool = False
+    weight_share: float = 0
+    """Of the bytes, those that are read once whatever the batch."""
     peak_flops_per_s: float | None = None
     peak_bytes_per_s: float | None = None
 
@@ -170,6 +172,7 @@ def _group(call: Call, row: dict[str, Any], gpu: Gpu) -> OperatorGroup:
         flops=work.flops,
         size_bytes=work.size_bytes,
         upper_bound=work.upper_bound,
+        weight_share=work.weight_share,
     )
 
 

@@ -21,10 +21,12 @@ class Work(NamedTuple):
     flops: int | None = None
     size_bytes: int | None = None
     upper_bound: bool = False
+    weight_share: float = 0
+    """Of the bytes, those that are read once whatever the batch."""
 
     def times(self, calls: float) -> "Work":
         flops, size_bytes = (amount and round(amount * calls) for amount in (self.flops, self.size_bytes))
-        return Work(flops, size_bytes, self.upper_bound)
+        return self._replace(flops=flops, size_bytes=size_bytes)
 
 
 UNKNOWN = Work()
@@ -81,7 +83,9 @@ def _product(call: Call, formula: Formula) -> Work:
         formula.first, prod(left) + prod(right) + (prod(call.shape(0)) if formula.first else 0)
     )
     size_bytes = _total([read_bytes, _result_bytes(call, formula, prod(left[:-1]) * columns)])
-    return Work(2 * prod(left) * columns * _values_per_element(call, formula), size_bytes)
+    weight_bytes = call.size_bytes(formula.first, prod(right)) if len(right) <= 2 else None
+    flops = 2 * prod(left) * columns * _values_per_element(call, formula)
+    return Work(flops, size_bytes, weight_share=weight_bytes / size_bytes if weight_bytes and size_bytes else 0)
 
 
 def _grouped_product(call: Call, formula: Formula) -> Work:
@@ -146,7 +150,8 @@ def _convolution(call: Call, formula: Formula) -> Work:
     source, weight, stated = call.shape(0), call.shape(1), _stated_result(call, formula)
     for result in (stated,) if stated else call.outputs:
         if flops := _convolution_flops(source, weight, result, _transposed(call, formula)):
-            return Work(flops, call.size_bytes(0, prod(source) + prod(weight) + prod(result)))
+            elements = prod(source) + prod(weight) + prod(result)
+            return Work(flops, call.size_bytes(0, elements), weight_share=prod(weight) / elements)
     return UNKNOWN
 
 
@@ -159,7 +164,8 @@ def _convolution_backward(call: Call, formula: Formula) -> Work:
         count = sum(map(bool, wanted[:2]))
     else:
         count = 1 if call.gradients in (catalogue.WEIGHT_GRADIENT, catalogue.INPUT_GRADIENT) else 2
-    return Work(count * flops, call.size_bytes(0, prod(result) + count * (prod(source) + prod(weight))))
+    elements = prod(result) + count * (prod(source) + prod(weight))
+    return Work(count * flops, call.size_bytes(0, elements), weight_share=count * prod(weight) / max(elements, 1))
 
 
 def _attention(call: Call, formula: Formula) -> Work:

@@ -1,10 +1,12 @@
 """Servers and token generation."""
 
 from functools import partial
+from typing import Protocol
 
 from nsys_diagnose.findings.ledger_rule import Needs
 from nsys_diagnose.findings.rule import Section
 from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.model.serving import Serving
 from nsys_diagnose.topics.serving import (
     figures,
     memory_bound_decode,
@@ -16,9 +18,16 @@ from nsys_diagnose.topics.serving import (
 RULES = (waiting_for_requests.RULE, memory_bound_decode.RULE, missing_kv_cache.RULE, prefill_interference.RULE)
 
 
-def section(run: Needs) -> Section:
-    if (gpu := run.window.generator) is None or gpu.tokens is None or run.lost.too_many:
-        return partial(DiagnosisFields, generation=None, serving=None)
-    return partial(
-        DiagnosisFields, generation=figures.generation(gpu, gpu.tokens), serving=figures.serving(run, gpu, gpu.tokens)
-    )
+def serving_figures(run: Needs) -> Serving | None:
+    gpu = run.window.generator
+    return figures.serving(run, gpu, gpu.tokens) if gpu and gpu.tokens and not run.lost.too_many else None
+
+
+class ServingNeeds(Needs, Protocol):
+    serving: Serving | None
+
+
+def section(run: ServingNeeds) -> Section:
+    gpu = run.window.generator
+    generation = figures.generation(gpu, gpu.tokens) if gpu and gpu.tokens and run.serving else None
+    return partial(DiagnosisFields, generation=generation, serving=run.serving)

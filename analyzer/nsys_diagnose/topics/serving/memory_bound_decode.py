@@ -1,7 +1,7 @@
 """Each decode step reads all the weights for a few tokens, so the memory's rate sets its time."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core import units
@@ -18,6 +18,7 @@ from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.topics.kernels.roofline import PRACTICAL_TOP
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
+from nsys_diagnose.topics.projections.batches import BatchNeeds, batch_curve
 from nsys_diagnose.topics.serving.step_work import (
     PRODUCTS,
     DecodeBytes,
@@ -116,18 +117,21 @@ def _seen(reading: Reading) -> tuple[str, str, Fact | None]:
     return seen, why, fact("Memory bandwidth utilisation (MBU)", value, **numbers, roof_share=share)
 
 
-def _twice_the_requests(reading: Reading, weights_ns: float) -> Fact | None:
-    """The weights are read once either way. All else is taken to double, which the host's part does not."""
-    step_ns = int(reading.work.steps["time_ns"].sum()) / reading.work.steps.height
-    after_ns = 2 * step_ns - min(weights_ns, step_ns)
+class DecodeNeeds(TraitNeeds, BatchNeeds, Protocol):
+    pass
+
+
+def _twice_the_requests(run: DecodeNeeds) -> Fact | None:
+    if not (doubled := next((point for point in batch_curve(run) if point.batch == 2), None)):
+        return None
     value = (
-        f"about {units.factor(2 * step_ns / after_ns)} the tokens a second, in steps of {units.duration(after_ns)}, "
-        "if the model is dense and their KV cache fits"
+        f"about {units.factor(doubled.throughput)} the tokens a second, in steps {units.factor(doubled.latency)} "
+        "as long, if the model is dense and their KV cache fits"
     )
-    return fact("Twice the requests", value, throughput_ratio=2 * step_ns / after_ns, step_ns=after_ns)
+    return fact("Twice the requests", value, throughput_ratio=doubled.throughput, latency_ratio=doubled.latency)
 
 
-def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
+def _recommend(run: DecodeNeeds, cost: TimeCost) -> Recommendation:
     reading, setting = _reading(run), run.program.framework.setting
     assert reading and run.window.generator and run.window.generator.tokens
     work, size, products = reading.work, reading.size, reading.products
@@ -137,7 +141,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     bits = heaviest((_bits(work, own), own.time_ns) for own in products)
     more = (setting("concurrency"), *[setting("speculation")] * (not run.window.generator.tokens.speculates))
     more += (setting("kv_cache"),) * (cache_share >= MIN_ACTION_SHARE)
-    twice = _twice_the_requests(reading, weights_share * work.compute_ns)
+    twice = _twice_the_requests(run)
     if twice and _batch(work):
         seen += f" Twice as many would give about {units.factor(twice.numbers['throughput_ratio'])} the throughput."
     proposed = Recommendation(
@@ -191,7 +195,7 @@ def _remark(run: TraitNeeds) -> str | None:
     return None if work else "These are not the kernels of token generation."
 
 
-RULE = LedgerRule(
+RULE = LedgerRule[DecodeNeeds](
     "memory-bound-decode",
     "Memory-bound decoding",
     Cause.COMPUTE,

@@ -1,10 +1,12 @@
 """The shape of the run: its GPUs, segments, steps, ranges and critical path."""
 
 from functools import partial
+from typing import Protocol
 
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import Section
 from nsys_diagnose.model.figures import total_ledger
+from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.result import DiagnosisFields, NvtxRange
 from nsys_diagnose.program.range_totals import range_totals
 from nsys_diagnose.topics.steps import paced_loop
@@ -25,8 +27,12 @@ def _ranges(run: StepNeeds) -> tuple[NvtxRange, ...]:
     )
 
 
-def section(run: StepNeeds) -> Section:
-    devices = tuple(map(device_row, run.window.gpus))
+class ShapeNeeds(StepNeeds, Protocol):
+    memory: dict[int, Memory]
+
+
+def section(run: ShapeNeeds) -> Section:
+    devices = tuple(device_row(gpu, run.memory.get(gpu.index)) for gpu in run.window.gpus)
     return partial(
         DiagnosisFields,
         devices=devices,

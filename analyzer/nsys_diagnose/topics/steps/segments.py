@@ -13,6 +13,7 @@ from nsys_diagnose.events.lost_records import LostRecords
 from nsys_diagnose.findings import names
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause
 from nsys_diagnose.model.ledger import INCONCLUSIVE, bottleneck_of
+from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.result import Device, Phase, Segment
 from nsys_diagnose.model.trace import KERNEL_KINDS
 from nsys_diagnose.program.phases import PhaseSpans
@@ -29,7 +30,7 @@ def _busy_ns(gpu: GpuWindow, span: Span) -> int:
     return sum(times_ns[reason] for reason in BUSY_REASONS)
 
 
-def device_row(gpu: GpuWindow) -> Device:
+def device_row(gpu: GpuWindow, memory: Memory | None) -> Device:
     extent, span, inside_ns = gpu.timeline.extent, gpu.span, gpu.by_cause
     kind, start_ns, end_ns = columns(gpu.ops, "kind", "start_ns", "end_ns")
     kernel = among(kind, KERNEL_KINDS)
@@ -50,6 +51,7 @@ def device_row(gpu: GpuWindow) -> Device:
         after_ns=_named_ledger(gpu.ledger.by_cause(Span(span.end_ns, extent.end_ns))),
         clock_offset_ns=gpu.timeline.clock.offset_ns,
         shift_ns=gpu.device.shift_ns,
+        memory=memory,
     )
 
 

@@ -45,10 +45,11 @@ def _warnings(values: dict[str, float | None]) -> tuple[DataWarning, ...]:
     return tuple(warnings)
 
 
-def _cost(window: Window, job: Job) -> Cost | None:
+def _cost(window: Window, job: Job, compute_left: float) -> Cost | None:
     if not job.gpu_hour_price:
         return None
-    useful = window.share(Cause.COMPUTE) * (job.allocated_share or 1) * (1 - (job.restart_loss or 0))
+    # Computing that the plan would do away with is not useful.
+    useful = window.share(Cause.COMPUTE) * compute_left * (job.allocated_share or 1) * (1 - (job.restart_loss or 0))
     per_useful_hour = round(job.gpu_hour_price / useful, 4) if useful else None
     return Cost(
         gpu_hour_price=job.gpu_hour_price,
@@ -62,13 +63,13 @@ def section(run: ModelNeeds) -> Section:
     if run.replay is None:
         return partial(DiagnosisFields, utilisation=None)
     rows = [*measured_metrics(run.window, run.kernels), *flop_metrics(run), bandwidth_metric(run)]
+    compute_left = run.replay.compute_left(run.gains.plan_fixes) if run.gains.plan else 1
     if run.gains.plan and not run.window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
-        compute_left = run.replay.compute_left(run.gains.plan_fixes)
         rows = [_with_attainable(row, run.gains, compute_left) for row in rows]
     # It describes the capture, and is high even for a GPU that only waits, so it closes the table.
     in_use = in_use_share(run.window, run.capture)
     rows.append(metric("in_use", in_use, "the trace", "use an export that gives the capture's length"))
     given = run.job.flops_per_step or run.job.parameters  # the warnings are about the user's amounts
     values = {row.id: row.value for row in rows if given or row.id not in ("mfu", "hfu")}
-    table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job))
+    table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job, compute_left))
     return partial(DiagnosisFields, utilisation=table, warnings=_warnings(values))

@@ -79,7 +79,11 @@ def flop_metrics(run: ModelNeeds) -> list[Metric]:
     forward_only = run.program.infers
     flops = _given_flops(job, forward_only)
     precision = run.program.precision.value if run.program.precision else None
-    peak, source = _peak_flops(window, precision, job)
+    own_peak, source = _peak_flops(window, precision, job)
+    peak, half = own_peak, _peak_flops(window, "fp16", job)
+    # The field quotes MFU against the 16-bit peak. Against FP32's, a job that wastes the tensor cores looks excellent.
+    if precision in ("fp32", "tf32") and not job.precision and own_peak and (half[0] or 0) > own_peak:
+        peak, source = half
     coverage = _matrix_coverage(run.operators, run.kernels)
     from_shapes = not (flops and step_ns) and coverage >= MIN_COVERAGE
     missing = source if from_shapes or (flops and step_ns) else _GIVE_STEPS if flops else _GIVE_FLOPS
@@ -98,10 +102,13 @@ def flop_metrics(run: ModelNeeds) -> list[Metric]:
         reading = f"The trace shows no backward pass, so the usual figures for training do not apply.{assumed}"
     elif from_shapes and coverage < FULL_COVERAGE and not is_healthy:
         reading = "It is a lower bound, so it cannot be held against the 35 to 50% that is healthy for training."
-    elif not job.peak_tflops and precision == "fp32":
+    elif not job.peak_tflops and precision == "fp32" and peak == own_peak:
         reading = "This is of the FP32 peak. The usual 35 to 50% is of the tensor cores' far higher one."
     else:
         reading = f"{'At or over' if is_healthy else 'Under'} the 35 to 50% that is healthy for training."
+    if mfu and peak and own_peak and peak > own_peak:
+        own_share = units.percent(min(mfu * peak / own_peak, 1))
+        reading += f" It computes in {str(precision).upper()}, and reaches {own_share} of that lower peak."
     row = metric("mfu", mfu, source, missing, reading)
     return [row, metric("hfu", hfu, source, missing)] if job.recompute else [row]
 

@@ -4,14 +4,14 @@ from functools import partial
 
 from nsys_diagnose.findings.rule import Section
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.topics.verdict.verdict import VerdictNeeds, verdict_on
-from nsys_diagnose.topics.verdict.what_if import answer_what_if, replay_check
+from nsys_diagnose.topics.verdict.verdict import verdict_on
+from nsys_diagnose.topics.verdict.what_if import WhatIfNeeds, answer_what_if, replay_check
 
 
-def section(run: VerdictNeeds) -> Section:
+def section(run: WhatIfNeeds) -> Section:
     return partial(
         DiagnosisFields,
-        what_if=answer_what_if(run.window, run.replay, run.fixes),
+        what_if=answer_what_if(run),
         verdict=verdict_on(run),
         findings=run.gains.findings,
         plan=run.gains.plan,

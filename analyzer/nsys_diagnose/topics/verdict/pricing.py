@@ -8,7 +8,8 @@ from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, START_UP_CAUSES, Detection, Variant
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Shorten, predicted_factor, savings_of
-from nsys_diagnose.model.result import Fact, Speedup
+from nsys_diagnose.model.result import Fact
+from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import ceiling, speedup_of

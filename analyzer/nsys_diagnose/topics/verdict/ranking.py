@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, Detection
 from nsys_diagnose.model import figures
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import WORTHWHILE, Change, Fix, FixKind, predicted_factor
-from nsys_diagnose.model.result import Fact, Finding, PlanStep, Speedup
+from nsys_diagnose.model.fixes import WORTHWHILE, Change, Fix, FixKind, predicted_factor, work_of
+from nsys_diagnose.model.result import Fact, Finding, PlanStep
+from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import DIGITS
 from nsys_diagnose.topics.verdict.places import place_of
@@ -37,13 +38,19 @@ def _comes_first(run: GainNeeds, detection: Detection) -> bool:
 
 
 def _in_order(run: GainNeeds, every: list[Priced], planned: list[Detection], plan_saves: float) -> list[Priced]:
-    """Nothing stands between two of the plan's fixes. A larger cost that has no fix goes before them all."""
+    """Nothing stands between two of the plan's fixes. A larger cost that has no fix goes before them all.
+
+    So does a larger batch that surely gains more, unless it would change how a model trains.
+    """
     positions = {detection.id: position for position, detection in enumerate(planned)}
 
     def order(own: Priced) -> tuple[int, float, int]:
         detection = own.detection
         if detection.id in positions:
             return 2, positions[detection.id], 0
+        changes_work = work_of(detection.recommendation.fixes) != 1
+        if changes_work and own.speedup and not run.program.trains and 1 - 1 / own.speedup.low > plan_saves:
+            return 1, -1, 0
         if own.speedup or own.counted_under:
             return 3, -round(own.saved_share, 3), -detection.cost_ns
         # Such time has no gain, but the more there is, the less the rest can be trusted.
@@ -113,8 +120,6 @@ def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made:
         limit = replay.bottleneck_after(doubled).label
         now = f"Kernels twice as fast would give {predicted_factor(speedup)}, with {limit} as the limit"
         yield _dismissed(run, "A faster GPU", now, speedup, doubled, made)
-    if window.share(Cause.DATA_STALL) > max(window.share(Cause.COMPUTE), window.share(Cause.LAUNCH_OVERHEAD)):
-        yield Fact(label="A larger batch", value="The loader is the limit, and its work grows with the batch.")
     for priced, finding in ranked:
         if finding.speedup and not finding.worth_fixing:
             now = f"It would give {'at most ' * (finding.speedup.method == 'ceiling')}"
@@ -128,7 +133,9 @@ def rank(run: GainNeeds) -> Gains:
         return Gains((), (), (), ())
     every, replay, planned, plan = price(run), run.replay, [], []
     if replay and replay.trusted and not any(_comes_first(run, own.detection) for own in every):
-        planned = choose_plan(run.window, replay, [own.detection for own in every if own.is_replayed])
+        # The plan keeps a step's work. Another batch is a choice of the client's, which is set beside it.
+        replayed = [own.detection for own in every if own.is_replayed]
+        planned = choose_plan(run.window, replay, [own for own in replayed if work_of(own.recommendation.fixes) == 1])
         plan = plan_steps(run.window, replay, planned)
     plan_saves, made = 1 - 1 / plan[-1].expected_so_far if plan else 0, fixes_of(planned)
     ranked = [(own, _finding(run, own, plan)) for own in _in_order(run, every, planned, plan_saves)]

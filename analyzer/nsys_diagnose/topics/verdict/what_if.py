@@ -1,5 +1,8 @@
 """The answer to --what-if, and how well the replay reproduces the trace."""
 
+from dataclasses import replace
+from typing import Protocol
+
 import polars as pl
 
 from nsys_diagnose.catalogue.kernel_names import short_names
@@ -7,16 +10,24 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.names import sync_site_text
+from nsys_diagnose.hardware.lookup import gpu_named
 from nsys_diagnose.model.errors import OptionError, listed
-from nsys_diagnose.model.fixes import Fix, FixKind
+from nsys_diagnose.model.fixes import PROJECTIONS, Change, Fix, FixKind, work_of
 from nsys_diagnose.model.redaction import clipped
 from nsys_diagnose.model.result import ReplayCheck, WhatIf
+from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import DIGITS, speedup_range, step_after_ns
 from nsys_diagnose.replay.predict import Replay
+from nsys_diagnose.topics.projections.move import Declined, Target
+from nsys_diagnose.topics.projections.projector import Projection, Projector
 from nsys_diagnose.topics.verdict.verdict import VerdictNeeds
+
+
+class WhatIfNeeds(VerdictNeeds, Protocol):
+    projector: Projector
 
 
 def _refusal(fix: Fix, replay: Replay) -> OptionError:
@@ -34,7 +45,18 @@ def _shown(fix: Fix) -> str:
     return names.private(fix.shown(False), fix.shown(True))
 
 
-def refuse_unanswerable(run: VerdictNeeds) -> None:
+def _target(fixes: tuple[Fix, ...]) -> Target | None:
+    asked = {fix.kind: fix for fix in fixes if fix.kind in PROJECTIONS}
+    if len(asked) < sum(fix.kind in PROJECTIONS for fix in fixes):
+        raise OptionError("a what-if can have only one each of gpu, batch and gpus; run it once for each value")
+    gpu, batch, gpus = map(asked.get, PROJECTIONS)
+    target = Target(
+        gpu_named(gpu.target) if gpu else None, batch.factor if batch else 1, int(gpus.factor) if gpus else None
+    )
+    return target if asked else None
+
+
+def refuse_unanswerable(run: WhatIfNeeds) -> None:
     """Called before the rules, so that a mistyped name does not cost a whole diagnosis."""
     if not run.fixes:
         return
@@ -47,18 +69,54 @@ def refuse_unanswerable(run: VerdictNeeds) -> None:
         raise OptionError(f"a what-if cannot be predicted: {share} of the records are lost; capture again")
     for fix in filter(run.replay.matches_nothing, run.fixes):
         raise _refusal(fix, run.replay)
+    _target(run.fixes)
+    if not run.replay.trusted:
+        missed, carried = units.percent(abs(run.replay.error)), units.percent(max(run.replay.carried_share, 0))
+        how = (
+            f"no dependency explains {carried} of its critical path"
+            if run.replay.reproduces
+            else f"it misses the trace by {missed}"
+        )
+        raise OptionError(
+            f"a what-if cannot be predicted: the replay is not trusted, since {how}; try another --window"
+        )
 
 
-def answer_what_if(window: Window, replay: Replay | None, fixes: tuple[Fix, ...]) -> WhatIf | None:
-    if not fixes or replay is None:
+def _projected(run: WhatIfNeeds, target: Target, fixes: tuple[Change, ...]) -> tuple[Projection, Speedup, float | None]:
+    """Also gives the scaling efficiency."""
+    assert run.replay
+    projector = run.projector
+    try:
+        projection = projector.project(target)
+        speedup = projector.speedup(projection, fixes)
+    except Declined as why:
+        raise OptionError(f"this what-if cannot be predicted, because {why}") from None
+    if not target.gpus:
+        return projection, speedup, None
+    alone = projector.project(replace(target, gpus=None)).change
+    efficiency = speedup.expected * run.replay.time_left((*fixes, alone)) * projector.ranks / target.gpus
+    return projection, speedup, round(efficiency, DIGITS)
+
+
+def answer_what_if(run: WhatIfNeeds) -> WhatIf | None:
+    if not run.fixes or (replay := run.replay) is None:
         return None
-    speedup = speedup_range(replay, fixes)
+    plain, target = tuple(fix for fix in run.fixes if fix.kind not in PROJECTIONS), _target(run.fixes)
+    projection, speedup, efficiency = (
+        _projected(run, target, plain) if target else (None, speedup_range(replay, plain), None)
+    )
+    changes: tuple[Change, ...] = (*plain, projection.change) if projection else plain
+    step_ns = step_after_ns(run.window, speedup)
     return WhatIf(
-        changes=tuple(map(_shown, fixes)),
-        without_effect=tuple(_shown(fix) for fix in fixes if fix.factor != 1 and not replay.affects(fix)),
+        changes=tuple(map(_shown, run.fixes)),
+        without_effect=tuple(_shown(fix) for fix in plain if fix.factor != 1 and not replay.affects(fix)),
         speedup=speedup,
-        step_ns=step_after_ns(window, speedup),
-        next_bottleneck=replay.bottleneck_after(fixes).value,
+        step_ns=step_ns and round(step_ns * work_of(changes)),
+        next_bottleneck=replay.bottleneck_after(changes).value,
+        known_share=projection.known_share if projection else None,
+        fits=projection.fits if projection else None,
+        scaling_efficiency=efficiency,
+        notes=projection.notes if projection else (),
     )
 
 

@@ -114,6 +114,8 @@ class KernelRule(Rule[KernelNeeds]):
     assumption: str = "tuning achieves the largest possible saving"
     launches_go: bool = False
     """Whether the change does away with launches, rather than shortening them."""
+    changes_results: bool = False
+    """Whether the change needs its accuracy proved anew, which makes it a large one."""
     needs: str = COUNTERS
     """Completes "It needs ...", where `headroom` cannot tell."""
 
@@ -169,7 +171,7 @@ class KernelRule(Rule[KernelNeeds]):
             confirm=self.confirm,
             fixes=(FasterKernels(savings),),
             basis=basis,
-            is_large=basis == Basis.BOUNDED,
+            is_large=basis == Basis.BOUNDED or self.changes_results,
             assumption=losses[0][1].assumption or self.assumption,
             kernels=tuple(by_name)[:INSTANCES],
         )

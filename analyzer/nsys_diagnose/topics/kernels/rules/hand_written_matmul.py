@@ -8,9 +8,10 @@ from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
+from nsys_diagnose.topics.kernels.precision import reached_share
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
-LOW_LIBRARY_RATE, TYPICAL_LIBRARY_RATE = 0.55, 0.8  # of what the best kernels reach; it depends on the shape
+LOW_LIBRARY_RATE = 0.55  # of what the best kernels reach, on an awkward shape
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
@@ -21,7 +22,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
     if group.profile and (reached := roofline.arithmetic_share(group.profile)):
         left = min(reached / roofline.PRACTICAL_TOP, 1)
         note = f"it reaches {units.percent(reached)} of the peak FLOP/s"
-        by_rate = ByScenario(min(left / LOW_LIBRARY_RATE, 1), min(left / TYPICAL_LIBRARY_RATE, 1), left)
+        typical = min(max(reached / reached_share(group, "fp32"), left), left / LOW_LIBRARY_RATE)
+        by_rate = ByScenario(min(left / LOW_LIBRARY_RATE, 1), min(typical, 1), left)
         return Headroom.leaving(by_rate, note, peak_share=reached)
     note = "its FLOP rate is not known, so neither is the gain; a library can be many times faster"
     return Headroom(1, note, assumption="the library's product is twice as fast", basis=Basis.ASSUMED)

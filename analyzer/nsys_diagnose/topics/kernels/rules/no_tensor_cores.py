@@ -49,7 +49,7 @@ def _from_fp32(group: KernelGroup, rates: dict[str, int], has_own_recipe: bool) 
     else:
         key, byte_ratio, name, advice = "tensor_fp16", 0.5, "16 bits", _16_BITS
     least = byte_ratio * _dram_share(group)
-    left = ByScenario(*(max(share, least) for share in at_this_size(product_left(rates, key, byte_ratio), group)))
+    left = ByScenario(*(max(share, least) for share in at_this_size(product_left(group, key, byte_ratio), group)))
     speed = rates[key] / rates["fp32"]
     note = f"tensor cores have {units.factor(speed)} the peak in {name}"
     note = note if speed > 1 else f"{name} has the same peak on this GPU, and libraries come much nearer to it"

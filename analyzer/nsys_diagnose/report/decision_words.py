@@ -1,0 +1,128 @@
+"""Wording of projections, of the decision and of costs."""
+
+from typing import NamedTuple
+
+from nsys_diagnose.core import units
+from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.model.decision import BeforeAndAfter, Decision, Option, WorkCost
+from nsys_diagnose.model.result import DiagnosisFields, WhatIf
+from nsys_diagnose.report import finding_words, plan_words
+from nsys_diagnose.report.assets import label
+
+NOTE = (
+    "The host and its loader stay as recorded, and a loader that keeps up now is taken to keep up then. A GPU after "
+    "the plan is set against the fixed job on today's GPU. Below its break-even price, it does the work for less."
+)
+UNITS = {"step": "a step", "million_tokens": "a million tokens", "million_samples": "a million samples"}
+
+
+def long_duration(time_ns: float) -> str:
+    for name, size_ns in (("days", 24 * units.HOUR), ("hours", units.HOUR), ("minutes", 60 * units.SECOND)):
+        if time_ns >= 2 * size_ns:
+            return f"{units.figure(time_ns / size_ns)} {name}"
+    return units.duration(time_ns)
+
+
+def priced_units(cost: WorkCost) -> dict[str, BeforeAndAfter]:
+    tokens = "a million output tokens" if cost.tokens_source == "trace" else UNITS["million_tokens"]
+    amounts = {
+        UNITS["step"]: cost.per_step,
+        tokens: cost.per_million_tokens,
+        UNITS["million_samples"]: cost.per_million_samples,
+        "the run": cost.per_run,
+    }
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+def cost_in_a_line(diagnosis: DiagnosisFields) -> str:
+    """Empty unless a price or the run's length was given."""
+    cost, run_ns = diagnosis.cost, diagnosis.decision.run_ns if diagnosis.decision else None
+    amounts = priced_units(cost) if cost else {}
+
+    def listed(when: str) -> str:
+        parts = [
+            f"{units.money(getattr(own, when), cost.currency if cost else None)} for {name}"
+            for name, own in amounts.items()
+        ]
+        return ", ".join([*parts, *([f"{long_duration(getattr(run_ns, when))} in all"] if run_ns else [])])
+
+    if not (amounts or run_ns):
+        return ""
+    rough = "roughly " * any(step.speedup.method in ("ceiling", "what_if") for step in diagnosis.plan)
+    return f"Now: {listed('now')}." + f" After the plan: {rough}{listed('after_plan')}." * bool(diagnosis.plan)
+
+
+def first_lines(diagnosis: DiagnosisFields) -> list[str]:
+    return list(filter(None, [diagnosis.decision.summary if diagnosis.decision else "", cost_in_a_line(diagnosis)]))
+
+
+def _known(share: float | None) -> str:
+    if share is None:
+        return ""
+    if not share:
+        return "No kernel's work is known, so each goes by its family and its grid."
+    return f"Work is known for {units.percent(share)} of the kernels' time."
+
+
+def what_if_notes(what_if: WhatIf) -> list[str]:
+    efficiency = what_if.scaling_efficiency
+    scales = f"It scales at {units.percent(min(efficiency, 1))}." if efficiency else ""
+    unaffected = (f"Nothing in the window is affected by {change}." for change in what_if.without_effect)
+    return list(filter(None, [*unaffected, scales, *what_if.notes, _known(what_if.known_share)]))
+
+
+class Row(NamedTuple):
+    name: str
+    gain: str
+    limit: str
+    cost: str
+    wins: bool
+
+
+def _cost(diagnosis: DiagnosisFields, option: Option) -> str:
+    currency = diagnosis.cost.currency if diagnosis.cost else None
+    if option.unit_cost:
+        return units.money(option.unit_cost, currency)
+    if option.break_even_price:
+        return f"even at {units.money(option.break_even_price, currency)} an hour"
+    return f"even at {units.factor(option.break_even_ratio)} the price" if option.break_even_ratio else ""
+
+
+def _name(option: Option) -> str:
+    return option.label + ", after the plan" * option.after_plan
+
+
+def rows(diagnosis: DiagnosisFields, decision: Decision) -> list[Row]:
+    def gain(option: Option) -> str:
+        if option.kind == "fix":
+            return plan_words.rows(diagnosis)[-1].so_far
+        if option.speedup is None:
+            return "not predicted"
+        return f"{units.factor(option.speedup.expected)} ({finding_words.gain_range(option.speedup)})"
+
+    return [
+        Row(
+            _name(own) + " (does not fit)" * (own.fits is False),
+            gain(own),
+            label(own.next_bottleneck) if own.next_bottleneck else "",
+            _cost(diagnosis, own),
+            own.kind == decision.winner != "gpu",
+        )
+        for own in decision.options
+    ]
+
+
+def cost_heading(decision: Decision) -> str:
+    return f"Cost of {UNITS[decision.unit]}" if decision.unit else "Cost of the work"
+
+
+def notes(decision: Decision) -> list[str]:
+    """Each once, with the options that it is for."""
+    by_note = grouped(
+        (note, own.label) for own in decision.options for note in own.notes if own.speedup or not own.after_plan
+    )
+    known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
+    lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
+    if decision.largest_batch:
+        lines.append(f"This GPU's memory has room for about {units.factor(decision.largest_batch)} today's batch.")
+    return list(filter(None, [_known(known), *lines]))

@@ -1,0 +1,118 @@
+"""The ways to go faster, each with its gain and its cost: the plan, a larger batch, other GPUs and more of them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+from nsys_diagnose.core import units
+from nsys_diagnose.findings.facts import significant
+from nsys_diagnose.hardware.links import MACHINE_GPUS
+from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, short_name
+from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
+from nsys_diagnose.model.fixes import WORTHWHILE, Change
+from nsys_diagnose.model.trace import Gpu
+from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share, price_of
+from nsys_diagnose.topics.kernels.rules import fp8_matmul, mixed_precision, no_tensor_cores
+from nsys_diagnose.topics.projections.batches import BatchNeeds, larger_batch
+from nsys_diagnose.topics.projections.move import Declined, Target, usable
+
+LIKELY_GPUS = ("L40S", "A100", "H100", "B200")  # what clouds rent most, the slowest first
+MAX_FASTER = 3
+CLEARLY_FASTER = 1.5  # peak times bandwidth; the variants of one model differ by less
+# The precision that a fix moves matrix work to, whose peaks then decide what another GPU gains. The first holds.
+_PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_tensor_cores.RULE.id: "tf32"}
+
+
+class OptionNeeds(CostNeeds, BatchNeeds, Protocol):
+    pass
+
+
+def _power(gpu: Gpu) -> float:
+    found = usable(gpu, "fp16")
+    return found[1].flops_per_s * found[1].bytes_per_s if found else 0
+
+
+def _other_gpus(run: OptionNeeds) -> list[Gpu]:
+    """The likely ones that are faster, the next slower one, and all that have a price."""
+    now, likely = run.projector.gpu, [gpu_named(name) for name in LIKELY_GPUS]
+    faster = [gpu for gpu in likely if _power(gpu) > CLEARLY_FASTER * _power(now)]
+    slower = [gpu for gpu in likely if CLEARLY_FASTER * _power(gpu) < _power(now)]
+    chosen: list[Gpu] = []
+    for gpu in (*slower[-1:], *faster[-MAX_FASTER:], *map(gpu_named, run.job.gpu_prices)):
+        chosen += [gpu] * (not any(is_same_model(gpu, other) for other in (now, *chosen)))
+    return sorted(chosen, key=_power)
+
+
+def _blank(kind: OptionKind, label: str, what_if: str | None) -> Option:
+    return Option(
+        kind=kind,
+        label=label,
+        what_if=what_if,
+        after_plan=False,
+        is_faster=False,
+        speedup=None,
+        next_bottleneck=None,
+        known_share=None,
+        fits=None,
+        unit_cost=None,
+        break_even_ratio=None,
+        break_even_price=None,
+        notes=(),
+    )
+
+
+def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAndAfter | None) -> Option:
+    assert run.replay
+    made: tuple[Change, ...] = run.gains.plan_fixes if option.after_plan else ()
+    try:
+        projection = run.projector.project(target)
+        speedup = run.projector.speedup(projection, made=made)
+    except Declined as why:
+        return replace(option, notes=(f"Not predicted, because {why}.",))
+    price, more = run.job.gpu_hour_price, (target.gpus or run.projector.ranks) / run.projector.ranks
+    other_price = price_of(target.gpu, run.job) if target.gpu else price
+    paid = more * paid_share(run.window, speedup.expected)
+    base = cost and (cost.after_plan if option.after_plan else cost.now)
+    efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)
+    return replace(
+        option,
+        speedup=speedup,
+        next_bottleneck=run.replay.bottleneck_after((*made, projection.change)).value,
+        known_share=None if target.gpus else projection.known_share,
+        fits=projection.fits,
+        unit_cost=significant(base * paid * other_price / price) if base and price and other_price else None,
+        break_even_ratio=significant(1 / paid) if target.gpu else None,
+        break_even_price=significant(price / paid) if target.gpu and price else None,
+        notes=(*efficiency, *projection.notes),
+    )
+
+
+def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
+    """`cost` is of a unit of work."""
+    plan = run.gains.plan
+    if plan:
+        fixed = _blank("fix", "Fix the software: the plan", None)
+        yield replace(
+            fixed,
+            speedup=plan[-1].speedup,
+            next_bottleneck=plan[-1].next_bottleneck,
+            fits=True,
+            unit_cost=cost.after_plan if cost else None,
+        )
+    if larger := larger_batch(run):
+        blank = _blank(
+            "batch",
+            f"{larger.factor} times the {'requests' if run.window.generator else 'batch'}",
+            f"batch={larger.factor}",
+        )
+        yield _projected(run, blank, Target(batch=larger.factor), cost)
+    precision = next((own for fix, own in _PRECISIONS.items() if any(step.finding == fix for step in plan)), None)
+    for gpu in _other_gpus(run):
+        name, is_faster = short_name(gpu.name or ""), _power(gpu) > CLEARLY_FASTER * _power(run.projector.gpu)
+        blank = replace(_blank("gpu", name, f"gpu={name}"), is_faster=is_faster)
+        yield _projected(run, blank, Target(gpu), cost)
+        if plan and plan[-1].expected_so_far >= WORTHWHILE:
+            yield _projected(run, replace(blank, what_if=None, after_plan=True), Target(gpu, precision=precision), cost)
+    if run.projector.has_batch:
+        count = MACHINE_GPUS if run.projector.ranks == 1 else 2 * run.projector.ranks
+        yield _projected(run, _blank("gpus", f"{count:,} GPUs", f"gpus={count}"), Target(gpus=count), cost)

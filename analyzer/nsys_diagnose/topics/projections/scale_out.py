@@ -1,0 +1,55 @@
+"""Data parallelism over more GPUs: the gradients' all-reduce, and the CPUs that the GPUs of a machine share."""
+
+from typing import NamedTuple
+
+from nsys_diagnose.core import units
+from nsys_diagnose.core.units import SECOND, US
+from nsys_diagnose.hardware.gpus import link_bytes_per_s
+from nsys_diagnose.hardware.links import MACHINE_GPUS, bus_factor, peer_link
+from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.model.trace import Gpu
+from nsys_diagnose.replay.scenarios import EXPOSED_COLLECTIVE
+
+NETWORK_BYTES_PER_S = 45e9  # one 400 Gb/s port for each machine, less its protocol's share
+NETWORK_HOP_NS = 5 * US
+# Of the host link's rate, what an all-reduce reaches over PCIe by the number of ranks: an L40S's, in links.toml.
+_PCIE_MODEL = "L40S"
+LINK_DOUBT = ByScenario(1.25, 1, 0.9)  # factors on an all-reduce's time: buckets are smaller than the best messages
+GRADIENT_BYTES = ByScenario(4, 4, 2)  # for each parameter: FP32 under autocast, or 16 bits throughout
+# How many times an optimizer's kernels move the gradients' size: from plain SGD, to Adam written as single operators.
+OPTIMIZER_PASSES = ByScenario(3, 9, 22)
+
+
+class Ring(NamedTuple):
+    """The GPUs of a data-parallel job, and what joins them."""
+
+    ranks: int
+    bus_bytes_per_s: float
+    latency_ns: float
+    in_words: str
+
+    def all_reduce_ns(self, size_bytes: float) -> float:
+        moved_ns = size_bytes * bus_factor("all_reduce", self.ranks) / self.bus_bytes_per_s * SECOND
+        return self.latency_ns + moved_ns if self.ranks > 1 else 0
+
+
+def ring_of(gpu: Gpu, ranks: int) -> Ring:
+    measured = peer_link(gpu.name, ranks)
+    link = measured or peer_link(_PCIE_MODEL, ranks)
+    assert link
+    rate = link.bus_bytes_per_s * (1 if measured else link_bytes_per_s(gpu.name) / link_bytes_per_s(_PCIE_MODEL))
+    inside = f"{'NVLink' if link.is_nvlink else 'PCIe'} at {units.rate(rate)} of bus bandwidth"
+    if ranks <= MACHINE_GPUS:
+        return Ring(ranks, rate, link.latency_ns, f"one machine, with {inside}")
+    machines = -(-ranks // MACHINE_GPUS)
+    words = f"{machines:,} machines of {MACHINE_GPUS} GPUs, with {inside} in each and 400 Gb/s between them"
+    return Ring(
+        ranks, min(rate, NETWORK_BYTES_PER_S), link.latency_ns + 2 * machines.bit_length() * NETWORK_HOP_NS, words
+    )
+
+
+def exposed_ns(ring: Ring, gradient_bytes: ByScenario, backward_ns: float) -> ByScenario:
+    """Buckets are reduced while the backward pass goes on, but for the last, and for what outlasts it."""
+    times_ns = (ring.all_reduce_ns(size) * doubt for size, doubt in zip(gradient_bytes, LINK_DOUBT, strict=True))
+    pairs = zip(times_ns, EXPOSED_COLLECTIVE, strict=True)
+    return ByScenario(*(max(time_ns * last, time_ns - backward_ns) for time_ns, last in pairs))
