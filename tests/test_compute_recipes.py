@@ -47,7 +47,7 @@ def ids(diagnosis):
 
 @pytest.mark.parametrize(
     ("kernel", "speedup"),
-    [(SGEMM, 1 / (0.9 / 16 / 0.85 + 0.04)), (TF32_GEMM, 1 / 0.53), (FP32_ATTENTION, 6)],
+    [(SGEMM, 1 / (0.97 / 16 / 0.78 + 0.04)), (TF32_GEMM, 1 / 0.53), (FP32_ATTENTION, 6)],
     ids=["plain cores", "TF32", "attention"],
 )
 def test_16_bits_speed_up_each_kind_of_kernel_by_its_own_factor(trace, kernel, speedup):
@@ -59,7 +59,7 @@ def test_16_bits_speed_up_each_kind_of_kernel_by_its_own_factor(trace, kernel, s
 def test_tf32_and_bf16_are_priced_apart(trace):
     diagnosis = run(trace, [(SGEMM, 20_000), (pointwise("AddFunctor"), 5)])
     tf32 = finding(diagnosis, "no-tensor-cores")
-    assert tf32.speedup.expected == pytest.approx(1 / (0.9 / 8 / 0.85 + 0.08), rel=0.03)
+    assert tf32.speedup.expected == pytest.approx(1 / (0.97 / 8 / 0.86 + 0.08), rel=0.03)
     assert "TF32" in tf32.assumption
     assert [step.finding for step in diagnosis.plan] == ["mixed-precision"]
     assert "not part of the plan" in diagnosis.to_markdown().split("### 2.")[1].splitlines()[2]

@@ -34,6 +34,7 @@ VALUES |= {"replay", "estimate", "ceiling", "measured", "one_gpu", "saturated_lo
 # Options that only a command has, and those whose keyword is spelt otherwise.
 NO_KEYWORD = {"output", "json", "markdown", "perfetto", "config", "quiet", "version", "help"}
 KEYWORDS = {
+    "gpu-price": "gpu_prices",
     "device": "devices",
     "data-pattern": "data_patterns",
     "collective-pattern": "collective_patterns",

@@ -130,7 +130,7 @@ def test_a_loader_that_is_always_late_gets_more_workers_and_no_word_of_restarts(
     ("calls", "fails", "words"),
     [
         (("cudaFree", "cudaMalloc"), False, "empty_cache"),
-        (("cudaFree", "cudaMalloc"), True, "use less memory"),
+        (("cudaFree", "cudaMalloc"), True, "Hold less at once"),
         (("cudaMalloc",), False, "pad to a few sizes"),
         (("cudaHostAlloc",), False, "pinned buffers"),
     ],
@@ -142,8 +142,9 @@ def test_the_calls_choose_the_action_on_allocations(trace, calls, fails, words):
             program.call(name, 1000)
         trace.last_call["returnValue"] = 2 * fails
 
-    (action,) = finding(training(trace, allocate), "allocation").actions
-    assert words in action
+    found = finding(training(trace, allocate), "memory-pressure" if fails else "allocation")
+    assert words in found.actions[-1]
+    assert ("empty_cache" in str(found.actions)) == (words == "empty_cache")
 
 
 @pytest.mark.parametrize(

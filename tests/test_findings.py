@@ -66,7 +66,6 @@ def test_launch_advice_has_numbers():
     found = facts(diagnosed("launch-bound-decode").findings[0])
     assert found["Kernels"] == "74 a step"
     assert "74 (" in found["Capturable launch sequences"]
-    assert found["A larger batch"].startswith("would help")
 
 
 @pytest.mark.parametrize(

@@ -247,7 +247,8 @@ def test_gpu_metrics_fill_their_rungs_and_check_mfu(trace):
 
 
 @pytest.mark.parametrize(
-    "given", [{"tokens_per_step": 512}, {"gpu_hour_price": -1}, {"restart_loss": 5}, {"peak_tflops": float("nan")}]
+    "given",
+    [{"total_steps": 5, "total_tokens": 9}, {"gpu_hour_price": -1}, {"restart_loss": 5}, {"peak_tflops": float("nan")}],
 )
 def test_a_job_that_makes_no_sense_is_refused(given):
     with pytest.raises(OptionError, match=next(iter(given)).replace("_", "-")):

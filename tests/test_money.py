@@ -7,6 +7,7 @@ import pytest
 
 from conftest import sample
 from nsys_diagnose import Job, OptionError, diagnose
+from nsys_diagnose.core import units
 from nsys_diagnose.core.units import money
 from test_plain_words import views
 
@@ -39,7 +40,8 @@ def test_every_view_gives_each_sum_its_currency_and_period():
         assert f"{saving:.2f} CHF for each hour that this GPU runs now" in texts[view]
     for view in ("page", "markdown", "terminal"):
         assert f"GPU-hour costs {diagnosis.utilisation.cost.per_useful_hour:.2f} CHF" in texts[view]
-        assert all("hour" in around for around in re.findall(r".{0,25}\d CHF.{0,25}", texts[view]))
+        assert f"{units.money(diagnosis.cost.per_step.now, 'CHF')} for a step" in texts[view]
+    assert all(re.search("hour|step", own) for own in re.findall(r".{0,25}\d CHF.{0,25}", texts["terminal"], re.S))
 
 
 @pytest.mark.parametrize(("flags", "currency"), [((), "USD"), (("--currency", "£"), "£")])

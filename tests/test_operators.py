@@ -112,10 +112,12 @@ def test_mfu_needs_no_flags_and_gives_way_to_them(a100):
     for start in range(0, 4000, 200):
         call(a100, "mm", SQUARE, start)
     found = mfu(a100.diagnose())
-    assert found.value == pytest.approx(10 / 19.5, 1e-4)
+    assert found.value == pytest.approx(10 / 312, 1e-4)
+    assert "51% of that lower peak" in found.reading
+    assert mfu(a100.diagnose(job=Job(precision="fp32"))).value == pytest.approx(10 / 19.5, 1e-4)
     assert "modelled" in found.source
-    assert mfu(a100.diagnose(job=Job(recompute=True))).value == pytest.approx(7.5 / 19.5, 1e-4)
-    assert mfu(a100.diagnose(job=Job(flops_per_step=1e9))).value == pytest.approx(5 / 19.5, 1e-4)
+    assert mfu(a100.diagnose(job=Job(recompute=True))).value == pytest.approx(7.5 / 312, 1e-4)
+    assert mfu(a100.diagnose(job=Job(flops_per_step=1e9))).value == pytest.approx(5 / 312, 1e-4)
     given = a100.diagnose(job=Job(peak_tflops=40, peak_gb_per_s=1000))
     assert (mfu(given).value, given.operators[0].roof_share) == (0.25, 0.25)
     assert given.operator_roofline.peak_bytes_per_s == 1e12
@@ -126,7 +128,7 @@ def test_nothing_passes_its_peak(a100):
     call(a100, "exp", [[1000, 1000]], 98, 2, POINTWISE)
     diagnosis = a100.diagnose()
     assert [(row.bound, row.roof_share) for row in diagnosis.operators] == [("compute", None), ("cache", None)]
-    assert mfu(diagnosis).value == 0.5
+    assert mfu(a100.diagnose(job=Job(precision="fp32"))).value == 0.5
     assert "mfu_impossible" not in codes(diagnosis)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
@@ -142,6 +142,9 @@ def compare(
     *,
     items_per_step: tuple[float, float] | None = None,
     max_regression: float | None = None,
+    gpu_hour_price: float | None = None,
+    gpu_prices: Mapping[str, float] | None = None,
+    currency: str | None = None,
     window: str = "auto",
     step_marker: str | None = None,
     devices: str | int | Iterable[str | int] = (),
@@ -165,7 +168,8 @@ def compare(
     ):
         raise OptionError("--items-per-step takes two positive numbers: the earlier run's, then the later run's")
     listed = texts_by_name(devices=devices, data_patterns=data_patterns, collective_patterns=collective_patterns)
-    options = {"window": window, "step_marker": step_marker, "memory_gb": memory_gb, **listed}
+    job = Job(gpu_hour_price=gpu_hour_price, gpu_prices=gpu_prices or {}, currency=currency)
+    options = {"window": window, "step_marker": step_marker, "memory_gb": memory_gb, "job": job, **listed}
     with _guarded_errors(redact, (before, after)):
         earlier, later = (_result_of(run, progress=progress, **options) for run in (before, after))
     comparison = compare_results(earlier, later, items_per_step, redact)

@@ -129,6 +129,8 @@ def diagnose_command(inputs: tuple[Path, ...], config: Path | None, quiet: bool,
 @click.option("--items-per-step", type=float, nargs=2, metavar="BEFORE AFTER", help="Compare throughput instead.")
 @click.option("--max-regression", metavar="SHARE", help="Fail if AFTER is slower by more, as in 5% or 0.05.")
 @options.window_options
+@options.price_options
+@options.gpu_price_option
 @options.memory_option
 @config_option
 @options.quiet_option

@@ -96,6 +96,14 @@ price_options = option_group(
         "--currency", metavar="CODE", help=f"Of that price, as a code or a sign. By default, {DEFAULT_CURRENCY}."
     ),
 )
+gpu_price_option = click.option(
+    "--gpu-price",
+    "gpu_prices",
+    multiple=True,
+    metavar="NAME=PRICE",
+    callback=_prices,
+    help="The price of a GPU model for an hour, to weigh it against the others.",
+)
 job_options = option_group(
     number_option("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),
     number_option("--parameters", "The parameters that a token uses: with a step's tokens, gives the FLOPs."),
@@ -113,14 +121,7 @@ job_options = option_group(
     number_option("--peak-tflops", "One GPU's dense peak, for a model that is not known."),
     number_option("--peak-gb-per-s", "One GPU's memory bandwidth, for such a model."),
     price_options,
-    click.option(
-        "--gpu-price",
-        "gpu_prices",
-        multiple=True,
-        metavar="NAME=PRICE",
-        callback=_prices,
-        help="The price of a GPU model for an hour, to weigh it against the others.",
-    ),
+    gpu_price_option,
     number_option("--allocated-share", "The share of paid hours in which a job holds the GPU."),
     number_option("--restart-loss", "The share of work lost to restarts."),
 )

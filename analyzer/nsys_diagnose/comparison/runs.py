@@ -15,6 +15,7 @@ from nsys_diagnose.comparison.changes import (
     margins,
     prediction,
 )
+from nsys_diagnose.comparison.costs import cost_changes
 from nsys_diagnose.comparison.differences import differences
 from nsys_diagnose.comparison.identity import why_another_program
 from nsys_diagnose.comparison.items import batches_of
@@ -196,6 +197,7 @@ def compare_results(
         caveats=(),
         work=work,
         differences=tuple(differences(before, after)),
+        costs=(),
     )
     if reason:
         return comparison
@@ -220,6 +222,7 @@ def compare_results(
         outcome=outcome,
         summary=summary,
         speedup=speedup,
+        costs=tuple(cost_changes(earlier, later, comparison.before, speedup)),
         causes=causes,
         kernels=() if whole else kernel_changes(before, after, names),
         findings=findings,

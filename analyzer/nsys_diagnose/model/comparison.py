@@ -90,6 +90,17 @@ class Prediction:
     """Of those findings' cost. The prediction was for the whole fix."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class CostChange:
+    """What the same work costs in each run, at each one's own price."""
+
+    currency: str
+    unit: Literal["step", "window", "million_items", "million_tokens", "million_samples", "run"]
+    """A step or a window is the earlier run's."""
+    before: float
+    after: float
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ComparisonFields:
     """All that the JSON form holds. The public `Comparison` adds the views."""
@@ -113,5 +124,7 @@ class ComparisonFields:
     work: Work | None
     """Null if the items in a step were given, or if the steps could not be set against each other."""
     differences: tuple[Difference, ...]
+    costs: tuple[CostChange, ...]
+    """Empty unless both runs have a price, in one currency."""
     gate: GateResult | None = None
     """Null unless a limit on the regression was given."""

@@ -40,7 +40,7 @@ ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     | {"profiler": "nsys", "cautions": ()},
 }
 ADDED_TO_COMPARISON: dict[str, dict[str, Any]] = {
-    "": {"work": None, "differences": ()},
+    "": {"work": None, "differences": (), "costs": ()},
     "causes": {"is_noise": False},
     "kernels": {"is_noise": False},
     "findings": dict.fromkeys(("trend", "unreported_ns", "removed_share", "later_title")) | {"same_grids": False},

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
+from nsys_diagnose.report.decision_words import UNITS
 from nsys_diagnose.report.finding_words import gain, gain_in_full, gain_range
 
 
@@ -69,6 +70,9 @@ def outcome_lines(comparison: ComparisonFields) -> list[str]:
         after = f"{units.duration(comparison.after.time_ns / work.ratio)} for the same work"
     interval = f" (95% interval {gain_range(speedup)})" if speedup.low < speedup.high else ""
     lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
+    for cost in comparison.costs:
+        was, now = (units.money(amount, cost.currency) for amount in (cost.before, cost.after))
+        lines.append(f"The cost of {UNITS[cost.unit]} goes from {was} to {now}.")
     if prediction := comparison.prediction:
         titles = " and ".join(
             f"\u201c{finding.title}\u201d" for finding in comparison.findings if finding.id in prediction.findings

@@ -10,10 +10,17 @@ from nsys_diagnose.report import finding_words, plan_words
 from nsys_diagnose.report.assets import label
 
 NOTE = (
-    "The host and its loader stay as recorded, and a loader that keeps up now is taken to keep up then. A GPU after "
-    "the plan is set against the fixed job on today's GPU. Below its break-even price, it does the work for less."
+    "The host and its loader stay as recorded, and a loader that keeps up now is taken to keep up then. A GPU on top "
+    "of the plan is set against the fixed job on today's GPU. Below its break-even price, it does the work for less."
 )
-UNITS = {"step": "a step", "million_tokens": "a million tokens", "million_samples": "a million samples"}
+UNITS = {
+    "step": "a step",
+    "million_tokens": "a million tokens",
+    "million_samples": "a million samples",
+    "million_items": "a million items",
+    "window": "the analysed window",
+    "run": "the run",
+}
 
 
 def long_duration(time_ns: float) -> str:
@@ -29,7 +36,7 @@ def priced_units(cost: WorkCost) -> dict[str, BeforeAndAfter]:
         UNITS["step"]: cost.per_step,
         tokens: cost.per_million_tokens,
         UNITS["million_samples"]: cost.per_million_samples,
-        "the run": cost.per_run,
+        UNITS["run"]: cost.per_run,
     }
     return {name: amount for name, amount in amounts.items() if amount}
 
@@ -89,12 +96,12 @@ def _cost(diagnosis: DiagnosisFields, option: Option) -> str:
 
 
 def _name(option: Option) -> str:
-    return option.label + ", after the plan" * option.after_plan
+    return option.label + ", on top of the plan" * option.after_plan
 
 
 def rows(diagnosis: DiagnosisFields, decision: Decision) -> list[Row]:
     def gain(option: Option) -> str:
-        if option.kind == "fix":
+        if option.kind == "fix" and diagnosis.plan:
             return plan_words.rows(diagnosis)[-1].so_far
         if option.speedup is None:
             return "not predicted"

@@ -9,7 +9,7 @@ from nsys_diagnose.findings.facts import significant
 from nsys_diagnose.hardware.links import MACHINE_GPUS
 from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, short_name
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
-from nsys_diagnose.model.fixes import WORTHWHILE, Change
+from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share, price_of
 from nsys_diagnose.topics.kernels.rules import fp8_matmul, mixed_precision, no_tensor_cores
@@ -63,7 +63,8 @@ def _blank(kind: OptionKind, label: str, what_if: str | None) -> Option:
 
 def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAndAfter | None) -> Option:
     assert run.replay
-    made: tuple[Change, ...] = run.gains.plan_fixes if option.after_plan else ()
+    # A fix with an assumed factor may remove anything from none of its time to all, which would leave no range.
+    made: tuple[Change, ...] = run.gains.sure_fixes if option.after_plan else ()
     try:
         projection = run.projector.project(target)
         speedup = run.projector.speedup(projection, made=made)
@@ -111,7 +112,7 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
         name, is_faster = short_name(gpu.name or ""), _power(gpu) > CLEARLY_FASTER * _power(run.projector.gpu)
         blank = replace(_blank("gpu", name, f"gpu={name}"), is_faster=is_faster)
         yield _projected(run, blank, Target(gpu), cost)
-        if plan and plan[-1].expected_so_far >= WORTHWHILE:
+        if run.gains.sure_fixes:
             yield _projected(run, replace(blank, what_if=None, after_plan=True), Target(gpu, precision=precision), cost)
     if run.projector.has_batch:
         count = MACHINE_GPUS if run.projector.ranks == 1 else 2 * run.projector.ranks

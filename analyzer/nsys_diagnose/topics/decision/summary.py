@@ -48,8 +48,8 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
 
 def _cheapest(run: OptionNeeds, offered: list[Option], now: float | None) -> tuple[Option | None, str]:
     """Given prices: the GPU on which the work costs clearly least, once the plan is carried out."""
-    has_plan = any(own.after_plan for own in offered)
-    stays = next((own.unit_cost for own in offered if own.kind == "fix"), now)
+    has_plan = any(own.after_plan and own.unit_cost for own in offered)
+    stays = next((own.unit_cost for own in offered if own.kind == "fix" and has_plan), now)
     priced = [
         own
         for own in offered
@@ -79,16 +79,12 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
             f"{batch.label} would give {units.factor(_gain(batch))} the throughput{', if that fits' * (not batch.fits)}"
         )
         return "batch", f"Batch first: {gain}; {by_plan}. {hardware}"
-    is_assumed = all(own.speedup.method == "what_if" for own in plan)
-    if fixed >= WORTH_ACTING and not is_assumed:
+    if run.replay and plan and 1 / run.replay.time_left(run.gains.sure_fixes) >= WORTH_ACTING:
         return "fix", f"Fix first: {by_plan} with no new hardware. {hardware}"
     if fixed >= WORTH_ACTING:
-        by_plan = f"the plan's {units.factor(fixed)} rests on an assumed factor"
-        if not upgrade or (upgrade.known_share or 0) < MAJORITY_SHARE:
-            return (
-                None,
-                f"Try the fix before you buy: {by_plan}, and the trace cannot tell how much is real. {hardware}",
-            )
+        by_plan = f"the trace cannot tell how much of the plan's {units.factor(fixed)} is real"
+        if not upgrade or (upgrade.known_share or 0) < MAJORITY_SHARE or _gain(upgrade) < WORTH_BUYING:
+            return None, f"Try the fixes before you buy: {by_plan}. {hardware}"
     if cheapest or (upgrade and _gain(upgrade) >= WORTH_BUYING and not by_price):
         return "gpu", f"Buy, if it must go faster: {by_plan}. {hardware}"
     return None, f"Nothing clearly wins: {by_plan}. {hardware}"

@@ -27,8 +27,6 @@ from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.idle.graph_gaps import by_place
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
-BATCH_HEADROOM = 1.5  # of step time over kernel time; below it, a larger batch has little overhead to spread
-
 _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
@@ -131,19 +129,6 @@ def _changing_shapes(window: Window) -> Fact | None:
     return fact("Shapes change", f"{value}so a graph needs {remedy} first" if changed else None, launch_count=changed)
 
 
-def _larger_batch(cost: TimeCost, home: Window) -> Fact | None:
-    label, overhead_ns = "A larger batch", cost.in_stretch_ns(home)
-    if home.time_ns(Cause.DATA_STALL) > overhead_ns:
-        return fact(label, "would not help: the loader is the limit, and its work grows with the batch")
-    if (growth := 1 + overhead_ns / max(home.time_ns(Cause.COMPUTE), 1)) < BATCH_HEADROOM:
-        return fact(
-            label, f"would help little: it can grow only about {units.factor(growth)} before a step takes longer"
-        )
-    value = f"would help: it can grow about {units.factor(growth)} before a step takes longer, "
-    value += "and more if the kernels do not fill the GPU"
-    return fact(label, value, overhead_ratio=growth - 1, free_growth=growth)
-
-
 def _optimizer_launches(run: TraitNeeds, launches: Ints) -> Fact | None:
     """Updating one tensor at a time can make most of a step's launches, with hardly any of its GPU time."""
     ranges = catalogue.named(run.timeline.host.ranges, "label", catalogue.OPTIMIZER_WORK_RANGE)
@@ -233,7 +218,6 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             updating,
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
-            _larger_batch(cost, home) if run.program.mode and not run.program.framework.serves_tokens else None,
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
         actions=(*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run), *[_MANY_TENSORS] * bool(updating)),

@@ -12,6 +12,9 @@ from nsys_diagnose.topics.projections.projector import Projection, Projector, Pr
 
 FACTORS = (2, 4, 8, 16, 32, 64)
 MAX_TRAINING_FACTOR = 4  # further than this, a model seldom learns as much from each sample
+MAX_REQUESTS_FACTOR = (
+    8  # and the KV cache and the host's work for each request, which the trace hardly shows, take over
+)
 MIN_DOUBLING_GAIN = 1.2  # a doubling that adds less is not worth its latency and its memory
 
 
@@ -48,7 +51,8 @@ def larger_batch(run: BatchNeeds) -> LargerBatch | None:
     """The largest that each doubling on the way to pays for, or else the first doubling."""
     if not (points := batch_curve(run)):
         return None
-    most, factor = MAX_TRAINING_FACTOR if run.program.trains else FACTORS[-1], FACTORS[0]
+    most = MAX_TRAINING_FACTOR if run.program.trains else MAX_REQUESTS_FACTOR if run.window.generator else FACTORS[-1]
+    factor = FACTORS[0]
     for before, point in pairwise(points):
         if (
             point.batch <= most

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.catalogue.meanings import is_library
+from nsys_diagnose.core.mappings import sums
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware import efficiency
 from nsys_diagnose.hardware.efficiency import Curve, Kind, Roofs
@@ -209,4 +210,25 @@ def _growth(group: KernelGroup, role: Role, target: Target) -> ByScenario:
 def from_family(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     """Its work is not known, so it lies between the ratios of bandwidth and of compute."""
     moved = _on_other_gpu(group, role, target) if target.gpu else UNCHANGED
-    return _combined(moved, _growth(group, role, target), _error(target))
+    return _combined(moved, _growth(group, role, target))
+
+
+def pooled(factors: list[tuple[KernelGroup, ByScenario]], target: Target) -> list[ByScenario]:
+    """The same factors, drawn in so that their sum has the range of independent doubts, one for each family.
+
+    The curves' own error is common to all, so no range is narrower than that.
+    """
+
+    def kept(row: int) -> float:
+        by_family = sums((group.family, group.total_ns * abs(own[row] - own.expected)) for group, own in factors)
+        return math.hypot(*by_family.values()) / (sum(by_family.values()) or 1)
+
+    slower, faster, error = kept(0), kept(2), _error(target)
+    return [
+        ByScenario(
+            max(own.expected + (own.pessimistic - own.expected) * slower, own.expected * error.pessimistic),
+            own.expected,
+            min(own.expected + (own.optimistic - own.expected) * faster, own.expected * error.optimistic),
+        )
+        for _, own in factors
+    ]

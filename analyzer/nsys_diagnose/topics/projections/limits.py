@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from nsys_diagnose.core import units
-from nsys_diagnose.hardware.lookup import short_name
 from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.topics.memory.pressure import FULL_SHARE
@@ -43,11 +42,10 @@ def fits(memory: Memory | None, now: Gpu, gpu: Gpu, batch: float) -> tuple[bool 
         return False, f"It would not fit: it needs about {needed}, besides CUDA's own, of {capacity}."
     if memory and memory.is_complete:
         return True, None
-    return None, f"The trace has no {'whole ' * bool(memory)}memory records to show that it fits in {capacity}."
+    return None, f"The trace has no {'whole ' * bool(memory)}memory records to show that it fits."
 
 
 def missing_precisions(gpu: Gpu, used: set[str]) -> Iterator[str]:
     for precision in sorted(used - {"int8"}):
         if (found := usable(gpu, precision)) and found[0] != precision:
-            name = short_name(gpu.name or "")
-            yield f"The {name} has no {precision.upper()}: that work is taken to run in {found[0].upper()}."
+            yield f"It has no {precision.upper()}: that work is taken to run in {found[0].upper()}."

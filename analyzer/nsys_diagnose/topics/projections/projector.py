@@ -11,9 +11,9 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, TraceNeeds
-from nsys_diagnose.hardware.gpus import host_link
+from nsys_diagnose.hardware.gpus import host_link, model
 from nsys_diagnose.hardware.links import MACHINE_GPUS
-from nsys_diagnose.hardware.lookup import is_same_model, short_name
+from nsys_diagnose.hardware.lookup import GIB, is_same_model, short_name
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import ByScenario, Change, KernelKey, Rescale, Scaling
@@ -30,7 +30,14 @@ from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators
 from nsys_diagnose.topics.projections import limits, scale_out
-from nsys_diagnose.topics.projections.kernel_times import KERNEL_FLOOR_NS, UNCHANGED, Role, from_family, from_shapes
+from nsys_diagnose.topics.projections.kernel_times import (
+    KERNEL_FLOOR_NS,
+    UNCHANGED,
+    Role,
+    from_family,
+    from_shapes,
+    pooled,
+)
 from nsys_diagnose.topics.projections.move import BITS, Declined, Target, usable
 
 MAX_GROUPS, PROJECTED_SHARE = 500, 0.995  # of the kernels, the longest are projected, and the others follow their mean
@@ -73,9 +80,11 @@ class Projector:
     def __init__(self, run: ProjectorNeeds) -> None:
         self._run, self._made = run, dict[Target, Projection]()
 
-    @property
+    @cached_property
     def gpu(self) -> Gpu:
-        return (self._run.window.leader or self._run.window.gpus[0]).device
+        gpu = (self._run.window.leader or self._run.window.gpus[0]).device
+        sold = model(gpu.name).memory_gb
+        return replace(gpu, memory_bytes=sold[0] * GIB) if not gpu.memory_bytes and len(sold) == 1 else gpu
 
     @property
     def memory(self) -> Memory | None:
@@ -136,7 +145,7 @@ class Projector:
 
     def _kernels(self, target: Target) -> tuple[dict[KernelKey, ByScenario], ByScenario, float]:
         """Each one's factors, their mean, and the share of the time whose work is known."""
-        factors, weighted, known_ns = {}, [], 0.0
+        factors, known_ns = [], 0.0
         for group in self._groups:
             key, role = (group.name, *group.packed), self._role(group)
             shaped = ((call.total_ns, from_shapes(call, group, role, target)) for call in self._calls.get(key, ()))
@@ -144,9 +153,13 @@ class Projector:
             if rest_ns := max(group.total_ns - sum(time_ns for time_ns, _ in parts), 0):
                 parts.append((rest_ns, from_family(group, role, target)))
             known_ns += group.total_ns - rest_ns * (group.profile is None or not target.gpu)
-            factors[key] = _mean(parts)
-            weighted.append((float(group.total_ns), factors[key]))
-        return factors, _mean(weighted), known_ns / max(sum(own.total_ns for own in self._groups), 1)
+            factors.append((group, _mean(parts)))
+        drawn_in = list(zip(self._groups, pooled(factors, target), strict=True))
+        return (
+            {(group.name, *group.packed): own for group, own in drawn_in},
+            _mean([(group.total_ns, own) for group, own in drawn_in]),
+            known_ns / max(sum(own.total_ns for own in self._groups), 1),
+        )
 
     def _axis_share(self, *kinds: str) -> float:
         axes = self._run.axes
@@ -158,7 +171,7 @@ class Projector:
         now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, gpu))
         by_link = now.bus_bytes_per_s / then.bus_bytes_per_s
         size_bytes = now.bus_bytes_per_s  # any that takes far longer than a latency
-        by_ranks = scale_out.ring_of(gpu, target.gpus or ranks).all_reduce_ns(size_bytes) / then.all_reduce_ns(
+        by_ranks = scale_out.ring_of(gpu, target.gpus or ranks, ranks).all_reduce_ns(size_bytes) / then.all_reduce_ns(
             size_bytes
         )
         factor = by_link * (gradients * by_ranks + (1 - gradients) * target.batch)
@@ -181,10 +194,16 @@ class Projector:
         run, peaks = self._run, usable(self.gpu, "fp32")
         if run.job.parameters:
             return scale_out.GRADIENT_BYTES.times(run.job.parameters), "from --parameters"
-        if not (peaks and (step_ns := run.window.per_step(self._pass_ns(Pass.OPTIMIZER)))):
+        updates = (
+            own
+            for own in self._groups
+            if own.family == Family.OPTIMIZER or self._role(own).optimizer_share > MAJORITY_SHARE
+        )
+        moving_ns = sum(max(own.total_ns - KERNEL_FLOOR_NS * own.count, own.total_ns / 10) for own in updates)
+        if not (peaks and (step_ns := run.window.per_step(moving_ns))):
             raise Declined("the trace does not show the gradients' size; give --parameters")
         moved_bytes = step_ns / SECOND * peaks[1].bytes_per_s
-        source = "estimated from the optimizer's time; --parameters would give their size"
+        source = "a rough guess from the optimizer's time; --parameters would give their size"
         return ByScenario(*(moved_bytes / passes for passes in scale_out.OPTIMIZER_PASSES)), source
 
     def _scaled_out(self, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
@@ -192,7 +211,7 @@ class Projector:
         run, loader, added, least = self._run, self._run.loader_limits, _NONE, _NONE
         if not target.gpus or target.gpus == self.ranks:
             return added, least, []
-        ring = scale_out.ring_of(target.gpu or self.gpu, target.gpus)
+        ring = scale_out.ring_of(target.gpu or self.gpu, target.gpus, self.ranks)
         notes = [
             f"It assumes {ring.in_words}."
             if run.program.trains
@@ -246,6 +265,8 @@ class Projector:
             links = {host_link(own.name) for own in (self.gpu, target.gpu)}
             if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
                 notes.append("Copies keep today's rate. Its link to the host differs: h2d=N and d2h=N try others.")
+            if run.capture.slowing_options:
+                notes.append("Stacks, shapes or memory records slowed the host, so a gain that it limits is too low.")
         if target.batch != 1 and run.program.trains:
             notes.append("Another batch size changes the optimisation: tune the learning rate, and check convergence.")
         if target.batch > 1 and run.window.generator:

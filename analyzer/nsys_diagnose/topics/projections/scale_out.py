@@ -1,5 +1,6 @@
 """Data parallelism over more GPUs: the gradients' all-reduce, and the CPUs that the GPUs of a machine share."""
 
+import re
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
@@ -12,8 +13,8 @@ from nsys_diagnose.replay.scenarios import EXPOSED_COLLECTIVE
 
 NETWORK_BYTES_PER_S = 45e9  # one 400 Gb/s port for each machine, less its protocol's share
 NETWORK_HOP_NS = 5 * US
-# Of the host link's rate, what an all-reduce reaches over PCIe by the number of ranks: an L40S's, in links.toml.
-_PCIE_MODEL = "L40S"
+# A GPU whose link was not measured gets that of one of these, scaled by their links to the host.
+_NVLINK_MODEL, _PCIE_MODEL = "A100-SXM4-80GB", "L40S"
 LINK_DOUBT = ByScenario(1.25, 1, 0.9)  # factors on an all-reduce's time: buckets are smaller than the best messages
 GRADIENT_BYTES = ByScenario(4, 4, 2)  # for each parameter: FP32 under autocast, or 16 bits throughout
 # How many times an optimizer's kernels move the gradients' size: from plain SGD, to Adam written as single operators.
@@ -33,12 +34,19 @@ class Ring(NamedTuple):
         return self.latency_ns + moved_ns if self.ranks > 1 else 0
 
 
-def ring_of(gpu: Gpu, ranks: int) -> Ring:
-    measured = peer_link(gpu.name, ranks)
-    link = measured or peer_link(_PCIE_MODEL, ranks)
+def ring_of(gpu: Gpu, ranks: int, traced_ranks: int = 1) -> Ring:
+    """A job that has a link already keeps its rate, unless that model's was measured for each size."""
+    like = (
+        _NVLINK_MODEL
+        if re.search(r"SXM|\bH[28]00?\b|\bH100$", gpu.name or "") and "PCIe" not in str(gpu.name)
+        else _PCIE_MODEL
+    )
+    measured, keeps_rate = peer_link(gpu.name, ranks), traced_ranks > 1
+    link = measured or peer_link(like, traced_ranks if keeps_rate else ranks)
     assert link
-    rate = link.bus_bytes_per_s * (1 if measured else link_bytes_per_s(gpu.name) / link_bytes_per_s(_PCIE_MODEL))
+    rate = link.bus_bytes_per_s * (1 if measured else link_bytes_per_s(gpu.name) / link_bytes_per_s(like))
     inside = f"{'NVLink' if link.is_nvlink else 'PCIe'} at {units.rate(rate)} of bus bandwidth"
+    inside = "the link that the job has now" if keeps_rate and not measured else inside
     if ranks <= MACHINE_GPUS:
         return Ring(ranks, rate, link.latency_ns, f"one machine, with {inside}")
     machines = -(-ranks // MACHINE_GPUS)

@@ -63,13 +63,14 @@ def section(run: ModelNeeds) -> Section:
     if run.replay is None:
         return partial(DiagnosisFields, utilisation=None)
     rows = [*measured_metrics(run.window, run.kernels), *flop_metrics(run), bandwidth_metric(run)]
-    compute_left = run.replay.compute_left(run.gains.plan_fixes) if run.gains.plan else 1
     if run.gains.plan and not run.window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
+        compute_left = run.replay.compute_left(run.gains.plan_fixes)
         rows = [_with_attainable(row, run.gains, compute_left) for row in rows]
     # It describes the capture, and is high even for a GPU that only waits, so it closes the table.
     in_use = in_use_share(run.window, run.capture)
     rows.append(metric("in_use", in_use, "the trace", "use an export that gives the capture's length"))
     given = run.job.flops_per_step or run.job.parameters  # the warnings are about the user's amounts
     values = {row.id: row.value for row in rows if given or row.id not in ("mfu", "hfu")}
-    table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job, compute_left))
+    needed = run.replay.compute_left(run.gains.sure_fixes) if run.gains.sure_fixes and run.job.gpu_hour_price else 1
+    table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job, needed))
     return partial(DiagnosisFields, utilisation=table, warnings=_warnings(values))

@@ -10,7 +10,7 @@ from nsys_diagnose.model.fixes import WORTHWHILE, Change, Fix, FixKind, predicte
 from nsys_diagnose.model.result import Fact, Finding, PlanStep
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.replay.gains import DIGITS
+from nsys_diagnose.replay.gains import DIGITS, Basis
 from nsys_diagnose.topics.verdict.places import place_of
 from nsys_diagnose.topics.verdict.plan import choose_plan, fixes_of, plan_steps
 from nsys_diagnose.topics.verdict.pricing import GainNeeds, Priced, gain_facts, price
@@ -24,6 +24,8 @@ class Gains:
     findings: tuple[Finding, ...]
     plan: tuple[PlanStep, ...]
     plan_fixes: tuple[Change, ...]
+    sure_fixes: tuple[Change, ...]
+    """Those of them whose effect the trace shows, with no assumed factor or mere ceiling."""
     not_worth_doing: tuple[Fact, ...]
 
 
@@ -130,7 +132,7 @@ def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made:
 
 def rank(run: GainNeeds) -> Gains:
     if not run.kernels.analysed_ns:
-        return Gains((), (), (), ())
+        return Gains((), (), (), (), ())
     every, replay, planned, plan = price(run), run.replay, [], []
     if replay and replay.trusted and not any(_comes_first(run, own.detection) for own in every):
         # The plan keeps a step's work. Another batch is a choice of the client's, which is set beside it.
@@ -140,4 +142,5 @@ def rank(run: GainNeeds) -> Gains:
     plan_saves, made = 1 - 1 / plan[-1].expected_so_far if plan else 0, fixes_of(planned)
     ranked = [(own, _finding(run, own, plan)) for own in _in_order(run, every, planned, plan_saves)]
     findings = tuple(finding for _, finding in ranked)
-    return Gains(findings, tuple(plan), made, tuple(_not_worth_doing(run, ranked, made)))
+    sure = fixes_of(own for own in planned if own.recommendation.basis == Basis.PREDICTED)
+    return Gains(findings, tuple(plan), made, sure, tuple(_not_worth_doing(run, ranked, made)))

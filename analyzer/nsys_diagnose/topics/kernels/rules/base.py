@@ -13,6 +13,7 @@ from nsys_diagnose.findings.evidence import INSTANCES
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.rule import (
     LOST_RECORDS,
+    MIN_ACTION_SHARE,
     MIN_FINDING_SHARE,
     OPAQUE_GRAPHS,
     Detection,
@@ -115,7 +116,7 @@ class KernelRule(Rule[KernelNeeds]):
     launches_go: bool = False
     """Whether the change does away with launches, rather than shortening them."""
     changes_results: bool = False
-    """Whether the change needs its accuracy proved anew, which makes it a large one."""
+    """Whether the change needs its accuracy proved anew, which a small gain is not worth."""
     needs: str = COUNTERS
     """Completes "It needs ...", where `headroom` cannot tell."""
 
@@ -196,7 +197,8 @@ class KernelRule(Rule[KernelNeeds]):
         detection = self._detection(run, losses) if losses else None
         cost_ns = detection.cost_ns if detection else 0
         cost = f"At most {_in_words(cost_ns / kernels.analysed_ns, kernels)}" if cost_ns else "None seen"
-        if detection and cost_ns / kernels.analysed_ns >= MIN_FINDING_SHARE:
+        least_share = MIN_ACTION_SHARE if self.changes_results else MIN_FINDING_SHARE
+        if detection and cost_ns / kernels.analysed_ns >= least_share:
             return self.found(f"{cost}.", detection)
         all_ns = sum(kernels.weight_ns(group) for group in kernels.groups if group.family != Family.COLLECTIVE)
         checked = (sum(map(kernels.weight_ns, _tunable(run))) - unknown_ns) / all_ns if all_ns else 0
