@@ -203,7 +203,7 @@ class Projector:
         if not (peaks and (step_ns := run.window.per_step(moving_ns))):
             raise Declined("the trace does not show the gradients' size; give --parameters")
         moved_bytes = step_ns / SECOND * peaks[1].bytes_per_s
-        source = "a rough guess from the optimizer's time; --parameters would give their size"
+        source = "going by the optimizer's time; --parameters would give their size"
         return ByScenario(*(moved_bytes / passes for passes in scale_out.OPTIMIZER_PASSES)), source
 
     def _scaled_out(self, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
@@ -223,7 +223,9 @@ class Projector:
                 raise Declined("the window is not made of one loop's steps; give --window")
             backward_ns = (window.per_step(self._pass_ns(Pass.BACKWARD)) or 0) * kernel_factor
             added = scale_out.exposed_ns(ring, size, backward_ns).times(1 / compute_ns)
-            notes.append(f"Each step reduces {units.size(size.expected)} of gradients, {source}.")
+            notes.append(
+                f"Each step reduces {units.size(min(size))} to {units.size(max(size))} of gradients, {source}."
+            )
         sharing = min(target.gpus, MACHINE_GPUS) / min(self.ranks, MACHINE_GPUS)
         if loader.load and loader.cpus:
             share = loader.load / loader.cpus * sharing * target.batch

@@ -17,8 +17,8 @@ NETWORK_HOP_NS = 5 * US
 _NVLINK_MODEL, _PCIE_MODEL = "A100-SXM4-80GB", "L40S"
 LINK_DOUBT = ByScenario(1.25, 1, 0.9)  # factors on an all-reduce's time: buckets are smaller than the best messages
 GRADIENT_BYTES = ByScenario(4, 4, 2)  # for each parameter: FP32 under autocast, or 16 bits throughout
-# How many times an optimizer's kernels move the gradients' size: from plain SGD, to Adam written as single operators.
-OPTIMIZER_PASSES = ByScenario(3, 9, 22)
+# An optimizer's time, in passes over the gradients at the full bandwidth: from plain SGD to an unfused Adam.
+OPTIMIZER_PASSES = ByScenario(3, 12, 80)
 
 
 class Ring(NamedTuple):
