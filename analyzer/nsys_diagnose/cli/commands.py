@@ -23,6 +23,7 @@ from nsys_diagnose.cli.common import (
     summary,
 )
 from nsys_diagnose.cli.config import config_option
+from nsys_diagnose.cli.run_command import run_command
 from nsys_diagnose.cli.tuning import prepare_process
 from nsys_diagnose.core import units
 from nsys_diagnose.model.errors import DiagnoseError
@@ -38,6 +39,7 @@ Examples:
 
 \b
 Other commands, each with its own --help:
+  nsys-diagnose run -- COMMAND...       capture a program, and diagnose it
   nsys-diagnose compare BEFORE AFTER    what changed between two runs
   nsys-diagnose batch PATH... -o DIR    a report for every profile in an archive
 
@@ -187,7 +189,7 @@ def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, qu
         sys.exit(EXIT_FAILED)
 
 
-COMMANDS: dict[str, click.Command] = {"compare": compare_command, "batch": batch_command}
+COMMANDS: dict[str, click.Command] = {"run": run_command, "compare": compare_command, "batch": batch_command}
 
 
 def run() -> None:

@@ -156,10 +156,10 @@ def share_of(flag: str, text: str | None) -> float | None:
     return number / (100 if match[2] else 1)
 
 
-def _time_ns(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*(\d{1,12}\.?\d*|\.\d+)\s*(ns|us|µs|ms|s)\s*", text.lower())):
-        raise OptionError(f"cannot read {text!r} as a time for --max-step; give a unit, as in 120ms")
-    return round(float(match[1]) * UNITS_NS[match[2]])
+def time_ns(flag: str, text: str) -> int:
+    if not (match := re.fullmatch(r"\s*(\d{1,12}\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|min)\s*", text.lower())):
+        raise OptionError(f"cannot read {text!r} as a time for {flag}; give a unit, as in 120ms")
+    return round(float(match[1]) * (UNITS_NS | {"min": 60 * UNITS_NS["s"]})[match[2]])
 
 
 def gate_of(options: dict[str, Any]) -> Gate:
@@ -169,7 +169,7 @@ def gate_of(options: dict[str, Any]) -> Gate:
     return Gate(
         max_idle=share_of("--max-idle", options["max_idle"]),
         max_share={cause.strip(): share_of("--max-share CAUSE=SHARE", text) or 0 for cause, _, text in shares},
-        max_step_ns=None if options["max_step"] is None else _time_ns(options["max_step"]),
+        max_step_ns=None if options["max_step"] is None else time_ns("--max-step", options["max_step"]),
         baseline=options["baseline"],
         max_regression=share_of("--max-regression", options["max_regression"]),
     )

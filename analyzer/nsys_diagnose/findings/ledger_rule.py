@@ -23,6 +23,7 @@ from nsys_diagnose.findings.rule import (
 )
 from nsys_diagnose.model.causes import CAUSES_INSIDE_GRAPHS, Cause, Reason
 from nsys_diagnose.model.ledger import reasons_of
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.program.window import Window
 
@@ -71,7 +72,7 @@ def all_time_of(reason: Reason, explanation: str) -> RootCause[Needs]:
 
 
 def needs_calls(run: TraceNeeds) -> NotCheckable | None:
-    return None if run.timeline.host.calls.height else NotCheckable("The trace has no CUDA API calls.", "--trace=cuda")
+    return None if run.timeline.host.calls.height else NotCheckable("The trace has no CUDA API calls.", Record.CUDA)
 
 
 def _is_notable(run: Needs, cost: TimeCost, further_ns: int = 0) -> bool:
@@ -117,7 +118,7 @@ class LedgerRule(Rule[OwnNeeds]):
 
     def _obstacle(self, run: OwnNeeds) -> NotCheckable | None:
         if not run.window.gpus:
-            return NotCheckable("It needs a trace with GPU work.", "--trace=cuda")
+            return NotCheckable("It needs a trace with GPU work.", Record.CUDA)
         if run.lost.too_many:
             return LOST_RECORDS
         if own := self.not_checkable(run):

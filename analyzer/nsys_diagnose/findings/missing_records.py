@@ -10,6 +10,7 @@ from nsys_diagnose.catalogue.meanings import PYTHON_THREAD
 from nsys_diagnose.findings.ledger_rule import Needs, needs_calls
 from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, SUSPECT_HOST_SHARE, NotCheckable, TraceNeeds
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import (
     COMPUTE_KINDS,
     THREADS_PER_PID,
@@ -40,7 +41,7 @@ def later_steps(capture: CaptureInfo) -> str:
 
 def needs_copies(run: TraceNeeds) -> NotCheckable | None:
     if (run.timeline.host.calls["kind"].gather(run.timeline.lost_calls) != CallKind.LAUNCH).any():
-        return NotCheckable("Copy calls were traced, but not the copies.", "--trace=cuda")
+        return NotCheckable("Copy calls were traced, but not the copies.", Record.CUDA)
     if any(re.search("co?py", what, re.I) for what in run.capture.missing_values):
         return NotCheckable("The direction or the size of some copies is missing.")
     has_copies = any(gpu.ops_of({*OpKind} - {*COMPUTE_KINDS, OpKind.COLLECTIVE}).height for gpu in run.timeline.gpus)
@@ -58,11 +59,11 @@ def needs_mpi(run: TraceNeeds) -> NotCheckable | None:
     if not may_hide_mpi(run, MIN_FINDING_SHARE):
         return None
     reason = "Several processes run, and some of their host time could be untraced MPI."
-    return NotCheckable(reason, "--trace=cuda,mpi", is_wanted=may_hide_mpi(run))
+    return NotCheckable(reason, Record.MPI, is_wanted=may_hide_mpi(run))
 
 
 def needs_sampling(reason: str, capture: CaptureInfo, is_wanted: bool) -> NotCheckable:
-    flag = "--sample=process-tree"
+    flag = Record.CPU_SAMPLES
     if flag not in (capture.profiler_options or ()):
         return NotCheckable(reason, flag, is_wanted)
     refused = "nsys was asked to sample, and did not: nsys status --environment says why, often perf_event_paranoid."

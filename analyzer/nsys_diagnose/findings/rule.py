@@ -12,6 +12,7 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.options import Job
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.result import Check, Confidence, DiagnosisFields, Fact, HotFrame, Instance, Status
 from nsys_diagnose.model.trace import CaptureInfo
 from nsys_diagnose.program.collectives import Collectives
@@ -118,7 +119,7 @@ class NotCheckable:
 
 
 LOST_RECORDS = NotCheckable("Too many GPU records are missing.")
-OPAQUE_GRAPHS = NotCheckable("What happens inside CUDA graphs was not recorded.", "--cuda-graph-trace=node")
+OPAQUE_GRAPHS = NotCheckable("What happens inside CUDA graphs was not recorded.", Record.GRAPH_NODES)
 
 
 class RuleOutcome(NamedTuple):
@@ -142,7 +143,9 @@ class Rule(ABC, Generic[RuleNeeds]):
         """Ends with `found`, `clear` or `unchecked`."""
 
     def _ended(self, status: Status, reason: str, cost_ns: int, flag: str | None = None) -> Check:
-        return Check(id=self.id, name=self.name, status=status, reason=reason, capture_flag=flag, cost_ns=cost_ns)
+        return Check(
+            id=self.id, name=self.name, status=status, reason=reason, capture_flag=flag and str(flag), cost_ns=cost_ns
+        )
 
     def found(self, reason: str, detection: Detection) -> RuleOutcome:
         return RuleOutcome(self._ended("found", reason, detection.cost_ns), detection)

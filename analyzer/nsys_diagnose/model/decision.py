@@ -20,6 +20,8 @@ class WorkCost:
     """Of the analysed GPUs, in the currency of the price. Each is null where its amount of work is not known."""
 
     currency: str
+    job_gpu_count: int
+    """Of the whole job, if the trace shows more than are analysed."""
     per_step: BeforeAndAfter | None
     per_million_tokens: BeforeAndAfter | None
     per_million_samples: BeforeAndAfter | None

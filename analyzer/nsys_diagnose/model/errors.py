@@ -18,6 +18,10 @@ class OptionError(DiagnoseError):
     """An option is malformed, or matches nothing in the input."""
 
 
+class CaptureError(DiagnoseError):
+    """A program could not be run under a profiler."""
+
+
 class OutputError(DiagnoseError):
     """An output file cannot be written."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
-from nsys_diagnose.report.decision_words import UNITS
+from nsys_diagnose.report.decision_words import UNITS, readable_steps
 from nsys_diagnose.report.finding_words import gain, gain_in_full, gain_range
 
 
@@ -71,8 +71,9 @@ def outcome_lines(comparison: ComparisonFields) -> list[str]:
     interval = f" (95% interval {gain_range(speedup)})" if speedup.low < speedup.high else ""
     lines = [f"From {before} to {after}: {gain(speedup)}{interval}."]
     for cost in comparison.costs:
-        was, now = (units.money(amount, cost.currency) for amount in (cost.before, cost.after))
-        lines.append(f"The cost of {UNITS[cost.unit]} goes from {was} to {now}.")
+        count, unit = readable_steps(min(cost.before, cost.after)) if cost.unit == "step" else (1, UNITS[cost.unit])
+        was, now = (units.money(amount * count, cost.currency) for amount in (cost.before, cost.after))
+        lines.append(f"The cost of {unit} goes from {was} to {now}.")
     if prediction := comparison.prediction:
         titles = " and ".join(
             f"\u201c{finding.title}\u201d" for finding in comparison.findings if finding.id in prediction.findings

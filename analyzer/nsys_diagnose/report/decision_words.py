@@ -9,6 +9,8 @@ from nsys_diagnose.model.result import DiagnosisFields, WhatIf
 from nsys_diagnose.report import finding_words, plan_words
 from nsys_diagnose.report.assets import label
 
+MIN_READABLE_SUM = 0.01
+_STEPS = ((1, "a step"), (10**3, "a thousand steps"), (10**6, "a million steps"))
 NOTE = (
     "The host and its loader stay as recorded, and a loader that keeps up now is taken to keep up then. A GPU on top "
     "of the plan is set against the fixed job on today's GPU. Below its break-even price, it does the work for less."
@@ -30,10 +32,20 @@ def long_duration(time_ns: float) -> str:
     return units.duration(time_ns)
 
 
+def readable_steps(step_cost: float) -> tuple[int, str]:
+    """How many steps make a sum that can be read."""
+    return next((own for own in _STEPS if own[0] * step_cost >= MIN_READABLE_SUM), _STEPS[-1])
+
+
+def _steps(cost: WorkCost | None) -> tuple[int, str]:
+    return readable_steps(cost.per_step.after_plan if cost and cost.per_step else 1)
+
+
 def priced_units(cost: WorkCost) -> dict[str, BeforeAndAfter]:
     tokens = "a million output tokens" if cost.tokens_source == "trace" else UNITS["million_tokens"]
+    (count, steps), step = _steps(cost), cost.per_step
     amounts = {
-        UNITS["step"]: cost.per_step,
+        steps: step and BeforeAndAfter(now=step.now * count, after_plan=step.after_plan * count),
         tokens: cost.per_million_tokens,
         UNITS["million_samples"]: cost.per_million_samples,
         UNITS["run"]: cost.per_run,
@@ -56,7 +68,9 @@ def cost_in_a_line(diagnosis: DiagnosisFields) -> str:
     if not (amounts or run_ns):
         return ""
     rough = "roughly " * any(step.speedup.method in ("ceiling", "what_if") for step in diagnosis.plan)
-    return f"Now: {listed('now')}." + f" After the plan: {rough}{listed('after_plan')}." * bool(diagnosis.plan)
+    count = len(diagnosis.devices)
+    part = f", for {count:,} of the job's {cost.job_gpu_count:,} GPUs" if cost and cost.job_gpu_count > count else ""
+    return f"Now{part}: {listed('now')}." + f" After the plan: {rough}{listed('after_plan')}." * bool(diagnosis.plan)
 
 
 def first_lines(diagnosis: DiagnosisFields) -> list[str]:
@@ -89,7 +103,8 @@ class Row(NamedTuple):
 def _cost(diagnosis: DiagnosisFields, option: Option) -> str:
     currency = diagnosis.cost.currency if diagnosis.cost else None
     if option.unit_cost:
-        return units.money(option.unit_cost, currency)
+        is_step = diagnosis.decision and diagnosis.decision.unit == "step"
+        return units.money(option.unit_cost * (_steps(diagnosis.cost)[0] if is_step else 1), currency)
     if option.break_even_price:
         return f"even at {units.money(option.break_even_price, currency)} an hour"
     return f"even at {units.factor(option.break_even_ratio)} the price" if option.break_even_ratio else ""
@@ -119,11 +134,13 @@ def rows(diagnosis: DiagnosisFields, decision: Decision) -> list[Row]:
     ]
 
 
-def cost_heading(decision: Decision) -> str:
+def cost_heading(decision: Decision, cost: WorkCost | None) -> str:
+    if decision.unit == "step":
+        return f"Cost of {_steps(cost)[1]}"
     return f"Cost of {UNITS[decision.unit]}" if decision.unit else "Cost of the work"
 
 
-def notes(decision: Decision) -> list[str]:
+def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     """Each once, with the options that it is for."""
     by_note = grouped(
         (note, own.label) for own in decision.options for note in own.notes if own.speedup or not own.after_plan
@@ -131,5 +148,7 @@ def notes(decision: Decision) -> list[str]:
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
     if decision.largest_batch:
-        lines.append(f"This GPU's memory has room for about {units.factor(decision.largest_batch)} today's batch.")
+        is_split = any(own.memory and own.memory.persistent_bytes is not None for own in diagnosis.devices)
+        about = "about" if is_split else "at least"
+        lines.append(f"This GPU's memory has room for {about} {units.factor(decision.largest_batch)} today's batch.")
     return list(filter(None, [_known(known), *lines]))

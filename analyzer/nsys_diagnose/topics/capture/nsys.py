@@ -1,21 +1,20 @@
 """How to record a better capture with Nsight Systems: a remedy for each lack, and the next `nsys profile` command."""
 
 import re
-from collections.abc import Iterable
 
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings.missing_records import has_gpu_metrics, usual_trace
+from nsys_diagnose.model.records import Record, merged, singly
 from nsys_diagnose.model.trace import CaptureInfo, InterpreterState, OpKind, Platform
 from nsys_diagnose.program.collectives import is_lone_rank
 from nsys_diagnose.topics.capture.advice import Need, Remedy
 
 CAPTURE_RANGE = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 SHAPES = "--pytorch=autograd-shapes-nvtx"
-PYTHON_SAMPLES = "--python-sampling=true"
+PYTHON_SAMPLES = Record.PYTHON_SAMPLES.value
 OUTPUT = "next"  # not nsys's usual `report`, which is likely to be this capture, and is needed for a comparison
 
-_LISTS = ("--trace", "--pytorch", "--cudabacktrace")
 # Without it, a second run leaves the old files in place, and they are diagnosed again.
 _OVERWRITE = "--force-overwrite=true"
 _METRICS = "--gpu-metrics-devices=all"
@@ -104,20 +103,6 @@ def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict
     }
 
 
-def _singly(options: Iterable[str]) -> list[str]:
-    """`--trace=a,b` as `--trace=a` and `--trace=b`."""
-    parts = (option.partition("=") for option in options)
-    return [f"{flag}={value}" for flag, _, values in parts for value in values.split(",")]
-
-
-def _merged(options: list[str]) -> list[str]:
-    """Each flag once, as nsys demands: lists are joined, and otherwise the last value wins."""
-    values: dict[str, list[str]] = {}
-    for flag, _, value in (option.partition("=") for option in options):
-        values[flag] = [*values.get(flag, []), value] if flag in _LISTS else [value]
-    return [f"{flag}={','.join(dict.fromkeys(listed))}" for flag, listed in values.items()]
-
-
 def _lines(options: list[str], output: str, needs_json: bool) -> str:
     profile = ["nsys profile", *options, _OVERWRITE, *([] if needs_json else ["--export=sqlite"]), f"-o {output}"]
     # `nsys profile --export` has no way to ask for the JSON columns.
@@ -132,10 +117,10 @@ def next_capture(
     seen = _seen_in(timeline, capture, has_shapes)
     had = [*(capture.profiler_options or ()), *filter(seen.get, seen)]
     has_metrics = has_gpu_metrics(gpu.device for gpu in timeline.gpus)
-    added = [option for option in _singly(lacking) if option not in had and (has_metrics or option != _METRICS)]
+    added = [option for option in singly(lacking) if option not in had and (has_metrics or option != _METRICS)]
     # Sampling is on by default, and slows the host.
     unsampled = capture.profiler_options is not None and not any(option.startswith("--sample") for option in had)
-    options = _merged([*_singly([usual_trace(capture)]), *had, *(["--sample=none"] if unsampled else []), *added])
+    options = merged([usual_trace(capture), *had, *(["--sample=none"] if unsampled else []), *added])
     by_rank = capture.file_count > 1 or is_lone_rank(timeline)
     needs_json = PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
 

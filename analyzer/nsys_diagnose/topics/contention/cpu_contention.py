@@ -12,6 +12,7 @@ from nsys_diagnose.findings.missing_records import needs_sampling
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, SUSPECT_HOST_SHARE, NotCheckable, Recommendation, Variant
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind, HostTime
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED
 from nsys_diagnose.topics.loading.advice import LoaderNeeds, workers_needed
@@ -121,7 +122,7 @@ def _not_checkable(run: LoaderNeeds) -> NotCheckable | None:
     reason = "Only scheduling events show which CPUs the job had."
     is_wanted = run.window.share(*_CAUSES) >= SUSPECT_HOST_SHARE
     if run.timeline.cpu_samples.height:
-        return NotCheckable(reason, "--cpuctxsw=process-tree", is_wanted)
+        return NotCheckable(reason, Record.CPU_SLICES, is_wanted)
     return needs_sampling(reason, run.capture, is_wanted)  # which brings scheduling events with it
 
 

@@ -11,6 +11,7 @@ from nsys_diagnose.findings.missing_records import not_python
 from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind, HostTime
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import THREADS_PER_PID, InterpreterState
 
 
@@ -59,7 +60,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
     if (run.timeline.host.interpreter["state"] == InterpreterState.HOLDS_GIL).any() or not_python(run):
         return None
     is_wanted = run.program.framework.is_python and run.window.share(Cause.HOST_CODE) >= SUSPECT_HOST_SHARE
-    return NotCheckable("Waits for Python's GIL were not recorded.", "--trace=cuda,nvtx,python-gil", is_wanted)
+    return NotCheckable("Waits for Python's GIL were not recorded.", Record.GIL, is_wanted)
 
 
 RULE = LedgerRule(

@@ -8,6 +8,7 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, all_time_of
 from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Shorten
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.like_kernels import stretched_share
 from nsys_diagnose.program.window import GpuWindow
@@ -53,7 +54,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
         if is_suspect
         else "Neither queued work nor kernels show signs of time slices."
     )
-    return NotCheckable(f"Context switches were not recorded. {signs}", "--gpuctxsw=true", is_suspect)
+    return NotCheckable(f"Context switches were not recorded. {signs}", Record.GPU_SLICES, is_suspect)
 
 
 RULE = LedgerRule(

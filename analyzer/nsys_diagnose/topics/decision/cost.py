@@ -14,6 +14,7 @@ from nsys_diagnose.model.options import DEFAULT_CURRENCY, Job
 from nsys_diagnose.model.serving import Serving
 from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.program.window import Window
+from nsys_diagnose.topics.projections.projector import Projector
 from nsys_diagnose.topics.verdict.ranking import Gains
 
 MILLION = 10**6
@@ -22,6 +23,7 @@ MILLION = 10**6
 class CostNeeds(TraceNeeds, Protocol):
     gains: Gains
     serving: Serving | None
+    projector: Projector
 
 
 def price_of(gpu: Gpu, job: Job) -> float | None:
@@ -91,6 +93,7 @@ def work_cost(run: CostNeeds) -> WorkCost | None:
     step, tokens, samples, whole = (before_and_after(run, time_ns and time_ns * per_ns) for time_ns in times[:4])
     return WorkCost(
         currency=job.currency or DEFAULT_CURRENCY,
+        job_gpu_count=run.projector.ranks,
         per_step=step,
         per_million_tokens=tokens,
         per_million_samples=samples,

@@ -39,7 +39,9 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
         return "The trace cannot tell what another GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
-        return f"{gain}, with {CAUSES[gpu.next_bottleneck].label} as the limit."
+        is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
+        limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)
+        return f"{gain}, with {limit} as the limit."
     if gpu.break_even_price:
         price = units.money(gpu.break_even_price, run.job.currency or DEFAULT_CURRENCY)
         return f"{gain}, which pays below {price} an hour."

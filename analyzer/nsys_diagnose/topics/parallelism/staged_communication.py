@@ -21,6 +21,7 @@ from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, NotCheckable, Recomme
 from nsys_diagnose.hardware.gpus import lacks_peer_access
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
+from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import HOST_COPY_KINDS, CallKind, OpKind
 from nsys_diagnose.program.collectives import Collectives, is_lone_rank, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS, total_bytes
@@ -214,9 +215,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
     copies_both_ways = min(map(run.window.time_ns, (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER))) > 0
     copying = run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
     if has_ranks and run.timeline.host.mpi_calls.is_empty() and copies_both_ways and copying >= MIN_FINDING_SHARE:
-        return NotCheckable(
-            "Only a trace of MPI shows whether copies are messages.", "--trace=cuda,mpi", is_wanted=False
-        )
+        return NotCheckable("Only a trace of MPI shows whether copies are messages.", Record.MPI, is_wanted=False)
     return None
 
 

@@ -24,7 +24,7 @@ GPU_ERROR, BATCH_ERROR = 0.18, 0.2
 # A kernel that is this near its curve, as a logarithm, is off it partly by a quirk of its GPU.
 USUAL_DEVIATION = 0.3
 KERNEL_FLOOR_NS = 2 * US  # the shortest kernels take about this long on every GPU
-BUSY_SM_THREADS = 256  # one block of so many can keep an SM busy, as a library's product does
+BUSY_SM_THREADS = 256  # one block of so many can keep an SM busy, as any block does that feeds its tensor cores
 SM_THREADS = 1024  # what every SM holds, for a trace that does not say
 FILL_DOUBT = 1.5  # a GPU can be busy before its SMs are full, or have room when they are
 # The part of an unknown kernel's time that follows the arithmetic peak rather than the bandwidth: least, likely, most.
@@ -97,7 +97,8 @@ def waves_of(group: KernelGroup) -> float | None:
     if not (sms and group.blocks and group.block_threads):
         return None
     resident = group.waves or group.blocks * group.block_threads / (sms * SM_THREADS)
-    return max(resident, min(group.blocks / sms, 1) * min(group.block_threads / BUSY_SM_THREADS, 1))
+    busy = 1 if families.uses_tensor_cores(group.name) else min(group.block_threads / BUSY_SM_THREADS, 1)
+    return max(resident, min(group.blocks / sms, 1) * busy)
 
 
 def from_shapes(call: OperatorGroup, group: KernelGroup, role: Role, target: Target) -> ByScenario | None:
@@ -132,7 +133,7 @@ def _compute_parts(group: KernelGroup, role: Role) -> tuple[float, float, float]
     if light.get("compute") and light.get("memory"):
         part = light["compute"] ** 2 / (light["compute"] ** 2 + light["memory"] ** 2)
         return part**2, part, math.sqrt(part)
-    if group.family in _STREAMS or (role.tokens and group.family in MATRIX_FAMILIES):
+    if group.family in _STREAMS or (role.tokens and group.family in (*MATRIX_FAMILIES, Family.GRAPH)):
         return _STREAMING
     return _MATRIX if group.family in MATRIX_FAMILIES else _ANY
 

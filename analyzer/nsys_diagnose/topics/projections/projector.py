@@ -12,7 +12,7 @@ from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, TraceNeeds
 from nsys_diagnose.hardware.gpus import host_link, model
-from nsys_diagnose.hardware.links import MACHINE_GPUS
+from nsys_diagnose.hardware.links import MACHINE_GPUS, peer_link
 from nsys_diagnose.hardware.lookup import GIB, is_same_model, short_name
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.causes import Cause
@@ -41,7 +41,7 @@ from nsys_diagnose.topics.projections.kernel_times import (
 from nsys_diagnose.topics.projections.move import BITS, Declined, Target, usable
 
 MAX_GROUPS, PROJECTED_SHARE = 500, 0.995  # of the kernels, the longest are projected, and the others follow their mean
-COLLECTIVE_LATENCY_NS = 20 * US  # about that of a tiny one
+COLLECTIVE_LATENCY_NS = 40 * US  # a tiny one takes up to this long on any link
 UNKNOWN_TOKENS = ByScenario(64, 8, 1)  # in a decode step whose batch the trace does not give
 MIN_PRECISION_SHARE = 0.05  # of the kernels' time, for a missing precision to be worth a note
 _GRADIENT_AXES = ("data", "sharded")
@@ -169,7 +169,7 @@ class Projector:
         """Gradients have the same size at any batch, and travel further on more GPUs. Activations do the reverse."""
         gpu, ranks, gradients = target.gpu or self.gpu, max(self.ranks, 2), self._axis_share(*_GRADIENT_AXES)
         now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, gpu))
-        by_link = now.bus_bytes_per_s / then.bus_bytes_per_s
+        by_link = now.bus_bytes_per_s / then.bus_bytes_per_s if peer_link(self.gpu.name, ranks) else 1
         size_bytes = now.bus_bytes_per_s  # any that takes far longer than a latency
         by_ranks = scale_out.ring_of(gpu, target.gpus or ranks, ranks).all_reduce_ns(size_bytes) / then.all_reduce_ns(
             size_bytes
@@ -206,6 +206,12 @@ class Projector:
         source = "going by the optimizer's time; --parameters would give their size"
         return ByScenario(*(moved_bytes / passes for passes in scale_out.OPTIMIZER_PASSES)), source
 
+    @property
+    def _sees_loader(self) -> bool:
+        """Whether the CPU time that was recorded can account for the stall. Workers are often not traced."""
+        loader = self._run.loader_limits
+        return (loader.load or 0) >= MAJORITY_SHARE * loader.stall_share
+
     def _scaled_out(self, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
         """`added_share` and `least_share` of a `Rescale`, and what they assume."""
         run, loader, added, least = self._run, self._run.loader_limits, _NONE, _NONE
@@ -227,7 +233,7 @@ class Projector:
                 f"Each step reduces {units.size(min(size))} to {units.size(max(size))} of gradients, {source}."
             )
         sharing = min(target.gpus, MACHINE_GPUS) / min(self.ranks, MACHINE_GPUS)
-        if loader.load and loader.cpus:
+        if loader.load and loader.cpus and self._sees_loader:
             share = loader.load / loader.cpus * sharing * target.batch
             least = ByScenario(*(share / speed if share / speed > 1 else 0 for speed in BUSY_SPEED))
             used = f"{units.figure(loader.load)} of {loader.cpus} CPUs"
@@ -252,6 +258,10 @@ class Projector:
             raise Declined("the loop waits for its input, which sets its throughput")
         if target.gpus and not self.has_batch:
             raise Declined("the trace shows neither training nor inference, so how the work would divide is not known")
+        if target.gpus and run.axes and self.ranks == 1:
+            raise Declined("this is one rank of a job whose size the trace does not give; diagnose all ranks together")
+        if target.gpus and not self._sees_loader and run.loader_limits.stall_share > MAJORITY_SHARE:
+            raise Declined("the loader is the limit, and the trace does not show how much of the machine it takes")
         sizes = [own.size or self.ranks for own in run.axes if own.kind not in _GRADIENT_AXES]
         if target.gpus and sizes and target.gpus % min(max(sizes), self.ranks):
             raise Declined(f"one copy of the model takes {max(sizes)} GPUs; give a multiple of that")
@@ -305,6 +315,8 @@ class Projector:
             shapes = (
                 "operators' shapes" if self._run.program.framework.name == "PyTorch" else "Nsight Compute's counters"
             )
+            if self._run.kernels.opaque_graph_ns > MAJORITY_SHARE * self._run.kernels.all_ns:
+                shapes = "tracing the graphs' nodes"
             remedy = f": the kernels' work is not known, and {shapes} would give it" * (
                 projection.known_share < MAJORITY_SHARE
             )

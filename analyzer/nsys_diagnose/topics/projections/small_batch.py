@@ -30,7 +30,7 @@ def _recommend(run: BatchNeeds, larger: LargerBatch, kernel_left: float) -> Reco
     latency = factor / larger.speedup.expected
     longer = f"{units.factor(latency)} as long" + (f", or {units.duration(step_ns * latency)}" if step_ns else "")
     most = limits.largest_batch(run.projector.memory, run.projector.gpu)
-    room = f"up to about {units.factor(most)} the batch fits" if most else None
+    room = f"about {units.factor(most)} the batch fits, or more" if most else None
     known = f"{units.percent(projection.known_share)} of the kernels' time; the rest goes by each kernel's grid"
     return Recommendation(
         title="Raise the batch size",

@@ -1,0 +1,1 @@
+"""Put on a program's PYTHONPATH, so nothing else may go in here."""
