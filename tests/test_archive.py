@@ -39,7 +39,10 @@ def rerun(source, tmp_path):
     def run(*paths):
         run.result = batch_here(*(paths or [source]), output=tmp_path / "out")
         run.text = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", run.result.index.read_text("utf-8"), flags=re.S)
-        return {row["name"]: row for row in pl.read_parquet(tmp_path / "out" / "profiles.parquet").to_dicts()}
+        return {
+            row["name"]: row
+            for row in pl.read_parquet(tmp_path / "out" / "profiles.parquet").sort("is_current").to_dicts()
+        }
 
     return run
 
@@ -102,12 +105,13 @@ def test_a_newer_report_makes_an_export_stale_and_the_index_says_so(source, reru
     assert "1 stale export" in rerun.text
 
 
-def test_a_profile_that_has_become_damaged_loses_its_report(source, tmp_path, rerun):
+def test_a_profile_that_has_become_damaged_fails_and_its_earlier_run_stays(source, tmp_path, rerun):
     shutil.copy(HEALTHY, source / "run.sqlite")
     rerun()
     (source / "run.sqlite").write_bytes(HEALTHY.read_bytes()[:50_000])
     assert rerun()["run.sqlite"]["status"] == "failed"
-    assert list((tmp_path / "out" / "reports").iterdir()) == []
+    (kept,) = pl.read_parquet(tmp_path / "out" / "profiles.parquet").filter(status="ok", is_current=0)["report"]
+    assert list((tmp_path / "out" / "reports").glob("*.html")) == [tmp_path / "out" / kept]
 
 
 def test_another_file_of_the_same_size_and_date_is_diagnosed(source, rerun):

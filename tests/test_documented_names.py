@@ -34,6 +34,8 @@ VALUES |= {"replay", "estimate", "ceiling", "measured", "one_gpu", "saturated_lo
 # Options that only a command has, and those whose keyword is spelt otherwise.
 NO_KEYWORD = {"output", "json", "markdown", "perfetto", "config", "quiet", "version", "help"}
 KEYWORDS = {
+    "job": "job_name",
+    "label": "labels",
     "gpu-price": "gpu_prices",
     "device": "devices",
     "data-pattern": "data_patterns",

@@ -40,7 +40,7 @@ def test_every_view_gives_each_sum_its_currency_and_period():
         assert f"{saving:.2f} CHF for each hour that this GPU runs now" in texts[view]
     for view in ("page", "markdown", "terminal"):
         assert f"GPU-hour costs {diagnosis.utilisation.cost.per_useful_hour:.2f} CHF" in texts[view]
-        assert f"{units.money(diagnosis.cost.per_step.now * 1000, 'CHF')} for a thousand steps" in texts[view]
+        assert f"{units.money(diagnosis.cost.per_step.now * 1e6, 'CHF')} for a million steps" in texts[view]
     assert all(re.search("hour|step", own) for own in re.findall(r".{0,25}\d CHF.{0,25}", texts["terminal"], re.S))
 
 

@@ -11,8 +11,9 @@ import polars as pl
 
 from nsys_diagnose.model.comparison import ComparisonFields
 from nsys_diagnose.model.detail import Detail
-from nsys_diagnose.model.errors import InputError, refuse_if_forked
-from nsys_diagnose.model.result import DiagnosisFields
+from nsys_diagnose.model.errors import InputError, OptionError, refuse_if_forked
+from nsys_diagnose.model.fixes import SYNTAX, parse_fix
+from nsys_diagnose.model.result import DiagnosisFields, WhatIf
 from nsys_diagnose.readers.saved_result import parse_comparison, parse_result
 from nsys_diagnose.report import event_frames, frames, html, markdown, perfetto
 from nsys_diagnose.report.files import check_outputs, write_outputs
@@ -79,6 +80,18 @@ class Diagnosis(DiagnosisFields, _Json):
     def launches_frame(self) -> pl.DataFrame:
         """One row for each kernel, graph, copy and memset of the whole run, with its launch, step and ranges."""
         return event_frames.launches_frame(self._required_events())
+
+    def host_frame(self) -> pl.DataFrame:
+        """One row for each CUDA, OS and MPI call and each range of the whole run, with its thread and step."""
+        return event_frames.host_frame(self._required_events())
+
+    def predict(self, *changes: str) -> WhatIf:
+        """The answer to another `--what-if`, without reading the trace again. Raises `OptionError`."""
+        if (follow_up := self._required_events().follow_up) is None:
+            raise InputError("a pickled diagnosis does not hold its replay; diagnose the trace itself")
+        if not changes:
+            raise OptionError(f"give a change to predict; the changes are {SYNTAX}")
+        return follow_up.what_if(tuple(map(parse_fix, changes)))
 
     def gaps_frame(self) -> pl.DataFrame:
         """One row for each idle interval of one cause in the window, with the thread and ranges behind it."""

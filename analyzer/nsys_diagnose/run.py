@@ -1,5 +1,6 @@
 """One diagnosis: the values that its topics share, the list of topics, and the way from input files to a result."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.ledger_rule import Costs, LedgerRule, divide_costs
 from nsys_diagnose.findings.names import ShownNames
 from nsys_diagnose.findings.rule import Detection, Rule, RuleNeeds, RuleOutcome, Section
+from nsys_diagnose.follow_up import RunFollowUp, stamps_of
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.detail import Detail, StepLedgers
 from nsys_diagnose.model.fixes import Fix
@@ -174,7 +176,7 @@ class Run:
 
     axes = _Lazy[tuple[Axis, ...]](axes)
     serving = _Lazy[Serving | None](serving.serving_figures)
-    projector = _Lazy[Projector](Projector)
+    projector = _Lazy[Projector](lambda run: Projector(weakref.proxy(run)))  # a cycle would keep the scratch files
 
     costs = _Lazy[Costs](lambda run: divide_costs(run, run.rules))
     outcomes = _Lazy[list[RuleOutcome]](lambda run: [once(rule.check)(run) for rule in run.rules])
@@ -285,7 +287,7 @@ def diagnose_files(
     paths: list[Path], scratch: ExitStack, request: Request, progress: Progress
 ) -> tuple[DiagnosisFields, Detail]:
     run = _start(paths, scratch, request, progress)
-    refuse_unanswerable(run)
+    refuse_unanswerable(run, run.fixes)
     progress("Predicting gains")
     sections = parallel.each(run.section, TOPICS)
 
@@ -302,4 +304,6 @@ def diagnose_files(
         options=request.options,
         **shown.apply(_fields_of(sections)),
     )
-    return diagnosis, event_detail(run, shown)
+    return diagnosis, replace(
+        event_detail(run, shown), follow_up=RunFollowUp(run, run.breakdown, shown, stamps_of(paths))
+    )

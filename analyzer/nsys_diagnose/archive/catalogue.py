@@ -1,13 +1,14 @@
 """The SQLite catalogue of a batch. Each profile is committed as it finishes, so a killed run loses nothing."""
 
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import sqlite_utils
 
+from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import HOUR
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.errors import OutputError
@@ -27,6 +28,8 @@ PROFILE_COLUMNS: dict[str, type] = {
     "plan_fixes": int,
     "tool_version": str,
     "is_current": int,
+    **dict.fromkeys(("captured_ns", "modified_ns"), int),
+    **dict.fromkeys(("job", "given_job", "labels", "other_sha256s"), str),
 }
 _PARTS: dict[str, dict[str, type]] = {
     "causes": {"key": str, "cause": str, "time_ns": int},
@@ -82,6 +85,27 @@ class Catalogue:
         with self._database.atomic():
             for table in ("profiles", *_PARTS):
                 self._database.table(table).delete_where("key = ?", [key])
+
+    def move(self, key: str, new_key: str) -> None:
+        """Keeps a result under another key, as one from an earlier run."""
+        with self._database.atomic():
+            self.forget(new_key)
+            for table in ("profiles", *_PARTS):
+                self._database.execute(f"UPDATE {table} SET key = ? WHERE key = ?", [new_key, key])
+            changes = {"report": f"reports/{new_key}.html", "is_current": 0, "signature": ""}
+            self._database.table("profiles").update(new_key, changes)
+
+    def name_jobs(self, jobs: Mapping[str, str]) -> None:
+        """By key."""
+        with self._database.atomic():
+            self._database.conn.executemany(
+                "UPDATE profiles SET job = ?2 WHERE key = ?1 AND job IS NOT ?2", jobs.items()
+            )
+
+    def amounts(self, table: Literal["causes", "kernels"]) -> dict[str, dict[str, int]]:
+        """By key: the time of each cause, or the launches of each kernel."""
+        rows = self._database.execute(f"SELECT {', '.join(list(_PARTS[table])[:3])} FROM {table}")
+        return {key: dict(parts) for key, parts in grouped((key, (name, amount)) for key, name, amount in rows).items()}
 
     def mark_current(self, keys: Collection[str]) -> None:
         """All other rows are kept from earlier runs."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.readers import formats, unpack
 from nsys_diagnose.readers.formats import Format, is_parquet_export
@@ -22,13 +23,19 @@ _PACKED = f"{formats.PACKED_ENDING}?$"
 # A damaged profile no longer looks like one, so its name has to count too: it must be listed, not passed over.
 _TRACE_NAME = re.compile(rf"\.(sqlite3?|nsys-rep|qdrep|pt\.trace\.json){_PACKED}", re.I)
 _NCU_NAME = re.compile(rf"(\.ncu-rep|ncu[^/]*\.csv){_PACKED}", re.I)
+# A comparison has the same first keys, and then no inputs.
+_RESULT_START = re.compile(
+    rb'\W*\{\s*"schema_version".{0,2000}?"ticket":\s*(?:null|"(?:[^"\\]|\\.)*"),\s*"inputs"', re.S
+)
+_RESULT_SOURCE = re.compile(rb'"inputs":\s*\[\s*\{\s*"name":\s*"([^"]*)".*?"size_bytes":\s*(\d+)', re.S)
+_RANK = re.compile(r"(?i)(rank[_-]?)(\d{1,9})(\.\d{10,})?")  # PyTorch's handler adds each rank's own time
 _SUFFIXES = re.compile(rf"\.(sqlite3?|db|nsys-rep|qdrep|ncu-rep|csv|(pt\.trace\.)?json){_PACKED}|_pqtdir$", re.I)
 
 
 @dataclass(frozen=True)
 class Item:
     paths: tuple[Path, ...]
-    """Absolute: the profile, then its ncu files."""
+    """Absolute: the profile or the ranks of one capture, then their ncu files."""
     name: str
     """The profile's path below the folder that was searched."""
     redacted: bool = False
@@ -45,6 +52,14 @@ class Item:
         safe = re.sub(r"[^A-Za-z0-9_-]+", "_", _stem(Path(shown_name(self.paths[0]))))
         stem = safe[:MAX_STEM_CHARS].strip("_-") or "profile"
         return f"{stem}-{hashlib.sha256(os.fsencode(self.paths[0])).hexdigest()[:10]}"
+
+    def key_of(self, sha256: str) -> str:
+        """For a run that this path held earlier."""
+        return f"{self.key.rpartition('-')[0]}-{sha256[:16]}"
+
+    @property
+    def modified_ns(self) -> int | None:
+        return next((stat.st_mtime_ns for stat in _stats(self.paths[:1])), None)
 
     @property
     def size_bytes(self) -> int:
@@ -84,7 +99,10 @@ def _role(path: Path) -> str | None:
     except OSError:
         return None
     kind = formats.magic_format(head)
-    if formats.is_kineto_text(unpack.head_of(path, kind) if kind in unpack.CODECS else head):
+    text = unpack.head_of(path, kind) if kind in unpack.CODECS else head
+    if _RESULT_START.match(text):
+        return "result"
+    if formats.is_kineto_text(text):
         return "trace"
     if kind == Format.NSYS_REPORT or (kind == Format.SQLITE and (b"StringIds" in head or path.suffix == ".db")):
         return "trace"
@@ -111,18 +129,31 @@ def _is_copy(path: Path, other: Path) -> bool:
     return os.path.isfile(path) and os.path.isfile(other) and unpack.have_same_content(path, other)  # noqa: PTH113
 
 
+def _captures(traces: list[Path]) -> list[list[Path]]:
+    """Files whose names differ only in a rank's number are one capture."""
+    alike = grouped((_RANK.sub(r"\1/", path.name), path) for path in traces)
+    captures: list[list[Path]] = []
+    for paths in alike.values():
+        by_rank = {int(rank[2]): path for path in paths if (rank := _RANK.search(path.name))}
+        captures += (
+            [[by_rank[rank] for rank in sorted(by_rank)]] if len(by_rank) == len(paths) else [[own] for own in paths]
+        )
+    return captures
+
+
 def _with_ncu_files(traces: list[Path], ncu_paths: list[Path]) -> Iterator[tuple[Path, ...]]:
-    """An ncu file belongs to the trace whose name is a prefix of its name, or to the only trace in its folder."""
-    ncu_by_trace: dict[Path, list[Path]] = {trace: [] for trace in _without_duplicate_forms(traces)}
+    """An ncu file belongs to the trace whose name is a prefix of its name, or to the only capture in its folder."""
+    captures = _captures(_without_duplicate_forms(traces))
+    ncu_by_trace: dict[Path, list[Path]] = {trace: [] for ranks in captures for trace in ranks}
     for path in _without_duplicate_forms(ncu_paths):
         owners = [trace for trace in ncu_by_trace if re.match(rf"{re.escape(_stem(trace))}($|[._-])", _stem(path))]
-        owners = owners or (list(ncu_by_trace) if len(ncu_by_trace) == 1 else [])
+        owners = owners or (captures[0][:1] if len(captures) == 1 else [])
         longest = max((len(_stem(trace)) for trace in owners), default=0)
         for owner in (trace for trace in owners if len(_stem(trace)) == longest):
             ncu_by_trace[owner].append(path)
         if not owners:
             yield (path,)
-    yield from ((trace, *ncu_files) for trace, ncu_files in ncu_by_trace.items())
+    yield from ((*ranks, *(path for trace in ranks for path in ncu_by_trace[trace])) for ranks in captures)
 
 
 def _real(path: Path | str) -> Path:
@@ -151,6 +182,7 @@ def _walk(root: Path, output: Path, seen: set[Path]) -> Iterator[tuple[Path, ...
             [*exports, *(path for path, role in roles.items() if role == "trace")],
             [path for path, role in roles.items() if role == "ncu"],
         )
+        yield from ((path,) for path, role in roles.items() if role == "result")
         # A link to a share that is not mounted fails as an item, and so gets listed.
         yield from ((path,) for path in roles if not path.suffix and os.path.islink(path) and not os.path.exists(path))  # noqa: PTH110, PTH114
     yield from ((Path(error.filename),) for error in unreadable)  # so does a folder that cannot be read
@@ -168,6 +200,20 @@ def _with_distinct_names(items: list[Item]) -> Iterator[Item]:
     for item in items:
         counts[item.name] += 1
         yield item if counts[item.name] == 1 else replace(item, name=f"{item.name} ({counts[item.name]})")
+
+
+def _without_results_of(items: list[Item]) -> list[Item]:
+    """A saved result adds nothing while its own trace is there."""
+    present = {(shown_name(item.paths[0]), sum(stat.st_size for stat in _stats(item.paths[:1]))) for item in items}
+
+    def is_redundant(path: Path) -> bool:
+        if path.suffix.lower() != ".json" or _role(path) != "result":
+            return False
+        with path.open("rb") as file:
+            source = _RESULT_SOURCE.search(file.read(formats.SNIFF_BYTES))
+        return bool(source and (source[1].decode(errors="replace"), int(source[2])) in present)
+
+    return [item for item in items if not is_redundant(item.paths[0])]
 
 
 def find_items(paths: Iterable[Path], output: Path) -> list[Item]:
@@ -190,4 +236,4 @@ def find_items(paths: Iterable[Path], output: Path) -> list[Item]:
     by_file: dict[Path, Item] = {}
     for item in sorted(found, key=lambda item: _real(item.paths[0]) != item.paths[0]):  # a file before links to it
         by_file.setdefault(_real(item.paths[0]), item)
-    return list(_with_distinct_names(sorted(by_file.values(), key=lambda item: item.paths)))
+    return list(_with_distinct_names(sorted(_without_results_of(list(by_file.values())), key=lambda item: item.paths)))

@@ -9,6 +9,7 @@ import polars as pl
 
 from nsys_diagnose._version import __version__
 from nsys_diagnose.archive.catalogue import PROFILE_COLUMNS, Catalogue
+from nsys_diagnose.archive.jobs import JobTrend
 from nsys_diagnose.catalogue.kernel_names import short_names
 from nsys_diagnose.report.files import write_outputs
 from nsys_diagnose.report.page import render_page
@@ -37,7 +38,9 @@ def _parquet(rows: list[dict[str, Any]]) -> bytes:
     return data.getvalue()
 
 
-def write_index(catalogue: Catalogue, folder: Path, title: str | None, redacted: bool) -> None:
+def write_index(
+    catalogue: Catalogue, jobs: list[JobTrend], folder: Path, title: str | None, redacted: bool, currency: str
+) -> None:
     rows, kernels = catalogue.profiles(), catalogue.top_kernels(TOP_KERNELS)
     done, names = [row for row in rows if row["status"] == "ok"], [kernel["name"] for kernel in kernels]
     shorts = {name: name for name in names} if redacted else short_names(names)
@@ -48,6 +51,8 @@ def write_index(catalogue: Catalogue, folder: Path, title: str | None, redacted:
         title=title or "GPU profiles",
         version=__version__,
         profiles=done,
+        jobs=jobs,
+        currency=currency,
         failures=[row for row in rows if row["status"] != "ok"],
         recoverable_ns=sum(row["recoverable_ns"] or 0 for row in done),
         analysed_ns=sum(row["window_ns"] or 0 for row in done if row["recoverable_ns"] is not None),

@@ -16,10 +16,11 @@ from nsys_diagnose.api import diagnose
 from nsys_diagnose.archive.discovery import REPORT_NAME
 from nsys_diagnose.archive.pools import failure
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.errors import DiagnoseError, OptionError, OutputError
+from nsys_diagnose.model.errors import DiagnoseError, InputError, OptionError, OutputError
 from nsys_diagnose.model.options import Job
+from nsys_diagnose.readers.saved_result import saved_result
 from nsys_diagnose.report.files import write_outputs
-from nsys_diagnose.results import Diagnosis, report_in_archive
+from nsys_diagnose.results import Diagnosis, diagnosis_with_views, report_in_archive
 
 CATALOGUED_KERNELS = 100  # of each profile, by time
 # An error's own text can quote paths, ranges and kernels, so a redacted batch gives only its kind.
@@ -73,6 +74,8 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     return {
         "row": {
             "sha256": diagnosis.inputs[0].sha256,
+            "other_sha256s": " ".join(source.sha256 for source in diagnosis.inputs[1:]),
+            "captured_ns": diagnosis.capture.began_utc_ns,
             "bottleneck": diagnosis.verdict.bottleneck,
             "gpu": devices[0].name if devices else None,
             "gpu_count": len(devices),
@@ -92,11 +95,19 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     }
 
 
+def _saved(path: Path, redact: bool) -> Diagnosis | None:
+    if not path.is_file() or not (result := saved_result(path)):
+        return None
+    if redact and "redact" not in result.options:
+        raise InputError("a saved result cannot be redacted; give its trace, or save it with --redact")
+    return diagnosis_with_views(result)
+
+
 def run_task(task: dict[str, Any]) -> dict[str, Any]:
     """A task is safe to repeat: a cluster may run a task more than once."""
     try:
         options = task["options"] | {"job": Job(**task["options"]["job"]), "memory_gb": task.get("memory_gb")}
-        diagnosis = diagnose(*task["paths"], **options)
+        diagnosis = _saved(Path(task["paths"][0]), options["redact"]) or diagnose(*task["paths"], **options)
         write_outputs({Path(task["html"]): report_in_archive(diagnosis), Path(task["json"]): diagnosis.to_json()})
     except DiagnoseError as error:
         # A file that could not be opened may open next time; one that is not a profile will not become one.

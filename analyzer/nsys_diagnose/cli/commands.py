@@ -166,11 +166,18 @@ def compare_command(before: Path, after: Path, config: Path | None, quiet: bool,
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster, not locally.")
 @options.window_options
 @options.price_options
+@options.gpu_price_option
+@options.pairs_option(
+    "--gpu-hours", "gpu_hours", "nightly=720", float, "A job's GPU-hours in a month, to rank by money."
+)
+@click.option("--job", "job_name", metavar="NAME", help="The job of the new runs. By default, by what they launch.")
+@options.pairs_option("--label", "labels", "commit=4f2a9c1", str, "A label for the new runs, such as their commit.")
 @config_option
 @options.quiet_option
 def batch_command(paths: tuple[Path, ...], folder: Path, config: Path | None, quiet: bool, **given: Any) -> None:
     """Diagnose every profile under each PATH, and rank them by the GPU time that they could recover.
 
+    Runs of one job are set in order of time, with each lasting change. Saved JSON results count as profiles.
     A rerun skips what has not changed, so an interrupted run can simply be started again.
     """
     with plain_errors(given["redact"]):

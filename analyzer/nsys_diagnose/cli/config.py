@@ -39,7 +39,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _items(key: str, value: Any) -> list[Any]:
     """The values of an option that takes several."""
-    if isinstance(value, dict) and key in ("max-share", "gpu-price"):
+    if isinstance(value, dict) and key in ("max-share", "gpu-price", "gpu-hours", "label"):
         return [f"{name}={number}" for name, number in value.items()]
     return value if isinstance(value, list) else [value]
 

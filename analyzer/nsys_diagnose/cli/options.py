@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -65,16 +66,23 @@ def _split(_context: click.Context, _option: click.Parameter, lists: tuple[str, 
     return [name.strip() for names in lists for name in names.split(",")]
 
 
-def _prices(context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
-    """The command line overrides the settings file one GPU at a time."""
-    prices = {}
-    for text in (*(context.default_map or {}).get("gpu_prices", ()), *given):
-        name, _, price = text.partition("=")
-        try:
-            prices[name.strip()] = float(price)
-        except ValueError:
-            raise click.BadParameter(f"cannot read {text!r}; give a name and a plain number, as in H100=2.5") from None
-    return prices
+def pairs_option(flag: str, name: str, example: str, kind: Callable[[str], object], text: str) -> Callable[[Any], Any]:
+    """One that takes NAME=VALUE several times. The command line overrides the settings file one name at a time."""
+
+    def parsed(context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, object]:
+        values = {}
+        for pair in (*(context.default_map or {}).get(name, ()), *given):
+            key, equals, value = pair.rpartition("=") if kind is float else pair.partition("=")
+            with suppress(ValueError):
+                if equals and key.strip():
+                    values[key.strip()] = kind(value)
+                    continue
+            wanted = "plain number" if kind is float else "value"
+            raise click.BadParameter(f"cannot read {pair!r}; give a name and a {wanted}, as in {example}")
+        return values
+
+    metavar = "NAME=N" if kind is float else "NAME=TEXT"
+    return click.option(flag, name, multiple=True, metavar=metavar, callback=parsed, help=text)
 
 
 window_options = option_group(
@@ -96,13 +104,8 @@ price_options = option_group(
         "--currency", metavar="CODE", help=f"Of that price, as a code or a sign. By default, {DEFAULT_CURRENCY}."
     ),
 )
-gpu_price_option = click.option(
-    "--gpu-price",
-    "gpu_prices",
-    multiple=True,
-    metavar="NAME=PRICE",
-    callback=_prices,
-    help="The price of a GPU model for an hour, to weigh it against the others.",
+gpu_price_option = pairs_option(
+    "--gpu-price", "gpu_prices", "H100=2.5", float, "The price of one GPU model for an hour."
 )
 job_options = option_group(
     number_option("--flops-per-step", "The model's FLOPs in one step of the analysed GPUs, for MFU."),

@@ -6,6 +6,7 @@ from functools import cache
 from nsys_diagnose.hardware.gpus import model, table
 from nsys_diagnose.hardware.peaks import gpu_peaks
 from nsys_diagnose.model.errors import OptionError
+from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.trace import Gpu
 
 GIB = 2**30  # what a GPU's "GB" is
@@ -43,3 +44,9 @@ def gpu_named(text: str) -> Gpu:
 
 def is_same_model(one: Gpu, other: Gpu) -> bool:
     return bool(one.name and other.name) and model(one.name) == model(other.name) and bool(model(one.name).capability)
+
+
+def model_price(gpu: Gpu, job: Job) -> float | None:
+    """The user's price for this model. Of several, the last holds."""
+    prices = [price for name, price in job.gpu_prices.items() if is_same_model(gpu_named(name), gpu)]
+    return prices[-1] if prices else None

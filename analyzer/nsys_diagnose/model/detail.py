@@ -5,6 +5,7 @@ Every name in here is already as it may be shown, so no view of it can get round
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import polars as pl
 
@@ -12,7 +13,9 @@ from nsys_diagnose.core.arrays import Ints
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.fixes import Fix
 from nsys_diagnose.model.ledger import Ledger
+from nsys_diagnose.model.result import WhatIf
 
 ON_HOST = -1  # in place of a GPU's number
 PATH_SCHEMA = {"start_ns": pl.Int64, "end_ns": pl.Int64, "cause": pl.String, "gpu": pl.Int64}
@@ -56,6 +59,15 @@ class GpuDetail:
     metrics: pl.DataFrame
 
 
+class FollowUp(Protocol):
+    """Questions that are answered only if asked, from what the run still holds. `gpu` is a number in `Detail.gpus`."""
+
+    def launch_traits(self, gpu: int) -> pl.DataFrame:
+        """For each operation: family, pass, and the file, line and function that launched it."""
+
+    def what_if(self, fixes: tuple[Fix, ...]) -> WhatIf: ...
+
+
 @dataclass(frozen=True)
 class Detail:
     gpus: tuple[GpuDetail, ...]
@@ -74,6 +86,7 @@ class Detail:
     path: pl.DataFrame
     """The critical path through the replayed steps, with PATH_SCHEMA. `gpu` is a number in `gpus`, or ON_HOST."""
     steps: StepLedgers | None
+    follow_up: FollowUp | None = None
 
 
 def range_name() -> pl.Expr:

@@ -533,6 +533,8 @@ class Capture:
     """For pytorch, `command` is Python, and `profiler_options` are arguments of `profile()`."""
     cautions: tuple[str, ...]
     """What to know before running `command`."""
+    began_utc_ns: int | None
+    """The wall clock at the trace's time zero, in nanoseconds since 1970. Null if it does not say."""
     lost_share: float | None
     """Of the launches of the whole trace, those with no GPU record. Null in a result of version 0.1."""
 

@@ -36,7 +36,7 @@ ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "roofline.points": {"levels": {}, "findings": (), "next_step": None},
     "utilisation.cost": {"currency": ""},
     "transfers": {"direction": None, "bytes_per_s_by_device": {}},
-    "capture": dict.fromkeys(("profiler_options", "worker_processes", "lost_share"))
+    "capture": dict.fromkeys(("profiler_options", "worker_processes", "lost_share", "began_utc_ns"))
     | {"profiler": "nsys", "cautions": ()},
 }
 ADDED_TO_COMPARISON: dict[str, dict[str, Any]] = {

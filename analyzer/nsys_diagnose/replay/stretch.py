@@ -158,6 +158,12 @@ class StretchReplay:
         floor_ns, cause = self._applier.floor(costs, part.gpu)
         if floor_ns >= self._elapsed_ns(part, costs, times_ns):
             return {cause: 1}
+        if (
+            part.closing is not None
+            and self._elapsed_ns(part, costs, times_ns) > times_ns[op_node(part.closing)] - part.start_ns
+        ):
+            # The host's own rate sets the pace, though its head start keeps it off this sample's path.
+            return {max((Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE), key=lambda own: float(costs.parts[own].sum())): 1}
         return {cause: time_ns / max(path_ns.total(), 1) for cause, time_ns in path_ns.items()}
 
     def _walk(self, costs: Costs, times_ns: Floats) -> Walk:

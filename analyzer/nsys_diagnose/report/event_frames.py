@@ -16,7 +16,7 @@ _NOBODY = -1
 _Schema = dict[str, Any]
 _TIMES: _Schema = {"start_ns": pl.Int64, "duration_ns": pl.Int64}
 _PATH = pl.List(pl.String)
-_PLACE: _Schema = {"pid": pl.Int64, "tid": pl.Int64, "range": pl.String, "range_path": _PATH}
+_PLACE: _Schema = {"pid": pl.Int64, "tid": pl.Int64, "range": pl.String, "range_path": _PATH, "range_label": pl.String}
 _GAPS: _Schema = {
     "device": pl.String,
     **_TIMES,
@@ -24,6 +24,12 @@ _GAPS: _Schema = {
     **dict.fromkeys(("step", "loop", "loop_step"), pl.Int64),
     "next_operation": pl.String,
     **_PLACE,
+}
+_TRAITS: _Schema = {"family": pl.String, "pass": pl.String, "file": pl.String, "line": pl.Int64, "function": pl.String}
+_HOST: _Schema = {
+    **_TIMES,
+    **dict.fromkeys(("kind", "name", "label"), pl.String),
+    **dict.fromkeys(("pid", "tid", "step", "loop", "loop_step"), pl.Int64),
 }
 _LAUNCHES: _Schema = {
     "device": pl.String,
@@ -33,29 +39,31 @@ _LAUNCHES: _Schema = {
     **dict.fromkeys(("grid", "block"), pl.List(pl.Int64)),
     **dict.fromkeys(("size_bytes", "step", "loop", "loop_step"), pl.Int64),
     "in_window": pl.Boolean,
+    **_TRAITS,
     "launch_call": pl.String,
     **dict.fromkeys(("launch_start_ns", "launch_duration_ns"), pl.Int64),
     **_PLACE,
 }
 
 
-def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> pl.Series:
-    """A thread that is in no range takes the path of another in its stream group, as a finding's instances do."""
+def _range_paths(detail: Detail, thread: Ints, times_ns: Ints) -> tuple[pl.Series, pl.Series]:
+    """The paths, and the innermost labels. A thread that is in no range takes those of another in its stream group."""
     ranges = detail.ranges.select("start_ns", "end_ns", "thread", range_name())
     groups = detail.threads.drop_nulls("leader").group_by("leader", maintain_order=True).agg("thread")["thread"]
     tree = ThreadRanges(ranges, groups.to_list())
     rows = tree.rows_at(thread, times_ns)
     inside, paths = rows != NO_RANGE, pl.Series([[]], dtype=_PATH)
     paths = pl.concat([paths, tree.paths(rows[inside], ranges["name"])]) if inside.any() else paths
-    return paths.gather(np.cumsum(inside) * inside)
+    labels = detail.ranges["label"].gather(pl.Series(rows).replace(NO_RANGE, None)).cast(pl.String)
+    return paths.gather(np.cumsum(inside) * inside), labels
 
 
 def _with_places(detail: Detail, events: pl.DataFrame) -> pl.DataFrame:
     """From `thread` and `at_ns`, which are null where there is no launch record."""
     known = events.select(pl.col("thread", "at_ns").fill_null(_NOBODY))
-    paths = _range_paths(detail, column(known, "thread"), column(known, "at_ns"))
+    paths, labels = _range_paths(detail, column(known, "thread"), column(known, "at_ns"))
     events = events.join(detail.threads.select("thread", "pid", "tid"), on="thread", how="left", maintain_order="left")
-    return events.with_columns(range=paths.list.last(), range_path=paths)
+    return events.with_columns(range=paths.list.last(), range_path=paths, range_label=labels)
 
 
 def _calls_at(detail: Detail, rows: Ints) -> pl.DataFrame:
@@ -92,12 +100,18 @@ def _in_schema(detail: Detail, parts: list[pl.DataFrame], schema: _Schema) -> pl
 
 def launches_frame(detail: Detail) -> pl.DataFrame:
     parts, kinds = [], pl.Series([kind.name.lower() for kind in OpKind])
-    for gpu in detail.gpus:
+    for number, gpu in enumerate(detail.gpus):
         ops, calls = gpu.ops, _calls_at(detail, column(gpu.ops, "call"))
+        traits = (
+            detail.follow_up.launch_traits(number)
+            if detail.follow_up
+            else pl.DataFrame(schema=_TRAITS).clear(ops.height)
+        )
         launches = ops.select(
             "start_ns",
             "stream",
-            "size_bytes",
+            pl.col("size_bytes").replace(0, None),
+            *traits,
             _dimensions("grid", GRID_FACTORS),
             _dimensions("block", BLOCK_FACTORS),
             *detail.op_names[ops["name"]],
@@ -136,6 +150,34 @@ def gaps_frame(detail: Detail) -> pl.DataFrame:
             )
             parts.append(frame)
     return _in_schema(detail, parts, _GAPS)
+
+
+def host_frame(detail: Detail) -> pl.DataFrame:
+    """Steps are those of the first GPU that has a loop, at the time that the event begins."""
+    if not (gpu := next((own for own in detail.gpus if own.loops), detail.gpus[0] if detail.gpus else None)):
+        return pl.DataFrame(schema=_HOST)
+    kinds = {
+        "cuda": detail.calls,
+        "range": detail.ranges,
+        "os": detail.os_calls,
+        "mpi": detail.mpi_calls,
+        "profiler": detail.overhead,
+    }
+    events = pl.concat(
+        frame.select(
+            "start_ns",
+            "thread",
+            pl.col("name").cast(pl.String),
+            label=pl.col("label" if kind == "range" else "name").cast(pl.String),
+            duration_ns=pl.col("end_ns") - pl.col("start_ns"),
+            kind=pl.lit(kind),
+        )
+        for kind, frame in kinds.items()
+    ).sort("start_ns", maintain_order=True)
+    start_ns = column(events, "start_ns")
+    events = events.with_columns(*_loop_steps_at(gpu, start_ns), step=_step_at(gpu, start_ns))
+    events = events.join(detail.threads.select("thread", "pid", "tid"), on="thread", how="left", maintain_order="left")
+    return events.select(*_HOST).cast(pl.Schema(_HOST))
 
 
 def steps_frame(detail: Detail) -> pl.DataFrame:

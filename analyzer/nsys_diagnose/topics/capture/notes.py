@@ -133,5 +133,6 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         if run.window.gpus and run.activity.has_loader
         else None,
         profiler="nsys" if is_nsys else "pytorch",
+        began_utc_ns=capture.began_utc_ns,
         lost_share=round(run.lost_in_trace.share, 6),
     )

@@ -7,12 +7,11 @@ from nsys_diagnose.core.once import once
 from nsys_diagnose.core.units import HOUR, SECOND
 from nsys_diagnose.findings.facts import significant
 from nsys_diagnose.findings.rule import TraceNeeds
-from nsys_diagnose.hardware.lookup import gpu_named, is_same_model
+from nsys_diagnose.hardware.lookup import gpu_named, model_price
 from nsys_diagnose.model.decision import BeforeAndAfter, WorkCost
 from nsys_diagnose.model.errors import OptionError
 from nsys_diagnose.model.options import DEFAULT_CURRENCY, Job
 from nsys_diagnose.model.serving import Serving
-from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.projections.projector import Projector
 from nsys_diagnose.topics.verdict.ranking import Gains
@@ -26,22 +25,12 @@ class CostNeeds(TraceNeeds, Protocol):
     projector: Projector
 
 
-def price_of(gpu: Gpu, job: Job) -> float | None:
-    """Of several prices for one model, the last holds."""
-    prices = [price for name, price in job.gpu_prices.items() if is_same_model(gpu_named(name), gpu)]
-    return prices[-1] if prices else None
-
-
 def with_own_price(job: Job, window: Window) -> Job:
     """The job, with the mean price of the traced GPUs if all have one. Raises `OptionError` for an unknown name."""
     for name in job.gpu_prices:
         gpu_named(name)
-    prices = [price_of(gpu.device, job) or 0 for gpu in window.gpus]
-    return (
-        replace(job, gpu_hour_price=sum(prices) / len(prices))
-        if prices and all(prices) and not job.gpu_hour_price
-        else job
-    )
+    prices = [model_price(gpu.device, job) or 0 for gpu in window.gpus]
+    return replace(job, gpu_hour_price=sum(prices) / len(prices)) if prices and all(prices) else job
 
 
 class Durations(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Protocol
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import significant
 from nsys_diagnose.hardware.links import MACHINE_GPUS
-from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, short_name
+from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
-from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share, price_of
+from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share
 from nsys_diagnose.topics.kernels.rules import fp8_matmul, mixed_precision, no_tensor_cores
 from nsys_diagnose.topics.projections.batches import BatchNeeds, larger_batch
 from nsys_diagnose.topics.projections.move import Declined, Target, usable
@@ -71,7 +71,7 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
     except Declined as why:
         return replace(option, notes=(f"Not predicted, because {why}.",))
     price, more = run.job.gpu_hour_price, (target.gpus or run.projector.ranks) / run.projector.ranks
-    other_price = price_of(target.gpu, run.job) if target.gpu else price
+    other_price = model_price(target.gpu, run.job) if target.gpu else price
     paid = more * paid_share(run.window, speedup.expected)
     base = cost and (cost.after_plan if option.after_plan else cost.now)
     efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)

@@ -15,7 +15,7 @@ from nsys_diagnose.events.launches import NO_THREAD, issued_by
 from nsys_diagnose.model.breakdown import Pass, PassEvidence
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
-from nsys_diagnose.program.passes import KernelTraits, Passes, autograd_threads, kernel_traits, tell_passes
+from nsys_diagnose.program.passes import KernelTraits, Passes, ToldPasses, autograd_threads, kernel_traits, tell_passes
 from nsys_diagnose.program.range_forest import RangeForest, ThreadWork
 from nsys_diagnose.program.range_totals import HOST_LATE
 from nsys_diagnose.program.range_tree import FoldedRanges, fold
@@ -148,6 +148,23 @@ def _totals(launched: _Launched, passes: Passes, rows: blocks.Array) -> pl.DataF
     )
 
 
+def passes_of_launches(timeline: Timeline, gpu: GpuWindow, breakdown: Breakdown) -> pl.DataFrame:
+    """start_ns, launch_ns, name and `pass` for each kernel in the window."""
+    traits, forest, parts = kernel_traits(gpu.timeline.ops["name"]), breakdown.forest, []
+    for part in gpu.by_part:
+        launched = _launched(timeline, traits, part)
+        passes = _told(timeline, launched, forest, forest.rows_at(launched.thread, launched.launch_ns), traits).passes
+        parts.append(launched.kernels.select("start_ns", "launch_ns", "name", pl.Series("pass", passes)))
+    return pl.concat(parts)
+
+
+def _told(
+    timeline: Timeline, launched: _Launched, forest: RangeForest, row: blocks.Array, traits: KernelTraits
+) -> ToldPasses:
+    group, on_autograd = timeline.threads.leaders_of(launched.thread), among(launched.thread, launched.autograd)
+    return tell_passes(launched.gpu, launched.kernels, group, on_autograd, blocks.taken(forest.passes, row), traits)
+
+
 def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
     if not window.gpus:
         return None
@@ -159,11 +176,9 @@ def break_down(timeline: Timeline, window: Window) -> Breakdown | None:
     evidence: defaultdict[Pass, set[PassEvidence]] = defaultdict(set)
     placed = []
     for launched in gpus:
-        kernels, row = launched.kernels, forest.rows_at(launched.thread, launched.launch_ns)
+        row = forest.rows_at(launched.thread, launched.launch_ns)
         _add_idle(idle_ns, timeline, forest, launched.gpu)
-        group = timeline.threads.leaders_of(launched.thread)
-        on_autograd = among(launched.thread, launched.autograd)
-        told = tell_passes(launched.gpu, kernels, group, on_autograd, blocks.taken(forest.passes, row), traits)
+        told = _told(timeline, launched, forest, row, traits)
         for each, kinds in told.evidence.items():
             evidence[each] |= kinds
         placed.append(totals := _totals(launched, told.passes, row))

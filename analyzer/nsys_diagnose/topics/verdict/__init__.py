@@ -11,7 +11,7 @@ from nsys_diagnose.topics.verdict.what_if import WhatIfNeeds, answer_what_if, re
 def section(run: WhatIfNeeds) -> Section:
     return partial(
         DiagnosisFields,
-        what_if=answer_what_if(run),
+        what_if=answer_what_if(run, run.fixes),
         verdict=verdict_on(run),
         findings=run.gains.findings,
         plan=run.gains.plan,

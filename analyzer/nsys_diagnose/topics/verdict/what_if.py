@@ -56,9 +56,9 @@ def _target(fixes: tuple[Fix, ...]) -> Target | None:
     return target if asked else None
 
 
-def refuse_unanswerable(run: WhatIfNeeds) -> None:
+def refuse_unanswerable(run: WhatIfNeeds, fixes: tuple[Fix, ...]) -> None:
     """Called before the rules, so that a mistyped name does not cost a whole diagnosis."""
-    if not run.fixes:
+    if not fixes:
         return
     if run.replay is None:
         raise OptionError("a what-if needs a trace with GPU work; run without it to see how to capture again")
@@ -67,9 +67,9 @@ def refuse_unanswerable(run: WhatIfNeeds) -> None:
     if run.lost.too_many:
         share = units.percent(run.lost.share)
         raise OptionError(f"a what-if cannot be predicted: {share} of the records are lost; capture again")
-    for fix in filter(run.replay.matches_nothing, run.fixes):
+    for fix in filter(run.replay.matches_nothing, fixes):
         raise _refusal(fix, run.replay)
-    _target(run.fixes)
+    _target(fixes)
     if not run.replay.trusted:
         missed, carried = units.percent(abs(run.replay.error)), units.percent(max(run.replay.carried_share, 0))
         how = (
@@ -98,17 +98,17 @@ def _projected(run: WhatIfNeeds, target: Target, fixes: tuple[Change, ...]) -> t
     return projection, speedup, round(efficiency, DIGITS)
 
 
-def answer_what_if(run: WhatIfNeeds) -> WhatIf | None:
-    if not run.fixes or (replay := run.replay) is None:
+def answer_what_if(run: WhatIfNeeds, fixes: tuple[Fix, ...]) -> WhatIf | None:
+    if not fixes or (replay := run.replay) is None:
         return None
-    plain, target = tuple(fix for fix in run.fixes if fix.kind not in PROJECTIONS), _target(run.fixes)
+    plain, target = tuple(fix for fix in fixes if fix.kind not in PROJECTIONS), _target(fixes)
     projection, speedup, efficiency = (
         _projected(run, target, plain) if target else (None, speedup_range(replay, plain), None)
     )
     changes: tuple[Change, ...] = (*plain, projection.change) if projection else plain
     step_ns = step_after_ns(run.window, speedup)
     return WhatIf(
-        changes=tuple(map(_shown, run.fixes)),
+        changes=tuple(map(_shown, fixes)),
         without_effect=tuple(_shown(fix) for fix in plain if fix.factor != 1 and not replay.affects(fix)),
         speedup=speedup,
         step_ns=step_ns and round(step_ns * work_of(changes)),
