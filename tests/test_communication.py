@@ -110,3 +110,22 @@ def test_a_model_without_peer_access_is_not_told_to_use_it(tmp_path):
         gpu["name"] = "NVIDIA GeForce RTX 4090"
     found = finding(run(job, tmp_path), "staged-communication")
     assert (found.title, found.speedup.method) == ("Reduce GPU-to-GPU traffic", "what_if")
+
+
+def test_receivers_wait_for_the_root_that_sends_to_each_in_turn(tmp_path):
+    job = Job(0, 4)
+    root, *others = job.ranks
+    for _ in range(10):
+        with job.step():
+            for rank in job.ranks:
+                rank.kernel("work", 100_000)
+                rank.synchronize()
+            root.host_ns += 300_000
+            for rank in others:
+                posted_ns, sent_ns = rank.host_ns, root.host_ns
+                rank.host_ns = root.host_ns = sent_ns + 50_000
+                root.mpi("MPI_Send", sent_ns, 1000)
+                rank.mpi("MPI_Recv", posted_ns, 1000)
+    diagnosis = run(job, tmp_path)
+    assert (diagnosis.ranks.straggler.device, diagnosis.ranks.straggler.wait_share) == ("gpu0", 1)
+    assert "halo" not in {axis.kind for axis in diagnosis.parallelism}

@@ -19,6 +19,7 @@ from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_PID, HostEvents
 from nsys_diagnose.program.window import Window
 
 _POINT_TO_POINT = -1  # sends, receives and waits pair with each other; a collective only with its own name
+_BLOCKING_PAIR = (r"^MPI_S?[Ss]end$", r"^MPI_Recv$")
 MAX_LAUNCH_DELAY_NS = 5 * MS  # after the call that queued a message; any later, it went into a graph
 SAME_PROGRAM_SHARE = 0.5  # of a traced rank's range names; a helper such as a loader's worker has few of them
 
@@ -29,6 +30,27 @@ def _gpu_by_pid(timeline: Timeline) -> dict[int, int]:
     """The GPU to which each process gave most operations."""
     counts = pl.concat(frames.counts(gpu.ops, "pid", "gpu") for gpu in timeline.gpus)
     return dict(counts.sort("len", "gpu").select("pid", "gpu").iter_rows())
+
+
+def _sends_with_receives(calls: pl.DataFrame) -> tuple[Ints, Ints]:
+    """The rows of blocking sends and receives that overlap and end together, and for each the later of its pair.
+
+    Calls that end together in time alone may be two receives, which never wait for each other.
+    """
+    rows = calls.with_row_index().select(
+        "start_ns", "end_ns", "pid", row=pl.col("index").cast(pl.Int64), name=pl.col("name").cast(pl.String)
+    )
+    sends, receives = (rows.filter(pl.col("name").str.contains(own)).sort("end_ns") for own in _BLOCKING_PAIR)
+    pairs = receives.join_asof(sends, on="end_ns", strategy="nearest", coalesce=False, suffix="_sent").filter(
+        pl.col("pid") != pl.col("pid_sent"),
+        pl.max_horizontal("start_ns", "start_ns_sent") < pl.min_horizontal("end_ns", "end_ns_sent"),
+    )
+    pairs = (
+        pairs.sort((pl.col("end_ns") - pl.col("end_ns_sent")).abs(), "row").unique("row_sent", keep="first").sort("row")
+    )
+    received, sent = columns(pairs, "row", "row_sent")
+    later = np.where(column(pairs, "start_ns") > column(pairs, "start_ns_sent"), received, sent)
+    return np.append(received, sent), np.tile(later, 2)
 
 
 def match_mpi_calls(timeline: Timeline) -> pl.DataFrame:
@@ -54,6 +76,10 @@ def match_mpi_calls(timeline: Timeline) -> pl.DataFrame:
     # The processes of one file share a clock. Files were aligned by their nodes' clocks, which can be far apart.
     skews_ns = clock_skews(end_ns, pids // PIDS_PER_FILE, FOREVER_NS)
     rows, last = partners(start_ns - skews_ns, end_ns - skews_ns, pids, column(meeting, "pairing"))
+    on_one_clock = meeting.with_columns(pl.col("start_ns", "end_ns") - pl.Series(skews_ns))
+    paired, later = _sends_with_receives(on_one_clock)
+    others = ~np.isin(rows, paired)
+    rows, last = np.append(rows[others], paired), np.append(last[others], later)
     unknown = pl.repeat(None, calls.height, dtype=pl.Int64, eager=True)
     return calls.with_columns(
         last_arrival_ns=unknown.clone().scatter(pairable[rows], start_ns[last] - skews_ns[last] + skews_ns[rows]),

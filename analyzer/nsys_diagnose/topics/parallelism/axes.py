@@ -57,6 +57,13 @@ def _lies_in_layers(gpu: GpuWindow, events: pl.DataFrame) -> bool:
     return bool((follows & alone[:-1]).mean() >= MIN_SERIAL_SHARE)
 
 
+def _is_one_way(run: TraceNeeds) -> bool:
+    """Neighbours swap their halos. A root that hands out work, or gathers it, only sends or only receives."""
+    calls = run.collectives.mpi_calls
+    senders, receivers = (set(catalogue.named(calls, "name", own)["gpu"]) for own in ("(?i)send", "(?i)recv"))
+    return bool(senders and receivers) and not senders & receivers
+
+
 def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKind:
     """For the exchanges of one operation on one GPU and group, of which no name says more."""
     program, gpu = run.program, next(own for own in run.window.gpus if own.index == events["gpu"][0])
@@ -67,7 +74,9 @@ def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKi
     if operation == "send_receive":
         if events.height < MIN_REPEATS:
             return "unknown"
-        return "pipeline" if program.mode or program.framework.is_python else "halo"
+        if program.mode or program.framework.is_python:
+            return "pipeline"
+        return "unknown" if _is_one_way(run) else "halo"
     if not program.mode or operation == "other":
         return "unknown"
     if program.infers:
