@@ -2,7 +2,7 @@
 
 async function startCharts() {
   const data = await inflated("chart-data").json();
-  const drawers = document.getElementById("timeline-widget") ? [await startTimeline(data.causes)] : [];
+  const drawers = document.getElementById("timeline-widget") ? [await startTimeline(data)] : [];
   if (document.getElementById("plotly-js")) await loadPlotly();
   if (data.steps.length) drawers.push(() => drawSteps(data.steps, data.causes));
   if (data.batches.length > 1) drawers.push(() => drawBatches(data.batches));

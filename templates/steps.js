@@ -3,7 +3,8 @@
 function drawSteps(steps, causes) {
   const meanNs = (group, cause) => (group.ledger[cause] ?? 0) / group.count;
   const present = Object.keys(causes).filter((cause) => steps.some((group) => group.ledger[cause]));
-  const longestNs = Math.max(...steps.map((group) => present.reduce((sum, cause) => sum + meanNs(group, cause), 0)));
+  const totalsNs = steps.map((group) => present.reduce((sum, cause) => sum + meanNs(group, cause), 0));
+  const longestNs = Math.max(...totalsNs);
   const [size, unit] = timeUnit(longestNs);
   const grouped = steps[0].count > 1;
   const traces = present.map((cause) => ({
@@ -13,7 +14,8 @@ function drawSteps(steps, causes) {
     x: steps.map((group) => group.first),
     y: steps.map((group) => meanNs(group, cause) / size),
     marker: { color: causes[cause].colour, line: { width: 0 } },
-    hovertemplate: `step %{x}: %{y:.3~r} ${unit}`,
+    customdata: totalsNs.map((time) => time / size),
+    hovertemplate: `step %{x}: %{y:.3~r} of its %{customdata:.3~r} ${unit}`,
   }));
   const layout = themedLayout({
     height: 300,

@@ -262,3 +262,34 @@ def test_several_gpus_share_one_axis_with_the_critical_path(show, trace):
     with show(trace.diagnose().to_html()) as page:
         assert [hover(page, "Stream 7", ns(2200), gpu)["title"] for gpu in (0, 1)] == ["first", "second"]
         assert hover(page, "Critical path", ns(4500))["title"] == "Critical path: compute, on gpu0"
+
+
+def test_a_link_keeps_the_search_and_the_chosen_event_until_the_view_moves_on(show, trace):
+    with show(loop(trace, 10, 8).diagnose(window="auto").to_html(), viewport={"width": 1366, "height": 650}) as page:
+        page.fill("#timeline-search", "layer_3")
+        page.press("#timeline-search", "Enter")
+        chosen = read(page, "#timeline-chosen")
+        page.click("#timeline-copy")
+        page.reload()
+        page.wait_for_selector("body[data-ready]")
+        assert (page.input_value("#timeline-search"), read(page, "#timeline-chosen")) == ("layer_3", chosen)
+        assert page.locator("#timeline-chosen").bounding_box()["y"] < 650
+
+        for _ in range(2):  # the same step twice in a row
+            page.click("[data-action=run]")
+            page.fill("#timeline-step", "6")
+            page.press("#timeline-step", "Enter")
+            assert page.locator("#timeline-chosen").is_hidden()
+        page.click("[data-match='1']")
+        assert page.inner_text("#timeline-status") == "7 of 10 matches."
+
+
+def test_a_search_matches_full_names_and_warm_up_steps_have_numbers(show, stalled):
+    with show(stalled.to_html()) as page:
+        page.fill("#timeline-search", "at::native")
+        page.press("#timeline-search", "Enter")
+        assert "at::native" not in read(page, "#timeline-chosen")["title"]
+        page.fill("#timeline-step", "0")
+        page.press("#timeline-step", "Enter")
+        assert view_ns(page)[0] < stalled.steps.series[0].start_ns
+        assert page.inner_text("#timeline-status") == ""

@@ -145,9 +145,10 @@ function listenToSearch(timeline) {
   const update = (direction) => {
     clearTimeout(timer);
     if (box.value.trim().toLowerCase() !== search.query) search.find(box.value);
-    const match = direction && search.step(direction, timeline.view[0]);
+    const match = direction && search.step(direction, timeline.view);
     if (match) timeline.choose(match, true);
     timeline.part("status").textContent = search.status();
+    timeline.keepAddress();
     timeline.redraw();
   };
   box.addEventListener("input", () => {
@@ -158,11 +159,12 @@ function listenToSearch(timeline) {
   for (const button of document.querySelectorAll("[data-match]")) button.addEventListener("click", () => update(Number(button.dataset.match)));
 }
 
-function showSteps(timeline, first, count = 1) {
-  const [from, to] = [first, first + count - 1].map((number) => timeline.data.stepSpan(number));
-  const { number } = timeline.data.tables.steps;
+function showSteps(timeline, first, count = 1, loop = 0) {
+  const { data } = timeline;
+  const [from, to] = [first, first + count - 1].map((number) => (!loop && data.stepSpan(number)) || data.otherStepSpan(number, loop || data.mainLoop));
+  const { number } = data.tables.steps;
   const lacking = from && to && !timeline.data.isDetailed(from[0], to[1]) ? "Here the page has density, not every event." : "";
-  timeline.part("status").textContent = from && to ? lacking : `The steady steps are ${number[0]} to ${number.at(-1)}.`;
+  timeline.part("status").textContent = from && to ? lacking : loop ? `Loop ${loop} has no step ${first} in this page.` : `The steady steps are ${number[0]} to ${number.at(-1)}.`;
   if (from && to) timeline.show([from[0], to[1]]);
 }
 
@@ -191,10 +193,11 @@ function showLegend(timeline) {
   }
 }
 
-async function startTimeline(causes) {
+async function startTimeline({ causes, full_names: fullNames, loops, main_loop: mainLoop }) {
   const [description, bytes] = await Promise.all([inflated("timeline-description").json(), inflated("timeline-columns").arrayBuffer()]);
   document.getElementById("timeline-widget").hidden = false;
-  const timeline = new Timeline(new TimelineData(description, new Uint8Array(bytes)), causes);
+  const timeline = new Timeline(new TimelineData(description, new Uint8Array(bytes)), causes, fullNames);
+  timeline.data.mainLoop = mainLoop;
   const actions = timelineActions(timeline);
   listenToPointer(timeline);
   listenToWheel(timeline);
@@ -212,12 +215,22 @@ async function startTimeline(causes) {
   }
   const stepBox = timeline.part("step");
   stepBox.parentElement.hidden = !timeline.data.tables.steps;
-  stepBox.addEventListener("change", () => stepBox.value && showSteps(timeline, Math.round(stepBox.valueAsNumber)));
+  const loopBox = timeline.part("loop");
+  loopBox.append(...loops.map((loop) => new Option(`of loop ${loop}`, loop === mainLoop ? 0 : loop, false, loop === mainLoop)));
+  loopBox.hidden = loops.length < 2;
+  const goToStep = () => stepBox.value && showSteps(timeline, Math.round(stepBox.valueAsNumber), 1, Number(loopBox.value));
+  for (const box of [stepBox, loopBox]) box.addEventListener("change", goToStep);
+  stepBox.addEventListener("keydown", (event) => event.key === "Enter" && goToStep());
+  timeline.part("copy").addEventListener("click", async () => {
+    history.replaceState(null, "", timeline.address);
+    const copied = await navigator.clipboard?.writeText(location.href).then(() => true, () => false);
+    timeline.part("status").textContent = copied ? "The link to this view is copied." : "Copy the link from the address bar.";
+  });
   // The view is an entry of its own in the history, so Back returns to where the link was.
   const arrive = (move) => {
     move();
     history.pushState(null, "", timeline.address);
-    document.getElementById("timeline").scrollIntoView();
+    timeline.reveal();
     timeline.frame.focus({ preventScroll: true });
   };
   for (const link of document.querySelectorAll("a[href='#timeline']:is([data-span], [data-step], [data-view])")) {

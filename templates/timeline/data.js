@@ -54,7 +54,7 @@ function readTable(name, packed, bytes, tickNs) {
     from = packed.nested ? start[event] : end[event];
   }
   const table = { name, scope: packed.scope, start, end, look: Int32Array.from(readColumn(bytes, packed.look)) };
-  table.looks = packed.looks.map(([text, style, note]) => ({ text, style, note }));
+  table.looks = packed.looks.map(([text, style, note, loop]) => ({ text, style, note, loop }));
   for (const linked of ["call", "number"]) if (packed[linked]) table[linked] = runningSum(readColumn(bytes, packed[linked]));
   let next = 0;
   table.lanes = packed.lanes.map((lane) => {
@@ -163,6 +163,14 @@ class TimelineData {
     const place = firstPlace(steps.number.length, (index) => steps.number[index] >= number);
     if (steps.number[place] === number) return [steps.start[place], steps.end[place]];
     return place > 0 && place < steps.number.length ? [steps.end[place - 1], steps.start[place]] : null;
+  }
+
+  // For the steps that are not the main loop's steady ones. With no `loop`, it is the first that has this step.
+  otherStepSpan(number, loop) {
+    const { others } = this.tables;
+    const isIt = (own, index) => own === number && (!loop || others.looks[others.look[index]].loop === loop);
+    const index = others?.number.findIndex(isIt) ?? -1;
+    return index < 0 ? null : [others.start[index], others.end[index]];
   }
 
   timestamp(time, digits = this.tick_ns === 1 ? 9 : 7) {

@@ -297,6 +297,16 @@ class Painting {
     }
   }
 
+  // A mark on the ruler for each pixel that has a match, however short that is.
+  matches(fullWidth) {
+    const { context, timeline, view } = this;
+    const pixelNs = (view[1] - view[0]) / (fullWidth - LABELS_PX);
+    context.fillStyle = this.theme.link;
+    for (let time = timeline.search.nextStart(view[0]); time < view[1]; time = timeline.search.nextStart(time + pixelNs)) {
+      context.fillRect(this.cssX(time) - 1, RULER_PX - 4, 2, 4);
+    }
+  }
+
   paint() {
     const { context, timeline, scale } = this;
     const [fullWidth, fullHeight] = [context.canvas.width / scale, context.canvas.height / scale];
@@ -314,5 +324,6 @@ class Painting {
     this.labels(strips, fullWidth);
     this.marks(fullWidth, fullHeight);
     this.ruler(fullWidth);
+    this.matches(fullWidth);
   }
 }

@@ -1,8 +1,11 @@
 // Find events by name, and step through them in order of time.
 
+const startOf = ([table, index]) => table.start[index];
+
 class TimelineSearch {
-  constructor(data, palette) {
-    Object.assign(this, { data, palette, tables: Object.values(data.tables) });
+  // `fullNames` has kernels' full names by their short ones.
+  constructor(data, palette, fullNames) {
+    Object.assign(this, { data, palette, fullNames: new Map(fullNames), tables: Object.values(data.tables) });
     this.find("");
   }
 
@@ -13,20 +16,27 @@ class TimelineSearch {
     this.place = -1;
     for (const table of this.tables) {
       const searched = this.query && table.scope !== "run";
-      const isMatch = (look) => !searched || look.text.toLowerCase().includes(this.query);
+      const textOf = (look) => `${look.text}\n${this.fullNames.get(look.text) ?? ""}`.toLowerCase();
+      const isMatch = (look) => !searched || textOf(look).includes(this.query);
       this.palette.colour(table, isMatch);
       const matching = searched ? table.looks.map(isMatch) : [];
       if (matching.includes(true)) table.look.forEach((look, index) => matching[look] && this.matches.push([table, index]));
     }
-    this.sorted = false;
+    this.matches.sort((one, other) => startOf(one) - startOf(other));
   }
 
-  // The first call goes on from `time`, and later ones from the match before.
-  step(direction, time) {
-    const [{ matches }, startOf] = [this, ([table, index]) => table.start[index]];
+  // The start of the first match at or after a time.
+  nextStart(time) {
+    const match = this.matches[firstPlace(this.matches.length, (place) => startOf(this.matches[place]) >= time)];
+    return match ? startOf(match) : Infinity;
+  }
+
+  // It goes on from the match before while that is in view, and otherwise from the view.
+  step(direction, [time, until]) {
+    const { matches } = this;
     if (!matches.length) return null;
-    if (!this.sorted) matches.sort((one, other) => startOf(one) - startOf(other));
-    this.sorted = true;
+    const [table, index] = matches[this.place] ?? [];
+    if (table && (table.end[index] < time || table.start[index] > until)) this.place = -1;
     const from = this.place >= 0 ? this.place : firstPlace(matches.length, (place) => startOf(matches[place]) >= time) - (direction > 0);
     this.place = (from + direction + matches.length) % matches.length;
     return this.data.event(...matches[this.place]);

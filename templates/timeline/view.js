@@ -5,15 +5,15 @@ const PRINT_HEIGHT_PX = 700; // with its heading, what a sheet holds
 const MIN_VIEW_NS = 200;
 const NEAR_PX = 3; // how far the pointer may miss an event
 const ADDRESS_DELAY_MS = 200; // browsers limit how often the address may change
-const ADDRESS = /^#timeline=(-?[\d.]+)s:(-?[\d.]+)s$/;
+const ADDRESS = /^#timeline=(-?[\d.]+)s:(-?[\d.]+)s(?:&(.*))?$/;
 
 class Timeline {
-  constructor(data, causes) {
+  constructor(data, causes, fullNames) {
     const part = (name) => document.getElementById(`timeline-${name}`);
     Object.assign(this, { data, part, frame: part("frame"), canvas: part("canvas"), styles: { ...causes, ...HOST_STYLES } });
     this.palette = new Palette(causes);
     this.layout = new TimelineLayout(data);
-    this.search = new TimelineSearch(data, this.palette);
+    this.search = new TimelineSearch(data, this.palette, fullNames);
     this.view = this.within(data.views.run ?? data.bounds);
     this.marked = String(data.views.window) === String(data.views.run) ? null : data.views.window;
   }
@@ -59,23 +59,45 @@ class Timeline {
   }
 
   get address() {
-    return `#timeline=${this.view.map((time) => `${this.data.timestamp(time, 9)}s`).join(":")}`;
+    const { chosen, search, data } = this;
+    const extras = new URLSearchParams(search.query ? { find: search.query } : {});
+    if (chosen) extras.set("event", `${Object.keys(data.tables).find((name) => data.tables[name] === chosen.table)}.${chosen.index}`);
+    return `#timeline=${this.view.map((time) => `${data.timestamp(time, 9)}s`).join(":")}${extras.size ? `&${extras}` : ""}`;
   }
 
-  setView(span) {
-    this.view = this.within(span);
-    this.redraw();
+  keepAddress() {
     clearTimeout(this.addressTimer);
     this.addressTimer = setTimeout(() => history.replaceState(null, "", this.address), ADDRESS_DELAY_MS);
   }
 
+  setView(span) {
+    this.view = this.within(span);
+    if (this.chosen && (this.chosen.end < this.view[0] || this.chosen.start > this.view[1])) this.choose(null);
+    this.redraw();
+    this.keepAddress();
+  }
+
+  // The details lie under the lanes, so on a low screen they go before the section's heading.
+  reveal() {
+    document.getElementById("timeline").scrollIntoView();
+    if (this.chosen) this.part("chosen").scrollIntoView({ block: "nearest" });
+  }
+
   followAddress() {
     clearTimeout(this.addressTimer);
-    const [from, to] = ADDRESS.exec(location.hash)?.slice(1).map((seconds) => this.data.timeOf(Number(seconds))) ?? [];
+    const [, first, last, rest] = ADDRESS.exec(location.hash) ?? [];
+    const [from, to] = [first, last].map((seconds) => this.data.timeOf(Number(seconds)));
     if (!(from < to)) return;
+    const extras = new URLSearchParams(rest);
+    const [name, index] = (extras.get("event") ?? "").split(".");
+    const table = Object.hasOwn(this.data.tables, name) && this.data.tables[name];
     this.view = this.within([from, to]);
-    this.redraw();
-    document.getElementById("timeline").scrollIntoView();
+    this.search.find((this.part("search").value = extras.get("find") ?? ""));
+    this.part("status").textContent = this.search.status();
+    this.choose(table && /^\d+$/.test(index) && index < table.start.length ? this.data.event(table, Number(index)) : null);
+    this.draw();
+    if (this.chosen) this.scrollTo(this.cursor);
+    this.reveal();
   }
 
   zoom(factor, time = this.anchor()) {
@@ -118,6 +140,7 @@ class Timeline {
       this.draw();
       this.scrollTo(this.cursor);
     }
+    if (event) this.keepAddress();
     this.redraw();
   }
 

@@ -24,6 +24,7 @@ TIMELINE_SCRIPTS = tuple(
     f"timeline/{name}.js" for name in ("data", "layout", "paint", "describe", "search", "view", "controls")
 )
 SHOWN_ROWS = 40  # in each table; the JSON result has the rest
+SEARCHED_KERNELS = 500  # whose full names the timeline's search knows
 SHOWN_DEVICES = 128  # bars; the JSON result has the rest
 FIRST_SCREEN_DEVICES = 4  # with more, the first screen has their sum, and each has its bar further down
 
@@ -32,12 +33,16 @@ def _page(diagnosis: DiagnosisFields, has_timeline: bool, in_archive: bool) -> s
     series = diagnosis.steps.series if diagnosis.steps else ()
     batches = diagnosis.serving.by_batch if diagnosis.serving else ()
     projected, fullest = diagnosis.decision.batches if diagnosis.decision else (), memory_words.fullest(diagnosis)
+    loops = [own for own in diagnosis.segments if own.loop and diagnosis.steps and own.device == diagnosis.steps.device]
     chart_data = {
         "causes": {
             cause.value: {"label": cause.label, "colour": cause.colour, "ink": cause.text_colour} for cause in Cause
         },
         "roofline": roofline.kernel_charts(diagnosis, SHOWN_ROWS),
         "operators": roofline.operator_chart(diagnosis, SHOWN_ROWS),
+        "full_names": [(own.short_name, own.name) for own in diagnosis.kernels[:SEARCHED_KERNELS] if has_timeline],
+        "loops": sorted({own.loop for own in loops if own.loop}),
+        "main_loop": next((own.loop for own in loops if series and own.start_ns <= series[0].start_ns < own.end_ns), 0),
         "batches": [vars(point) for point in batches],
         "projected": [vars(point) for point in projected],
         "memory": fullest and msgspec.to_builtins(replace(fullest.memory, holders=()) if fullest.memory else None),

@@ -47,6 +47,8 @@ class Look(NamedTuple):
     style: str
     """A cause, or one of call, blocked, system, range, step, segment and analysed."""
     note: str = ""
+    loop: int = 0
+    """For a step outside the main loop's steady ones, its loop."""
 
 
 class Source(NamedTuple):
@@ -137,7 +139,7 @@ def _host_sources(detail: Detail) -> Iterator[Source]:
 def _other_steps(gpu: GpuDetail) -> Iterator[Source]:
     def look(loop: int, is_warm_up: bool) -> Look:
         several = any(own.loop != loop for own in gpu.loops)
-        return Look(f"{f'loop {loop}, ' * several}{'warm-up ' * is_warm_up}step", "step")
+        return Look(f"{f'loop {loop}, ' * several}{'warm-up ' * is_warm_up}step", "step", loop=loop)
 
     def in_block(own: LoopSteps, rows: slice) -> pl.DataFrame:
         edges_ns = np.append(own.start_ns[rows.start : rows.stop + 1], own.end_ns)[: rows.stop - rows.start + 1]
