@@ -41,5 +41,14 @@ function keepView(table, views) {
   table.tHead.addEventListener("click", save);
 }
 
+// One name is looked for among the profiles and the failures alike.
+const [profileBox, failureTable] = ["#profiles input[type=search]", "#failures table"].map((own) => document.querySelector(own));
+profileBox?.addEventListener("input", () => {
+  const wanted = profileBox.value.trim().toLowerCase();
+  const count = wanted && failureTable ? [...failureTable.tBodies[0].rows].filter((row) => row.cells[0].textContent.toLowerCase().includes(wanted)).length : 0;
+  const link = Object.assign(document.createElement("a"), { href: "#failures", textContent: `${count} that failed ${count === 1 ? "matches" : "match"}.` });
+  if (count) profileBox.nextElementSibling.append(" ", link);
+});
+
 const views = savedViews();
 for (const table of document.querySelectorAll("table[data-tools]")) keepView(table, views);

@@ -21,12 +21,27 @@ function sortRows(table, heading) {
 
 const filters = new Map(); // each table's box
 
+// `innerText` would do, but is of no use in a row that is hidden.
+function shownText(node) {
+  if (node.matches?.("details:not([open])")) return node.querySelector("summary").textContent;
+  return node.children?.length ? [...node.childNodes].map(shownText).join("") : node.textContent;
+}
+
+function dropEmptyColumns(table) {
+  const [headings, rows] = [table.tHead?.rows[0].cells ?? [], [...(table.tBodies[0]?.rows ?? [])]];
+  if (!rows.length || rows.some((row) => row.cells.length !== headings.length)) return;
+  for (const heading of headings) {
+    const cells = rows.map((row) => row.cells[heading.cellIndex]);
+    if (cells.every((cell) => !cell.children.length && !cell.textContent.trim())) for (const cell of [heading, ...cells]) cell.hidden = true;
+  }
+}
+
 // A row stays if it holds every word. The count is printed too, so that paper never drops rows in silence.
 function filterRows(table, text, status) {
   const wanted = text.toLowerCase().split(/\s+/).filter(Boolean);
   const rows = [...table.tBodies[0].rows];
   for (const row of rows) {
-    const held = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
+    const held = [...row.cells].map(shownText).join(" ").toLowerCase();
     row.hidden = !wanted.every((word) => held.includes(word));
   }
   const shown = rows.filter((row) => !row.hidden).length;
@@ -42,7 +57,7 @@ function clearFilter(table) {
 }
 
 function addFilter(table) {
-  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter" });
+  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter", autocomplete: "off" });
   input.setAttribute("aria-label", `Filter: ${table.parentElement.getAttribute("aria-label")}`);
   const status = Object.assign(document.createElement("span"), { className: "filtered" });
   status.setAttribute("role", "status");
@@ -53,6 +68,7 @@ function addFilter(table) {
   filters.set(table, input);
 }
 
+document.querySelectorAll("table").forEach(dropEmptyColumns);
 for (const table of document.querySelectorAll("table[data-tools]")) {
   for (const heading of table.tHead.rows[0].cells) {
     const button = Object.assign(document.createElement("button"), { type: "button" });

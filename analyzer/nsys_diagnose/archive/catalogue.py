@@ -29,7 +29,7 @@ PROFILE_COLUMNS: dict[str, type] = {
     "tool_version": str,
     "is_current": int,
     **dict.fromkeys(("captured_ns", "modified_ns"), int),
-    **dict.fromkeys(("job", "given_job", "labels", "other_sha256s"), str),
+    **dict.fromkeys(("job", "given_job", "labels", "other_sha256s", "speedup_method"), str),
 }
 _PARTS: dict[str, dict[str, type]] = {
     "causes": {"key": str, "cause": str, "time_ns": int},

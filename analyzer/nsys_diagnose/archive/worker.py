@@ -20,6 +20,7 @@ from nsys_diagnose.model.errors import DiagnoseError, InputError, OptionError, O
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.readers.saved_result import saved_result
 from nsys_diagnose.report.files import write_outputs
+from nsys_diagnose.report.finding_words import first_findings, top_fixes
 from nsys_diagnose.results import Diagnosis, diagnosis_with_views, report_in_archive
 
 CATALOGUED_KERNELS = 100  # of each profile, by time
@@ -60,7 +61,7 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     """What the catalogue keeps of a diagnosis."""
     devices = diagnosis.devices
     window_ns = sum(device.window_ns for device in devices)
-    top = next((finding for finding in diagnosis.findings if finding.worth_fixing), None)
+    top = next(iter(first_findings(diagnosis)), None) if top_fixes(diagnosis) else None
     # Nothing predicts what tuning a kernel gains, so it must not lift a profile above those with a real gain.
     tuning = {
         own.id
@@ -86,6 +87,7 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
             "top_fix_speedup": top.speedup.expected if top and top.speedup else None,
             "top_fix_method": top.speedup.method if top and top.speedup else None,
             "speedup": speedup,
+            "speedup_method": plan[-1].speedup.method if plan else None,
             "plan_fixes": len(plan),
             "recoverable_ns": _recoverable_ns(diagnosis, window_ns, speedup),
             "warnings": " ".join(sorted({warning.code for warning in diagnosis.warnings})),
