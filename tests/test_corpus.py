@@ -1,5 +1,6 @@
 """Real profiles. These tests skip where the corpus is absent."""
 
+import html
 import shutil
 import sqlite3
 from contextlib import closing
@@ -11,6 +12,7 @@ from conftest import ROOT
 from corpus import CASES
 from nsys_diagnose import Diagnosis, compare, diagnose
 from nsys_diagnose.replay import gains
+from nsys_diagnose.report import finding_words
 
 KNOWN_FAILURES = [line.split(": ")[:2] for line in (ROOT / "tests" / "known-failures.txt").read_text().splitlines()]
 ANNOTATED_TRAINING = [
@@ -139,3 +141,19 @@ def test_a_real_autotuner_is_recognised(corpus):
 def test_a_real_directive_is_the_line_that_costs_most(corpus):
     place = corpus.result("openacc-mpi-4rank-v100").lines[0].place
     assert (place.file, place.line) == ("test.f90", 84)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case["expect"].get("refused")])
+def test_each_view_gives_a_fix_and_the_decision_the_same_figures(corpus, name):
+    result = corpus.result(name)
+    page, markdown = html.unescape(result.to_html()), result.to_markdown().replace("\\", "")
+    for finding in finding_words.first_findings(result):
+        gain = finding_words.headline_gain(result, finding)[0][1:]  # views differ in its first letter's case
+        assert gain in page
+        assert gain in markdown
+    for option in result.decision.options if result.decision else ():
+        assert option.kind != "fix" or option.speedup == result.plan[-1].speedup
+        assert option.kind == "fix" or not option.speedup or option.speedup.high <= 2.001 * option.speedup.low
+        assert result.decision.summary in page
+    batched = [own.speedup for own in result.findings if own.id == "small-batch"]
+    assert not batched or batched == [own.speedup for own in result.decision.options if own.kind == "batch"]

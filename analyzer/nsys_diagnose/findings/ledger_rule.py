@@ -154,8 +154,9 @@ class LedgerRule(Rule[OwnNeeds]):
         if obstacle := self._obstacle(run):
             return self.unchecked(obstacle, cost_ns)
         takers = " and ".join(f"\u201c{name}\u201d" for cause in causes for name in run.costs.taken_by[cause])
-        remarks = [self.remark(run), takers and f"The rest of this time is under {takers}."]
-        return self.clear(" ".join(filter(None, [share if cost_ns else "None in the window.", *remarks])), cost_ns)
+        elsewhere = takers and f"{'The rest' if cost_ns else 'All'} of this time is under {takers}."
+        amount = share if cost_ns else "None in the window." * (not takers)
+        return self.clear(" ".join(filter(None, [amount, self.remark(run), elsewhere])), cost_ns)
 
 
 def divide_costs(run: OwnNeeds, rules: Iterable[Rule[OwnNeeds]]) -> Costs:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
+from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.report.decision_words import UNITS, readable_steps
 from nsys_diagnose.report.finding_words import gain, gain_in_full, gain_range
 
@@ -56,6 +57,14 @@ def basis(comparison: ComparisonFields) -> str:
     return "for the same items" if comparison.basis == "item" else "for the analysed window"
 
 
+def _held(predicted: Speedup, measured: Speedup) -> str:
+    if measured.low > predicted.high:
+        return "The gain is more than was predicted."
+    if predicted.method in ("ceiling", "what_if"):
+        return "The gain is within that bound."
+    return "The gain falls short of the prediction." if measured.high < predicted.low else "The prediction held."
+
+
 def outcome_lines(comparison: ComparisonFields) -> list[str]:
     """What was measured, and what had been predicted."""
     if (speedup := comparison.speedup) is None:
@@ -82,4 +91,5 @@ def outcome_lines(comparison: ComparisonFields) -> list[str]:
         lines.append(
             f"For {titles}, {gain_in_full(prediction.speedup)} had been predicted; {removed} of that cost has gone."
         )
+        lines[-1] += f" {_held(prediction.speedup, speedup)}"
     return lines

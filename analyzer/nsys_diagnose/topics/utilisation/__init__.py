@@ -22,9 +22,11 @@ _NOTHING_KNOWN = dominant_kernel.RULE.id  # whether it can do its work any faste
 _WORK_METRICS = ("tensor_active", "flops", "mfu", "hfu", "mbu")
 
 
-def _with_attainable(row: Metric, gains: Gains, compute_left: float) -> Metric:
+def _with_attainable(row: Metric, gains: Gains, compute_left: float, sure_left: float) -> Metric:
     if row.id in _WORK_METRICS and any(step.finding in (*_CHANGE_THE_PEAK, _NOTHING_KNOWN) for step in gains.plan):
         return row
+    if row.id in _WORK_METRICS and compute_left < sure_left:
+        return row  # nothing says how near its peak a tuned kernel gets
     speedup = gains.plan[-1].expected_so_far
     after = (row.value or 0) * (speedup if row.id in _WORK_METRICS else speedup * compute_left)
     return replace(row, attainable=round(after, 4)) if row.value and row.value <= after <= 1 else row
@@ -63,14 +65,14 @@ def section(run: ModelNeeds) -> Section:
     if run.replay is None:
         return partial(DiagnosisFields, utilisation=None)
     rows = [*measured_metrics(run.window, run.kernels), *flop_metrics(run), bandwidth_metric(run)]
+    needed = run.replay.compute_left(run.gains.sure_fixes) if run.gains.sure_fixes else 1
     if run.gains.plan and not run.window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
         compute_left = run.replay.compute_left(run.gains.plan_fixes)
-        rows = [_with_attainable(row, run.gains, compute_left) for row in rows]
+        rows = [_with_attainable(row, run.gains, compute_left, needed) for row in rows]
     # It describes the capture, and is high even for a GPU that only waits, so it closes the table.
     in_use = in_use_share(run.window, run.capture)
     rows.append(metric("in_use", in_use, "the trace", "use an export that gives the capture's length"))
     given = run.job.flops_per_step or run.job.parameters  # the warnings are about the user's amounts
     values = {row.id: row.value for row in rows if given or row.id not in ("mfu", "hfu")}
-    needed = run.replay.compute_left(run.gains.sure_fixes) if run.gains.sure_fixes and run.job.gpu_hour_price else 1
     table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job, needed))
     return partial(DiagnosisFields, utilisation=table, warnings=_warnings(values))

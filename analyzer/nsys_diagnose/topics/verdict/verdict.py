@@ -15,8 +15,10 @@ from nsys_diagnose.program.choice import ranges_called
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.window import GpuWindow, Window
+from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.roofline import bound
+from nsys_diagnose.topics.operators.operators import Operators
 from nsys_diagnose.topics.verdict.places import stretch_name
 from nsys_diagnose.topics.verdict.pricing import GainNeeds
 from nsys_diagnose.topics.verdict.ranking import Gains
@@ -28,6 +30,7 @@ class VerdictNeeds(GainNeeds, Protocol):
     selection: Selection
     fixes: tuple[Fix, ...]
     gains: Gains
+    operators: Operators
 
 
 def _counters_only(groups: list[KernelGroup]) -> str:
@@ -76,7 +79,7 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
     bottleneck = _limit(run)
-    summary = _summary(window, bottleneck, any(step.added < WORTHWHILE for step in run.gains.plan[:1]))
+    summary = _summary(run, bottleneck, any(step.added < WORTHWHILE for step in run.gains.plan[:1]))
     if window.is_cold:
         cold = "This capture holds only set-up and one cold pass, which says little about a warm run."
         start_up = bottleneck in START_UP_CAUSES
@@ -100,7 +103,23 @@ def _while_working(window: Window) -> str:
     return f"it {cause.phrase} {units.percent(window.time_ns(cause) / working_ns)} of the time, and {compute} of it"
 
 
-def _summary(window: Window, bottleneck: str, is_masked: bool) -> str:
+def _kernels_limit(run: VerdictNeeds) -> str:
+    """What bounds the kernels, where the trace shows that for most of their time."""
+    if any(own.id == "memory-bound-decode" and own.share > MAJORITY_SHARE for own in run.gains.findings):
+        return ", bound by memory bandwidth as it reads the weights for each token"
+    profiled = [
+        (own.total_ns, bound[0]) for own in run.kernels.groups if own.profile and (bound := roofline.bound(own.profile))
+    ]
+    shaped = [(own.total_ns, own.bound) for own in run.operators.groups if (own.roof_share or 0) > MAJORITY_SHARE]
+    by_bound = sums((str(bound), time_ns) for time_ns, bound in profiled or shaped)
+    for limit, words in (("compute", "arithmetic"), ("dram", "memory bandwidth")):
+        if by_bound.get(limit, 0) > MAJORITY_SHARE * run.kernels.all_ns:
+            return f", mostly in kernels that are bound by {words}"
+    return ": to go faster, the kernels must do less or run faster"
+
+
+def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
+    window = run.window
     subject = "The GPU" if len(window.gpus) == 1 else "The average GPU"
     compute = units.percent(window.share(Cause.COMPUTE))
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
@@ -113,7 +132,7 @@ def _summary(window: Window, bottleneck: str, is_masked: bool) -> str:
             return f"{subject} computes {compute} of the time. {besides} Each of the two hides the other, so fix both."
         return f"{subject} computes {compute} of the time, so the kernels have most to give. {besides}"
     if bottleneck == GPU_BOUND:
-        return f"{subject} computes {compute} of the time: to go faster, the kernels must do less or run faster."
+        return f"{subject} computes {compute} of the time{_kernels_limit(run)}."
     cause = CAUSES.get(bottleneck) or max((Cause.UNEXPLAINED, Cause.PROFILER), key=window.time_ns)
     share = units.percent(window.share(cause))
     if bottleneck == INCONCLUSIVE:
