@@ -128,7 +128,7 @@ def test_the_index_gives_money_per_gpu_hour_and_the_first_fix_its_own_gain(clean
         ]
         assert page.locator("#profiles .scroll").evaluate("(box) => box.scrollWidth <= box.clientWidth")
     assert (cells[0], cells[3]) == ("1 of 4", f"{4 * (1 - 1 / plan):.2f} USD")
-    assert cells[4] == f"{plan:.1f}\N{MULTIPLICATION SIGN} {len(result.plan)} fixes"
+    assert cells[4] == f"roughly {plan:.1f}\N{MULTIPLICATION SIGN} {len(result.plan)} fixes"
     assert cells[-1] == f"{result.findings[0].title} {first:.1f}\N{MULTIPLICATION SIGN} on its own"
 
 

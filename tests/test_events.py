@@ -118,10 +118,10 @@ def test_a_launch_has_its_times_shape_and_ranges_and_a_gap_its_thread_and_range(
     assert launches.select(
         "kind", "start_ns", "stream", "size_bytes", "launch_start_ns", "tid", "range_path"
     ).rows() == [
-        ("kernel", ns(10), 7, 0, ns(1), PID, ["forward", "attention"]),
+        ("kernel", ns(10), 7, None, ns(1), PID, ["forward", "attention"]),
         ("h2d", ns(100), 7, 4096, ns(60), PID, ["forward"]),
-        ("kernel", ns(1905), 7, 0, ns(1900), PID + 1, ["backward"]),
-        ("kernel", ns(2100), 8, 0, None, None, []),
+        ("kernel", ns(1905), 7, None, ns(1900), PID + 1, ["backward"]),
+        ("kernel", ns(2100), 8, None, None, None, []),
     ]
     assert launches["grid"][0].to_list() == list(diagnosis.kernels[1].shapes[0].grid)
     assert launches["grid"][1] is None

@@ -171,4 +171,4 @@ def test_an_impossible_size_of_a_memset_counts_as_none(trace):
             f"deviceId, streamId, globalPid, {2**60} AS bytes FROM CUPTI_ACTIVITY_KIND_KERNEL"
         )
     launches = diagnose(trace.path, window="full").launches_frame()
-    assert launches.select("kind", "size_bytes").rows() == [("kernel", 0), ("memset", 0)]
+    assert launches.select("kind", "size_bytes").rows() == [("kernel", None), ("memset", None)]

@@ -534,7 +534,7 @@ class Capture:
     cautions: tuple[str, ...]
     """What to know before running `command`."""
     began_utc_ns: int | None
-    """The wall clock at the trace's time zero, in nanoseconds since 1970. Null if it does not say."""
+    """When the capture began, in nanoseconds since 1970. Null if the trace does not say."""
     lost_share: float | None
     """Of the launches of the whole trace, those with no GPU record. Null in a result of version 0.1."""
 

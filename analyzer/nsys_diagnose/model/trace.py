@@ -253,7 +253,8 @@ class CaptureInfo:
 
     duration_ns: int | None
     began_utc_ns: int | None
-    """The wall clock at the trace's time zero."""
+    zero_utc_ns: int | None
+    """The wall clock at the trace's time zero. That is when the capture began, unless the export shifted its times."""
     dropped_rows: dict[str, int]
     """Rows left out because their times or ids were unusable, by table."""
     missing_values: dict[str, int]

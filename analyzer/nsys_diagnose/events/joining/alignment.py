@@ -100,7 +100,7 @@ def align(traces: list[Trace], names: list[str]) -> list[Shift]:
     first = next((trace for trace in traces if trace.device.ops.height), traces[0])
     first_name, shifts = names[[trace is first for trace in traces].index(True)], []
     for trace, name in zip(traces, names, strict=True):
-        ours_ns, theirs_ns = first.capture.began_utc_ns, trace.capture.began_utc_ns
+        ours_ns, theirs_ns = first.capture.zero_utc_ns, trace.capture.zero_utc_ns
         guess_ns = 0 if ours_ns is None or theirs_ns is None else theirs_ns - ours_ns
         shift = _by_collectives(first, trace, guess_ns) or Shift(guess_ns)
         if why := _unrelated(first, trace, shift.shift_ns):

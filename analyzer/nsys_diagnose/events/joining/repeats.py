@@ -22,10 +22,10 @@ _USE_BATCH = "to diagnose each use nsys-diagnose batch, and for before and after
 def _in_turn(first: Trace, other: Trace) -> bool:
     """Whether one GPU ran both, one after the other. They then share a node, so their wall clocks agree."""
     shared = {gpu.uuid for gpu in first.gpus if gpu.uuid} & {gpu.uuid for gpu in other.gpus}
-    if not shared or first.capture.began_utc_ns is None or other.capture.began_utc_ns is None:
+    if not shared or first.capture.zero_utc_ns is None or other.capture.zero_utc_ns is None:
         return False
     ours, theirs = device_span(first), device_span(other)
-    later_ns = other.capture.began_utc_ns - first.capture.began_utc_ns
+    later_ns = other.capture.zero_utc_ns - first.capture.zero_utc_ns
     return theirs.start_ns + later_ns >= ours.end_ns or theirs.end_ns + later_ns <= ours.start_ns
 
 
@@ -98,7 +98,7 @@ def _highest_id(trace: Trace) -> int:
 
 def join_repeats(captures: Sequence[Trace]) -> Trace:
     """Nothing is known of the time between captures, so it is cut out: each begins where the one before ends."""
-    ordered = sorted(captures, key=lambda trace: (trace.capture.began_utc_ns or 0) + device_span(trace).start_ns)
+    ordered = sorted(captures, key=lambda trace: (trace.capture.zero_utc_ns or 0) + device_span(trace).start_ns)
     trimmed = [_trimmed(trace) for trace in ordered]
     traces, shifts_ns, first_ids = [trace for trace, _ in trimmed], [0], [0]
     for (before, host_before), (after, host_after) in pairwise(trimmed):

@@ -124,12 +124,14 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         "the direction of a copy": device.undirected_copies(frames[Category.COPY]),
     }
     began_ns = document.base_time_nanoseconds + round(origin_us * units.US)
+    began_utc_ns = int(began_ns) if EPOCH_FROM_NS <= began_ns <= MAX_TIME_NS else None
     job = document.distributed_info
     capture = CaptureInfo(
         world_size=job.world_size if job and 0 < (job.world_size or 0) < 2**31 else None,
         profiler=Profiler.PYTORCH,
         duration_ns=max(int(column(frame, "end_ns").max(initial=0)) for frame in frames.values()) or None,
-        began_utc_ns=int(began_ns) if EPOCH_FROM_NS <= began_ns <= MAX_TIME_NS else None,
+        began_utc_ns=began_utc_ns,
+        zero_utc_ns=began_utc_ns,
         dropped_rows=dict(+columns.dropped_rows),
         missing_values={what: count for what, count in missing.items() if count},
         unreadable_events=unreadable_count,

@@ -108,9 +108,9 @@ def _number(export: Export, table: str, column: str) -> int | None:
     return int(values[0]) if len(values) and values[0] > 0 else None
 
 
-def _time_zero_utc_ns(export: Export, calls: pl.DataFrame) -> int | None:
+def _time_zero_utc_ns(export: Export, calls: pl.DataFrame, began_ns: int | None) -> int | None:
     """`nsys export --ts-normalize` and `--ts-shift` add to every time, and leave the session's start as it was."""
-    if (began_ns := _number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs")) is None:
+    if began_ns is None:
         return None
     if shift_ns := int(_matching(r"-?[0-9]{1,19}", export.setting(_VERSION_TABLES, "EXPORT_CONFIG_TIME_SHIFT")) or 0):
         return began_ns - shift_ns if abs(shift_ns) <= MAX_TIME_NS else None
@@ -131,9 +131,11 @@ def read_capture(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     version = export.setting(_VERSION_TABLES, "EXPORT_PRODUCT_VERSION")
     cores = _matching(r"[1-9]\d{0,4}", export.setting(_SYSTEM_TABLES, "CpuCores"))
     event_counts, unsupported_driver = _diagnostics(export)
+    began_ns = _number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
     return CaptureInfo(
         duration_ns=_number(export, "ANALYSIS_DETAILS", "duration"),
-        began_utc_ns=_time_zero_utc_ns(export, calls),
+        began_utc_ns=began_ns,
+        zero_utc_ns=_time_zero_utc_ns(export, calls, began_ns),
         dropped_rows=dict(export.dropped_rows),
         missing_values=dict(export.missing_values),
         **managed_memory_use(calls),
