@@ -49,6 +49,18 @@ def test_fixing_the_straggler_speeds_up_every_rank(simulated, ranks, load_ms, is
     assert (stalled.ledger_ns["data_stall"] < 0.01 * ranks * stalled.window_ns) == is_small
 
 
+def test_the_gain_holds_where_the_waiting_ranks_fill_their_launch_queues(simulated):
+    """Among 12 ranks the replay holds only three steps, two of which were launched before it begins."""
+    even = Workload(ranks=12, layers=48, overlap_comm=True, steps=16)
+    late = replace(even, straggler=1, straggler_load_ns=200 * MS)
+    diagnosis = simulated(late)
+    found, stalled = finding(diagnosis, "data-stall"), diagnosis.devices[1]
+    assert found.speedup.expected == pytest.approx(simulate(late).step_ns / simulate(even).step_ns, rel=0.03)
+    own_share = f"{stalled.ledger_ns['data_stall'] / stalled.window_ns:.0%}"
+    assert own_share in diagnosis.verdict.summary
+    assert own_share in found.seen
+
+
 def test_instances_are_in_their_own_file_s_time_and_ids(tmp_path):
     paths = files(Workload(ranks=2, straggler=1, straggler_load_ns=25 * MS), tmp_path)
     in_job, alone = (diagnose(*given).findings[0].instances[0] for given in (paths, paths[1:]))

@@ -32,7 +32,7 @@ from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.options import Job, Selection
 from nsys_diagnose.model.parallelism import Axis
-from nsys_diagnose.model.result import DataWarning, DiagnosisFields
+from nsys_diagnose.model.result import DataWarning, DiagnosisFields, Straggler
 from nsys_diagnose.model.serving import Serving
 from nsys_diagnose.model.trace import CaptureInfo, Trace
 from nsys_diagnose.program.choice import choose_window
@@ -79,6 +79,7 @@ from nsys_diagnose.topics.loading.advice import LoaderAdvice, loader_advice
 from nsys_diagnose.topics.memory.usage import memory_usage
 from nsys_diagnose.topics.operators.operators import Operators, group_operators
 from nsys_diagnose.topics.parallelism.axes import axes
+from nsys_diagnose.topics.parallelism.ranks import find_straggler
 from nsys_diagnose.topics.projections.projector import Projector
 from nsys_diagnose.topics.steps.detail import event_detail
 from nsys_diagnose.topics.verdict.ranking import Gains, rank
@@ -169,6 +170,7 @@ class Run:
     operators = _Lazy[Operators](lambda run: group_operators(run.timeline, run.window, run.job))
     program = _Lazy[Program](describe)
     memory = _Lazy[dict[int, Memory]](memory_usage)
+    straggler = _Lazy[Straggler | None](lambda run: find_straggler(run) if len(run.window.gpus) > 1 else None)
     loader_advice = _Lazy[LoaderAdvice](lambda run: loader_advice(run.timeline, run.program.framework))
     loader_limits = _Lazy[LoaderLimits](
         lambda run: loader_limits(run.window, run.timeline, run.activity, run.capture.cpu_cores, run.replay)

@@ -24,10 +24,10 @@ from nsys_diagnose.findings.rule import (
 from nsys_diagnose.model.causes import CAUSES_INSIDE_GRAPHS, Cause, Reason
 from nsys_diagnose.model.ledger import reasons_of
 from nsys_diagnose.model.records import Record
-from nsys_diagnose.model.result import Fact
 from nsys_diagnose.program.window import Window
 
 MIN_ONE_RANK_SHARE = 0.05  # of one GPU's window; less is within the jitter between ranks
+ONE_GPU_SHARE = 0.75  # of a cost; the average over all GPUs then describes none of them
 UNEVEN_RATIO = 1.25  # of the average; like ranks differ by less
 
 
@@ -83,14 +83,17 @@ def _is_notable(run: Needs, cost: TimeCost, further_ns: int = 0) -> bool:
     return max(shares, default=0) >= MIN_ONE_RANK_SHARE and run.collectives.any_matched
 
 
-def _worst_gpu(cost: TimeCost) -> Fact | None:
-    """The GPU that suffers most, if the average hides it."""
+def _with_worst_gpu(proposed: Recommendation, cost: TimeCost) -> Recommendation:
+    """Names the GPU that suffers most, if the average hides it."""
     gpu = max(cost.window.gpus, key=lambda gpu: cost.gpu_share(gpu, *cost.causes))
     alone, time_ns, share = Window([gpu]), cost.on_gpu_ns(gpu, *cost.causes), cost.gpu_share(gpu, *cost.causes)
     if share <= UNEVEN_RATIO * cost.share(*cost.causes):
-        return None
+        return proposed
     value = f"{gpu.device.key}, with {for_one_gpu(alone, time_ns)} ({units.percent(share)} of its window)"
-    return fact("Most affected GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)
+    worst = fact("Most affected GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)
+    most = f" Most of it is on {gpu.device.label}, where it is {units.percent(share)} of the time."
+    seen = proposed.seen + most * (time_ns > ONE_GPU_SHARE * cost.total_ns)
+    return replace(proposed, seen=seen, facts=(*proposed.facts, worst))
 
 
 @dataclass(frozen=True)
@@ -132,8 +135,7 @@ class LedgerRule(Rule[OwnNeeds]):
         return None
 
     def _detection(self, run: OwnNeeds, cost: TimeCost, cost_ns: int) -> Detection:
-        proposed = self.recommend(run, cost)
-        proposed = replace(proposed, facts=(*proposed.facts, _worst_gpu(cost)))
+        proposed = _with_worst_gpu(self.recommend(run, cost), cost)
         longest = run.evidence.worst_instances(cost, reasons_of(cost.causes))
         cause = max(cost.causes, key=cost.time_ns, default=self.cause)
         instances = (*proposed.instances, *longest)[:INSTANCES]

@@ -161,6 +161,10 @@ class Gpu:
     shared_bytes: int | None = None
 
     @property
+    def label(self) -> str:
+        return self.key.replace("gpu", "GPU ") if self.rank is None else f"rank {self.rank}"
+
+    @property
     def capability(self) -> tuple[int, int] | None:
         return (self.major, self.minor or 0) if self.major else None
 

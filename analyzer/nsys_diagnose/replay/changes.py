@@ -304,15 +304,23 @@ class FixApplier:
         if target == "h2d":
             self._unblock(costs, pl.col("copy") == OpKind.H2D)
 
+    @cached_property
+    def _rows_by_gpu(self) -> dict[str, dict[int, Ints]]:
+        """The copies and collectives of each kind, but for those that close the sample."""
+        inside, gpus = ~self._ops["closes"].to_numpy(), column(self._ops, "gpu")
+        of_kind = {target: np.flatnonzero(flags & inside) for target, flags in self._of.items()}
+        return {target: {gpu: rows[own] for gpu, own in groups(gpus[rows])} for target, rows in of_kind.items()}
+
     def floor(self, costs: Costs, gpu: int) -> tuple[float, Cause]:
         """Work that holds nothing up still takes its time on its own engine. The longest such time, and its cause."""
-        counted = (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
-        hidden = (costs.exposed < 1) & counted
-        times_ns = {target: float(costs.run_ns[hidden & self._of[target]].sum()) for target in _KINDS}
+        counted = {target: self._rows_by_gpu[target].get(gpu, np.empty(0, dtype=np.int64)) for target in _KINDS}
+        times_ns = {
+            target: float(costs.run_ns[rows[costs.exposed[rows] < 1]].sum()) for target, rows in counted.items()
+        }
         less, more = sorted(("h2d", "d2h"), key=times_ns.__getitem__)
         times_ns[more] += costs.duplex_loss * times_ns[less]
         for target in (less, more):
-            if before_ns := self._graph.run_ns[copies := counted & self._of[target]].sum():
+            if before_ns := self._graph.run_ns[copies := counted[target]].sum():
                 # Copies on several streams can overlap in the record, so it is their union that is scaled.
                 busy = Spans.union(column(self._ops, "start_ns")[copies], column(self._ops, "end_ns")[copies])
                 busy_ns = busy.clip(self._graph.sample.spans[gpu]).total_ns

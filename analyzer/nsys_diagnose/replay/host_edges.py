@@ -29,8 +29,8 @@ def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
     calls, blocking = timeline.host.calls, timeline.blocking
     start_ns, end_ns, kind, thread = columns(calls, "start_ns", "end_ns", "kind", "thread")
     capturable = pl.col("kind").is_in(CAPTURABLE_KINDS)
-    by_call = ops.select("call", "start_ns", "pid", capturable=capturable).filter(pl.col("call") != NO_CALL)
-    launched = by_call.group_by("call").agg(pl.min("start_ns"), pl.first("pid"), pl.col("capturable").all())
+    by_call = ops.select("call", "start_ns", "pid", "gpu", capturable=capturable).filter(pl.col("call") != NO_CALL)
+    launched = by_call.group_by("call").agg(pl.min("start_ns"), pl.first("pid", "gpu"), pl.col("capturable").all())
     launched = launched.sort("call")
     issues, op_start_ns = column(launched, "call").astype(np.int64), column(launched, "start_ns")
     called_ns = start_ns[issues]
@@ -38,12 +38,13 @@ def _events(timeline: Timeline, ops: pl.DataFrame) -> pl.DataFrame:
     issued_ns = np.minimum(issued_ns, op_start_ns - 1)
 
     from_ns, returns = issued_ns.copy(), [np.empty(0, dtype=np.int64)]
-    for pid, own in groups(column(launched, "pid")):
-        # Only a launch into a deep queue can have been blocked by it.
-        finished_ns = np.sort(column(ops, "end_ns")[column(ops, "pid") == pid])
-        depth = np.searchsorted(finished_ns, op_start_ns[own], "right") - np.searchsorted(finished_ns, called_ns[own])
+    began_ns = {gpu.index: column(gpu.ops, "start_ns") for gpu in timeline.gpus}
+    for gpu, own in groups(column(launched, "gpu")):
+        # Only a launch into a deep queue can have been blocked by it. Work from before the sample fills that too.
+        depth = np.searchsorted(began_ns[gpu], op_start_ns[own]) - np.searchsorted(began_ns[gpu], called_ns[own])
         blocked = own[(depth >= DEEP_QUEUE_OPS) & (issued_ns[own] - called_ns[own] > BLOCKED_LAUNCH_NS)]
         from_ns[blocked] = called_ns[blocked] + CALL_NS
+    for pid, own in groups(column(launched, "pid")):
         rows = np.arange(issues[own[0]], issues[own[-1]] + 1)
         rows = rows[thread[rows] // THREADS_PER_PID == pid]
         returns.append(rows[blocking[rows] | (kind[rows] == CallKind.FREE)])

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Floats, Ints, column, columns, groups
+from nsys_diagnose.core.arrays import Floats, Ints, among, column, columns, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
+from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Change, Fix, FixKind, work_of
 from nsys_diagnose.model.ledger import Ledger
@@ -20,7 +21,7 @@ from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.changes import FixApplier
 from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.critical_path import CriticalPath, Walk
-from nsys_diagnose.replay.edges import ORIGIN, op_node
+from nsys_diagnose.replay.edges import ORIGIN, EdgeKind, op_node
 from nsys_diagnose.replay.graph import build_graph
 from nsys_diagnose.replay.host_edges import MAX_RETURN_NS
 from nsys_diagnose.replay.sample import take_sample
@@ -53,6 +54,10 @@ class StretchReplay:
         self._graph = build_graph(timeline, ledgers, activity, self.sample)
         self._applier, self._scheduler = FixApplier(timeline, self._graph), Scheduler(self._graph)
         self._parts = [self._gpu_sample(gpu, rows) for gpu, rows in groups(column(self.sample.ops, "gpu"))]
+        kind, target = columns(self._graph.edges, "kind", "target")
+        holds = np.flatnonzero(among(kind, [EdgeKind.WAIT, EdgeKind.QUEUE]))
+        pids = self._graph.node_thread[target[holds]] // THREADS_PER_PID
+        self._holds_by_pid = {pid: holds[rows] for pid, rows in groups(pids)}
         self._heaviest = max(self._parts, key=lambda part: part.weight)
         self._timeline, self._busiest_share = timeline, window.busiest_share
         self._shares: dict[tuple[tuple[Change, ...], Scenario], float] = {}
@@ -80,12 +85,11 @@ class StretchReplay:
         return times_ns[self._graph.run_node[rows]] + costs.run_ns[rows] * costs.exposed[rows]
 
     def _host_waits(self, costs: Costs, times_ns: Floats, first: int, last: int) -> bool:
-        """Whether a blocking call holds the host up between two of its nodes, which ends any head start."""
-        waits = self._applier.waits
+        """Whether a blocking call or a full queue holds the host up between two nodes, which ends any head start."""
+        waits = self._holds_by_pid.get(self._graph.node_thread[first] // THREADS_PER_PID, np.empty(0, dtype=np.int64))
         source, target, op = (values[waits] for values in columns(self._graph.edges, "source", "target", "op"))
-        done_ns, thread = times_ns[source] + costs.run_ns[op] * costs.exposed[op], self._graph.node_thread
-        in_process = thread[target] // THREADS_PER_PID == thread[first] // THREADS_PER_PID
-        between = (target > first) & (target < last) & in_process
+        done_ns = times_ns[source] + np.where(op == NO_OP, 0, costs.run_ns[op] * costs.exposed[op])
+        between = (target > first) & (target < last)
         return bool((between & costs.enabled[waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
 
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:

@@ -18,7 +18,6 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.parallelism import WaitMap
 from nsys_diagnose.model.result import Rank, Ranks, Straggler
-from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.program.collectives import Collectives, waiting_spans
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.parallelism.axes import by_gpu
@@ -129,12 +128,8 @@ def find_straggler(run: TraceNeeds) -> Straggler | None:
     return Straggler(device=row.device, cause=cause.value, wait_share=round(row.caused_wait_ns / all_ns, 4))
 
 
-def _label(gpu: Gpu) -> str:
-    return gpu.key.replace("gpu", "GPU ") if gpu.rank is None else f"rank {gpu.rank}"
-
-
 def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> str:
-    labels = {gpu.device.key: _label(gpu.device) for gpu in window.gpus}
+    labels = {gpu.device.key: gpu.device.label for gpu in window.gpus}
     on_gpu = {row.device: (row.waiting_ns, row.waiting_ns + row.transfer_ns) for row in rows}
     in_mpi = {row.device: (row.mpi_waiting_ns, row.mpi_waiting_ns + row.mpi_transfer_ns) for row in rows}
     place, times_ns = max(

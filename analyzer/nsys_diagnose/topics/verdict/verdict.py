@@ -10,7 +10,7 @@ from nsys_diagnose.model.fixes import WORTHWHILE, Fix
 from nsys_diagnose.model.ledger import GPU_BOUND, INCONCLUSIVE, MINOR_SHARE, NO_GPU_ACTIVITY, bottleneck_of
 from nsys_diagnose.model.options import Selection
 from nsys_diagnose.model.profile import BOUND_LABELS
-from nsys_diagnose.model.result import Verdict
+from nsys_diagnose.model.result import Straggler, Verdict
 from nsys_diagnose.program.choice import ranges_called
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.repeats import MIN_REPEATS
@@ -31,6 +31,7 @@ class VerdictNeeds(GainNeeds, Protocol):
     fixes: tuple[Fix, ...]
     gains: Gains
     operators: Operators
+    straggler: Straggler | None
 
 
 def _counters_only(groups: list[KernelGroup]) -> str:
@@ -139,6 +140,11 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
         return f"This trace cannot tell: the largest loss, {share} of the time, is {cause.label}."
     if cause == Cause.WAITING_FOR_REQUESTS:
         return f"{subject} {cause.phrase} {share} of the time. While it has one, {_while_working(window)}."
+    if run.straggler and run.straggler.cause == cause != Cause.COMMUNICATION:
+        late = next(gpu for gpu in window.gpus if gpu.device.key == run.straggler.device)
+        name, own_share = late.device.label, units.percent(Window([late]).share(cause))
+        holds_up = f"{name[0].upper()}{name[1:]} {cause.phrase} {own_share} of the time, and the others wait for it."
+        return f"{holds_up} {subject} computes {compute} of the time."
     summary = f"{subject} {cause.phrase} {share} of the time, and computes {compute} of it."
     if loss in CAUSES and loss != cause:
         larger = f"It {CAUSES[loss].phrase} for longer ({units.percent(window.share(CAUSES[loss]))})"
