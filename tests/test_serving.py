@@ -165,3 +165,11 @@ def test_a_growing_cache_or_sorted_inputs_are_no_missing_cache(trace, rows_at):
 )
 def test_a_step_range_gives_its_counts(name, counts):
     assert engines.step_counts(name) == counts
+
+
+def test_more_requests_bring_more_prefills_too(tmp_path):
+    server = Server(requests=16, output_tokens=12, layers=4, graph_tokens=1, dispatch_ns=200_000, prompt_tokens=120)
+    larger = replace(server, requests=8 * server.requests, arrival_ns=server.arrival_ns / 8)
+    rates = [served(tmp_path, own)[1].serving.output_tokens_per_s_per_gpu for own in (larger, server)]
+    predicted = served(tmp_path, server, what_if="batch=8")[1].what_if.speedup
+    assert predicted.expected == pytest.approx(rates[0] / rates[1], rel=0.2)  # the load, not an option, sets its batch

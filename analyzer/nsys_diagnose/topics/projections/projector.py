@@ -7,7 +7,8 @@ from typing import Protocol
 import polars as pl
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
-from nsys_diagnose.core import units
+from nsys_diagnose.core import blocks, units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, TraceNeeds
@@ -21,6 +22,7 @@ from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.model.trace import Gpu, OpKind
+from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.replay.gains import DIGITS, MAX_RANGE_RATIO, speedup_range
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED, LoaderLimits
@@ -132,15 +134,29 @@ class Projector:
         counts = gpu.tokens.of("decode")["decode_requests"].drop_nulls() if gpu and gpu.tokens else ()
         return UNCHANGED.times(max(sum(counts) / len(counts), 1)) if len(counts) else UNKNOWN_TOKENS
 
+    @cached_property
+    def _decode_shares(self) -> dict[KernelKey, float]:
+        """Of each launch shape's time. One kernel can serve prefills too, whose work grows with the requests."""
+        gpu = self._run.window.generator
+        if gpu is None or gpu.tokens is None or gpu.tokens.recomputes:
+            return {}
+        ops, decode, key = gpu.ops, gpu.tokens.decode, ("name", "grid", "block")
+
+        def totals(rows: slice) -> pl.DataFrame:
+            decodes = pl.Series(decode.contains(column(ops[rows], "start_ns")))
+            times = ops[rows].select(*key, all_ns=DURATION_NS, decode_ns=DURATION_NS * decodes)
+            return times.group_by(key).sum()
+
+        summed = pl.concat(blocks.each(totals, ops.height)).group_by(key).sum()
+        return {row[:3]: row[4] / max(row[3], 1) for row in summed.iter_rows()}
+
     def _role(self, group: KernelGroup) -> Role:
-        program, gpu = self._run.program, self._run.window.generator
-        recomputes = gpu and gpu.tokens and gpu.tokens.recomputes
-        decodes = self._passes.get((group.name, Pass.DECODE), 0) > MAJORITY_SHARE and not recomputes
+        program = self._run.program
         return Role(
             is_model=program.mode is not None or program.framework.is_python,
             precision=program.precision.value if program.precision else "fp32",
             optimizer_share=self._passes.get((group.name, Pass.OPTIMIZER), 0),
-            tokens=self._tokens if decodes else None,
+            tokens=None,
         )
 
     def _kernels(self, target: Target) -> tuple[dict[KernelKey, ByScenario], ByScenario, float]:
@@ -151,7 +167,9 @@ class Projector:
             shaped = ((call.total_ns, from_shapes(call, group, role, target)) for call in self._calls.get(key, ()))
             parts = [(float(time_ns), own) for time_ns, own in shaped if own]
             if rest_ns := max(group.total_ns - sum(time_ns for time_ns, _ in parts), 0):
-                parts.append((rest_ns, from_family(group, role, target)))
+                decoding = self._decode_shares.get(key, 0)
+                roles = [(1 - decoding, role), (decoding, role._replace(tokens=self._tokens))]
+                parts += [(rest_ns * share, from_family(group, own, target)) for share, own in roles if share]
             known_ns += group.total_ns - rest_ns * (group.profile is None or not target.gpu)
             factors.append((group, _mean(parts)))
         drawn_in = list(zip(self._groups, pooled(factors, target), strict=True))
