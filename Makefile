@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/nsys-diagnose sample_traces/simulated-data-stall.sqlite sample_traces/simulated-data-stall.ncu.csv -o build/demo.html
 
 test: install
-	tests/install-chromium.sh
+	tests/install-browsers.sh
 	$(BIN)/pytest --numprocesses auto
 
 sweeps: install

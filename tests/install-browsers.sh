@@ -1,14 +1,20 @@
 #!/bin/sh
-# The browser tests never skip, so get Chromium where that needs no questions, and say what to do elsewhere.
+# The browser tests never skip, so get the browsers where that needs no questions, and say what to do elsewhere.
 set -eu
-[ -n "${CHROMIUM:-}" ] && exit 0
-for name in chromium chromium-browser google-chrome; do
-  command -v "$name" >/dev/null && exit 0
-done
-if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+has() {
+  for name in "$@"; do
+    command -v "$name" >/dev/null && return 0
+  done
+  return 1
+}
+missing=""
+has "${CHROMIUM:-chromium}" chromium-browser google-chrome || missing="chromium"
+has "${FIREFOX:-firefox-esr}" firefox || missing="$missing firefox-esr"
+[ -z "$missing" ] && exit 0
+if [ "$(id -u)" = 0 ] && has apt-get; then
   apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing fonts-dejavu-core >/dev/null
 else
-  echo "The tests need Chromium or Chrome: install it, or set CHROMIUM to its path." >&2
+  echo "The tests need Chromium or Chrome, and Firefox. Install $missing, or set CHROMIUM and FIREFOX to their paths." >&2
   exit 1
 fi
