@@ -7,6 +7,7 @@ const CHART_CONFIG = {
   displaylogo: false,
   showSendToCloud: false,
   responsive: true,
+  showTips: false,
   modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d", "zoomIn2d", "zoomOut2d"],
 };
 
@@ -57,10 +58,20 @@ function themedAxis(settings) {
   return { gridcolor: themeColour("--line"), zeroline: false, automargin: true, ...settings };
 }
 
-function drawChart(id, traces, settings) {
+// A chart is drawn again for each theme and for paper. It keeps its zoom while `view` stays, and loses its listeners.
+function drawChart(id, traces, settings, view = id) {
   const chart = document.getElementById(id);
+  const kept = chart.dataset.view === view ? chart._fullLayout : null;
+  const layout = themedLayout(settings);
+  const zoom = {};
+  for (const axis of kept ? ["xaxis", "yaxis"] : []) {
+    if (!kept[axis].autorange && String(kept[axis].range) !== String(layout[axis].range)) zoom[`${axis}.range`] = kept[axis].range;
+  }
+  chart.dataset.view = view;
   chart.style.height = `${settings.height}px`;
-  return Plotly.newPlot(chart, traces, themedLayout(settings), CHART_CONFIG);
+  const drawn = Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
+  // Set apart from the layout, so that a double click still leads back to the whole.
+  return Object.keys(zoom).length ? Plotly.relayout(chart, zoom) : drawn;
 }
 
 function themedLayout(settings) {

@@ -3,6 +3,7 @@
 const SERIES_SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
 const TERA = 1e12;
 const ROOFLINE_HEIGHT_PX = 540;
+const POINTER_PX = 1.5; // no click is more exact
 const LATENCY_BELOW = 0.6;
 
 function pointTrace(name, series, points, modelled) {
@@ -78,8 +79,15 @@ function pointAdvice(point, open) {
   );
 }
 
+// Plotly prefers the smallest point near the pointer. Here a distance counts in the point's own size.
+function pointAt(chart, points, { clientX, clientY }) {
+  const [{ xaxis, yaxis }, box] = [chart._fullLayout, chart.getBoundingClientRect()];
+  const [x, y] = [clientX - box.left - xaxis._offset, clientY - box.top - yaxis._offset];
+  const away = (point) => Math.max(Math.hypot(xaxis.d2p(point.x) - x, yaxis.d2p(point.y) - y), POINTER_PX) / point.size;
+  return points.reduce((best, point) => (away(point) < away(best) ? point : best));
+}
+
 async function drawPoints(chart, panel, view) {
-  Plotly.purge(chart);
   panel.replaceChildren();
   chart.hidden = !view.points.length;
   if (chart.hidden) return;
@@ -87,8 +95,7 @@ async function drawPoints(chart, panel, view) {
   // Points come with the longest first, so a small one is drawn over a large one.
   const points = view.points.map((point) => ({ ...point, y: view.level ? point.y / TERA : point.y, size: 7 + 13 * Math.sqrt(point.time_ns / longestNs) }));
   const [traces, settings] = view.level ? roofChart(view, points) : speedOfLightChart(points);
-  chart.style.height = `${ROOFLINE_HEIGHT_PX}px`;
-  await Plotly.newPlot(chart, traces, themedLayout({ height: ROOFLINE_HEIGHT_PX, hovermode: "closest", ...settings }), CHART_CONFIG);
+  await drawChart(chart.id, traces, { height: ROOFLINE_HEIGHT_PX, hovermode: "closest", ...settings }, view.level ?? "Speed of Light");
   panel.append(withChildren("p", { className: "note" }, "Click a point, or open its name in the table, for its advice. Drag to zoom in on a crowd."));
 
   const shown = () => points.filter((point) => chart.data.some((trace) => trace.visible !== "legendonly" && trace.customdata?.includes(point.number)));
@@ -108,7 +115,7 @@ async function drawPoints(chart, panel, view) {
   };
   await label();
   for (const event of ["plotly_afterplot", "plotly_relayout"]) chart.on(event, label);
-  chart.on("plotly_click", (event) => choose(event.points[0].customdata));
+  chart.on("plotly_click", ({ event }) => choose(pointAt(chart, shown(), event).number));
   chart.on("plotly_clickannotation", (event) => choose(Number(event.annotation.name)));
 }
 

@@ -17,7 +17,7 @@ function drawSteps(steps, causes) {
     customdata: totalsNs.map((time) => time / size),
     hovertemplate: `step %{x}: %{y:.3~r} of its %{customdata:.3~r} ${unit}`,
   }));
-  const layout = themedLayout({
+  const drawn = drawChart("steps-chart", traces, {
     height: 300,
     barmode: "stack",
     bargap: steps.length > 120 ? 0 : 0.12,
@@ -28,8 +28,6 @@ function drawSteps(steps, causes) {
     yaxis: themedAxis({ title: { text: unit } }),
   });
   const chart = document.getElementById("steps-chart");
-  chart.style.height = `${layout.height}px`;
-  const drawn = Plotly.newPlot(chart, traces, layout, CHART_CONFIG);
   chart.on("plotly_click", ({ points }) => dispatchEvent(new CustomEvent("showsteps", { detail: steps[points[0].pointIndex] })));
   return drawn;
 }

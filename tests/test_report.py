@@ -2,6 +2,8 @@ import random
 from dataclasses import replace
 from string import ascii_lowercase
 
+from conftest import sample
+
 HOSTILE = ["</script><b>x", "=1+1", "a|b", '<a href="//x">y</a> &amp; %{x} `c`']
 
 
@@ -73,3 +75,9 @@ def test_the_size_is_bounded_whatever_the_names(trace):
         name = "".join(draw.choices(ascii_lowercase, k=1800)) + "<" * 1000 * (number < 100)
         trace.kernel(start, start + 10, start + 100, name, device=number % 2, stream=number % 48)
     assert len(trace.diagnose().to_html().encode()) < 4_000_000
+
+
+def test_no_line_in_the_terminal_is_padded(command):
+    lines = command(sample("data-stall"), "-o", "/dev/null").stdout.splitlines()
+    assert len(lines) > 8
+    assert lines == [line.rstrip() for line in lines]

@@ -136,6 +136,11 @@ def cells(compute: ComputeBreakdown) -> list[Cell]:
     return placed
 
 
+def rest_ns(node: TreeNode) -> int:
+    """What the rows of its ranges and its main kernels leave of a node."""
+    return node.self_ns - sum(kernel.total_ns for kernel in node.kernels)
+
+
 def starts_open(compute: ComputeBreakdown, cell: Cell) -> bool:
     """A large node does, unless there is nothing but kernels under it."""
     return cell.width >= OPEN_SHARE and any(node.parent == cell.index_in_tree for node in compute.tree)

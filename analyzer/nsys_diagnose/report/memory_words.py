@@ -23,9 +23,8 @@ def _peak(memory: Memory) -> str:
 def facts(memory: Memory) -> dict[str, str]:
     found = {"Peak": _peak(memory)}
     if memory.persistent_bytes is not None and memory.step_bytes is not None:
-        found["In a step"] = (
-            f"{units.size(memory.persistent_bytes)} persist, and a step adds up to {units.size(memory.step_bytes)}."
-        )
+        adds = f"up to {units.size(memory.step_bytes)}" if memory.step_bytes else "nothing"
+        found["In a step"] = f"{units.size(memory.persistent_bytes)} persist, and a step adds {adds}."
     if memory.growth_bytes_per_step:
         found["Growth"] = (
             f"It grows by {units.size(memory.growth_bytes_per_step)} a step, as a leak or a KV cache does."

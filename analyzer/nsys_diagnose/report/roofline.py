@@ -52,23 +52,25 @@ def _share(share: float | None) -> Cell:
 
 
 def _launch_cells(point: RooflinePoint) -> dict[str, Cell]:
+    time = "#Time in the trace" if point.traced else "#Time under ncu"
     return {
         "#Blocks": Cell(f"{point.blocks:,}" if point.blocks else "", point.blocks),
-        "#Time": Cell(units.duration(point.time_ns) if point.time_ns else "", point.time_ns),
+        time: Cell(units.duration(point.time_ns) if point.time_ns else "", point.time_ns),
     }
 
 
 def _level_cells(point: RooflinePoint, level: str) -> dict[str, Cell]:
     name, traffic, precision = LEVEL_NAMES[level], point.levels.get(level), words.precision(point.precision)
+    under_ncu = " under ncu" * point.traced
     roof = Cell("" if point.flops_per_s else "no FLOPs counted")
     if traffic and traffic.roof_share is not None:
         peak = f"the {precision} peak" if traffic.roof == "compute" else f"{name} bandwidth"
         roof = Cell(f"{units.percent(traffic.roof_share)} of {peak}", traffic.roof_share)
     return _launch_cells(point) | {
         "Precision": Cell(precision + (", estimated" if point.estimated else "")),
-        "#TFLOP/s": _figure(point.flops_per_s, 1e12),
+        f"#TFLOP/s{under_ncu}": _figure(point.flops_per_s, 1e12),
         f"#{name} FLOP/byte": _figure(point.flops_per_byte.get(level)),
-        f"#{name} GB/s": _figure(traffic.bytes_per_s if traffic else None, 1e9),
+        f"#{name} GB/s{under_ncu}": _figure(traffic.bytes_per_s if traffic else None, 1e9),
         f"#Share of {name} peak": _share(traffic.bandwidth_share if traffic else None),
         "#Against its roof": roof,
     }
@@ -180,6 +182,16 @@ def charted_operators(diagnosis: DiagnosisFields, shown_rows: int) -> list[tuple
     """The operators on the chart, each with the number of its row."""
     numbered = enumerate(diagnosis.operators, 1)
     return [item for item in numbered if item[1].flops_per_byte and item[1].share >= MIN_POINT_SHARE][:shown_rows]
+
+
+def uncharted_note(diagnosis: DiagnosisFields, shown_rows: int) -> str:
+    drawn = {number for number, _ in charted_operators(diagnosis, shown_rows)}
+    left = [row for number, row in enumerate(diagnosis.operators, 1) if number not in drawn]
+    if not left:
+        return ""
+    share = units.percent(sum(row.share for row in left))
+    amount = f"{units.count(len(left), 'operator')}, with {share} of the GPU's work"
+    return f"Not drawn: {amount}. A point needs known FLOPs and bytes, and a place among the {shown_rows} longest."
 
 
 def listed_operators(diagnosis: DiagnosisFields, shown_rows: int) -> list[tuple[int, Operator]]:

@@ -1,7 +1,8 @@
 """The few lines that the command prints."""
 
+from collections.abc import Iterator
+
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from nsys_diagnose.core.text import sentence_case
@@ -18,17 +19,15 @@ from nsys_diagnose.report import (
 )
 
 
-def _first_findings(diagnosis: DiagnosisFields) -> Table:
+def _first_findings(diagnosis: DiagnosisFields) -> Iterator[Text]:
     """Whole sentences, which can be copied into a message."""
-    table = Table.grid(padding=(0, 1))
     for finding in finding_words.first_findings(diagnosis):
         condition = f", if {finding.assumption}" if finding.speedup else ""
-        title = Text.assemble((finding.title, "bold"), f" ({finding_words.cost(diagnosis, finding)})")
-        table.add_row(f"{finding_words.number(diagnosis, finding.id)}.", title)
-        table.add_row("", Text(f"{sentence_case(finding_words.labelled_gain(diagnosis, finding))}{condition}."))
+        number, cost = finding_words.number(diagnosis, finding.id), finding_words.cost(diagnosis, finding)
+        yield Text.assemble(f"{number}. ", (finding.title, "bold"), f" ({cost})")
+        yield Text(f"   {sentence_case(finding_words.labelled_gain(diagnosis, finding))}{condition}.")
         if place := finding_words.own_code(finding):
-            table.add_row("", Text(f"At {place}", "dim"))
-    return table
+            yield Text(f"   At {place}", "dim")
 
 
 def _say(console: Console, *lines: str | None, style: str = "") -> None:
@@ -57,7 +56,7 @@ def print_summary(console: Console, diagnosis: DiagnosisFields) -> None:
     for warning in diagnosis.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), warning.message))
     if finding_words.first_findings(diagnosis):
-        console.print("", _first_findings(diagnosis), "", sep="")
+        console.print("", *_first_findings(diagnosis), "", sep="\n")
     _say(console, plan_words.in_a_line(diagnosis), finding_words.few_steps(diagnosis))
     _say(console, *decision_words.first_lines(diagnosis))
     _say(console, *table_words.asked_for(diagnosis))

@@ -29,16 +29,20 @@ class KernelFindings:
     def __init__(self, findings: tuple[Finding, ...], detections: Iterable[Detection]) -> None:
         recommended = {detection.id: detection.recommendation for detection in detections}
         self._changing: defaultdict[tuple[str, int, int], dict[str, None]] = defaultdict(dict)
+        self._in_any_shape: defaultdict[str, list[str]] = defaultdict(list)
         self._best: dict[str, Finding] = {}
         for finding in findings:
-            for saving in savings_of(recommended[finding.id].fixes):
+            savings = savings_of(recommended[finding.id].fixes)
+            for saving in savings:
                 self._changing[saving.name, saving.grid, saving.block][finding.id] = None
+            for name in () if savings else recommended[finding.id].kernels:
+                self._in_any_shape[name].append(finding.id)
             for name in recommended[finding.id].kernels if finding.worth_fixing else ():
                 self._best.setdefault(name, finding)
 
     def of(self, name: str, packed: tuple[int, int]) -> tuple[str, ...]:
         """Their ids in rank order. One library kernel serves many operators, so the grid and block must match too."""
-        return tuple(self._changing.get((name, *packed), ()))
+        return (*self._in_any_shape.get(name, ()), *self._changing.get((name, *packed), ()))
 
     def best_listing(self, name: str) -> Finding | None:
         """The first finding that is worth fixing and lists this kernel."""

@@ -109,12 +109,12 @@ def _seen(reading: Reading) -> tuple[str, str, Fact | None]:
     cache = f" and {units.size(size.kv_cache_bytes)} of KV cache" if size.kv_cache_bytes else ""
     seen = (
         f"Each decode step reads about {units.size(size.weight_bytes)} of weights{cache}{few}, at {units.rate(rate)}, "
-        f"which is {units.percent(share)} of this GPU's memory bandwidth."
+        f"which is {units.percent(share)} of this GPU's memory bandwidth while it computes."
     )
     why = f"At this rate, tuning kernels or launches has little left to give. {_SOURCES[size.source]}"
     value = f"about {units.percent(share)} of the peak while the GPU computes"
     numbers = {"weight_bytes": size.weight_bytes, "kv_cache_bytes": size.kv_cache_bytes, "bytes_per_s": rate}
-    return seen, why, fact("Memory bandwidth utilisation (MBU)", value, **numbers, roof_share=share)
+    return seen, why, fact("Memory bandwidth in use", value, **numbers, roof_share=share)
 
 
 class DecodeNeeds(TraitNeeds, BatchNeeds, Protocol):

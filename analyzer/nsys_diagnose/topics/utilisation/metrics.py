@@ -115,6 +115,17 @@ def _counted_flop_share(window: Window, kernels: Kernels) -> float | None:
     return _over_wall_time(window, shares)
 
 
+def _counted_source(kernels: Kernels) -> str:
+    """It states its peak, which is neither the roofline's, at ncu's clock, nor the published one."""
+    source = "ncu's FLOP counts over the trace's time"
+    for group in kernels.groups:
+        if group.profile and group.gpu and (key := roofline.main_precision(group.profile)):
+            peak = group.profile.peak_flops.get(key, 0) * (clock_ratio(group.profile, group.gpu) or 1)
+            if peak:
+                return f"{source}, and the main kernel's peak at full clock, {units.figure(peak / 1e12)} TFLOP/s"
+    return source
+
+
 def metric(key: str, value: float | None, source: str, missing: str = "", reading: str | None = None) -> Metric:
     """One row. `missing` says how to get a value that is not known."""
     name, definition = _METRICS[key]
@@ -149,7 +160,7 @@ def measured_metrics(window: Window, kernels: Kernels) -> Iterator[Metric]:
         yield metric(key, sampled.get(key), "GPU metrics", missing, _reading(key, sampled.get(key, 0)))
     for unit in ("compute", "memory"):
         yield metric(f"{unit}_sol", _speed_of_light(window, kernels, unit), "ncu", _PROFILE)
-    flops, source = _counted_flop_share(window, kernels), "ncu's FLOP counts over the trace's time"
+    flops, source = _counted_flop_share(window, kernels), _counted_source(kernels)
     if flops is None:
         flops, source = sampled.get("flops"), "GPU metrics: tensor activity times clock over peak clock"
     # A GPU can boost beyond the clock that its export gives.

@@ -132,6 +132,10 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
         if is_masked:
             return f"{subject} computes {compute} of the time. {besides} Each of the two hides the other, so fix both."
         return f"{subject} computes {compute} of the time, so the kernels have most to give. {besides}"
+    first = next(iter(run.gains.findings), None)
+    if bottleneck == GPU_BOUND and first and first.cause != Cause.COMPUTE and first.share >= MINOR_SHARE:
+        lost = units.percent(first.share)
+        return f"{subject} computes {compute} of the time. The first fix is for a loss of {lost}."
     if bottleneck == GPU_BOUND:
         return f"{subject} computes {compute} of the time{_kernels_limit(run)}."
     cause = CAUSES.get(bottleneck) or max((Cause.UNEXPLAINED, Cause.PROFILER), key=window.time_ns)
