@@ -191,3 +191,7 @@ def test_a_launcher_that_sleeps_on_another_threads_sync_follows_the_gpu(trace, r
         trace.kernel(now + (210 if relays else 5010), now + 10_001, now + 20_000, GEMM)
         trace.sync(now + 100, now + 10_005, "cudaEventSynchronize", tid=9)
     assert (trace.diagnose(window="auto", what_if="kernels=2").what_if.speedup.expected > 1.8) == relays
+
+
+def test_a_loader_stays_the_limit_on_a_faster_gpu(stalled):
+    assert next(own for own in stalled.decision.options if own.label == "H100").next_bottleneck == "data_stall"

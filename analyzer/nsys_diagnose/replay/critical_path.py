@@ -20,7 +20,7 @@ from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.detail import ON_HOST, PATH_SCHEMA
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
 from nsys_diagnose.replay.costs import Costs
-from nsys_diagnose.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind, op_node
+from nsys_diagnose.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind
 from nsys_diagnose.replay.graph import Graph
 
 PROBE_NS = 100 * US  # a longer gap between two calls can span several ranges, so it is looked up at this spacing
@@ -62,10 +62,10 @@ def _op_causes(kinds: pl.Series) -> pl.Series:
 
 
 class Walk:
-    """The edges that held up operation `last`, back to the start. With `whole`, its own time counts too."""
+    """The edges that held up `node`, the start or the launch of operation `last`. With `whole`, its run counts too."""
 
     def __init__(
-        self, timeline: Timeline, graph: Graph, costs: Costs, times_ns: Floats, last: int, whole: bool
+        self, timeline: Timeline, graph: Graph, costs: Costs, times_ns: Floats, last: int, node: int, whole: bool
     ) -> None:
         self._timeline, self._graph, self._costs = timeline, graph, costs
         source, target = column(graph.edges, "source"), column(graph.edges, "target")
@@ -73,7 +73,7 @@ class Walk:
         edge_into = np.full(len(times_ns), -1)
         edge_into[target[binding]] = binding
         before, walked = edge_into[source].data, []
-        edge = int(edge_into[op_node(last)])
+        edge = int(edge_into[node])
         while edge >= 0:
             walked.append(edge)
             edge = before[edge]

@@ -158,23 +158,22 @@ class StretchReplay:
         """The shares of the causes in the critical path."""
         costs, times_ns = self._run(fixes)
         part = self._heaviest
-        path_ns = self._walk(costs, times_ns).by_cause_ns()
         floor_ns, cause = self._applier.floor(costs, part.gpu)
-        if floor_ns >= self._elapsed_ns(part, costs, times_ns):
+        if floor_ns >= (elapsed_ns := self._elapsed_ns(part, costs, times_ns)):
             return {cause: 1}
-        if (
-            part.closing is not None
-            and self._elapsed_ns(part, costs, times_ns) > times_ns[op_node(part.closing)] - part.start_ns
-        ):
+        walk = self._walk(costs, times_ns)
+        if part.closing is not None and elapsed_ns > times_ns[op_node(part.closing)] - part.start_ns:
             # The host's own rate sets the pace, though its head start keeps it off this sample's path.
-            return {max((Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE), key=lambda own: float(costs.parts[own].sum())): 1}
+            launch = int(self._graph.issue_node[part.closing])
+            walk = Walk(self._timeline, self._graph, costs, times_ns, part.closing, launch, whole=False)
+        path_ns = walk.by_cause_ns()
         return {cause: time_ns / max(path_ns.total(), 1) for cause, time_ns in path_ns.items()}
 
     def _walk(self, costs: Costs, times_ns: Floats) -> Walk:
         rows, last = self._heaviest.rows, self._heaviest.closing
         if whole := last is None:
             last = int(rows[np.argmax(self._finish_ns(costs, times_ns, rows))])
-        return Walk(self._timeline, self._graph, costs, times_ns, last, whole)
+        return Walk(self._timeline, self._graph, costs, times_ns, last, op_node(last), whole)
 
     def critical_path(self) -> CriticalPath:
         return self._unchanged.summary()
