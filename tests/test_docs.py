@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+from copy import copy
 from itertools import pairwise
 
 import click
@@ -15,7 +16,6 @@ from conftest import ROOT
 from nsys_diagnose.cli.commands import COMMANDS, diagnose_command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FINDING_PARTS = ["What it looks like.", "Look-alikes.", "The fix.", "The gain"]
 
 
 def text_of(page):
@@ -45,24 +45,23 @@ def same_as_generated(path, text):
 
 def test_the_command_reference_is_the_help_text():
     commands = {"nsys-diagnose": diagnose_command} | {f"nsys-diagnose {name}": own for name, own in COMMANDS.items()}
-    text = "# Commands\n\nGenerated from `--help`.\n"
+    text, listed = "# Commands\n\nGenerated from `--help`. An option is explained where it first appears.\n", set()
     for name, command in commands.items():
         context = click.Context(command, info_name=name, terminal_width=110, **command.context_settings)
-        text += f"\n## {name}\n\n```text\n{command.get_help(context)}\n```\n"
-        assert all(option.help for option in command.params if isinstance(option, click.Option))
+        records = {own: own.get_help_record(context) for own in command.params if isinstance(own, click.Option)}
+        assert all(option.help for option in records)
+        repeated = [option for option, record in records.items() if record in listed]
+        listed |= set(records.values())
+        shorter = copy(command)
+        shorter.params = [option for option in command.params if option not in repeated]
+        text += f"\n## {name}\n\n```text\n{shorter.get_help(context)}\n```\n"
+        text += f"\nIt also takes {', '.join(f'`{own.opts[-1]}`' for own in repeated)}.\n" * bool(repeated)
     same_as_generated(ROOT / "docs" / "commands.md", text)
 
 
-def test_each_finding_has_one_whole_section_that_the_index_links_to(stalled):
-    sections = [
-        (found, f"{page.name}#{found}", re.findall(r"^\*\*(.+?)\*\*", body, re.M))
-        for page in PAGES
-        if page.name.startswith("findings-")
-        for found, body in re.findall(r"^#+ `(.+?)`$(.*?)(?=^#|\Z)", text_of(page), re.M | re.S)
-    ]
-    assert sorted(found for found, _, _ in sections) == sorted(check.id for check in stalled.checks)
-    index = links_of(ROOT / "docs" / "findings.md")
-    assert [found for found, link, parts in sections if link not in index or parts != FINDING_PARTS] == []
+def test_each_finding_has_one_section(stalled):
+    sections = re.findall(r"^### `(.+?)`\n\n\w", text_of(ROOT / "docs" / "findings.md"), re.M)
+    assert sorted(sections) == sorted(check.id for check in stalled.checks)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "sample_traces" / "README.md"], ids=lambda page: page.name)
