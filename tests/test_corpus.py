@@ -157,3 +157,8 @@ def test_each_view_gives_a_fix_and_the_decision_the_same_figures(corpus, name):
         assert result.decision.summary in page
     batched = [own.speedup for own in result.findings if own.id == "small-batch"]
     assert not batched or batched == [own.speedup for own in result.decision.options if own.kind == "batch"]
+
+
+def test_real_output_from_managed_memory_is_called_writing(corpus):
+    found = next(own for own in corpus.result("rtx4070s_icon_thrust").findings if own.id == "host-code")
+    assert found.facts[0].numbers["time_ns"] > found.cost_ns / 2

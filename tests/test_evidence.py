@@ -211,3 +211,44 @@ def test_syncs_after_thrust_algorithms_get_thrusts_remedy(trace):
         trace.sync(at + 6, at + 72)
     found = next(own for own in trace.diagnose().findings if own.id == "blocking-sync")
     assert "par_nosync" in found.actions[0]
+
+
+def test_queued_work_that_waits_during_munmap_is_not_blamed_on_another_process(trace):
+    for began in range(0, 50_000, 5000):
+        trace.kernel(began, began + 3000, began + 4000)
+        trace.os_call("munmap", began + 10, began + 2990)
+    found = finding(trace.diagnose(window="full"), "device-wait")
+    assert (found.confidence, found.title) == ("inferred", "Reuse large host buffers")
+
+
+@pytest.mark.parametrize(("first_us", "is_chain"), [(100, True), (3, False)])
+def test_a_kernel_on_a_far_smaller_tensor_begins_no_chain(trace, first_us, is_chain):
+    program = Program(trace)
+    for _ in program.steps(8):
+        program.run(GEMM, time=200)
+        program.run(POINTWISE, time=first_us, blocks=200)
+        program.run(POINTWISE, time=200)
+    assert ("fusable-chain" in {own.id for own in program.diagnose().findings}) == is_chain
+
+
+def test_the_time_between_two_loads_of_code_is_set_up(trace):
+    trace.kernel(0, 10, 100)
+    trace.call("cuLibraryLoadData", 100, 200)
+    trace.call("cuLibraryLoadData", 6200, 6300)
+    trace.kernel(6300, 6310, 6400)
+    assert trace.diagnose(window="full").ledger_ns["initialization"] == 6_200_000
+
+
+@pytest.mark.parametrize(("kernel_us", "is_sync"), [(150, False), (290, True)])
+def test_a_short_sleep_is_a_sync_only_if_it_ends_with_the_work(trace, kernel_us, is_sync):
+    for began in range(0, 8000, 400):
+        trace.kernel(began, began + 10, began + kernel_us)
+        trace.os_call("pthread_cond_timedwait", began + 10, began + 300)
+    assert (trace.diagnose(window="full").ledger_ns["sync"] > 0) == is_sync
+
+
+def test_rapids_is_told_of_its_own_pool(trace):
+    for began in range(0, 10_000, 1000):
+        trace.call("cudaMalloc", began, began + 500)
+        trace.kernel(began + 500, began + 510, began + 900, "void cudf::detail::copy_if_kernel<int>()")
+    assert "rmm.reinitialize" in finding(trace.diagnose(window="full"), "allocation").actions[0]

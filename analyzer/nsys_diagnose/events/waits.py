@@ -44,6 +44,7 @@ MAX_TAIL_NS = 100 * US  # a call that waits for its kernel returns this soon aft
 MAX_IDLE_SYNC_NS = 10 * US  # a sync with nothing to wait for takes a few
 MIN_WAIT_NS = 100 * US  # shorter sleeps are locks
 MAX_WAKE_NS = 500 * US  # from the GPU's last operation, through a callback, to the sleeper running again
+MAX_WAKE_SHARE = 0.25  # of the sleep; by chance, one in four ends that soon
 MAX_POLL_PAUSE_NS = 50 * US  # a loop that does more than this between queries is working, not waiting
 MIN_WAITS = 3  # fewer can be chance
 MIN_TIMELY_SHARE = 0.5  # a wait for something else, such as a batch, ends just after the GPU only by chance
@@ -193,7 +194,9 @@ def hidden_waits(host: HostEvents, ops: pl.DataFrame) -> pl.DataFrame:
         # If the process launched meanwhile, the sleeper was waiting for that other thread.
         spans_drain = (before > 0) & (before == by_end) & (start_ns < drained_ns) & (drained_ns <= end_ns)
         spans_drain &= column(issued, "thread").take(by_end, mode="clip") == thread
-        candidates = waits[rows].with_columns(timely=pl.Series(end_ns - drained_ns <= MAX_WAKE_NS)).filter(spans_drain)
+        # Among short kernels, any short sleep ends soon after one of them.
+        soon_ns = np.minimum(MAX_WAKE_NS, MAX_WAKE_SHARE * (end_ns - start_ns))
+        candidates = waits[rows].with_columns(timely=pl.Series(end_ns - drained_ns <= soon_ns)).filter(spans_drain)
         timely = pl.col("timely")
         recurs = (timely.sum() >= MIN_WAITS) & (timely.mean() >= MIN_TIMELY_SHARE)
         hidden.append(candidates.filter(timely & recurs.over("thread", "name")).drop("timely"))

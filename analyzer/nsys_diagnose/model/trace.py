@@ -119,6 +119,7 @@ class OsKind(IntEnum):
     WAIT = 1
     READ = 2
     WRITE = 3
+    UNMAP = 4
 
 
 class InterpreterState(IntEnum):

@@ -67,6 +67,7 @@ _OS_CALLS = (
     ),
     (OsKind.READ, r"^(p?read|fread|fget|getc|f?open|mmap|recv|[fl]?stat|lseek|fseek|connect|io_getevents|aio_)"),
     (OsKind.WRITE, r"^(p?write|fwrite|fput|putc|fflush|f(data)?sync|msync|send)"),
+    (OsKind.UNMAP, r"^(munmap|madvise)"),
 )
 
 

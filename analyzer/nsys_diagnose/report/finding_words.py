@@ -8,6 +8,7 @@ from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.report.assets import label
 
+SHARED_BELOW = 0.9  # of its cause in the ledger; with more, the two figures read alike
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in the trace
 TOP_FIXES = 3  # what fits on the first screen
@@ -42,6 +43,11 @@ def later_findings(diagnosis: DiagnosisFields) -> tuple[Finding, ...]:
     return diagnosis.findings[len(first_findings(diagnosis)) :]
 
 
+def _is_shared(diagnosis: DiagnosisFields, finding: Finding) -> bool:
+    """Whether the ledger has far more of its cause."""
+    return finding.cost_ns < SHARED_BELOW * diagnosis.ledger_ns.get(finding.cause, 0)
+
+
 def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
     """A cost that is more than its cause has in the ledger says so, since a reader sees the two side by side."""
     share = f"{units.percent(finding.share)} of {'the window' if diagnosis.devices else 'the kernel time'}"
@@ -49,6 +55,8 @@ def cost(diagnosis: DiagnosisFields, finding: Finding) -> str:
         return f"at stake: {share}"
     if units.percent(finding.share) != units.percent(finding.share - finding.share_in_other_causes):
         share += f", counting {units.percent(finding.share_in_other_causes)} listed under other causes"
+    elif diagnosis.devices and _is_shared(diagnosis, finding):
+        share += ", besides what other findings cover"
     return f"{label(finding.cause)}: {share}"
 
 

@@ -40,7 +40,7 @@ def note(diagnosis: DiagnosisFields) -> str:
     )
     if any(row.has_best_case for row in rows(diagnosis)):
         text += " \u201cAt most\u201d is the best case of every fix so far at once."
-        text += " \u201cRoughly\u201d counts a fix that has only a ceiling with half of that saving."
+        text += " \u201cRoughly\u201d is the likely gain where a range would be too wide."
     return text
 
 

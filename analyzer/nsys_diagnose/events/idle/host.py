@@ -17,7 +17,14 @@ from nsys_diagnose.core.scratch import Writer
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.batches import find_uploads
-from nsys_diagnose.events.idle.host_gaps import DOUBTFUL_GAP_NS, ThreadGaps, compilations, first_calls, longer_than
+from nsys_diagnose.events.idle.host_gaps import (
+    DOUBTFUL_GAP_NS,
+    ThreadGaps,
+    between_loads,
+    compilations,
+    first_calls,
+    longer_than,
+)
 from nsys_diagnose.events.idle.interpreter import collection_pauses, collections, gil_waits
 from nsys_diagnose.events.idle.loading import LoaderThreadWaits
 from nsys_diagnose.events.idle.scheduling import Scheduling
@@ -105,9 +112,10 @@ class HostActivity:
             """By thread, the gaps that are so near that line that they could be dispatch or other work."""
             self.scheduling = Scheduling(self._host, launchers)
             host_gaps = self._host_gaps.where(np.isin(self._host_gaps.key, launchers))
+            setting_up = frames.filtered(calls, kind=int(CallKind.INITIALIZE))
+            self._loads = catalogue.named(setting_up, "name", catalogue.LOAD_CALL)
             self._layers = self._build_layers(host_gaps, launch_times_ns)
-            loads = catalogue.named(frames.filtered(calls, kind=int(CallKind.INITIALIZE)), "name", catalogue.LOAD_CALL)
-            self._compiling = compilations(host_gaps, loads, self._host.os_calls)
+            self._compiling = compilations(host_gaps, self._loads, self._host.os_calls)
             self._loader_threads = LoaderThreadWaits(host_gaps, self._layers[Reason.LOADER_NAMED])
         self.upload_sites = {
             pid: list(own.scored(launchers, self._host.os_calls, self._request_waits(pid, launchers)))
@@ -157,6 +165,7 @@ class HostActivity:
     def _with_first_calls(self, setup: KeyedSpans, launches: pl.DataFrame) -> KeyedSpans:
         """`launches` are the first of each kernel."""
         found = first_calls(self._host_gaps, self._host.overhead.filter("setup"), launches, self._host.operators)
+        found |= between_loads(self._host_gaps, self._loads)
         return setup.replacing({thread: Spans.overlay([found[thread], setup[thread]]) for thread in found.rows})
 
     def _build_layers(self, host_gaps: KeyedSpans, launch_times_ns: dict[int, Ints]) -> dict[Reason, KeyedSpans]:

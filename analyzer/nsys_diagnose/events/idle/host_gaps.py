@@ -77,6 +77,13 @@ def compilations(host_gaps: KeyedSpans, loads: pl.DataFrame, os_calls: pl.DataFr
     return long.where(made | _touching(long, catalogue.named(os_calls, "name", catalogue.CHILD_PROCESS_CALL)))
 
 
+def between_loads(host_gaps: KeyedSpans, calls: pl.DataFrame) -> KeyedSpans:
+    """Host gaps from one of a thread's calls that load code to the next, in which a library unpacks its kernels."""
+    thread, end_ns = column(calls, "thread"), column(calls, "end_ns")
+    begun = KeyedSpans.union(thread, end_ns, end_ns + 1).contains(host_gaps.key, host_gaps.start_ns)
+    return host_gaps.where(begun & _ended_by(host_gaps, calls))
+
+
 def first_calls(
     host_gaps: KeyedSpans, loads: pl.DataFrame, first_launches: pl.DataFrame, operators: pl.DataFrame
 ) -> KeyedSpans:

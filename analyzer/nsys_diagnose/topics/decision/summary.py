@@ -6,6 +6,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.decision import Option, OptionKind
 from nsys_diagnose.model.options import DEFAULT_CURRENCY
+from nsys_diagnose.topics.contention import cpu_contention
 from nsys_diagnose.topics.decision.options import OptionNeeds
 from nsys_diagnose.topics.projections import small_batch
 
@@ -82,7 +83,8 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
         )
         return "batch", f"Batch first: {gain}; {by_plan}. {hardware}"
     if run.replay and plan and 1 / run.replay.time_left(run.gains.sure_fixes) >= WORTH_ACTING:
-        return "fix", f"Fix first: {by_plan} with no new hardware. {hardware}"
+        cpus = ", given more CPUs" * any(step.finding == cpu_contention.RULE.id for step in plan)
+        return "fix", f"Fix first: {by_plan} with no new GPU{cpus}. {hardware}"
     if fixed >= WORTH_ACTING:
         by_plan = f"the trace cannot tell how much of the plan's {units.factor(fixed)} is real"
         if not upgrade or (upgrade.known_share or 0) < MAJORITY_SHARE or _gain(upgrade) < WORTH_BUYING:

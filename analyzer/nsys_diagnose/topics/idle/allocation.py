@@ -23,6 +23,7 @@ _EMPTYING = (
 )
 _PINNING = "Much of it pins host memory: allocate the pinned buffers once, and reuse them."
 _ON_DEVICE = {
+    "RAPIDS": ("Give RMM a pool before the first allocation: `rmm.reinitialize(pool_allocator=True)`.",),
     "JAX": ("XLA allocates once unless told not to: leave its preallocation on, and avoid the `platform` allocator.",),
     PLAIN_CUDA: (
         "Allocate once and reuse the buffers, or use `cudaMallocAsync` with a pool that keeps its memory "

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+from nsys_diagnose.core.frames import filtered
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.idle.queued import Awaited, queued_time
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import breakdown, fact
@@ -10,6 +12,7 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import UNKNOWN_WON, Shorten
+from nsys_diagnose.model.trace import OsKind
 from nsys_diagnose.replay.gains import Basis
 
 
@@ -67,9 +70,20 @@ _WORDS = {
         "Capture with `nsys profile --gpuctxsw=true`, which shows when the GPU runs another context.",
     ),
 }
+_UNMAPPING = _Words(
+    "the process unmaps host memory",
+    "Reuse large host buffers",
+    "The waits coincide with calls that give host memory back to the system, which may be what holds them up.",
+    "Allocate the large host buffers once, pinned, and reuse them.",
+)
 _WINDOWS = (
     "Windows' driver, which also serves WSL, submits launches in batches: turn on hardware-accelerated GPU scheduling."
 )
+
+
+def _unmapping_ns(run: Needs, cost: TimeCost) -> int:
+    unmapping = Spans.cover(filtered(run.timeline.host.os_calls, kind=int(OsKind.UNMAP)))
+    return sum((own & unmapping).total_ns for own in cost.spans(Reason.QUEUED).values())
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
@@ -77,7 +91,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     queued = (queued_time(run.timeline, gpu.timeline, cost.pieces(gpu, Reason.QUEUED)) for gpu in run.window.gpus)
     times_ns = sum(queued, Counter[Awaited]())
     main = next((awaited for awaited in Awaited if times_ns[awaited] > MAJORITY_SHARE * cost_ns), Awaited.UNKNOWN)
-    words = _WORDS[main]
+    is_open = main in (Awaited.COPY_ENGINE, Awaited.UNKNOWN)
+    unmapping_ns = _unmapping_ns(run, cost) if is_open else 0
+    words = _UNMAPPING if unmapping_ns > MAJORITY_SHARE * cost_ns else _WORDS[main]
     batched = run.capture.platform.has_windows_driver and main not in (Awaited.HOST_CALLBACK, Awaited.OTHER_GPU)
     return Recommendation(
         title=words.title,
@@ -85,11 +101,12 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         why=f"The launch calls had returned, so the host was not late. {words.why}",
         facts=(
             breakdown("Waiting for", {_WORDS[kind].label: time_ns for kind, time_ns in times_ns.items()}, cost_ns),
+            breakdown("Meanwhile", {words.label: unmapping_ns}, cost_ns) if words is _UNMAPPING else None,
             fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),
         ),
         actions=(_WINDOWS, words.action) if batched else (words.action,),
         confirm=words.confirm,
-        confidence="inferred" if main == Awaited.UNRECORDED_NODES else "measured",
+        confidence="inferred" if main == Awaited.UNRECORDED_NODES or words is _UNMAPPING else "measured",
         fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="queued work starts at once",

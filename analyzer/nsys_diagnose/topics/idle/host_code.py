@@ -14,7 +14,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_ST
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import Profiler
+from nsys_diagnose.model.trace import OsKind, Profiler
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.gains import Basis
@@ -36,6 +36,7 @@ _COPY_BACK = "Copy the results to the host with one `cudaMemcpy` before reading 
 _ONLY_A_CHECK = (
     "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`."
 )
+_LESS_OUTPUT = "Write only what is needed, or on another thread. To leave the output out, end `--window` before it."
 _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data, at the same place in each step."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
 _BROADCAST = "Time in a broadcast is mostly spent waiting for the rank whose host is slowest."
@@ -132,6 +133,35 @@ def _for_engine(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recomme
     )
 
 
+def _after_last_launch(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
+    """The GPU only serves the host's page faults."""
+    writes = Spans.merge(run.activity.os_time(thread, OsKind.WRITE) for thread in run.timeline.threads.group_leaders)
+    writing_ns = sum((own & writes).total_ns for own in cost.spans(Reason.HOST_PAGING).values())
+    writing = writing_ns / cost.time_ns(Reason.HOST_PAGING)
+    fetch = _COPY_BACK if run.capture.platform.has_windows_driver else _PREFETCH
+    proposed = replace(
+        proposed,
+        title="Speed up the host's reading of managed memory",
+        seen=f"The GPU was idle for {cost.in_words}, mostly after the last launch.",
+        why=(
+            "The program went on reading managed memory, which the GPU only served. The trace does not show how "
+            "much of that time is page faults, and how much the host's own work."
+        ),
+        actions=(f"{fetch}, or reduce them on the GPU and read only the outcome.", _ONLY_A_CHECK),
+        fixes=(),
+        assumption=None,
+    )
+    if writing < MAJORITY_SHARE:
+        return proposed
+    return replace(
+        proposed,
+        title="Write less output, or write it in the background",
+        why=f"The host spent {units.percent(writing)} of that time writing files, from managed memory.",
+        facts=(fact("In file writes", units.duration(writing_ns), time_ns=writing_ns), *proposed.facts),
+        actions=(_LESS_OUTPUT,),
+    )
+
+
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     slow_calls = run.evidence.by_event(cost, "CUDA calls", run.timeline.host.calls, Reason.SLOW_CALL)
     if slow_calls and cost.is_mostly(Reason.SLOW_CALL):
@@ -183,19 +213,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     if run.program.framework.serves_tokens:
         return _for_engine(run, cost, proposed)
     if cost.time_ns(Reason.HOST_PAGING) > cost.time_ns(Reason.HOST_WORK):
-        fetch = _COPY_BACK if run.capture.platform.has_windows_driver else _PREFETCH
-        return replace(
-            proposed,
-            title="Speed up the host's reading of managed memory",
-            seen=f"The GPU was idle for {cost.in_words}, mostly after the last launch.",
-            why=(
-                "The program went on reading managed memory, which the GPU only served. The trace does not show how "
-                "much of that time is page faults, and how much the host's own work."
-            ),
-            actions=(f"{fetch}, or reduce them on the GPU and read only the outcome.", _ONLY_A_CHECK),
-            fixes=(),
-            assumption=None,
-        )
+        return _after_last_launch(run, cost, proposed)
     if _hidden(run):
         return replace(
             proposed,

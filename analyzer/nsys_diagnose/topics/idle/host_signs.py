@@ -56,6 +56,12 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
         sign(
             inside(reads), "Read files ahead of the GPU", "in file reads", "read them once, or ahead on another thread"
         ),
+        sign(
+            inside(filtered(os_calls, kind=int(OsKind.UNMAP))),
+            "Reuse large host buffers",
+            "giving host memory back to the system",
+            "allocate the large buffers once, and reuse them",
+        ),
         sign(sleeping, "Take the sleeps out of the launching thread", "sleep", "remove it, or wait on a condition"),
         sign(
             max(inside(waits) - sleeping - restarting, 0),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
@@ -19,7 +20,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recomm
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import UNKNOWN_WON, Fix, FixKind, Shorten
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.program.window import Window
@@ -184,6 +185,18 @@ def _for_slow_launches(
     )
 
 
+def _blocked(run: TraitNeeds, cost: TimeCost) -> Fact | None:
+    """Waits that are too short to be told from dispatch one by one."""
+    launching = pl.col("thread").is_in(run.timeline.threads.group_leaders)
+    waits = frames.filtered(run.timeline.host.os_calls, launching, kind=int(OsKind.WAIT))
+    share = run.evidence.share_in(cost, waits, Reason.DISPATCH) if waits.height else 0
+    value = (
+        f"for {units.percent(share)} of this time the launching thread is blocked, as when threads take turns at a "
+        "lock or at the GIL. Launching from one thread may gain more than a graph"
+    )
+    return fact("Short waits", value if share >= MIN_ACTION_SHARE else None, share=share)
+
+
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     home = cost.home
     durations_ns, spacings_ns, launches = _launches(home, run.timeline)
@@ -205,8 +218,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
         why=(
-            "The queue was empty while the launching thread issued closely spaced launches, with no wait, load or "
-            "allocation to explain the delay. Tracing slows launches, so expect a smaller gain outside the profiler."
+            "The queue was empty while the launching thread issued closely spaced launches. "
+            "Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
             else "Each operation takes microseconds to start after its launch, and there are many."
         ),
@@ -216,6 +229,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             pace,
             runs,
             updating,
+            _blocked(run, cost),
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
         ),

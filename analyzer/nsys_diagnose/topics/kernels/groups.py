@@ -31,6 +31,8 @@ OVERBOOST = 1.4  # a laptop GPU can run this far above the clock that its export
 MEASURING_NS = 10 * US  # kernels of 2 us take 5 under ncu
 REFILL_NS = 150 * US  # ncu flushes the caches, and the slowest DRAM takes this long to fill its L2 again
 
+MAX_CHAIN_RATIO = 8  # of two pointwise kernels' times on one tensor, from a narrow fill to four wide operands
+
 
 @dataclass
 class KernelGroup:
@@ -124,7 +126,11 @@ class KernelGroup:
 
 
 def _after_pointwise(ops: pl.DataFrame, collective_pattern: str | None) -> Flags:
-    """Work on other streams runs beside a chain, and does not break it."""
+    """Work on other streams runs beside a chain, and does not break it.
+
+    Fusing with a kernel on a far smaller tensor would save next to no traffic.
+    """
+    start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
     names, texts = column(ops, "name"), categories(ops["name"])
     pointwise = np.zeros(len(texts), dtype=np.bool_)
     for code in blocks.distinct(names):
@@ -132,7 +138,9 @@ def _after_pointwise(ops: pl.DataFrame, collective_pattern: str | None) -> Flags
     flags = blocks.full(ops.height, False, np.bool_)
     for rows in rows_by_stream(ops).values():
         for part in blocks.slices(len(rows) - 1):
-            flags[rows[1:][part]] = pointwise[names[rows[part]]]
+            before, after = rows[part], rows[1:][part]
+            before_ns, after_ns = (end_ns[own] - start_ns[own] for own in (before, after))
+            flags[after] = pointwise[names[before]] & (MAX_CHAIN_RATIO * before_ns >= after_ns)
     return flags
 
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Flags, column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.core.mappings import sums
+from nsys_diagnose.core.mappings import grouped, sums
 from nsys_diagnose.findings.rule import Detection, TraceNeeds
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import savings_of
@@ -49,8 +49,12 @@ class LineCosts:
         """The moments in a finding's time or, for one on kernels, in those kernels."""
         moments, proposed = self._moments, detection.recommendation
         if (cost := detection.cost) is None:
-            kernels = list({*proposed.kernels, *(saving.name for saving in savings_of(proposed.fixes))})
-            named = pl.col("kernel").is_in(kernels).fill_null(False) if kernels else True
+            # One pointwise kernel serves all of a model, so only the grids that the fix changes count.
+            grids = grouped((saving.name, saving.grid) for saving in savings_of(proposed.fixes))
+            launches = zip(moments["kernel"], moments["grid"], strict=True)
+            changed = pl.Series([grid in grids.get(name, ()) for name, grid in launches], dtype=pl.Boolean)
+            listed = pl.col("kernel").is_in(proposed.kernels).fill_null(False) if proposed.kernels else pl.lit(True)
+            named = pl.lit(changed) if grids else listed
             return moments.select((pl.col("cause") == Cause.COMPUTE) & named).to_series().to_numpy()
         chosen = np.zeros(moments.height, dtype=np.bool_)
         for gpu in cost.window.gpus:

@@ -58,6 +58,7 @@ def _moments_in(gpu: GpuWindow, reason: Reason, offsets_ns: Ints, calls: pl.Data
     launched = pl.lit(reason in _BY_CALL and reason != Reason.AFTER_SYNC)
     values = {"time_ns": times_ns, "thread": thread, "host_ns": host_ns, "call": call, "kernel": ops["name"][op]}
     return pl.DataFrame(values).with_columns(
+        grid=ops["grid"][op],
         kernel=pl.when(launched).then(pl.col("kernel").cast(pl.String)),
         lasts=pl.lit(reason not in PLACED_BY_CALL or reason == Reason.AFTER_SYNC),
         gpu=gpu.index,

@@ -1,5 +1,6 @@
 """Turn a target into a change that the replay can make, and say what it rests on."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -67,6 +68,7 @@ class Projection:
     """Of the kernels' time, that whose work shapes or counters give."""
     fits: bool | None
     notes: tuple[str, ...]
+    changes_gpu: bool
 
 
 def _mean(weighted: list[tuple[float, ByScenario]]) -> ByScenario:
@@ -321,7 +323,7 @@ class Projector:
             change = Rescale(work, kernels, mean, self._transfers(target), target.batch, host_work, added, least)
             fits, room = limits.fits(self.memory, self.gpu, target.gpu or self.gpu, target.batch)
             notes = tuple(filter(None, [room, *self._notes(target), *assumed]))
-            self._made[target] = Projection(change, round(known_share, DIGITS), fits, notes)
+            self._made[target] = Projection(change, round(known_share, DIGITS), fits, notes, target.gpu is not None)
         return self._made[target]
 
     def speedup(self, projection: Projection, fixes: tuple[Change, ...] = (), made: tuple[Change, ...] = ()) -> Speedup:
@@ -339,4 +341,8 @@ class Projector:
                 projection.known_share < MAJORITY_SHARE
             )
             raise Declined(f"it could be anything from {span}{remedy}")
-        return speedup_range(self._run.replay, (*fixes, projection.change), made) if fixes else alone
+        if fixes:
+            return speedup_range(self._run.replay, (*fixes, projection.change), made)
+        # On the same GPU, more work never makes a step shorter.
+        most = math.inf if projection.changes_gpu or projection.change.work <= 1 else projection.change.work
+        return replace(alone, expected=min(alone.expected, most), high=min(alone.high, most))

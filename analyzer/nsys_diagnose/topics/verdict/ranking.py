@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, Detection
 from nsys_diagnose.model import figures
 from nsys_diagnose.model.causes import Cause
@@ -124,8 +125,9 @@ def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made:
         yield _dismissed(run, "A faster GPU", now, speedup, doubled, made)
     for priced, finding in ranked:
         if finding.speedup and not finding.worth_fixing:
-            now = f"It would give {'at most ' * (finding.speedup.method == 'ceiling')}"
-            now += predicted_factor(finding.speedup.expected) + _MASKED * (finding.share >= LARGE_SHARE)
+            expected, is_ceiling = finding.speedup.expected, finding.speedup.method == "ceiling"
+            gain = f"at most {units.factor(expected)}" if is_ceiling else predicted_factor(expected)
+            now = f"It would give {gain}" + _MASKED * (finding.share >= LARGE_SHARE)
             fixes = priced.detection.recommendation.fixes * priced.is_replayed
             yield _dismissed(run, finding.title, now, finding.speedup.expected, fixes, made)
 

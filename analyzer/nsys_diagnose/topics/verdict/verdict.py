@@ -164,7 +164,7 @@ def _behind(window: Window, cause: Cause, detections: list[Detection]) -> str:
         if detection.cause == cause and (reading := detection.recommendation.other_reading):
             return f" {reading}"
     if cause == Cause.HOST_CODE and window.time_ns(Reason.HOST_PAGING) > MAJORITY_SHARE * window.time_ns(cause):
-        return " Most of the lost time comes after the last launch, while the host reads managed memory."
+        return " Most of the lost time comes after the last launch."
     return ""
 
 
@@ -205,7 +205,8 @@ def _left_out(gpu: GpuWindow) -> str:
 
 def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.parts.total_ns), gpu.timeline.extent.length_ns
-    part = f"{length} of the GPU's {units.duration(whole_ns)}"
+    whose = "the GPU" if len(window.gpus) == 1 else gpu.device.label
+    part = f"{length} of {whose}'s {units.duration(whole_ns)}"
     # A loop's last step has no end to be timed by, and is workload all the same.
     work_ns = sum(segment.span.length_ns for segment in gpu.segments if gpu.parts.overlap_ns(segment.span))
     if 2 * work_ns < whole_ns:

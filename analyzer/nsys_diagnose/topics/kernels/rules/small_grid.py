@@ -9,6 +9,7 @@ from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
 MIN_FILL = 0.75  # libraries leave this much of the GPU idle on purpose, for better tiles
+_OF_A_LIBRARY = ("A library chooses its own grid: give each call more data, or make the calls on several streams.",)
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
@@ -23,7 +24,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if 0 < threads < room:
         fill, note = fill * threads / room, f"{note}, of {units.count(threads, 'thread')} where an SM holds {room:,}"
     share = min(1 - fill, roofline.headroom(group.profile))
-    return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0})
+    advice = _OF_A_LIBRARY if is_library(group.name) and not run.program.framework.is_python else None
+    return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0}, advice=advice)
 
 
 RULE = KernelRule(

@@ -25,6 +25,8 @@ def _advice(framework: Framework) -> Advice:
         "do its update in one kernel of your own" if framework.lacks_triton else "put its `step` under `torch.compile`"
     )
     actions = [f"Give {' and '.join(f'`torch.optim.{name}`' for name in fusable)} `fused=True`."] if fusable else []
+    if "Adagrad" in fusable:
+        actions.append("Older releases of PyTorch fuse Adagrad only on the CPU: there, give it `foreach=True`.")
     if others:
         actions.append(f"`torch.optim` has no fused form of {'the other' if fusable else 'this'} optimizer: {own}.")
     unnamed = f"If it is `torch.optim`'s Adam, AdamW, SGD or Adagrad, give it `fused=True`. Otherwise, {own}."
