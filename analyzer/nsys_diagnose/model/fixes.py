@@ -194,6 +194,8 @@ class Rescale:
     """New communication that kernels have to wait for, as a share of their time today."""
     least_share: ByScenario
     """The time that CPUs which the GPUs share need for a step, as a share of today's."""
+    most_speedup: float
+    """On the same GPU, more work never makes a step shorter. Infinite where there is no such limit."""
 
 
 Change = Fix | FasterKernels | Shorten | Skip | Rebalance | Rescale

@@ -62,7 +62,8 @@ def speedup_range(replay: Replay, fixes: tuple[Change, ...], made: tuple[Change,
     bound = math.inf if made else (1 + RUN_NOISE) / replay.least_left(fixes)
     low, high = _widened(expected, min(gains), max(gains), width, bound)
     low = max(low, 1 - RUN_NOISE) if only_removes else low
-    return _rounded(expected, low, high, "replay" if replay.trusted else "estimate")
+    most = fixes[0].most_speedup if len(fixes) == 1 and isinstance(fixes[0], Rescale) else math.inf
+    return _rounded(min(expected, most), min(low, most), min(high, most), "replay" if replay.trusted else "estimate")
 
 
 def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis) -> Speedup:

@@ -68,7 +68,6 @@ class Projection:
     """Of the kernels' time, that whose work shapes or counters give."""
     fits: bool | None
     notes: tuple[str, ...]
-    changes_gpu: bool
 
 
 def _mean(weighted: list[tuple[float, ByScenario]]) -> ByScenario:
@@ -320,10 +319,11 @@ class Projector:
             # The host's work may be for each sample, but most of it is for each launch.
             host_work = ByScenario(max(target.batch, 1) ** 0.5, 1, min(target.batch, 1) ** 0.5)
             work = target.batch * (target.gpus or self.ranks) / self.ranks
-            change = Rescale(work, kernels, mean, self._transfers(target), target.batch, host_work, added, least)
+            most = math.inf if target.gpu or work <= 1 else work
+            change = Rescale(work, kernels, mean, self._transfers(target), target.batch, host_work, added, least, most)
             fits, room = limits.fits(self.memory, self.gpu, target.gpu or self.gpu, target.batch)
             notes = tuple(filter(None, [room, *self._notes(target), *assumed]))
-            self._made[target] = Projection(change, round(known_share, DIGITS), fits, notes, target.gpu is not None)
+            self._made[target] = Projection(change, round(known_share, DIGITS), fits, notes)
         return self._made[target]
 
     def speedup(self, projection: Projection, fixes: tuple[Change, ...] = (), made: tuple[Change, ...] = ()) -> Speedup:
@@ -341,8 +341,4 @@ class Projector:
                 projection.known_share < MAJORITY_SHARE
             )
             raise Declined(f"it could be anything from {span}{remedy}")
-        if fixes:
-            return speedup_range(self._run.replay, (*fixes, projection.change), made)
-        # On the same GPU, more work never makes a step shorter.
-        most = math.inf if projection.changes_gpu or projection.change.work <= 1 else projection.change.work
-        return replace(alone, expected=min(alone.expected, most), high=min(alone.high, most))
+        return speedup_range(self._run.replay, (*fixes, projection.change), made) if fixes else alone
