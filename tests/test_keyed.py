@@ -1,5 +1,6 @@
 """`KeyedSpans` gives for all keys at once what `Spans` gives for each."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -58,3 +59,14 @@ def test_ranges_nest_only_within_their_thread():
     tree = ThreadRanges(pl.DataFrame(rows, ["thread", "start_ns", "end_ns"], orient="row"))
     assert tree.parent.tolist() == [-1, -1, 0, 1]
     assert listed(tree.flat[1]) == [(10, 20, 1), (20, 30, 3), (30, 50, 1)]
+
+
+def test_overlaps_takes_memory_for_the_spans_and_not_for_each_key_again():
+    keys, start_ns = np.arange(500).repeat(40), np.arange(20_000) * 10
+    ours, spans = KeyedSpans.union(keys, start_ns, start_ns + 4), Spans.union(start_ns + 2, start_ns + 6)
+    tracemalloc.start()
+    try:
+        assert ours.overlaps(keys, spans)[1].sum() == 2 * len(keys)
+        assert tracemalloc.get_traced_memory()[1] < 50 * keys.nbytes
+    finally:
+        tracemalloc.stop()

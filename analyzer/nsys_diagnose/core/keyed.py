@@ -181,7 +181,7 @@ class KeyedSpans:
                 tags.append(own.tag)
                 times_ns.append(many.covered_between(own.start_ns, own.end_ns))
             else:
-                others.append(np.arange(len(keys))[rows] if isinstance(rows, slice) else rows)
+                others.append(np.arange(*rows.indices(len(keys))) if isinstance(rows, slice) else rows)
         if others:
             few = spans[rows := np.concatenate(others)]
             given, ours = self.met_by(keys[rows], few.start_ns, few.end_ns)
