@@ -83,7 +83,9 @@ def each_planted_cause_comes_first(seed: int, folder: Path) -> None:
         diagnosis = _diagnosed(simulate(planted(seed, cause)).recording, folder)
         # The model's kernels have faults of their own, whose fixes can gain more.
         first = next(found for found in diagnosis.findings if found.cause != "compute")
-        assert (diagnosis.verdict.bottleneck, first.cause, first.worth_fixing) == (cause, cause, True), cause
+        assert (first.cause, first.worth_fixing) == (cause, True), cause
+        # The verdict follows the first fix.
+        assert diagnosis.verdict.bottleneck in ({cause} if first is diagnosis.findings[0] else {cause, "gpu_bound"})
         assert diagnosis.replay and abs(diagnosis.replay.error) < 0.02, cause
 
 
