@@ -18,6 +18,7 @@ from nsys_diagnose.archive.pools import failure
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.errors import DiagnoseError, InputError, OptionError, OutputError
 from nsys_diagnose.model.options import Job
+from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.readers.saved_result import saved_result
 from nsys_diagnose.report.files import write_outputs
 from nsys_diagnose.report.finding_words import first_findings, top_fixes
@@ -66,7 +67,7 @@ def _entry(diagnosis: Diagnosis, redacted: bool) -> dict[str, Any]:
     tuning = {
         own.id
         for own in diagnosis.findings
-        if own.cause == Cause.COMPUTE and own.speedup and own.speedup.method in ("ceiling", "what_if")
+        if own.cause == Cause.COMPUTE and own.speedup and own.speedup.method in BOUNDING_METHODS
     }
     plan, speedup = list(takewhile(lambda step: step.finding not in tuning, diagnosis.plan)), None
     if plan:

@@ -65,12 +65,15 @@ class Program:
             self._process.wait(time_s)
         return self._process.poll() is None
 
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(int(self._pid_file.read_text(encoding="ascii")), number)
+
     def _send(self, number: int) -> None:
         while not self.has_started and self.runs_after(0.05):
             pass
         if self._process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(int(self._pid_file.read_text(encoding="ascii")), number)
+            self._signal_group(number)
 
     def interrupt(self) -> None:
         if self.runs_after(0) and not self.got_signal:
@@ -90,8 +93,7 @@ class Program:
         def forward(number: int, _frame: object) -> None:
             self.got_signal = True
             if self.has_started and self._process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(int(self._pid_file.read_text(encoding="ascii")), number)
+                self._signal_group(number)
             elif self._process.returncode is None:
                 self._process.terminate()
             else:

@@ -12,6 +12,7 @@ from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
+from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.batches import SURE_ODDS
 from nsys_diagnose.events.idle.host import HostActivity
@@ -95,7 +96,7 @@ class Evidence:
         shown_ns = {names.range(label): time_ns for label, time_ns in times_ns.items()}
         label = f"{self._capture.profiler.range_name}s"
         whole = "the exposed time" if any(reason in BUSY_REASONS for reason in reasons) else "this wait"
-        return breakdown(label[0].upper() + label[1:], shown_ns, cost.time_ns(*reasons), whole, quote=True)
+        return breakdown(sentence_case(label), shown_ns, cost.time_ns(*reasons), whole, quote=True)
 
     def by_event(self, cost: TimeCost, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
         """How the idle time for `reasons` divides among the named `events` of the threads that were late."""

@@ -10,7 +10,7 @@ import msgspec
 from nsys_diagnose.core.arrays import Floats
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware.gpus import table
-from nsys_diagnose.hardware.peaks import has_tensor_cores
+from nsys_diagnose.hardware.peaks import gpu_peaks, has_tensor_cores
 from nsys_diagnose.model.trace import Gpu
 
 Amount = TypeVar("Amount", float, Floats)
@@ -35,6 +35,14 @@ class Roofs(NamedTuple):
 
     flops_per_s: float
     bytes_per_s: float
+
+
+def roofs_of(gpu: Gpu, precision: str) -> Roofs | None:
+    """None if the GPU lacks the precision, or a peak is not known."""
+    peaks = gpu_peaks(gpu)
+    if not (peaks and peaks.gb_per_s and (flops_per_s := peaks.flops_per_s(precision))):
+        return None
+    return Roofs(flops_per_s, peaks.gb_per_s * 1e9)
 
 
 class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Method = Literal["replay", "estimate", "what_if", "ceiling", "measured"]
+BOUNDING_METHODS = ("what_if", "ceiling")  # these predict no range, only the most that can be gained
 
 
 @dataclass(frozen=True, kw_only=True)

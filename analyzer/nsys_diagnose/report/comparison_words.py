@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.comparison import Change, ComparisonFields, FindingChange
-from nsys_diagnose.model.speedup import Speedup
+from nsys_diagnose.model.speedup import BOUNDING_METHODS, Speedup
 from nsys_diagnose.report.decision_words import UNITS, readable_steps
 from nsys_diagnose.report.finding_words import gain, gain_in_full, gain_range
 
@@ -60,7 +60,7 @@ def basis(comparison: ComparisonFields) -> str:
 def _held(predicted: Speedup, measured: Speedup) -> str:
     if measured.low > predicted.high:
         return "The gain is more than was predicted."
-    if predicted.method in ("ceiling", "what_if"):
+    if predicted.method in BOUNDING_METHODS:
         return "The gain is within that bound."
     return "The gain falls short of the prediction." if measured.high < predicted.low else "The prediction held."
 

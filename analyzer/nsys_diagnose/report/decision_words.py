@@ -6,6 +6,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.model.decision import BeforeAndAfter, Decision, Option, WorkCost
 from nsys_diagnose.model.result import DiagnosisFields, WhatIf
+from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.report import finding_words, plan_words
 from nsys_diagnose.report.assets import label
 
@@ -67,7 +68,7 @@ def cost_in_a_line(diagnosis: DiagnosisFields) -> str:
 
     if not (amounts or run_ns):
         return ""
-    rough = "roughly " * any(step.speedup.method in ("ceiling", "what_if") for step in diagnosis.plan)
+    rough = "roughly " * any(step.speedup.method in BOUNDING_METHODS for step in diagnosis.plan)
     count = len(diagnosis.devices)
     part = f", for {count:,} of the job's {cost.job_gpu_count:,} GPUs" if cost and cost.job_gpu_count > count else ""
     return f"Now{part}: {listed('now')}." + f" After the plan: {rough}{listed('after_plan')}." * bool(diagnosis.plan)

@@ -32,11 +32,15 @@ def _power(gpu: Gpu) -> float:
     return found[1].flops_per_s * found[1].bytes_per_s if found else 0
 
 
+def _is_clearly_faster(gpu: Gpu, other: Gpu) -> bool:
+    return _power(gpu) > CLEARLY_FASTER * _power(other)
+
+
 def _other_gpus(run: OptionNeeds) -> list[Gpu]:
     """The likely ones that are faster, the next slower one, and all that have a price."""
     now, likely = run.projector.gpu, [gpu_named(name) for name in LIKELY_GPUS]
-    faster = [gpu for gpu in likely if _power(gpu) > CLEARLY_FASTER * _power(now)]
-    slower = [gpu for gpu in likely if CLEARLY_FASTER * _power(gpu) < _power(now)]
+    faster = [gpu for gpu in likely if _is_clearly_faster(gpu, now)]
+    slower = [gpu for gpu in likely if _is_clearly_faster(now, gpu)]
     chosen: list[Gpu] = []
     for gpu in (*slower[-1:], *faster[-MAX_FASTER:], *map(gpu_named, run.job.gpu_prices)):
         chosen += [gpu] * (not any(is_same_model(gpu, other) for other in (now, *chosen)))
@@ -109,7 +113,7 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
         yield _projected(run, blank, Target(batch=larger.factor), cost)
     precision = next((own for fix, own in _PRECISIONS.items() if any(step.finding == fix for step in plan)), None)
     for gpu in _other_gpus(run):
-        name, is_faster = short_name(gpu.name or ""), _power(gpu) > CLEARLY_FASTER * _power(run.projector.gpu)
+        name, is_faster = short_name(gpu.name or ""), _is_clearly_faster(gpu, run.projector.gpu)
         blank = replace(_blank("gpu", name, f"gpu={name}"), is_faster=is_faster)
         yield _projected(run, blank, Target(gpu), cost)
         if run.gains.sure_fixes:

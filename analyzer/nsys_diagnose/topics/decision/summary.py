@@ -6,6 +6,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.decision import Option, OptionKind
 from nsys_diagnose.model.options import DEFAULT_CURRENCY
+from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.topics.contention import cpu_contention
 from nsys_diagnose.topics.decision.options import OptionNeeds
 from nsys_diagnose.topics.projections import small_batch
@@ -73,7 +74,7 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
         return None, "Buy nothing: the loop waits for its input, which sets its throughput."
     plan, upgrade, (cheapest, by_price) = run.gains.plan, _upgrade(offered), _cheapest(run, offered, cost_now)
     fixed, hardware = plan[-1].expected_so_far if plan else 1, _on_hardware(run, upgrade) + by_price
-    rough = "roughly " * bool(plan and plan[-1].speedup.method in ("ceiling", "what_if"))
+    rough = "roughly " * bool(plan and plan[-1].speedup.method in BOUNDING_METHODS)
     by_plan = f"the plan gains {rough}{units.factor(fixed)}" if plan else "no fix gains much"
     batch = next((own for own in offered if own.kind == "batch" and own.fits is not False), None)
     leads = run.window.generator or any(own.id == small_batch.RULE.id for own in run.gains.findings[:1])

@@ -1,5 +1,6 @@
 """Idle time for which the trace holds no evidence. It is never spread over the other causes."""
 
+from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
@@ -19,7 +20,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         seen=f"The trace cannot account for {cost.in_words}.",
         why="The records that would give this time a cause are missing or disagree. The GPU may even have been busy.",
         facts=tuple(
-            time_fact(reason.text[0].upper() + reason.text[1:], run.window, cost.time_ns(reason))
+            time_fact(sentence_case(reason.text), run.window, cost.time_ns(reason))
             for reason in Cause.UNEXPLAINED.reasons
         ),
         actions=(

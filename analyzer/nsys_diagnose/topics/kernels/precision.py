@@ -4,8 +4,7 @@ from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware import efficiency
-from nsys_diagnose.hardware.efficiency import Kind, Roofs
-from nsys_diagnose.hardware.peaks import gpu_peaks
+from nsys_diagnose.hardware.efficiency import Kind, roofs_of
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.topics.kernels.groups import KernelGroup
@@ -33,10 +32,9 @@ FP8_SPREAD = ByScenario(pessimistic=1.15, expected=1, optimistic=0.7)
 def reached_share(group: KernelGroup, precision: str) -> float:
     """Of a precision's peak, what libraries reach on large products on this kernel's GPU."""
     curve = efficiency.curves()[efficiency.product_kind(precision)]
-    peaks = gpu_peaks(group.gpu or Gpu("", 0, name=group.gpu_name))
-    if not (peaks and peaks.gb_per_s and (peak := peaks.flops_per_s(precision))):
+    if not (roofs := roofs_of(group.gpu or Gpu("", 0, name=group.gpu_name), precision)):
         return curve.compute
-    return curve.reached(Roofs(peak, peaks.gb_per_s * 1e9)).flops_per_s / peak
+    return curve.reached(roofs).flops_per_s / roofs.flops_per_s
 
 
 def product_left(group: KernelGroup, target: str, byte_ratio: float) -> ByScenario:
@@ -67,10 +65,10 @@ def at_this_size(left: ByScenario, group: KernelGroup) -> ByScenario:
 
 def fp8_left(gpu: Gpu, time_ns: float) -> ByScenario | None:
     """Of a large 16-bit product that takes so long. None on a GPU without FP8."""
-    peaks, curves = gpu_peaks(gpu), efficiency.curves()
-    if not (peaks and peaks.gb_per_s and (half := peaks.flops_per_s("fp16")) and (fp8 := peaks.flops_per_s("fp8"))):
+    half, fp8, curves = roofs_of(gpu, "fp16"), roofs_of(gpu, "fp8"), efficiency.curves()
+    if not (half and fp8):
         return None
-    before = curves[Kind.TENSOR_PRODUCT].reached(Roofs(half, peaks.gb_per_s * 1e9))
+    before = curves[Kind.TENSOR_PRODUCT].reached(half)
     flops = time_ns / SECOND * before.flops_per_s
-    left = curves[Kind.FP8_PRODUCT].time_ns(Roofs(fp8, peaks.gb_per_s * 1e9), flops, 0.0) / time_ns
+    left = curves[Kind.FP8_PRODUCT].time_ns(fp8, flops, 0.0) / time_ns
     return FP8_SPREAD.times(left)

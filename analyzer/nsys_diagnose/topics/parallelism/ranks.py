@@ -11,6 +11,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import among, columns
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.once import once
+from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.events.build import GpuTimeline
 from nsys_diagnose.events.joining.alignment import MAX_SKEW_NS, Shift
 from nsys_diagnose.events.launches import NO_THREAD
@@ -158,7 +159,7 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
         Cause.COMMUNICATION.value: "held up by its own exchanges with other ranks",
         Cause.UNEXPLAINED.value: "for a reason that its capture does not show",
     }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
-    late, waiter = (labels[key][0].upper() + labels[key][1:] for key in (straggler.device, worst))
+    late, waiter = (sentence_case(labels[key]) for key in (straggler.device, worst))
     verb = "mostly waits" if waiting_ns > MAJORITY_SHARE * matched_ns else "waits most"
     return (
         f"{late} comes late, {why}. {waiter} {verb}: "

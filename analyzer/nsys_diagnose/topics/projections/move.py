@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from nsys_diagnose.hardware.efficiency import Roofs
-from nsys_diagnose.hardware.peaks import gpu_peaks
+from nsys_diagnose.hardware.efficiency import Roofs, roofs_of
 from nsys_diagnose.model.trace import Gpu
 
 # What work runs in on a GPU that lacks its precision.
@@ -28,9 +27,9 @@ class Target:
 @cache
 def usable(gpu: Gpu, precision: str) -> tuple[str, Roofs] | None:
     """The narrowest precision of the GPU that can do this work, and its peaks."""
-    peaks, own = gpu_peaks(gpu), precision
-    while peaks and peaks.gb_per_s and own in BITS:
-        if flops_per_s := peaks.flops_per_s(own):
-            return own, Roofs(flops_per_s, peaks.gb_per_s * 1e9)
+    own = precision
+    while own in BITS:
+        if roofs := roofs_of(gpu, own):
+            return own, roofs
         own = _WIDER.get(own, "")
     return None

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from nsys_diagnose.core import units
 from nsys_diagnose.core.mappings import grouped, largest, sums
+from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix
@@ -15,7 +16,6 @@ from nsys_diagnose.program.choice import ranges_called
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.roofline import bound
 from nsys_diagnose.topics.operators.operators import Operators
@@ -108,11 +108,9 @@ def _kernels_limit(run: VerdictNeeds) -> str:
     """What bounds the kernels, where the trace shows that for most of their time."""
     if any(own.id == "memory-bound-decode" and own.share > MAJORITY_SHARE for own in run.gains.findings):
         return ", bound by memory bandwidth as it reads the weights for each token"
-    profiled = [
-        (own.total_ns, bound[0]) for own in run.kernels.groups if own.profile and (bound := roofline.bound(own.profile))
-    ]
+    profiled = [(own.total_ns, found.by) for own in run.kernels.groups if own.profile and (found := bound(own.profile))]
     shaped = [(own.total_ns, own.bound) for own in run.operators.groups if (own.roof_share or 0) > MAJORITY_SHARE]
-    by_bound = sums((str(bound), time_ns) for time_ns, bound in profiled or shaped)
+    by_bound = sums((str(by), time_ns) for time_ns, by in profiled or shaped)
     for limit, words in (("compute", "arithmetic"), ("dram", "memory bandwidth")):
         if by_bound.get(limit, 0) > MAJORITY_SHARE * run.kernels.all_ns:
             return f", mostly in kernels that are bound by {words}"
@@ -147,7 +145,7 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
     if run.straggler and run.straggler.cause == cause != Cause.COMMUNICATION:
         late = next(gpu for gpu in window.gpus if gpu.device.key == run.straggler.device)
         name, own_share = late.device.label, units.percent(Window([late]).share(cause))
-        holds_up = f"{name[0].upper()}{name[1:]} {cause.phrase} {own_share} of the time, and the others wait for it."
+        holds_up = f"{sentence_case(name)} {cause.phrase} {own_share} of the time, and the others wait for it."
         return f"{holds_up} {subject} computes {compute} of the time."
     summary = f"{subject} {cause.phrase} {share} of the time, and computes {compute} of it."
     if loss in CAUSES and loss != cause:
