@@ -21,6 +21,7 @@ GC_INFO = "record_python_gc_info"  # of PyTorch's _ExperimentalConfig
 
 UNNAMED = "(unnamed)"  # stands for a name that the trace lacks
 THREADS_PER_PID = 1 << 24
+SPARE_TIDS = 1 << 16  # the highest, which no system gives out: for threads that a trace names by an address
 PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
 THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
 GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
@@ -290,6 +291,11 @@ class CaptureInfo:
     def recorded_pid(self, pid: int) -> int:
         """The pid as the process's own file has it."""
         return pid % PIDS_PER_FILE if self.file_count > 1 else pid
+
+    def recorded_tid(self, thread: int) -> int | None:
+        """None for a thread whose id the reader had to make up."""
+        tid = thread % THREADS_PER_PID
+        return None if self.profiler == Profiler.PYTORCH and tid >= THREADS_PER_PID - SPARE_TIDS else tid
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import polars as pl
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames
 from nsys_diagnose.core.arrays import among, categories, column, columns
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.events.build import GpuTimeline
 from nsys_diagnose.events.launches import NO_CALL, at_calls, in_launch_order
 from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind, OsKind
@@ -82,17 +82,18 @@ def _bursts(ops: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _sites(bursts: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+def _sites(bursts: pl.DataFrame, calls: pl.DataFrame, drained_ns: int) -> pl.DataFrame:
+    """`drained_ns` is when the kernels launched before the capture ended, or FOREVER_NS if there are none."""
     size, uploaded = pl.col("size_bytes"), pl.col("uploaded")
     usual_size = size.median().over("opening")
     alike = bursts.filter(size.is_between(usual_size / MAX_SIZE_SPREAD, usual_size * MAX_SIZE_SPREAD))
     alike = alike.with_columns(
         # Training and validation batches open alike and differ in length, so any length that recurs counts.
         regular=(pl.len().over("opening", "work") > 1) | (pl.len().over("opening") == 1),
-        start_ns=pl.Series(at_calls(calls, "end_ns", column(alike, "after_call"))),
+        start_ns=pl.Series(at_calls(calls, "end_ns", column(alike, "after_call"), drained_ns)),
         end_ns=pl.Series(at_calls(calls, "start_ns", column(alike, "call"))),
     )
-    follows_work = pl.col("after_call") != NO_CALL
+    follows_work = pl.col("start_ns") != FOREVER_NS
     sites = alike.group_by("opening").agg(
         pl.len(),
         pl.col("size_bytes", "work", "downloaded").median(),
@@ -117,8 +118,8 @@ def _odds_against(site: dict[str, float]) -> float:
 class Uploads:
     """One process's sites."""
 
-    def __init__(self, pid: int, ops: pl.DataFrame, calls: pl.DataFrame) -> None:
-        self._pid, self._sites = pid, _sites(_bursts(ops), calls)
+    def __init__(self, pid: int, ops: pl.DataFrame, calls: pl.DataFrame, drained_ns: int) -> None:
+        self._pid, self._sites = pid, _sites(_bursts(ops), calls, drained_ns)
         self._trains = any(map(catalogue.TRAINING_KERNEL.search, categories(ops["name"])))
 
     def scored(self, launchers: list[int], os_calls: pl.DataFrame, requests: Spans) -> Iterator[Site]:
@@ -146,6 +147,12 @@ class Uploads:
             yield Site(waits, PRIOR_ODDS + min(signs, MAX_SIGN_ODDS) + _odds_against(site))
 
 
+def _left_over_end_ns(gpu: GpuTimeline) -> int:
+    left_over = gpu.ops[: int(np.searchsorted(gpu.latest_call, NO_CALL, "right"))]
+    kernels = frames.filtered(left_over.select("kind", "end_ns"), pl.col("kind").is_in(COMPUTE_KINDS))
+    return int(column(kernels, "end_ns").max()) if kernels.height else FOREVER_NS
+
+
 def find_uploads(gpus: Sequence[GpuTimeline], calls: pl.DataFrame) -> dict[int, Uploads]:
     """By process."""
     uploading = set[int]()
@@ -158,5 +165,6 @@ def find_uploads(gpus: Sequence[GpuTimeline], calls: pl.DataFrame) -> dict[int, 
     for pid in sorted(uploading):
         wanted = ("pid", "call", "kind", "name", "size_bytes")
         ops = frames.stacked([gpu.ops.select(wanted) for gpu in gpus if pid in gpu.pids])
-        found[pid] = Uploads(pid, in_launch_order(ops, pid, "kind", "name", "size_bytes"), calls)
+        drained_ns = min(_left_over_end_ns(gpu) for gpu in gpus if pid in gpu.pids)
+        found[pid] = Uploads(pid, in_launch_order(ops, pid, "kind", "name", "size_bytes"), calls, drained_ns)
     return found

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from msgspec import structs
 
 from nsys_diagnose.catalogue.parallelism import AXIS_OF_GROUP, first_fit
 from nsys_diagnose.core.frames import FrameWriter, with_columns
@@ -18,6 +19,7 @@ from nsys_diagnose.model.parallelism import AXES
 from nsys_diagnose.model.trace import BLOCK_FACTORS, GRID_FACTORS, UNNAMED
 from nsys_diagnose.readers.events import MAX_EVENT_NS, MAX_TIME_NS, public_text
 from nsys_diagnose.readers.kineto.fields import Dimensions, Event
+from nsys_diagnose.readers.kineto.stacks import telling_line
 
 
 class Category(StrEnum):
@@ -31,6 +33,7 @@ class Category(StrEnum):
     PYTHON = "python_function"
     OVERHEAD = "overhead"
     MEMORY = "memory"
+    MESSAGE = "message"
 
 
 _CATEGORIES = {category.value: category for category in Category} | {
@@ -43,8 +46,10 @@ _CATEGORIES = {category.value: category for category in Category} | {
     "Operator": Category.OPERATOR,
 }
 _ON_GPU = ("args.correlation", "args.device", "args.stream")
+_ELEMENTS = ("args.elements_in", "args.elements_out")
 _INTEGERS = {
-    Category.KERNEL: (*_ON_GPU, "args.registers", "args.shared_bytes", "args.elements_in", "args.elements_out"),
+    Category.KERNEL: (*_ON_GPU, "args.registers", "args.shared_bytes", *_ELEMENTS),
+    Category.MESSAGE: ("pid", "tid", *_ELEMENTS),
     Category.COPY: (*_ON_GPU, "args.size_bytes"),
     Category.MEMSET: (*_ON_GPU, "args.size_bytes"),
     Category.SYNC: (*_ON_GPU, "args.record_stream", "args.record_correlation"),
@@ -61,6 +66,7 @@ _INTEGERS = {
 _ESCAPES = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 OUT_OF_MEMORY = "[OutOfMemory]"
 _MEMORY_EVENTS = ("[memory]", OUT_OF_MEMORY)
+_MESSAGE_OPERATOR = "record_param_comms"
 _CUDA_DEVICE_TYPE = 1
 _HOST_TO_HOST = 9  # the one kind of copy that the exporter leaves as CUPTI's number
 _ARGUMENTS = ("shapes", "types", "scalars")
@@ -118,6 +124,13 @@ def _copy_name(event: Event) -> str | None:
     return f"Memcpy {direction} ({str(args.source_kind).title()} -> {str(args.target_kind).title()})"
 
 
+def _python_call(event: Event) -> Event | None:
+    """The line that called an operator, as the event that later versions write. A step's is only where it began."""
+    if not isinstance(stack := event.args.call_stack, str) or str(event.name).startswith("ProfilerStep"):
+        return None
+    return structs.replace(event, name=telling_line(stack))
+
+
 def _packed(events: Sequence[Event], name: str, factors: tuple[int, ...]) -> pl.Series:
     """A launch's grid or block, or 0 if it cannot be one. Few are distinct."""
     values, limits = _values(events, f"args.{name}"), _MAX_DIMENSIONS[name]
@@ -161,9 +174,10 @@ class EventColumns:
         names = pl.Series("name", written, pl.String, strict=False).fill_null(UNNAMED).cast(self._names)
         frame = pl.DataFrame([*times, names, *(_integers(events, path) for path in _INTEGERS[category])])
         if category == Category.KERNEL:
-            launch = _packed(events, "grid", GRID_FACTORS), _packed(events, "block", BLOCK_FACTORS)
+            frame = frame.with_columns(_packed(events, "grid", GRID_FACTORS), _packed(events, "block", BLOCK_FACTORS))
+        if category in (Category.KERNEL, Category.MESSAGE):
             dtype = _series(events, "args.dtype", pl.String).cast(self._names)
-            return frame.with_columns(*launch, dtype, *_groups(events, frame["elements_in"]))
+            return frame.with_columns(dtype, *_groups(events, frame["elements_in"]))
         if category in (Category.OPERATOR, Category.ANNOTATION):
             arguments = self._with_arguments(events, frame)
             if events:
@@ -176,6 +190,10 @@ class EventColumns:
         for event in events:
             if event.phase == "X":
                 by_category[event.category].append(event)
+                if event.name == _MESSAGE_OPERATOR:
+                    by_category[Category.MESSAGE].append(event)
+                if event.args.call_stack and (call := _python_call(event)):
+                    by_category[Category.PYTHON].append(call)
             elif event.name in _MEMORY_EVENTS and event.args.device_type == _CUDA_DEVICE_TYPE:
                 event.duration_us = 0
                 by_category[Category.MEMORY].append(event)

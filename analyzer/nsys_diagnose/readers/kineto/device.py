@@ -7,6 +7,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.frames import concat_events, renamed
+from nsys_diagnose.core.units import US
 from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.schemas import SCHEMAS
 from nsys_diagnose.model.trace import BLOCK_FACTORS, CallKind, OpKind
@@ -18,6 +19,7 @@ from nsys_diagnose.readers.kineto.operators import data_type
 _COPY_KINDS = {r"\bHto[DA]\b": OpKind.H2D, r"\b[DA]toH\b": OpKind.D2H, r"\bPtoP\b": OpKind.PEER}
 _MAX_REGISTERS, _MAX_SHARED_BYTES = 2**9 - 1, 2**24  # what a packed block holds
 _INT32_MAX = 2**31 - 1
+MAX_IDLE_SYNC_NS = 50 * US  # what a sync with nothing to wait for can take under the profiler
 
 
 def _copy_kind(name: str) -> OpKind:
@@ -86,6 +88,30 @@ def without_repeats(ops: pl.DataFrame) -> pl.DataFrame:
     return ops.filter(~(pl.all_horizontal(is_same) & (pl.col("end_ns") > pl.col("start_ns"))))
 
 
+def without_foreign_syncs(calls: pl.DataFrame, ops: pl.DataFrame, syncs: pl.DataFrame) -> pl.DataFrame:
+    """`calls`, where a device sync that returned at once, with this GPU still at work, is no sync.
+
+    A program that puts its tensors on `cuda:4` and never selects that GPU synchronises GPU 0, as the profiler does too.
+    """
+    unplaced = (
+        calls.with_row_index("row")
+        .filter(kind=int(CallKind.DEVICE_SYNC))
+        .join(syncs.select(correlation()), on="correlation", how="anti")
+    )
+    prompt = unplaced.filter(pl.col("end_ns") - pl.col("start_ns") <= MAX_IDLE_SYNC_NS)
+    if prompt.is_empty() or ops.is_empty():
+        return calls
+    issued = ops.select("correlation", done_ns="end_ns").sort("correlation").with_columns(pl.col("done_ns").cum_max())
+    early = (
+        prompt.sort("correlation")
+        .join_asof(issued, on="correlation")
+        .filter(pl.col("done_ns") > pl.col("end_ns") + MAX_IDLE_SYNC_NS)
+    )
+    if early.height < unplaced.height:  # one that waited shows that the GPU was selected, and the clocks are at fault
+        return calls
+    return calls.with_columns(calls["kind"].clone().scatter(early["row"], int(CallKind.OTHER)))
+
+
 def read_stream_refs(syncs: pl.DataFrame, calls: pl.DataFrame, ordinals: list[int], pid: int) -> pl.DataFrame:
     """A wait names the call that recorded its event, so that call's id serves as the event's."""
     syncs = _placed(syncs, ordinals, pid).with_columns(event=_within("record_correlation", 2**32 - 1))
@@ -99,14 +125,14 @@ def read_stream_refs(syncs: pl.DataFrame, calls: pl.DataFrame, ordinals: list[in
     return pl.concat(refs, how="diagonal").select(*SCHEMAS["stream_refs"])
 
 
-def collective_sizes(kernels: pl.DataFrame) -> pl.DataFrame:
-    """correlation, the group and size_bytes. As in NCCL's own records, a gather's or a scatter's is one rank's part."""
-    sized = kernels.drop_nulls(["elements_in", "dtype"]).with_columns(pl.col("dtype").cast(pl.String))
+def collective_sizes(events: pl.DataFrame, *kept: str | pl.Expr) -> pl.DataFrame:
+    """`kept`, the group and size_bytes. As in NCCL's own records, a gather's or a scatter's is one rank's part."""
+    sized = events.drop_nulls(["elements_in", "dtype"]).with_columns(pl.col("dtype").cast(pl.String))
     element_bytes = {name: TYPE_BYTES[kind] for name in sized["dtype"].unique() if (kind := data_type(name))}
     count = pl.min_horizontal(_within(name, MAX_COPY_BYTES, least=1) for name in ("elements_in", "elements_out"))
     size = count * pl.col("dtype").replace_strict(element_bytes, default=None, return_dtype=pl.Int64)
     groups = "group", _within("group_size", _INT32_MAX, least=1), "group_axis"
-    return sized.select(correlation(), *groups, size_bytes=size).drop_nulls("size_bytes")
+    return sized.select(*kept, *groups, size_bytes=size).drop_nulls("size_bytes")
 
 
 def read_memory(events: pl.DataFrame, ordinals: list[int]) -> pl.DataFrame:

@@ -28,6 +28,7 @@ class Args(Struct, frozen=True, gc=False):
     shapes: Raw = field(default=_NULL, name="Input Dims")
     types: Raw = field(default=_NULL, name="Input type")
     scalars: Raw = field(default=_NULL, name="Concrete Inputs")
+    call_stack: Any = field(default=None, name="Call stack")  # in old versions, in place of Python's own events
     elements_in: Number = field(default=None, name="In msg nelems")
     elements_out: Number = field(default=None, name="Out msg nelems")
     dtype: Number = None

@@ -81,8 +81,10 @@ def read_overhead(records: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def read_messages(frames: dict[Category, pl.DataFrame], calls: pl.DataFrame, arguments: pl.DataFrame) -> pl.DataFrame:
-    """Sizes come from the kernels' arguments or, before PyTorch 2.2, from the shapes of the ranges around them."""
-    messages = calls.join(collective_sizes(frames[Category.KERNEL]), on="correlation")
+    """Sizes come from the kernels' arguments, or else their operators' or, in old versions, their ranges' shapes."""
+    messages = calls.join(collective_sizes(frames[Category.KERNEL], correlation()), on="correlation")
+    if messages.is_empty():
+        messages = collective_sizes(frames[Category.MESSAGE], "start_ns", "end_ns", "thread")
     if messages.is_empty():
         # A scatter's input is every rank's part together, and the range does not say how many there are.
         name = pl.col("name")

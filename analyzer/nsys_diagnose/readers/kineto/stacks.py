@@ -3,11 +3,12 @@
 import re
 import sys
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import polars as pl
 
+from nsys_diagnose.catalogue.meanings import PACKAGE_FILE
 from nsys_diagnose.core.arrays import Ints, categories, column, groups
 from nsys_diagnose.model.nesting import NO_RANGE, RangeTree
 from nsys_diagnose.model.trace import Frame, Stack
@@ -31,6 +32,14 @@ def _frame(name: str) -> Frame:
     if re.match(r"[/\\~.<\u2026]|[A-Za-z]:", path):
         path = source_name(path)
     return Frame(function, f"{path}:{line}", library or re.split(r"[/\\.]", path)[0] in _LIBRARIES)
+
+
+@lru_cache(maxsize=2**12)
+def telling_line(call_stack: str) -> str:
+    """Of an operator's stack as old versions write it, the innermost line of the user's, or else the innermost."""
+    lines = call_stack.split(";")
+    frames = zip(lines, map(_frame, lines), strict=True)
+    return next((line for line, own in frames if not (own.library or PACKAGE_FILE.match(own.place))), lines[0])
 
 
 class PythonCalls:

@@ -90,6 +90,8 @@ def read_kineto(path: Path, shown: Path) -> Trace:
     calls, ops = host.read_calls(frames[Category.CALL]), device.read_ops(frames, ordinals, pid)
     written_count, ops = ops.height, device.without_repeats(ops)
     columns.dropped_rows["the GPU's events"] += written_count - ops.height
+    if 0 not in ordinals:
+        calls = device.without_foreign_syncs(calls, ops, frames[Category.SYNC])
     operators, arguments = in_time_order(frames[Category.OPERATOR], "thread", "name"), columns.arguments()
     signatures = read_signatures(arguments.join(operators, on="signature", how="semi"))
     gpu_events = GpuEvents(

@@ -25,7 +25,9 @@ _CAUTIONS = {
     _CALL_CHAINS: "`--cudabacktrace` slows every CUDA call, so take idle time from this capture.",
     CAPTURE_RANGE[0]: "With `--capture-range`, nsys records nothing unless the program calls `cudaProfilerStart()`.",
     "--cuda-graph-trace=node": "`--cuda-graph-trace=node` slows the launch of a graph, which can widen its gaps.",
-    "--cuda-um-gpu-page-faults=true": "`--cuda-um-gpu-page-faults` can slow a program that faults often.",
+    "--cuda-um-gpu-page-faults=true": (
+        "`--cuda-um-gpu-page-faults` shows whether kernels stall on managed memory, and can slow a program that does."
+    ),
     _METRICS: (
         "With `--gpu-metrics-devices`, nsys refuses to start unless you may read the GPU's counters; if so, leave it "
         "out. Older versions call it `--gpu-metrics-device`."

@@ -25,6 +25,7 @@ from nsys_diagnose.topics.operators.operators import Operators
 
 MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
 MIN_SLOWED_SHARE = 0.1  # of the window in waits for the host; with less, a slower host changes no advice
+MIN_QUEUED, MIN_QUEUED_SHARE = 10, 0.1  # launches; any capture can end with a few in flight
 MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on one stream overlap
 MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
 
@@ -63,6 +64,15 @@ def _lost(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     if version := run.capture.unsupported_driver:
         cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
         yield "unsupported_driver", f"{cause} Capture again with an nsys that is as new as the driver."
+
+
+def _still_queued(run: CaptureNeeds) -> int:
+    """The launches after the last one that has a GPU record, where they are a notable part of a single pass."""
+    if run.window.leader or len(run.window.gpus) != 1 or run.lost_in_trace.count:
+        return 0
+    last, launches = run.window.gpus[0].timeline.latest_call[-1], run.timeline.launch_calls.values()
+    count = sum(len(rows) - int(rows.searchsorted(last, "right")) for rows in launches)
+    return count if last != NO_CALL and count >= max(MIN_QUEUED, MIN_QUEUED_SHARE * sum(map(len, launches))) else 0
 
 
 def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
@@ -107,6 +117,9 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     """The code and the message of each warning."""
     window, capture = run.window, run.capture
     yield from _lost(run)
+    if count := _still_queued(run):
+        queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
+        yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."
     if host_is_slowed(window, capture):
         slows = f"The trace was recorded with {', '.join(capture.slowing_options)}. That slows the host, which inflates"
         yield "profiler_slows_host", f"{slows} launch overhead, host code and their gains. Check with a plain trace."

@@ -213,6 +213,10 @@ class Projector:
         run, peaks = self._run, usable(self.gpu, "fp32")
         if run.job.parameters:
             return scale_out.GRADIENT_BYTES.times(run.job.parameters), "from --parameters"
+        # DDP with one rank issues its all-reduces, and NCCL then has nothing to launch.
+        issued = run.timeline.host.messages.filter(run.window.gpus[0].parts.hold_start, group_size=1)
+        if size_bytes := run.window.per_step(int(issued["size_bytes"].sum())):
+            return ByScenario(size_bytes, size_bytes, size_bytes), "going by the collectives that it issues alone"
         updates = (
             own
             for own in self._groups
@@ -248,9 +252,8 @@ class Projector:
                 raise Declined("the window is not made of one loop's steps; give --window")
             backward_ns = (window.per_step(self._pass_ns(Pass.BACKWARD)) or 0) * kernel_factor
             added = scale_out.exposed_ns(ring, size, backward_ns).times(1 / compute_ns)
-            notes.append(
-                f"Each step reduces {units.size(min(size))} to {units.size(max(size))} of gradients, {source}."
-            )
+            sizes = " to ".join(map(units.size, sorted({min(size), max(size)})))
+            notes.append(f"Each step reduces {sizes} of gradients, {source}.")
         sharing = min(target.gpus, MACHINE_GPUS) / min(self.ranks, MACHINE_GPUS)
         if loader.load and loader.cpus and self._sees_loader:
             share = loader.load / loader.cpus * sharing * target.batch
