@@ -99,7 +99,8 @@ def test_a_segment_is_gpu_bound_only_if_it_computes_three_quarters_of_the_time(t
     for number, (kind, length_us) in enumerate([(H2D, 95), (D2H, 85), (D2D, 80)], 1):
         trace.copy(kind, MB, (10 * number, 10 * number + 5), (start, start + length_us))
         start += length_us
-    assert [segment.bottleneck for segment in trace.diagnose().segments] == [bottleneck]
+    (segment,) = trace.diagnose(window="1s:1.0002s").segments  # or it would have the verdict of the window
+    assert segment.bottleneck == bottleneck
 
 
 def test_a_replay_that_misses_the_trace_gives_a_wider_range(tmp_path):

@@ -34,6 +34,8 @@ def test_interval_arithmetic_agrees_with_sets_of_moments(seed):
     assert moments(a & b) == in_a & in_b
     assert moments(a - b) == in_a - in_b
     assert moments(Spans.merge([a, b])) == in_a | in_b
+    whole = Spans.merge([a, b]).coalesced()
+    assert moments(whole) == in_a | in_b and (whole.start_ns[1:] > whole.end_ns[:-1]).all()
     assert moments(a.clip(Span(30, 60))) == in_a & set(range(30, 60))
     assert a.covered_before(times).tolist() == [sum(moment < time for moment in in_a) for time in times]
     assert a.contains(times).tolist() == [time in in_a for time in times]

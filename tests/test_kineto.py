@@ -219,7 +219,7 @@ def test_work_that_was_launched_before_the_capture_is_not_the_workload(tmp_path)
         b.kernel(None if number < 3 else start - 20, start, start + 90, f"step_{'abcdefghij'[number]}")
     diagnosis = diagnose(with_events(b))
     assert sum(kernel.count for kernel in diagnosis.kernels) == 7
-    assert [segment.kind for segment in diagnosis.segments] == ["warmup", "pass"]
+    assert [segment.kind for segment in diagnosis.segments] == ["left_over", "pass"]
 
 
 def test_a_shim_is_not_the_hottest_code(tmp_path):

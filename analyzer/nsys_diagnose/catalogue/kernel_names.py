@@ -28,6 +28,13 @@ def function_name(full: str) -> str:
     return head.removeprefix("void ").strip() or full
 
 
+def method_name(full: str) -> str:
+    """Like `function_name`, but a method of a template keeps its own: `Grid<float>::resize(int)` is `Grid::resize`."""
+    while (plain := re.sub(r"(?<=\w)<[^<>]*>", "", full)) != full:
+        full = plain
+    return function_name(full)
+
+
 def qualified_name(full: str) -> str:
     """Like `function_name`, but also reads a name that was left mangled: `_ZN3cub4ScanI...` is `cub::Scan`."""
     if not (start := re.match(r"_Z(N?)L?(?=\d)", full)):

@@ -261,6 +261,15 @@ class Spans:
         left.start_ns[places], left.end_ns[places] = pieces.start_ns, pieces.end_ns
         return left
 
+    def coalesced(self) -> "Spans":
+        """With each run of intervals that touch as one, which has the tag of the first."""
+        if len(self) < 2:
+            return self
+        firsts = blocks.rows_where(np.greater, self.start_ns[1:], self.end_ns[:-1])
+        lasts = blocks.concatenated(firsts, np.array([len(self) - 1], firsts.dtype))
+        firsts = blocks.concatenated(np.zeros(1, firsts.dtype), blocks.mapped(lambda rows: rows + 1, firsts))
+        return Spans(*map(blocks.taken, self.columns, (firsts, lasts, firsts)))
+
     def longest(self, count: int) -> "Spans":
         """The `count` longest, in time order. Of equals, the earliest."""
         if len(self) <= count:

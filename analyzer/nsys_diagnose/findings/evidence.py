@@ -175,7 +175,7 @@ class Evidence:
             start_ns=span.start_ns - gpu.device.shift_ns,
             duration_ns=span.length_ns,
             pid=self._capture.recorded_pid(op["pid"] if thread is None else thread // THREADS_PER_PID),
-            tid=None if thread is None else thread % THREADS_PER_PID,
+            tid=None if thread is None else self._capture.recorded_tid(thread),
             stream=op["stream"],
             nvtx_path=tuple(map(names.range, path[-MAX_PATH_DEPTH:])),
             host_call=host_call,
@@ -184,14 +184,23 @@ class Evidence:
         )
 
     def worst_instances(self, cost: TimeCost, reasons: Iterable[Reason]) -> tuple[Instance, ...]:
-        candidates = []
-        for reason in reasons:
-            for gpu in self._window.gpus:
-                spans = cost.pieces(gpu, reason).longest(INSTANCES)
-                rows = zip(spans.start_ns.tolist(), spans.end_ns.tolist(), spans.tag.tolist(), strict=True)
-                candidates += [(gpu, reason, Span(start_ns, end_ns), op_row) for start_ns, end_ns, op_row in rows]
-        candidates.sort(key=lambda item: (-item[2].length_ns, item[2].start_ns))
-        return tuple(self._instance(*item) for item in candidates[:INSTANCES])
+        """The longest stalls. One is all the finding's pieces that touch, and is described by the longest of them."""
+        reasons, candidates = list(reasons), []
+        for gpu in self._window.gpus:
+            pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
+            stalls = Spans.merge(pieces.values()).coalesced().longest(INSTANCES)
+            for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
+                longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
+                candidates.append((stall, gpu, *max(longest.items(), key=lambda item: item[1].total_ns)))
+        candidates.sort(key=lambda item: (-item[0].length_ns, item[0].start_ns))
+        return tuple(
+            replace(
+                self._instance(gpu, reason, piece.hull, int(piece.tag[0])),
+                start_ns=stall.start_ns - gpu.device.shift_ns,
+                duration_ns=stall.length_ns,
+            )
+            for stall, gpu, reason, piece in candidates[:INSTANCES]
+        )
 
     def faulting_kernels(self, least_ns: int) -> tuple[Instance, ...]:
         """The launches that spent longest in page faults, if that was over `least_ns`."""

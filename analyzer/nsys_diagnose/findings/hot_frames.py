@@ -7,9 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.catalogue.kernel_names import function_name
-from nsys_diagnose.catalogue.meanings import LIBRARY_BINARY, PLUMBING_FUNCTION, SHIM_FUNCTION, SYSTEM_BINARY
-from nsys_diagnose.core.arrays import column
+from nsys_diagnose.catalogue.kernel_names import method_name
+from nsys_diagnose.catalogue.meanings import (
+    HEAP_FUNCTION,
+    LIBRARY_BINARY,
+    PLUMBING_FUNCTION,
+    SHIM_FUNCTION,
+    SYSTEM_BINARY,
+)
+from nsys_diagnose.core.arrays import column, columns
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.mappings import grouped, largest
@@ -17,10 +23,11 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_THREAD
 from nsys_diagnose.findings import names
 from nsys_diagnose.model.result import HotFrame
-from nsys_diagnose.model.trace import Frame, Profiler, Stack
+from nsys_diagnose.model.trace import THREADS_PER_PID, Frame, Profiler, Stack
 
 SAMPLED_STACKS = 400  # gives each share to within about 5 points
 MIN_STACKS = 5  # fewer samples are anecdote
+MIN_HEAP_STACKS = 20  # an action rests on their share, so it takes more
 SHOWN_FRAMES = 5
 MIN_FRAME_SHARE = 0.03  # less is within the sampling error
 
@@ -32,9 +39,7 @@ def _telling_frame(stack: Stack) -> Frame | None:
             (frame for frame in stack if not frame.library and not SHIM_FUNCTION.match(frame.function)), stack[0]
         )
     named = [
-        Frame(function_name(frame.function), frame.place, None)
-        for frame in stack
-        if not SYSTEM_BINARY.match(frame.place)
+        Frame(method_name(frame.function), frame.place, None) for frame in stack if not SYSTEM_BINARY.match(frame.place)
     ]
     named = [frame for frame in named if not PLUMBING_FUNCTION.match(frame.function)]
     return next((frame for frame in named if not LIBRARY_BINARY.match(frame.place)), named[0] if named else None)
@@ -55,6 +60,10 @@ def _hottest(stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
     )
 
 
+def _by_thread(host_time: Iterable[tuple[int, Spans]]) -> KeyedSpans:
+    return KeyedSpans.of({thread: Spans.merge(own) for thread, own in grouped(host_time).items()})
+
+
 def _spread(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.gather_every(max(-(-frame.height // SAMPLED_STACKS), 1))
 
@@ -71,23 +80,34 @@ class HotFrames:
         timeline, stacks = self._timeline, self._timeline.host.stacks
         if timeline.python_samples.is_empty() and timeline.cpu_samples.is_empty():
             return ()
-        parts = grouped((NO_THREAD if helpers else thread, spans) for thread, spans in host_time)
-        wanted = KeyedSpans.of({thread: Spans.merge(own) for thread, own in parts.items()})
+        wanted = _by_thread((NO_THREAD if helpers else thread, spans) for thread, spans in host_time)
         launchers = list(timeline.threads.group_leaders)
-        whose = "other threads' " if helpers else ""
         python = "samples" if self._profiler == Profiler.NSYS else "stacks"  # the PyTorch profiler traces every call
         for samples, fetch, source in (
-            (timeline.python_samples, stacks.python_stacks, f"{whose}Python {python}"),
-            (timeline.cpu_samples, stacks.cpu_stacks, f"{whose}CPU samples"),
+            (timeline.python_samples, stacks.python_stacks, f"Python {python}"),
+            (timeline.cpu_samples, stacks.cpu_stacks, "CPU samples"),
         ):
             owner = column(samples, "thread")
             owner = np.where(np.isin(owner, launchers), owner, NO_THREAD) if helpers else owner
             inside = wanted.contains(owner, column(samples, "start_ns"))
+            if helpers:
+                pids = np.unique(column(samples, "thread")[inside] // THREADS_PER_PID)
+                has_workers = not timeline.threads.launching_pids.issuperset(pids.tolist())
+                source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
             ):
                 return frames
         return ()
+
+    def heap_share(self, host_time: Iterable[tuple[int, Spans]]) -> float:
+        """The share of each thread's CPU samples, during its spans, that make or destroy containers."""
+        samples = self._timeline.cpu_samples
+        samples = samples.filter(_by_thread(host_time).contains(*columns(samples, "thread", "start_ns")))
+        if samples.height < MIN_HEAP_STACKS:
+            return 0
+        stacks = self._timeline.host.stacks.cpu_stacks(_spread(samples)["stack"].to_list())
+        return sum(any(HEAP_FUNCTION.match(frame.function) for frame in stack) for stack in stacks) / len(stacks)
 
     def calling(self, calls: pl.DataFrame) -> tuple[HotFrame, ...]:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""

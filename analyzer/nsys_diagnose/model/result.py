@@ -147,7 +147,7 @@ class Segment:
 
     device: str
     kind: str
-    """setup, warmup, loop, pass, pause or teardown."""
+    """left_over, setup, warmup, loop, pass, pause or teardown."""
     start_ns: int
     end_ns: int
     step_ns: int | None

@@ -20,6 +20,7 @@ MIN_TRIALS = 8  # fewer kernels that run a few times before a sync are ordinary 
 
 
 class Kind(StrEnum):
+    LEFT_OVER = "left_over"
     SETUP = "setup"
     WARMUP = "warmup"
     LOOP = "loop"
@@ -213,7 +214,7 @@ class Labeller:
     def pieces(self) -> list[Piece]:
         """In order. Together they hold every launch."""
         first, limits = self._left_over_end(), [*(loop.first for loop in self._loops), len(self._sequence)]
-        pieces = [Piece(Kind.WARMUP, 0, first)]
+        pieces = [Piece(Kind.LEFT_OVER, 0, first)]
         for number, (before, after) in enumerate(pairwise([None, *self._loops, None])):
             pieces += self._between(first, limits[number], before, after)
             if after:

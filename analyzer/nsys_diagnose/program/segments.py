@@ -66,12 +66,17 @@ def _spans(sequence: LaunchSequence, pieces: list[Piece], extent: Span) -> Itera
         if not (is_long or (piece.loop and piece.loop.cut_off)):
             # The workload's ledger is kept clear of time that may belong to its neighbour.
             end_ns = next_ns = end_ns if piece.kind in WORKLOAD and following.kind != Kind.LOOP else next_ns
-        if piece.kind == Kind.WARMUP and sequence[piece.end - 1 : piece.end].count(Role.LEFT_OVER):
+        if piece.kind in (Kind.LEFT_OVER, Kind.WARMUP) and sequence[piece.end - 1 : piece.end].count(Role.LEFT_OVER):
             end_ns = next_ns = min(max(idle.start_ns, start_ns), next_ns)  # the capture saw the host being late
         yield piece, Span(start_ns, end_ns)
         yield Piece(Kind.PAUSE, piece.end, piece.end), Span(end_ns, next_ns)
         start_ns = next_ns
-    yield pieces[-1], Span(start_ns, extent.end_ns)
+    last, end_ns = pieces[-1], extent.end_ns
+    if last.loop:  # pages can go on migrating long after the last launch
+        done_ns = max(int(sequence[last.first : last.end].end_ns.max()), start_ns, int(last.loop.edges_ns[-1]))
+        end_ns = done_ns if end_ns - done_ns >= PAUSE_STEPS * _usual_step_ns(last.loop) else end_ns
+    yield last, Span(start_ns, end_ns)
+    yield Piece(Kind.TEARDOWN, last.end, last.end), Span(end_ns, extent.end_ns)
 
 
 def _numbered(sequence: LaunchSequence, segments: list[RunSegment]) -> Iterator[RunSegment]:

@@ -35,6 +35,7 @@ class Role(IntFlag):
     DECODING = auto()
     BACKWARD = auto()
     FILLING = auto()  # of memory, with constants or random numbers
+    SORT_PASS = auto()
     LEFT_OVER = auto()  # launched before the capture began
 
 
@@ -59,7 +60,8 @@ def _role(name: str) -> Role:
     filling = Role.FILLING if catalogue.FILLING_KERNEL.search(function) else Role(0)
     decoding = Role.DECODING if catalogue.DECODING_KERNEL.search(function) else Role(0)
     backward = Role.BACKWARD if catalogue.BACKWARD_KERNEL.search(name) else Role(0)
-    return Role.KERNEL | filling | decoding | backward | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
+    sorting = Role.SORT_PASS if catalogue.SORT_PASS_KERNEL.search(name) else Role(0)
+    return Role.KERNEL | filling | decoding | backward | sorting | _FAMILY_ROLES.get(family(name), Role.SUBSTANTIAL)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ MAX_RESULT_BYTES = 2**16  # a larger download is a solver's state, not its resid
 # real traces and on paper programs of many shapes.
 WEIGHTS = {
     "named_step": 20.0,
+    "sort_passes": 20.0,
     "inside_one_step": 2.5,
     "optimizer_outside": 8.0,
     "optimizer_inside": -4.0,
@@ -84,6 +85,7 @@ class Nesting:
         }
         strengths = {
             "named_step": self.outer.named_step - self.inner.named_step + self.inner.is_layer,
+            "sort_passes": self._part.count(Role.SORT_PASS) == len(self._part),
             "inside_one_step": self.inner.in_one_step,
             "optimizer_inside": self._part.updates_weights and not self._updates_outside,
             "sync_inside": in_sync**2,

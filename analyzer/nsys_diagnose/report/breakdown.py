@@ -15,6 +15,7 @@ MIN_OVERLAP_SHARE = 0.01  # less does not change a figure of three digits
 OPEN_SHARE = 0.1  # a node of this share starts unfolded
 MARKDOWN_NODES = 12  # rows that still fit a ticket
 MARKDOWN_NODE_SHARE = 0.03
+EVERY_STEP_SHARE = 0.95
 CALLER_RANGES = 3  # the innermost say most
 
 
@@ -48,6 +49,15 @@ def pass_name(key: str) -> str:
 
 def node_name(node: TreeNode) -> str:
     return LABELS["unnamed_nodes"][node.kind] if node.name is None else node.name
+
+
+def rarity(compute: ComputeBreakdown, node: TreeNode) -> str:
+    """A range that only some steps have is longer than its time for the average step. One around several is not."""
+    if not (compute.gpu_steps and node.depth == 1 and node.kind == "range"):
+        return ""
+    share = node.count / compute.gpu_steps
+    is_in_one = node.total_ns / compute.total_ns <= share + (1 - EVERY_STEP_SHARE)
+    return f" (in {units.percent(share)} of the steps)" if is_in_one and share < EVERY_STEP_SHARE else ""
 
 
 def _totals(compute: ComputeBreakdown, keyed: Iterable[tuple[str, ComputePart]]) -> list[Total]:

@@ -14,7 +14,8 @@ MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in
 TOP_FIXES = 3  # what fits on the first screen
 MIN_VARYING_STEPS = 3  # fewer cannot show how steps vary
 KERNEL_COSTS = (
-    "For a finding on kernels, the cost is the time at stake: the part of their time that the fix could save."
+    "For a finding on kernels, the cost is the time at stake: the part of their time that the fix could save. "
+    "The gain can be larger, where launches go too or each does more work."
 )
 
 

@@ -107,4 +107,4 @@ def lines_note(diagnosis: DiagnosisFields) -> str:
     if not any(line.gpu_ns for line in diagnosis.lines):
         note += " The trace does not show where the launches were made."
     is_exact = diagnosis.capture.profiler == "nsys" or not any(line.place.line for line in diagnosis.lines)
-    return note if is_exact else f"{note} The PyTorch profiler gives the line at which a function begins."
+    return note if is_exact else f"{note} A recent PyTorch profiler gives the line at which a function begins."

@@ -48,7 +48,7 @@ class _Awaited(NamedTuple):
     previous: Ints
 
 
-def _busy(ops: pl.DataFrame) -> dict[Reason, Spans]:
+def _busy(ops: pl.DataFrame, faults: Spans) -> dict[Reason, Spans]:
     start_ns, end_ns, kind = columns(ops, "start_ns", "end_ns", "kind")
 
     def running(reason: Reason, block: slice) -> tuple[Ints, Ints, Ints]:
@@ -58,10 +58,15 @@ def _busy(ops: pl.DataFrame) -> dict[Reason, Spans]:
     pieces: dict[Reason, Spans] = {}
     for reason in BUSY_REASONS:
         spans = Spans.united(map(partial(running, reason), blocks.slices(ops.height)))
+        whole = spans
         for stronger in pieces.values():
             spans -= stronger
         pieces[reason] = spans
-    return pieces
+        if reason == Reason.DEVICE_COPY:  # one that faults spends nearly all its time waiting for pages
+            onsets = Spans.of(faults.start_ns, faults.start_ns + 1)
+            stalled = spans & whole[whole.touches(onsets)] if len(faults) else Spans.of()
+    migrating = Spans.merge([pieces[Reason.MIGRATION], stalled])
+    return pieces | {Reason.MIGRATION: migrating, Reason.DEVICE_COPY: pieces[Reason.DEVICE_COPY] - stalled}
 
 
 def _gaps(ops: pl.DataFrame) -> Callable[[slice], tuple[Spans, Spans]]:
@@ -214,7 +219,7 @@ def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spa
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
     lost = lost[np.isin(pids_at(calls, lost), list(gpu.pids))] if len(lost) else lost
-    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu.ops)
+    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu.ops, gpu.faults)
     drained_by = _drained_by(pieces, gpu, timeline)
     start_ns = column(gpu.ops, "start_ns")
     awaited = blocks.mapped(lambda end_ns: searched(start_ns, end_ns).astype(np.int32), drained_by.end_ns)

@@ -44,6 +44,8 @@ _THRUST = (
     "These follow Thrust algorithms, which wait for their kernels: in your own code, give them "
     "`thrust::cuda::par_nosync`. If a library calls them, make fewer and larger calls to it."
 )
+_RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
+RARE_PER_STEP = 0.5
 LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose result it wants
 MAX_LOOKED_AT = 500  # blocking calls of one site
 _FIND_THEM = 'The trace has no stacks for them: `torch.cuda.set_sync_debug_mode("warn")` finds each.'
@@ -98,8 +100,11 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
 
 def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
     each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
-    often = f"{each:,.3g} a step" if each is not None else units.count(stops, "call")
-    value = f"{often}; each waits {units.duration(wait_ns)} for the GPU, which then idles for {units.duration(idle_ns)}"
+    often = units.count(stops, "call")
+    if each:
+        often = f"{each:,.3g} a step" if each >= RARE_PER_STEP else f"one in {1 / each:,.0f} steps"
+    value = f"{often}; each waits {units.duration(wait_ns)} for the GPU, "
+    value += f"and leaves it idle for {units.duration(idle_ns)} in all"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
@@ -132,6 +137,8 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
         return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)
     if not site["name"].startswith("cu") or "Query" in site["name"]:
         return (_POLLING,)
+    if framework.name == "OpenACC" and (run.window.per_step(run.timeline.syncs.sum()) or math.inf) < RARE_PER_STEP:
+        return (_RARE_WAIT,)
     return (_EVENT,) if site["kind"] == CallKind.EVENT_SYNC else framework.actions(_EXPLICIT)
 
 

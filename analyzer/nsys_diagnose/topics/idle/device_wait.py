@@ -3,17 +3,28 @@
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+import polars as pl
+
+from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.idle.queued import Awaited, queued_time
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import UNKNOWN_WON, Shorten
-from nsys_diagnose.model.trace import OsKind
+from nsys_diagnose.model.result import Fact
+from nsys_diagnose.model.trace import OpKind, OsKind
+from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.replay.gains import Basis
+
+MIN_LIKE = 5  # waits; fewer that are as long can be chance
+HELD_RATIO, MIN_HELD_NS = 5, units.MS  # data can make a kernel some times slower, and a time slice is milliseconds
+MAX_COMPARED = 200_000  # operations of each GPU
 
 
 class _Words(NamedTuple):
@@ -82,8 +93,33 @@ _WINDOWS = (
 
 
 def _unmapping_ns(run: Needs, cost: TimeCost) -> int:
+    """The waiting beside such calls, if it is longer there than elsewhere. Otherwise the two only coincide."""
     unmapping = Spans.cover(filtered(run.timeline.host.os_calls, kind=int(OsKind.UNMAP)))
+    waits = cost.worst_pieces(Reason.QUEUED)
+    others = waits[~waits.touches(unmapping)]
+    like_ns = others.longest(MIN_LIKE).length_ns.min() if len(others) >= MIN_LIKE else 0
+    if waits[waits.length_ns <= like_ns].total_ns > MAJORITY_SHARE * waits.total_ns:
+        return 0
     return sum((own & unmapping).total_ns for own in cost.spans(Reason.QUEUED).values())
+
+
+def _held_up_kernels(run: Needs) -> Fact | None:
+    """What takes the GPU away between kernels also does in the middle of one, whose record then spans that time."""
+    usual_ns, held = DURATION_NS.median().over("signature"), []
+    for gpu in run.window.gpus:
+        kernels = gpu.ops.head(MAX_COMPARED).filter(kind=int(OpKind.KERNEL))
+        is_held = (HELD_RATIO * usual_ns < DURATION_NS) & (DURATION_NS - usual_ns > MIN_HELD_NS)
+        held.append(kernels.select(excess_ns=(DURATION_NS - usual_ns) * is_held, time_ns=DURATION_NS))
+    excess_ns, time_ns = columns(pl.concat(held), "excess_ns", "time_ns")
+    if (share := excess_ns.sum() / max(time_ns.sum(), 1)) < MIN_ACTION_SHARE:
+        return None
+    count = int(np.count_nonzero(excess_ns))
+    value = (
+        f"{units.count(count, 'launch', 'launches')} took over {HELD_RATIO} times as long as others of the same kernel "
+        f"and grid. If the same thing held them up, {units.percent(share)} of the compute in this report is waiting "
+        "too, and the gain is larger"
+    )
+    return fact("Inside kernels", value, launch_count=count, share=share)
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
@@ -102,6 +138,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         facts=(
             breakdown("Waiting for", {_WORDS[kind].label: time_ns for kind, time_ns in times_ns.items()}, cost_ns),
             breakdown("Meanwhile", {words.label: unmapping_ns}, cost_ns) if words is _UNMAPPING else None,
+            _held_up_kernels(run) if main == Awaited.UNKNOWN else None,
             fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),
         ),
         actions=(_WINDOWS, words.action) if batched else (words.action,),

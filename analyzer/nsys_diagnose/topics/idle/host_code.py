@@ -37,8 +37,9 @@ _ONLY_A_CHECK = (
     "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`."
 )
 _LESS_OUTPUT = "Write only what is needed, or on another thread. To leave the output out, end `--window` before it."
-_BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data, at the same place in each step."
+_BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
+_IF_A_LOADER = "If it is data loading, load the next batches in background workers meanwhile."
 _BROADCAST = "Time in a broadcast is mostly spent waiting for the rank whose host is slowest."
 _NAME_IT = "The trace does not say what this code is: {}."
 _HOW_TO_NAME = {
@@ -186,8 +187,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "The launching thread was inside a video decoder. It may be waiting for the GPU's decoding engine, whose "
             "work this trace does not show."
             if decodes_video
-            else "The launching thread had issued nothing for longer than it needs to dispatch an operation, and "
-            "nothing shows that it was loading data, communicating or setting up."
+            else "The launching thread had issued nothing for longer than it needs to dispatch an operation."
         ),
         facts=(
             _rare_gaps(run.window, gaps),
@@ -228,7 +228,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         )
     if not (ranges or frames) and evidence.loader_doubt(cost, Reason.HOST_WORK) >= MIN_STATED_DOUBT:
         why = f"{_BEFORE_UPLOADS} Little else in the trace says whether it is a loader, and a range around it would."
-        return replace(proposed, confidence="inferred", why=why, other_reading=_OR_A_LOADER)
+        actions = (*proposed.actions, _IF_A_LOADER)
+        return replace(proposed, confidence="inferred", why=why, actions=actions, other_reading=_OR_A_LOADER)
     return proposed if frames else evidence.with_doubt(cost, Reason.HOST_WORK, proposed)
 
 

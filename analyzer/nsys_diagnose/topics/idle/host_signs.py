@@ -39,6 +39,8 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
     writing, around_writes = inside(writes), run.evidence.share_around(cost, writes, Reason.HOST_WORK)
     sleeping = inside(catalogue.named(waits, "name", catalogue.SLEEP_CALL))
     restarting = restarts.restart_share(run, cost, Reason.HOST_WORK)
+    # Samples are taken only while the thread runs.
+    in_heap = run.hot_frames.heap_share(run.evidence.idle_by_thread(cost, [Reason.HOST_WORK])) * (1 - inside(os_calls))
     signs = [
         Sign(restarting, restarts.TITLE, restarts.ACTION),
         sign(
@@ -61,6 +63,12 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             "Reuse large host buffers",
             "giving host memory back to the system",
             "allocate the large buffers once, and reuse them",
+        ),
+        sign(
+            in_heap * (not run.program.framework.is_python),
+            "Reuse host containers from step to step",
+            "spent allocating, filling and destroying containers, by the CPU samples",
+            "keep them between steps, and prefer one flat array to nested vectors",
         ),
         sign(sleeping, "Take the sleeps out of the launching thread", "sleep", "remove it, or wait on a condition"),
         sign(

@@ -61,6 +61,7 @@ _STATIC_CACHE = (
     'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
     'with `torch.compile(mode="reduce-overhead")`. That shortens each token, and so raises throughput too.'
 )
+_ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
@@ -173,7 +174,7 @@ def _for_slow_launches(
         )
     return replace(
         proposed,
-        title=f"{name}: shorten these slow calls",
+        title="Leave first launches out of the timing" if is_single else f"{name}: shorten these slow calls",
         seen=f"The GPU waited for launches for {cost.in_words}, mostly inside {name}.",
         why=f"With nothing queued, the thread was in calls that each took over {units.duration(SLOW_LAUNCH_NS)}.",
         facts=(calls, *proposed.facts[:1]),
@@ -234,7 +235,12 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
-        actions=(*[_SYNCS_FIRST] * is_chopped, *_capture_actions(run), *[_MANY_TENSORS] * bool(updating)),
+        actions=(
+            *[_ONLY_IF_REPEATED] * (home.leader is None),
+            *[_SYNCS_FIRST] * is_chopped,
+            *_capture_actions(run),
+            *[_MANY_TENSORS] * bool(updating),
+        ),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
         fixes=(Fix(FixKind.GRAPH),),
         is_large=True,

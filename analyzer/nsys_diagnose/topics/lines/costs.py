@@ -8,7 +8,7 @@ import polars as pl
 from nsys_diagnose.core.arrays import Flags, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped, sums
-from nsys_diagnose.findings.rule import Detection, TraceNeeds
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection, TraceNeeds
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import savings_of
 from nsys_diagnose.model.lines import CodePlace, FindingPlace, Line
@@ -74,6 +74,8 @@ class LineCosts:
         )
         # Code says more than a range, whose share may be that of the moments with no sample.
         ranked = sorted(places, key=lambda own: (own.place.origin == "range", -own.share))
+        if all(own.place.origin == "range" for own in ranked) and sum(own.share for own in ranked) < MAJORITY_SHARE:
+            return ()  # ranges that hold a small part would point away from the rest
         return tuple(own for own in ranked if own.share >= MIN_PLACE_SHARE)[:MAX_PLACES]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.catalogue import meanings
-from nsys_diagnose.catalogue.kernel_names import function_name
+from nsys_diagnose.catalogue.kernel_names import method_name
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Flags, Ints, column, columns, groups
 from nsys_diagnose.events.build import Timeline
@@ -24,17 +24,10 @@ Places = list[CodePlace | None]
 SourceOrigin = Literal["python", "directive"]
 
 
-def _without_arguments(function: str) -> str:
-    """A method of a template keeps its own name: `Grid<float>::resize(int)` is `Grid::resize`."""
-    while (plain := re.sub(r"(?<=\w)<[^<>]*>", "", function)) != function:
-        function = plain
-    return function_name(function)
-
-
 @cache
 def _own_place(frame: Frame, origin: SourceOrigin) -> CodePlace | None:
     if frame.library is None:
-        function = _without_arguments(frame.function)
+        function = method_name(frame.function)
         # Nothing tells the user's shared libraries from those of others.
         is_foreign = meanings.SYSTEM_BINARY.match(frame.place) or re.search(r"(?i)\.(so|dll)\b", frame.place)
         if is_foreign or meanings.PLUMBING_FUNCTION.match(function):

@@ -65,8 +65,13 @@ def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool 
         text = f"about {needed}, if they scale evenly ({seen} seen)"
     else:
         text = f"{units.factor(speedup)} as many as now, if they scale evenly (the trace does not show how many run)"
+    label = "Workers to close the gap"
+    if not more_cores and limits.short_of_cores:
+        label = "Workers for these CPUs"
+    elif not more_cores and limits.serial_share and limits.floor().expected > limits.fed_share:
+        label = "Workers up to the next limit"
     return fact(
-        "Workers for these CPUs" if limits.short_of_cores and not more_cores else "Workers to close the gap",
+        label,
         text,
         workers_seen=None if inline else limits.workers,
         workers_needed=needed,

@@ -87,10 +87,12 @@ def _excess_cause(window: Window, late: GpuWindow, awaited: Spans, each_ns: floa
     }
     late_shares = shares.pop(late.index)
     excess = {cause: late_shares[cause] - np.median([other[cause] for other in shares.values()]) for cause in Cause}
-    main = max((cause for cause in Cause if cause != Cause.COMMUNICATION), key=lambda cause: excess[cause])
-    if excess[main] * late.parts.total_ns >= EXPLAINED_SHARE * min(awaited.total_ns, each_ns):
-        return main
+    least = EXPLAINED_SHARE * min(awaited.total_ns, each_ns) / max(late.parts.total_ns, 1)
     meanwhile_ns = late.ledger.within(awaited)
+    if enough := [cause for cause in Cause if cause != Cause.COMMUNICATION and excess[cause] >= least]:
+        # While the others wait, the straggler usually computes what an earlier stall had put off.
+        stalls = [cause for cause in enough if cause != Cause.COMPUTE and 2 * meanwhile_ns[cause] > awaited.total_ns]
+        return max(stalls or enough, key=lambda cause: excess[cause])
     main = max(Cause, key=lambda cause: meanwhile_ns[cause])
     is_told = main != Cause.COMPUTE and meanwhile_ns[main] >= EXPLAINED_SHARE * awaited.total_ns
     return main if is_told else Cause.UNEXPLAINED

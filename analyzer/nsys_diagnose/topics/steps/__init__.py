@@ -14,6 +14,7 @@ from nsys_diagnose.topics.steps.critical_path import path_table
 from nsys_diagnose.topics.steps.segments import device_row, phase_table, segment_table
 from nsys_diagnose.topics.steps.slow import StepNeeds
 from nsys_diagnose.topics.steps.steps import step_table
+from nsys_diagnose.topics.verdict.verdict import VerdictNeeds, limit_of
 
 RULES = (paced_loop.RULE,)
 MAX_RANGES = 200  # names; programs that put values into names can have millions
@@ -27,19 +28,21 @@ def _ranges(run: StepNeeds) -> tuple[NvtxRange, ...]:
     )
 
 
-class ShapeNeeds(StepNeeds, Protocol):
+class ShapeNeeds(StepNeeds, VerdictNeeds, Protocol):
     memory: dict[int, Memory]
 
 
 def section(run: ShapeNeeds) -> Section:
     devices = tuple(device_row(gpu, run.memory.get(gpu.index)) for gpu in run.window.gpus)
+    steps, ranges = step_table(run), _ranges(run)  # before the verdict, which waits for every rule
+    limit = limit_of(run) if len(run.window.gpus) == 1 else None
     return partial(
         DiagnosisFields,
         devices=devices,
         ledger_ns=total_ledger(devices),
-        steps=step_table(run),
-        phases=phase_table(run.window, run.lost),
-        segments=segment_table(run.window, run.timeline),
-        nvtx_ranges=_ranges(run),
+        steps=steps,
+        phases=phase_table(run.window, run.lost, limit),
+        segments=segment_table(run.window, run.timeline, limit),
+        nvtx_ranges=ranges,
         critical_path=path_table(run.window, run.critical_path),
     )

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import among, columns
-from nsys_diagnose.core.intervals import Span
+from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.queued import missing_records
 from nsys_diagnose.events.lost_records import LostRecords
@@ -19,6 +19,8 @@ from nsys_diagnose.model.trace import KERNEL_KINDS
 from nsys_diagnose.program.phases import PhaseSpans
 from nsys_diagnose.program.segments import RunSegment
 from nsys_diagnose.program.window import GpuWindow, Window
+
+SAME_SHARE = 0.8
 
 
 def _named_ledger(times_ns: Mapping[Cause, int]) -> dict[str, int]:
@@ -60,9 +62,20 @@ def _seconds(time_ns: int) -> str:
     return f"{Decimal(time_ns).scaleb(-9).normalize():f}s"
 
 
-def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment:
+def _bottleneck(gpu: GpuWindow, spans: Spans, times_ns: Mapping[Cause, int], limit: str | None) -> str:
+    """What is all but the window itself has the window's `limit`, which also weighs the gains and the critical path."""
+    shared_ns = gpu.parts.clip(spans).total_ns
+    return (
+        limit
+        if limit and shared_ns >= SAME_SHARE * max(spans.total_ns, gpu.parts.total_ns)
+        else bottleneck_of(times_ns)
+    )
+
+
+def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment, limit: str | None) -> Segment:
     span, times_ns = segment.span, gpu.ledger.by_cause(segment.span)
     lost = missing_records(timeline, [(gpu.timeline, gpu.ledger, span)])
+    timed = Spans.of([segment.timed.start_ns], [segment.timed.end_ns])
     return Segment(
         device=gpu.device.key,
         kind=segment.kind.value,
@@ -72,7 +85,7 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
         step_count=len(segment.loop.edges_ns) - 1 if segment.loop else None,
         loop=segment.number,
         first_step=segment.loop.first_timed if segment.loop else None,
-        bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(times_ns),
+        bottleneck=INCONCLUSIVE if lost.too_many else _bottleneck(gpu, timed, times_ns, limit),
         ledger_ns=_named_ledger(times_ns),
         judged=2 * gpu.parts.overlap_ns(span) >= min(segment.timed.length_ns, gpu.parts.total_ns),
         window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",
@@ -80,8 +93,8 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment) -> Segment
     )
 
 
-def segment_table(window: Window, timeline: Timeline) -> tuple[Segment, ...]:
-    rows = [_segment(timeline, gpu, segment) for gpu in window.gpus for segment in gpu.segments]
+def segment_table(window: Window, timeline: Timeline, limit: str | None) -> tuple[Segment, ...]:
+    rows = [_segment(timeline, gpu, segment, limit) for gpu in window.gpus for segment in gpu.segments]
     return tuple(sorted(rows, key=lambda row: row.start_ns))
 
 
@@ -99,7 +112,7 @@ def _phase_names(phases: list[PhaseSpans]) -> Iterator[str]:
             yield {"rest": "everything else", "main": "main loop"}.get(phase.kind, phase.kind) + each
 
 
-def phase_table(window: Window, lost: LostRecords) -> tuple[Phase, ...]:
+def phase_table(window: Window, lost: LostRecords, limit: str | None) -> tuple[Phase, ...]:
     if not window.gpus:
         return ()
     gpu = window.leader or window.gpus[0]
@@ -107,7 +120,7 @@ def phase_table(window: Window, lost: LostRecords) -> tuple[Phase, ...]:
         Phase(
             name=name,
             ledger_ns=_named_ledger(times_ns := gpu.ledger.within(phase.spans)),
-            bottleneck=INCONCLUSIVE if lost.too_many else bottleneck_of(times_ns),
+            bottleneck=INCONCLUSIVE if lost.too_many else _bottleneck(gpu, phase.spans, times_ns, limit),
             start_ns=int(phase.spans.start_ns[0]),
             total_ns=phase.spans.total_ns,
             step_count=phase.step_count,

@@ -26,14 +26,19 @@ _BUCKETS = "`DistributedDataParallel` copies gradients out of its buckets: give 
 _MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."
 
 
-def _actions(run: Needs) -> tuple[str, ...]:
+def _what_counts(run: Needs) -> tuple[bool, bool]:
+    """Whether the copies, and whether the memsets, are a notable part."""
     copies_ns, memsets_ns = (
         run.window.ops(kind).select(DURATION_NS.sum()).item() for kind in (OpKind.DEVICE_COPY, OpKind.MEMSET)
     )
     least_ns = MIN_ACTION_SHARE * (copies_ns + memsets_ns)
+    return copies_ns >= least_ns, memsets_ns >= least_ns
+
+
+def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
     has_ddp = run.program.trains and catalogue.named(run.timeline.host.ranges, "label", catalogue.DDP_RANGE).height > 0
     for_copies = (*[_BUCKETS] * has_ddp, *run.program.framework.actions(_COPIES))
-    return (*(for_copies if copies_ns >= least_ns else ()), *[_MEMSETS] * (memsets_ns >= least_ns))
+    return (*(for_copies if copies else ()), *[_MEMSETS] * memsets)
 
 
 def _volume(label: str, ops: pl.DataFrame) -> Fact | None:
@@ -43,19 +48,21 @@ def _volume(label: str, ops: pl.DataFrame) -> Fact | None:
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
+    copies, memsets = _what_counts(run)
+    nouns = " and ".join(["device-to-device copies"] * copies + ["memsets"] * memsets)
     return Recommendation(
-        title="Reduce device-to-device copies and memsets",
+        title=f"Reduce {nouns}",
         seen=f"Device-to-device copies and memsets took {cost.in_words}.",
         why="They ran with no kernel beside them.",
         facts=(
             _volume("Copies", run.window.ops(OpKind.DEVICE_COPY)),
             _volume("Memsets", run.window.ops(OpKind.MEMSET)),
         ),
-        actions=_actions(run),
+        actions=_actions(run, copies, memsets),
         confirm="In a new trace, the table of transfers should show fewer device-to-device bytes.",
         fixes=(halved(FixKind.D2D),),
         basis=Basis.ASSUMED,
-        assumption="half of these copies and memsets go",
+        assumption=f"half of these {nouns} go",
     )
 
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import among, column
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.events.waits import on_streams
@@ -29,6 +30,7 @@ from nsys_diagnose.topics.transfers.link_facts import link_facts, mostly_pageabl
 
 RECIPE_WORTH = 0.2  # of the cost; where pinning and overlap save less, only moving fewer bytes is left
 MIN_MERGED, MAX_MERGED = 4, 10  # copies of one step that can be packed together; more needs restructuring
+OVERLAPPED_SHARE = 0.8  # of a loop's compute
 MIN_TINY_COPIES = 50  # fewer small copies than this are not a pattern
 
 
@@ -106,9 +108,25 @@ def _pageable(window: Window, direction: Direction) -> bool:
     return mostly_pageable(window.ops(direction.kind))
 
 
+def _any_loop_is_pageable(window: Window, direction: Direction) -> bool:
+    return any(_pageable(part, direction) for part in (window, *(own.window for own in window.stretches)))
+
+
+def _overlapped_already(window: Window, direction: Direction) -> Fact | None:
+    """The loops, among several, that have no more compute to put beside their copies."""
+    numbers = set()
+    for stretch in (own for own in window.stretches if own.segment.number):
+        gpu = stretch.window.gpus[0]
+        compute = gpu.pieces(Reason.COMPUTE)
+        if (compute & Spans.cover(gpu.ops_of(direction.kind))).total_ns > OVERLAPPED_SHARE * compute.total_ns:
+            numbers.add(stretch.segment.number)
+    listed = " and ".join(f"loop {number}" for number in sorted(filter(None, numbers)))
+    return fact("Overlapped already", listed and f"{listed}, where only moving fewer bytes would gain more")
+
+
 def _pin_and_overlap(run: LoaderNeeds, directions: tuple[Direction, ...]) -> Remedy:
     nouns = " and ".join(f"{direction.noun}s" for direction in directions)
-    unpinned = [direction for direction in directions if _pageable(run.window, direction)]
+    unpinned = [direction for direction in directions if _any_loop_is_pageable(run.window, direction)]
     pinning = dict.fromkeys(
         action for direction in unpinned for action in run.program.framework.actions(_PIN[direction])
     )
@@ -229,8 +247,15 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     pageable = total_bytes(copies.filter("pageable")) / max(total_bytes(copies), 1)
     memory = f"{units.percent(pageable)} of the bytes pageable, {units.percent(1 - pageable)} pinned"
     hides = min(window.time_ns(Cause.COMPUTE) / cost_ns, 1)
-    little = f"only {units.percent(hides)} of the copies' time"
+    little = f"only {units.percent(hides)} of the exposed time"
     staging_ns = cost.time_ns(direction.staging)
+    leaves_most = (
+        remedy.fixes[0].kind == FixKind.OVERLAP
+        and not joint
+        and run.replay is not None
+        and 1 - run.replay.time_left(remedy.fixes) < MAJORITY_SHARE * cost.share(direction.cause)
+        and hides < MAJORITY_SHARE
+    )
     proposed = Recommendation(
         title=remedy.title,
         seen=f"{direction.noun.capitalize()}s held up the GPU for {cost.in_words}.",
@@ -244,8 +269,9 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             time_fact("Staging on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
             _small_copies(cost, direction),
             fact("Compute to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
+            _overlapped_already(window, direction),
         ),
-        actions=remedy.actions,
+        actions=(*remedy.actions, *[f"That leaves most of the time. {_SHRINK[direction]}"] * leaves_most),
         confirm="Skip the copies for one run by reusing data already in place: the step should shrink by their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,

@@ -101,8 +101,8 @@ def _variant_fact(run: GainNeeds, variant: Variant) -> Fact | None:
     gain = speedup_of(run.replay, variant.fixes, variant.basis)
     value = f"would give {'at most ' * (gain.method == 'ceiling')}{predicted_factor(gain.expected)}"
     if gain.method not in ("replay", "estimate"):
-        return fact(variant.label, value, speedup=gain.expected)
-    value += f" ({units.factor(gain.low)[:-1]} to {units.factor(gain.high)})"
+        return fact(variant.label, f"{value}, with no other fix", speedup=gain.expected)
+    value += f" ({units.factor(gain.low)[:-1]} to {units.factor(gain.high)}), with no other fix"
     return fact(variant.label, value, speedup=gain.expected, low_speedup=gain.low, high_speedup=gain.high)
 
 

@@ -46,7 +46,7 @@ def _counters_only(groups: list[KernelGroup]) -> str:
     return f"{share} of the profiled kernel time is bound by {BOUND_LABELS[by]}. {no_trace}"
 
 
-def _limit(run: VerdictNeeds) -> str:
+def limit_of(run: VerdictNeeds) -> str:
     """The largest loss, unless the first fix is for something nearly as large that holds the run up more."""
     window, path = run.window, run.critical_path.by_cause
     largest_loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
@@ -79,7 +79,7 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
         return NO_GPU_ACTIVITY, "This trace holds no CUDA events: CUDA was either not traced or not used."
     if not window.gpus:
         return NO_GPU_ACTIVITY, "The program launched no GPU work during this capture."
-    bottleneck = _limit(run)
+    bottleneck = limit_of(run)
     summary = _summary(run, bottleneck, any(step.added < WORTHWHILE for step in run.gains.plan[:1]))
     if window.is_cold:
         cold = "This capture holds only set-up and one cold pass, which says little about a warm run."

@@ -14,6 +14,7 @@ from nsys_diagnose.topics.kernels.traits import MAX_NARROW_SHARE, is_single
 
 _MEMORY_BOUND = (Family.POINTWISE, Family.REDUCTION, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.MATRIX_VECTOR)
 _CHECK = "Check that the loss curve, or the accuracy, holds."
+_CHECK_RESULTS = "Check that the accuracy holds."
 _BF16: Advice = {
     "PyTorch": ('Run the forward pass and the loss under `torch.autocast("cuda", torch.bfloat16)`.', _CHECK),
     "TensorFlow": ("Set the `mixed_bfloat16` policy.", _CHECK),
@@ -59,8 +60,10 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         )
         advice = {
             **advice,
-            "PyTorch": (cast + " This GPU has no BF16." * (not has_bf16), "Check that the accuracy holds."),
+            "PyTorch": (cast + " This GPU has no BF16." * (not has_bf16), _CHECK_RESULTS),
         }
+    if not run.program.trains:
+        advice = {**advice, PLAIN_CUDA: (f"Compute in `{'bfloat16' if has_bf16 else 'float16'}`.", _CHECK_RESULTS)}
     return replace(headroom, advice=advice)
 
 

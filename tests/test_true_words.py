@@ -1,0 +1,157 @@
+"""Small traces on which a report could say something that the tables contradict."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from builders import Builder, codes, facts, finding, ns, numbers
+from nsys_diagnose import diagnose
+from programs import GEMM, Program, kinds
+from sample_traces.simulator.kineto import kineto_document
+from sample_traces.simulator.recording import H2D, MEMSET, PAGEABLE, PID, global_tid
+from test_kineto import host, save, with_events
+
+
+def advice(found):
+    return " ".join(found.actions)
+
+
+def test_the_worst_instance_is_a_whole_stall(trace):
+    """The sync returns 200 us late, and the host then takes 300 us to launch."""
+    for at in range(0, 20_000, 2500):
+        trace.kernel(at, at + 10, at + 2000)
+        trace.sync(at + 10, at + 2200)
+    worst = finding(trace.diagnose(), "blocking-sync").instances[0]
+    assert (worst.start_ns, worst.duration_ns) == (ns(2000), pytest.approx(505_000, abs=5000))
+
+
+def test_a_sort_s_passes_are_no_steps(trace):
+    program = Program(trace)
+    for _ in program.steps(8):
+        program.run("cub::DeviceMergeSortBlockSortKernel<P>", time=300)
+        program.run(*["cub::DeviceMergeSortPartitionKernel<P>", "cub::DeviceMergeSortMergeKernel<P>"] * 40)
+    assert program.diagnose().steps.mean_ns == pytest.approx(program.step_ns, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["jax-apax-compile-4070", "kineto-resnet50-workers4-v100"])
+def test_the_row_of_the_analysed_loop_has_the_verdict_of_the_report(corpus, name):
+    """Each loses over a tenth to one cause, and its kernels have more to give."""
+    diagnosis = corpus.result(name)
+    assert (
+        [own.bottleneck for own in diagnosis.segments if own.judged] == [diagnosis.verdict.bottleneck] == ["gpu_bound"]
+    )
+
+
+def test_pages_that_migrate_long_after_a_loop_are_not_part_of_it(trace):
+    program = Program(trace)
+    for _ in program.steps(12):
+        program.run("stencil", "residual", time=500)
+    trace.copy(12, 4096, None, (90_000, 90_010))
+    diagnosis = program.diagnose()
+    assert kinds(diagnosis).endswith("loop teardown")
+    assert diagnosis.segments[-2].end_ns == ns(program.gpu)
+
+
+def test_a_memset_that_waits_for_pages_is_unified_memory(trace):
+    trace.kernel(0, 10, 110)
+    place = trace.out.place(trace.call("cudaMemsetAsync", 20, 25))
+    trace.out.add(MEMSET, start=ns(110), end=ns(1110), **place, value=0, bytes=400_000, memKind=4)
+    trace.out.add("CUDA_UM_GPU_PAGE_FAULT_EVENTS", start=ns(200), end=ns(900), globalPid=global_tid(PID, 0), deviceId=0)
+    assert trace.ledger() == {"compute": 100, "unified_memory": 1000}
+
+
+def test_waits_that_are_as_long_without_munmap_are_not_blamed_on_it(trace):
+    for began in range(0, 100_000, 5000):
+        trace.kernel(began, began + 3000, began + 4000)
+    trace.os_call("munmap", 10, 65_000)
+    assert "buffers" not in advice(finding(trace.diagnose(), "device-wait"))
+
+
+def test_kernels_that_are_held_up_like_the_queue_are_pointed_out(trace):
+    for number, began in enumerate(range(0, 100_000, 5000)):
+        trace.kernel(began, began + 1500, began + (4600 if number % 10 == 5 else 1600))
+    found = numbers(finding(trace.diagnose(), "device-wait"))
+    assert (found["launch_count"], found["share"]) == (2, 0.75)
+
+
+def test_host_time_in_containers_is_told_to_reuse_them(trace):
+    trace.kernel(0, 10, 100)
+    trace.kernel(40_000, 40_010, 40_100)
+    stack = [("void std::_Destroy<float*>(float*, float*)", "/opt/solver"), ("Mesh<float>::clear()", "/opt/solver")]
+    for number in range(30):
+        trace.out.add("COMPOSITE_EVENTS", id=number, start=ns(1000 * number + 500), globalTid=global_tid(PID, PID))
+        for depth, (symbol, module) in enumerate(stack):
+            names = {"symbol": trace.out.intern(symbol), "module": trace.out.intern(module)}
+            trace.out.add("SAMPLING_CALLCHAINS", id=number, stackDepth=depth, **names)
+    found = finding(trace.diagnose(), "host-code")
+    assert ("containers" in found.title, found.frames[0].function) == (True, "Mesh::clear")
+
+
+def test_one_pageable_loop_among_two_is_told_to_pin_and_the_other_is_left_alone(trace):
+    trace.out.gpu()
+    for at in range(0, 150_000, 15_000):
+        trace.copy(H2D, 10**8, (at, at + 12_000), (at + 10, at + 12_000), PAGEABLE)
+        trace.kernel(at + 12_010, at + 12_020, at + 14_900, "first")
+        trace.sync(at + 12_020, at + 14_905)
+    for number, at in enumerate(range(900_000, 1_030_000, 10_000)):
+        trace.copy(H2D, 10**8, (at - 20, at - 15), (at, at + 9990), stream=8 + number % 2)
+        trace.kernel(at - 10, at + 9995, at + 12_000, "second", stream=8 + number % 2)
+    found = finding(trace.diagnose(window="auto"), "h2d-transfer")
+    assert "cudaMallocHost" in advice(found)
+    assert facts(found)["Overlapped already"].startswith("loop 2")
+
+
+def test_a_range_of_only_some_steps_says_so(trace):
+    program = Program(trace)
+    for number in program.steps(22):
+        with program.range("marked") if number > 10 else nullcontext():
+            program.forward()
+        program.read_back()
+    assert "`marked` (in 50% of the steps)" in program.diagnose().to_markdown()
+
+
+@pytest.fixture
+def cut_short(tmp_path):
+    """On GPU 4: the end of a step, a stall, a batch, and half a step. Then GPU 0 is synchronised."""
+    b = Builder(tmp_path)
+    b.kernel(None, 0, 1000, "multi_tensor_apply_kernel<Adam>", device=4)
+    place = b.out.place(b.call("cudaMemcpyAsync", 500_000, 510_000), device=4)
+    b.out.copy(H2D, 10**8, PAGEABLE, ns(500_010), ns(510_000), place)
+    for number in range(40):
+        launch, start = 510_010 + 10 * number, 510_020 + 500 * number
+        if number < 20:
+            b.kernel(launch, start, start + 500, f"{GEMM}_{'abcdefghijklmnopqrst'[number]}_backward", device=4)
+        else:
+            b.call("cudaLaunchKernel", launch, launch + 5)
+    b.call("cudaDeviceSynchronize", 519_000, 519_010)
+    document = kineto_document(b.out)
+    for item in document["traceEvents"]:
+        item["tid"] = 1_458_766_272 if item["cat"] == "cuda_runtime" else item["tid"]
+    return diagnose(save(document, tmp_path / "t.json"))
+
+
+def test_a_sync_of_another_gpu_proves_nothing_of_this_one(cut_short):
+    assert codes(cut_short) & {"cut_short", "lost_events", "clock_offset"} == {"cut_short"}
+
+
+def test_a_stall_between_left_over_work_and_a_batch_may_be_a_loader_s(cut_short):
+    assert "data loading" in cut_short.verdict.summary
+
+
+def test_no_made_up_thread_id_is_shown(cut_short):
+    assert cut_short.findings[0].instances[0].tid is None
+
+
+def test_the_stacks_of_an_old_pytorch_profiler_give_lines(tmp_path):
+    b, events = Builder(tmp_path), []
+    library = "/env/site-packages/torch/nn/modules/conv.py(440): forward;/env/site-packages/timm/vit.py(7): forward"
+    for at in range(0, 10_000, 1000):
+        b.kernel(at + 5, at + 20, at + 1000)
+        events.append(host("cpu_op", "aten::conv2d", at, at + 15, **{"Call stack": f"{library};run.py(46): main"}))
+    (line,) = diagnose(with_events(b, *events)).lines
+    assert (line.place.file, line.place.line) == ("run.py", 46)
+
+
+def test_ddp_with_one_rank_shows_the_size_of_its_gradients(corpus):
+    """ResNet-50 has 25.6 million parameters."""
+    assert "Each step reduces 102 MB of gradients" in corpus.result("kineto-ddp-v100").to_markdown()
