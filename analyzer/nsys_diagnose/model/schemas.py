@@ -63,7 +63,11 @@ SCHEMAS: dict[str, Schema] = {
     # The fields of a `Signature`. Each list has an item for each argument, and is null if the trace does not record it.
     "signatures": {"signature": pl.UInt64, "name": pl.String, "shapes": pl.List, "types": pl.List, "scalars": pl.List},
     "os_calls": {**_HOST_EVENT, "kind": pl.UInt8},  # an OsKind
-    "mpi_calls": {**_HOST_EVENT, "size_bytes": pl.Int64},  # null if not recorded
+    # `group` is equal on all ranks of one communicator. The last three are null if not recorded.
+    "mpi_calls": {**_HOST_EVENT, "size_bytes": pl.Int64, "group": pl.UInt64, "group_size": pl.Int64},
+    # Each side of a message whose partner is recorded, from its posting to the return of the call that completed it.
+    # Both sides have one `channel`: their communicator, two ranks and tag.
+    "mpi_messages": {**_TIMES, "thread": pl.Int64, "channel": pl.UInt64, "is_send": pl.Boolean},
     # Calls to a library of GPU collectives that recorded their size.
     "messages": {
         **_TIMES,

@@ -3,8 +3,8 @@
 `schemas.py` declares the columns of each frame. Events are sorted by `start_ns`, operations within each GPU.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import NamedTuple, Protocol, Self
 
@@ -22,8 +22,7 @@ GC_INFO = "record_python_gc_info"  # of PyTorch's _ExperimentalConfig
 UNNAMED = "(unnamed)"  # stands for a name that the trace lacks
 THREADS_PER_PID = 1 << 24
 SPARE_TIDS = 1 << 16  # the highest, which no system gives out: for threads that a trace names by an address
-PIDS_PER_FILE = 1 << 22  # the most that Linux uses; in a job of several files, each gets a range this long
-THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
+MAX_PIDS = 1 << 24
 GRID_FACTORS = (1, 2**31, 2**47)  # x, y, z
 BLOCK_FACTORS = (1, 2**11, 2**22, 2**29, 2**38)  # x, y, z, registers a thread, bytes of shared memory
 
@@ -206,6 +205,7 @@ class HostEvents:
     signatures: pl.DataFrame
     os_calls: pl.DataFrame
     mpi_calls: pl.DataFrame
+    mpi_messages: pl.DataFrame
     messages: pl.DataFrame
     overhead: pl.DataFrame
     cpu_slices: pl.DataFrame
@@ -213,6 +213,8 @@ class HostEvents:
     untraced: pl.DataFrame
     thread_names: pl.DataFrame
     stacks: Stacks
+    pids_per_file: int
+    """In a job of several files, the processes of each get a range of ids that is this long. Else MAX_PIDS."""
 
     def __post_init__(self) -> None:
         schemas.check_frames(self)
@@ -283,6 +285,8 @@ class CaptureInfo:
     """For repeated captures that were joined, what was added to the times of each after the first."""
     profiler_options: tuple[str, ...] | None = None
     platform: Platform = Platform.LINUX
+    recorded_pids: Mapping[int, int] = field(default_factory=dict)
+    """For processes that were renumbered when files were joined."""
 
     @property
     def slowing_options(self) -> list[str]:
@@ -290,7 +294,7 @@ class CaptureInfo:
 
     def recorded_pid(self, pid: int) -> int:
         """The pid as the process's own file has it."""
-        return pid % PIDS_PER_FILE if self.file_count > 1 else pid
+        return self.recorded_pids.get(pid, pid)
 
     def recorded_tid(self, thread: int) -> int | None:
         """None for a thread whose id the reader had to make up."""

@@ -1,90 +1,27 @@
-"""Match each collective kernel, and each MPI call, with its partners on other ranks, and find the ranks not traced."""
+"""Match each collective kernel with its partners on other ranks, and find the ranks not traced."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.meanings import MPI_COLLECTIVE, MPI_RECEIVE, MPI_SEND
 from nsys_diagnose.core import frames
-from nsys_diagnose.core.arrays import Ints, column, columns, groups
-from nsys_diagnose.core.intervals import FOREVER_NS, Spans
+from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.units import MS
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
-from nsys_diagnose.events.joining.alignment import clock_skews, partners
+from nsys_diagnose.events.joining.partners import clock_skews, partners
 from nsys_diagnose.events.launches import NO_CALL
-from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_PID, HostEvents, OpKind
+from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents, OpKind
+from nsys_diagnose.program.mpi_calls import match_mpi_calls
 from nsys_diagnose.program.window import Window
 
-_POINT_TO_POINT = -1  # sends, receives and waits pair with each other; a collective only with its own name
-_BLOCKING_PAIR = (r"^MPI_S?[Ss]end$", r"^MPI_Recv$")
 MAX_LAUNCH_DELAY_NS = 5 * MS  # after the call that queued a message; any later, it went into a graph
 SAME_PROGRAM_SHARE = 0.5  # of a traced rank's range names; a helper such as a loader's worker has few of them
 
 _PID = (pl.col("thread") // THREADS_PER_PID).alias("pid")
-
-
-def _gpu_by_pid(timeline: Timeline) -> dict[int, int]:
-    """The GPU to which each process gave most operations."""
-    counts = pl.concat(frames.counts(gpu.ops, "pid", "gpu") for gpu in timeline.gpus)
-    return dict(counts.sort("len", "gpu").select("pid", "gpu").iter_rows())
-
-
-def _sends_with_receives(calls: pl.DataFrame) -> tuple[Ints, Ints]:
-    """The rows of blocking sends and receives that overlap and end together, and for each the later of its pair.
-
-    Calls that end together in time alone may be two receives, which never wait for each other.
-    """
-    rows = calls.with_row_index().select(
-        "start_ns", "end_ns", "pid", row=pl.col("index").cast(pl.Int64), name=pl.col("name").cast(pl.String)
-    )
-    sends, receives = (rows.filter(pl.col("name").str.contains(own)).sort("end_ns") for own in _BLOCKING_PAIR)
-    pairs = receives.join_asof(sends, on="end_ns", strategy="nearest", coalesce=False, suffix="_sent").filter(
-        pl.col("pid") != pl.col("pid_sent"),
-        pl.max_horizontal("start_ns", "start_ns_sent") < pl.min_horizontal("end_ns", "end_ns_sent"),
-    )
-    pairs = (
-        pairs.sort((pl.col("end_ns") - pl.col("end_ns_sent")).abs(), "row").unique("row_sent", keep="first").sort("row")
-    )
-    received, sent = columns(pairs, "row", "row_sent")
-    later = np.where(column(pairs, "start_ns") > column(pairs, "start_ns_sent"), received, sent)
-    return np.append(received, sent), np.tile(later, 2)
-
-
-def match_mpi_calls(timeline: Timeline) -> pl.DataFrame:
-    """The calls that communicate, with `gpu`, `last_arrival_ns` and `last_gpu`, as for collective kernels.
-
-    A message's partner is taken to be the overlapping call that ends with it, which among many ranks may be a
-    bystander's. Waiting in sends and receives is then overstated by the spread of the ranks' arrivals.
-    """
-    calls = timeline.host.mpi_calls.filter(~catalogue.matches("name", catalogue.SETUP_RANGE))
-    gpu_by_pid = _gpu_by_pid(timeline) if calls.height else {}
-    pid = pl.col("thread") // THREADS_PER_PID
-    calls = calls.with_columns(
-        pid=pid,
-        gpu=pid.replace_strict(gpu_by_pid, default=None, return_dtype=pl.Int16),
-        pairing=pl.when(catalogue.matches("name", MPI_COLLECTIVE))
-        .then(pl.col("name").to_physical().cast(pl.Int64))
-        .when(catalogue.matches("name", MPI_SEND | MPI_RECEIVE))
-        .then(_POINT_TO_POINT),
-    )
-    pairable = np.flatnonzero(calls["pairing"].is_not_null().to_numpy())
-    meeting = calls[pairable]
-    start_ns, end_ns, pids = columns(meeting, "start_ns", "end_ns", "pid")
-    # The processes of one file share a clock. Files were aligned by their nodes' clocks, which can be far apart.
-    skews_ns = clock_skews(end_ns, pids // PIDS_PER_FILE, FOREVER_NS)
-    rows, last = partners(start_ns - skews_ns, end_ns - skews_ns, pids, column(meeting, "pairing"))
-    on_one_clock = meeting.with_columns(pl.col("start_ns", "end_ns") - pl.Series(skews_ns))
-    paired, later = _sends_with_receives(on_one_clock)
-    others = ~np.isin(rows, paired)
-    rows, last = np.append(rows[others], paired), np.append(last[others], later)
-    unknown = pl.repeat(None, calls.height, dtype=pl.Int64, eager=True)
-    return calls.with_columns(
-        last_arrival_ns=unknown.clone().scatter(pairable[rows], start_ns[last] - skews_ns[last] + skews_ns[rows]),
-        last_gpu=calls["gpu"].gather(unknown.clone().scatter(pairable[rows], pairable[last])),
-    ).drop("pid", "pairing")
 
 
 def last_arrivals(ops: pl.DataFrame, host: HostEvents) -> tuple[Ints, Ints]:
@@ -117,6 +54,14 @@ class Collectives:
         """Both together, with the columns that say who waited for whom."""
         columns = ("start_ns", "end_ns", "gpu", "last_arrival_ns", "last_gpu")
         return pl.concat([self.ops.select(columns), self.mpi_calls.select(columns)])
+
+    @cached_property
+    def _rows_by_gpu(self) -> list[dict[int, Ints]]:
+        return [dict(groups(column(frame, "gpu"))) for frame in (self.ops, self.mpi_calls)]
+
+    def on_gpu(self, index: int) -> "Collectives":
+        parts = zip((self.ops, self.mpi_calls), self._rows_by_gpu, strict=True)
+        return Collectives(*(frame[rows[index]] if index in rows else frame.clear() for frame, rows in parts))
 
     @property
     def any_matched(self) -> bool:
@@ -184,8 +129,8 @@ def untraced_processes(timeline: Timeline) -> int:
         for pid in names.keys() - traced
         if any(len(names[pid] & program) > SAME_PROGRAM_SHARE * len(program) for program in programs)
     }
-    files = {pid // PIDS_PER_FILE for pid in traced}
-    ranks = {pid for pid in ranks - traced if pid // PIDS_PER_FILE in files}
+    files = {pid // host.pids_per_file for pid in traced}
+    ranks = {pid for pid in ranks - traced if pid // host.pids_per_file in files}
     return len(ranks - set(frames.counts(host.calls, "thread").select(_PID)["pid"])) if ranks else 0
 
 

@@ -11,7 +11,7 @@ from nsys_diagnose.core.arrays import column, columns
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import MS, US
-from nsys_diagnose.model.trace import THREADS_PER_FILE, THREADS_PER_PID, HostEvents
+from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
 
 TAKEN_SHARE = 0.9  # of a thread's absence: if others held its CPU for this much, it could not have run there
 MAX_UNSEEN_WAIT_NS = 30 * MS  # some time slices; with no OS trace, a longer absence is more likely a sleep
@@ -21,9 +21,6 @@ CROWDED_THREADS_PER_CPU = 2
 SWITCH_INTERVAL_NS = (5 * MS, 5_300 * US)
 MIN_TIMED_OUT_WAITS = 20  # fewer sleeps of one length can be chance
 FULL_SHARE = 0.8  # of its CPUs' time; a job that uses this much of them, with threads to spare, has no others
-
-_MACHINE = pl.col("thread") // THREADS_PER_FILE  # each file of a job can be from another machine
-_CPU_IN_JOB = _MACHINE * 2**32 + pl.col("cpu")  # every machine numbers its CPUs from zero
 
 
 class ThreadTimes(NamedTuple):
@@ -51,6 +48,9 @@ class CpuUse(NamedTuple):
 class Scheduling:
     def __init__(self, host: HostEvents, launchers: Collection[int]) -> None:
         self._time_slices, self._os_calls, self._launchers = host.cpu_slices, host.os_calls, frozenset(launchers)
+        self._threads_per_machine = host.pids_per_file * THREADS_PER_PID  # each file of a job can be from another
+        self._machine = pl.col("thread") // self._threads_per_machine
+        self._cpu_in_job = self._machine * 2**32 + pl.col("cpu")  # every machine numbers its CPUs from zero
         self.preempted = self._preempted(launchers)
         """For each launching thread, when it could have run and had no CPU."""
 
@@ -60,7 +60,7 @@ class Scheduling:
 
     @cached_property
     def _cpus_taken(self) -> KeyedSpans:
-        return KeyedSpans.cover(self._time_slices.with_columns(cpu=_CPU_IN_JOB), "cpu")
+        return KeyedSpans.cover(self._time_slices.with_columns(cpu=self._cpu_in_job), "cpu")
 
     def _absences(self, threads: Collection[int]) -> pl.DataFrame:
         """Between each time slice of a thread and its next, with the `cpu` that it came back to, and `runnable`."""
@@ -70,7 +70,7 @@ class Scheduling:
             pl.col("runnable").shift(),
             start_ns=pl.col("end_ns").cum_max().over("thread").shift(),
             end_ns="start_ns",
-            cpu=_CPU_IN_JOB,
+            cpu=self._cpu_in_job,
         ).filter(pl.col("thread").diff() == 0, pl.col("end_ns") > pl.col("start_ns"))
 
     def _preempted(self, threads: Collection[int]) -> KeyedSpans:
@@ -115,7 +115,7 @@ class Scheduling:
 
     def use(self, thread: int, span: Span) -> CpuUse | None:
         """On the machine of `thread`."""
-        time_slices = self._time_slices.filter(thread // THREADS_PER_FILE == _MACHINE)
+        time_slices = self._time_slices.filter(self._machine == thread // self._threads_per_machine)
         if time_slices.is_empty() or span.length_ns <= 0:
             return None
         inside_ns = pl.col("end_ns").clip(*span) - pl.col("start_ns").clip(*span)

@@ -1,4 +1,4 @@
-"""Put the traces of one job's ranks on one time axis, and find the calls or kernels that take part in one exchange."""
+"""Put the traces of one job's ranks on one time axis."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import units
-from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.frames import counts, filtered
-from nsys_diagnose.core.units import US
 from nsys_diagnose.events.joining.files import device_span
+from nsys_diagnose.events.joining.partners import PARTNER_SLACK_NS
 from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.trace import OpKind, Trace
 
@@ -19,8 +19,6 @@ COMPARED_COLLECTIVES = 500  # plenty to find an offset, and it bounds the search
 CLEARLY_BETTER = 0.5  # in a regular loop every slip fits about as well, and then the wall clock decides
 UNMISTAKABLE = 0.25  # of every other slip's spread; separate runs of one program do not share their jitter like this
 MIN_UNMISTAKABLE = 10  # collectives; fewer can agree by chance
-PARTNER_SLACK_NS = 1_000 * US  # the ranks of one collective finish within this of each other
-SKEW_NEIGHBOURS = 51  # collectives; enough to outvote uneven ends, and few enough to follow a drift
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,8 @@ def _unmistakable(fits: list[Shift]) -> Shift | None:
     return best if clear and best.matched >= MIN_UNMISTAKABLE else None
 
 
-def _by_collectives(first: Trace, other: Trace, guess_ns: int) -> Shift | None:
-    (ours_ns, our_names), (theirs_ns, their_names) = _collectives(first), _collectives(other)
+def _by_collectives(first: tuple[Ints, Ints], other: Trace, guess_ns: int) -> Shift | None:
+    (ours_ns, our_names), (theirs_ns, their_names) = first, _collectives(other)
     if not len(ours_ns) or not len(theirs_ns):
         return None
     middle = len(theirs_ns) // 2
@@ -99,10 +97,11 @@ def _unrelated(first: Trace, other: Trace, shift_ns: int) -> str | None:
 def align(traces: list[Trace], names: list[str]) -> list[Shift]:
     first = next((trace for trace in traces if trace.device.ops.height), traces[0])
     first_name, shifts = names[[trace is first for trace in traces].index(True)], []
+    collectives = _collectives(first)
     for trace, name in zip(traces, names, strict=True):
         ours_ns, theirs_ns = first.capture.zero_utc_ns, trace.capture.zero_utc_ns
         guess_ns = 0 if ours_ns is None or theirs_ns is None else theirs_ns - ours_ns
-        shift = _by_collectives(first, trace, guess_ns) or Shift(guess_ns)
+        shift = _by_collectives(collectives, trace, guess_ns) or Shift(guess_ns)
         if why := _unrelated(first, trace, shift.shift_ns):
             raise InputError(
                 f"{first_name} and {name} are not ranks of one job: {why}; "
@@ -110,43 +109,3 @@ def align(traces: list[Trace], names: list[str]) -> list[Shift]:
             )
         shifts.append(shift)
     return shifts
-
-
-def _nearest(sorted_ns: Ints, times_ns: Ints) -> Ints:
-    return np.searchsorted(sorted_ns[:-1] + np.diff(sorted_ns) // 2, times_ns)
-
-
-def clock_skews(end_ns: Ints, clock: Ints, limit_ns: int) -> Ints:
-    """For each event, how far its clock is still ahead of the first clock, if that is within the limit.
-
-    Partners end together, so a steady difference between their ends is clock error. A few microseconds of it, summed
-    over thousands of collectives, would pass for waiting.
-    """
-    skews_ns = np.zeros(len(end_ns), dtype=np.int64)
-    by_clock = [rows for _, rows in groups(clock)]
-    first_ns = np.sort(end_ns[by_clock[0]]) if by_clock else end_ns
-    for rows in by_clock[1:]:
-        apart_ns = end_ns[rows] - first_ns[_nearest(first_ns, end_ns[rows])]
-        usual_ns = pl.Series(apart_ns).rolling_median(SKEW_NEIGHBOURS, min_samples=1, center=True).to_numpy()
-        skews_ns[rows] = np.where(np.abs(usual_ns) <= limit_ns, usual_ns, 0)
-    return skews_ns
-
-
-def partners(start_ns: Ints, end_ns: Ints, rank: Ints, name: Ints) -> tuple[Ints, Ints]:
-    """The events that have partners, and for each the last of them to start.
-
-    Partners have one name, overlap, and end together: none can finish before the last has arrived.
-    """
-    last, matched = np.arange(len(rank)), np.zeros(len(rank), dtype=np.bool_)
-    for _, named in groups(name):
-        for partner, on_rank in groups(rank[named]):
-            theirs = named[on_rank][np.argsort(end_ns[named[on_rank]], kind="stable")]
-            asking = named[rank[named] != partner]
-            nearest = theirs[_nearest(end_ns[theirs], end_ns[asking])]
-            overlaps = (start_ns[nearest] < end_ns[asking]) & (start_ns[asking] < end_ns[nearest])
-            overlaps &= np.abs(end_ns[nearest] - end_ns[asking]) <= PARTNER_SLACK_NS
-            asking, nearest = asking[overlaps], nearest[overlaps]
-            matched[asking] = True
-            later = start_ns[nearest] > start_ns[last[asking]]
-            last[asking[later]] = nearest[later]
-    return np.flatnonzero(matched), last[matched]

@@ -3,17 +3,23 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 
+import numpy as np
 import polars as pl
 
+from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import column
+from nsys_diagnose.core.frames import frames_of
 from nsys_diagnose.events.joining.alignment import Shift, align
 from nsys_diagnose.events.joining.files import MergedStacks, merged_capture, merged_frames, placed_in_time, with_changes
 from nsys_diagnose.events.joining.repeats import are_repeats, join_repeats
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.model.trace import PIDS_PER_FILE, THREADS_PER_FILE, Gpu, GpuEvents, HostEvents, Stack, Trace
+from nsys_diagnose.model.trace import THREADS_PER_PID, Gpu, GpuEvents, HostEvents, Stack, Trace
 
-MAX_FILES = 500  # process ids of all files must fit in 31 bits
+MAX_FILES = 8192
+PIDS_PER_FILE = 2**31 // MAX_FILES  # processes that run together have ids that are far closer than this
+THREADS_PER_FILE = PIDS_PER_FILE * THREADS_PER_PID
 
 
 def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) -> pl.DataFrame:
@@ -26,13 +32,26 @@ def _placed(frame: pl.DataFrame, number: int, shift: Shift, first_gpu: int = 0) 
     )
 
 
+def _recorded_pids(traces: list[Trace]) -> dict[int, int]:
+    recorded = {}
+    for number, trace in enumerate(traces):
+        threads = (column(frame, "thread") for frame in frames_of(trace.host).values() if "thread" in frame.columns)
+        pids = [blocks.distinct(own) // THREADS_PER_PID for own in threads if len(own)]
+        for pid in np.concatenate([*pids, blocks.distinct(column(trace.device.ops, "pid"))]).tolist():
+            recorded[pid % PIDS_PER_FILE + number * PIDS_PER_FILE] = pid
+    return recorded
+
+
 class _RankStacks(MergedStacks):
-    def __init__(self, traces: list[Trace], shifts: list[Shift]) -> None:
+    def __init__(self, traces: list[Trace], shifts: list[Shift], recorded_pids: dict[int, int]) -> None:
         super().__init__(traces, lambda frame, number: _placed(frame, number, shifts[number]))
+        self._recorded_pids = recorded_pids
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
-        files = column(calls, "thread") // THREADS_PER_FILE
-        return self._of_calls(calls.with_columns(pl.col("thread") % THREADS_PER_FILE), files)
+        pids, tids = np.divmod(column(calls, "thread"), THREADS_PER_PID)
+        recorded = np.array([self._recorded_pids[pid] for pid in pids.tolist()], dtype=np.int64)
+        threads = pl.Series(recorded * THREADS_PER_PID + tids)
+        return self._of_calls(calls.with_columns(thread=threads), pids // PIDS_PER_FILE)
 
 
 def _gpus(traces: list[Trace], names: list[str], shifts: list[Shift]) -> tuple[Gpu, ...]:
@@ -53,20 +72,25 @@ def merge(traces: list[Trace], names: list[str]) -> tuple[Trace, list[Shift]]:
     if len(traces) == 1:
         return traces[0], []
     if len(traces) > MAX_FILES:
-        raise InputError(f"there are {len(traces):,} traces, and a job can have {MAX_FILES}; give some of the ranks")
+        raise InputError(f"there are {len(traces):,} traces, and a job can have {MAX_FILES:,}; give some of the ranks")
     if are_repeats(traces, names):
         return join_repeats(traces), []
     shifts = align(traces, names)
-    first_gpus = [sum(len(trace.gpus) for trace in traces[:number]) for number in range(len(traces))]
+    first_gpus = [0, *accumulate(len(trace.gpus) for trace in traces)]
 
     def place(frame: pl.DataFrame, number: int) -> pl.DataFrame:
         return _placed(frame, number, shifts[number], first_gpus[number])
 
     device = GpuEvents(**merged_frames([trace.device for trace in traces], place, share_gpus=False))
-    host = HostEvents(**merged_frames([trace.host for trace in traces], place), stacks=_RankStacks(traces, shifts))
+    recorded_pids = _recorded_pids(traces)
+    stacks = _RankStacks(traces, shifts, recorded_pids)
+    host = HostEvents(
+        **merged_frames([trace.host for trace in traces], place), stacks=stacks, pids_per_file=PIDS_PER_FILE
+    )
     capture = replace(
         merged_capture([trace.capture for trace in traces]),
         file_count=len(traces),
+        recorded_pids=recorded_pids,
         duration_ns=max(trace.capture.duration_ns or 0 for trace in traces) or None,
         cpu_cores=None,  # the files do not say which of them shared a machine
     )

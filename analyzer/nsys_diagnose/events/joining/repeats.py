@@ -14,7 +14,7 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.joining.files import MergedStacks, device_span, merged_capture, merged_frames, placed_in_time
 from nsys_diagnose.events.launches import NO_CALL, CallIndex
 from nsys_diagnose.model.errors import InputError
-from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, GpuEvents, HostEvents, Stack, Trace
+from nsys_diagnose.model.trace import ISSUE_KINDS, MAX_PIDS, SYNC_KINDS, GpuEvents, HostEvents, Stack, Trace
 
 _USE_BATCH = "to diagnose each use nsys-diagnose batch, and for before and after, nsys-diagnose compare"
 
@@ -112,7 +112,7 @@ def join_repeats(captures: Sequence[Trace]) -> Trace:
         return _renumbered(placed_in_time(frame, number, shifts_ns[number]), first_ids[number])
 
     stacks = _RepeatedStacks(traces, shifts_ns, first_ids)
-    host = HostEvents(**merged_frames([trace.host for trace in traces], place), stacks=stacks)
+    host = HostEvents(**merged_frames([trace.host for trace in traces], place), stacks=stacks, pids_per_file=MAX_PIDS)
     capture = replace(
         merged_capture([trace.capture for trace in traces]),
         duration_ns=sum(trace.capture.duration_ns or 0 for trace in traces) or None,

@@ -12,7 +12,7 @@ from nsys_diagnose.model.errors import InputError
 from nsys_diagnose.model.schemas import SCHEMAS, empty_frames
 from nsys_diagnose.model.trace import (
     GC_INFO,
-    PIDS_PER_FILE,
+    MAX_PIDS,
     CaptureInfo,
     Gpu,
     GpuEvents,
@@ -83,7 +83,7 @@ def read_kineto(path: Path, shown: Path) -> Trace:
     frames, origin_us = columns.frames()
     _refuse_others(shown, document, columns, frames[Category.CALL])
     pids = (frames[key]["pid"].head(1) for key in (Category.CALL, Category.OPERATOR, Category.ANNOTATION))
-    pid = next(iter(pl.concat(pids)), 0) % PIDS_PER_FILE
+    pid = next(iter(pl.concat(pids)), 0) % MAX_PIDS
     frames = host.with_threads(frames, pid)
     ordinals = sorted({ordinal for key in _WORK for ordinal in frames[key]["device"].unique()})
 
@@ -109,9 +109,10 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         overhead=host.read_overhead(frames[Category.OVERHEAD], calls),
         thread_names=host.read_thread_names(columns.thread_names, pid),
         stacks=PythonCalls(frames[Category.PYTHON], calls),
+        pids_per_file=MAX_PIDS,
         interpreter=host.read_collections(frames[Category.PYTHON]),
         untraced=read_pauses(calls, operators, frames[Category.ANNOTATION]),
-        **empty_frames("os_calls", "mpi_calls", "cpu_slices"),
+        **empty_frames("os_calls", "mpi_calls", "mpi_messages", "cpu_slices"),
     )
     options = {
         "record_shapes": signatures["shapes"].count(),

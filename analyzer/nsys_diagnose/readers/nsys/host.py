@@ -1,4 +1,4 @@
-"""What host threads did: calls to CUDA, the OS and MPI, the profiler's overhead, and the states of Python."""
+"""What host threads did: calls to CUDA and the OS, the profiler's overhead, and the states of Python."""
 
 import re
 
@@ -7,11 +7,10 @@ import polars as pl
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.model.trace import InterpreterState, Stacks
 from nsys_diagnose.readers import events
-from nsys_diagnose.readers.nsys.export import CALLS, MPI_TABLES, OVERHEAD_TABLES, THREAD, TIMES, Export, unpack_ids
+from nsys_diagnose.readers.nsys.export import CALLS, OVERHEAD_TABLES, THREAD, TIMES, Export, unpack_ids
 from nsys_diagnose.readers.tables import Columns
 
 _NAMED: Columns = {**THREAD, "name": ("nameId", pl.Int32)}
-_MPI_COLUMNS: Columns = {**THREAD, "name": ("textId", pl.Int32), "size_bytes": ("size", pl.Int64)}
 
 _GIL_RANGES = {"Waiting for GIL": InterpreterState.WAITS_FOR_GIL, "Holding GIL": InterpreterState.HOLDS_GIL}
 # CPython's collector, from 3.6 to 3.14.
@@ -49,24 +48,6 @@ def read_thread_names(export: Export, own_names: pl.DataFrame) -> pl.DataFrame:
     rows = export.file.read("ThreadNames", {**THREAD, "id": ("nameId", pl.Int64)}, unpack_ids).drop_nulls()
     named = rows.join(export.texts(rows["id"]), on="id", maintain_order="left").select("thread", name="text")
     return pl.concat([named, own_names.drop_nulls()])
-
-
-def _mpi_from_ranges(ranges: pl.DataFrame) -> pl.DataFrame | None:
-    """Older exports have no MPI tables, and keep the calls as ranges of a library."""
-    if not (names := [label for label in categories(ranges["label"]) if label.startswith("MPI_")]):
-        return None
-    return ranges.filter("library", pl.col("label").is_in(names)).select(
-        *TIMES, "thread", name=pl.col("label").cast(pl.String).cast(pl.Enum(names)), size_bytes=pl.lit(None, pl.Int64)
-    )
-
-
-def read_mpi_calls(export: Export, ranges: pl.DataFrame) -> pl.DataFrame:
-    rows = export.events(MPI_TABLES, _MPI_COLUMNS, "thread")
-    if rows.is_empty() and (older := _mpi_from_ranges(ranges)) is not None:
-        return older
-    # A wait has a row for each request, and a send-and-receive one for each direction.
-    calls = rows.group_by(*TIMES, "thread", "name", maintain_order=True).agg(events.usable_size().max())
-    return events.in_time_order(calls.with_columns(export.names(calls["name"], "an MPI call")), "thread", "name")
 
 
 def read_messages(export: Export, any_collective: bool) -> pl.DataFrame:

@@ -4,13 +4,14 @@ import polars as pl
 
 from nsys_diagnose.core import parallel
 from nsys_diagnose.model.schemas import empty_frames
-from nsys_diagnose.model.trace import GpuEvents, HostEvents, OpKind, Trace
+from nsys_diagnose.model.trace import MAX_PIDS, GpuEvents, HostEvents, OpKind, Trace
 from nsys_diagnose.readers.events import in_time_order
 from nsys_diagnose.readers.nsys import device, host
 from nsys_diagnose.readers.nsys.capture import read_capture
 from nsys_diagnose.readers.nsys.export import Export
 from nsys_diagnose.readers.nsys.gpus import Gpus, identify_gpus, read_metrics, read_ranks
 from nsys_diagnose.readers.nsys.memory import read_memory
+from nsys_diagnose.readers.nsys.mpi import read_mpi
 from nsys_diagnose.readers.nsys.nvtx import read_nvtx
 from nsys_diagnose.readers.nsys.samples import ExportStacks
 from nsys_diagnose.readers.nsys.time_slices import read_cpu_slices, read_gpu_slices
@@ -45,20 +46,21 @@ def read_trace(tables: Tables) -> Trace:
     )
     stacks = ExportStacks(export)
     interpreter, ranges = host.read_interpreter(export, ranges, stacks)
+    ranks = read_ranks(export, thread_names)
     host_events = HostEvents(
         calls=calls,
         ranges=ranges,
         operators=operators,
         signatures=signatures,
         os_calls=system.result(),
-        mpi_calls=host.read_mpi_calls(export, ranges),
         messages=host.read_messages(export, (ops["kind"] == OpKind.COLLECTIVE).any()),
         overhead=host.read_overhead(export),
         cpu_slices=read_cpu_slices(export),
         interpreter=interpreter,
         thread_names=host.read_thread_names(export, thread_names),
         stacks=stacks,
+        pids_per_file=MAX_PIDS,
+        **read_mpi(export, ranges, ranks),
         **empty_frames("untraced"),
     )
-    ranked = gpus.with_ranks(read_ranks(export, thread_names))
-    return Trace(ranked, gpu_events, host_events, read_capture(export, calls))
+    return Trace(gpus.with_ranks(ranks), gpu_events, host_events, read_capture(export, calls))

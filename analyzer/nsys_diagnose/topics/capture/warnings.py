@@ -16,7 +16,7 @@ from nsys_diagnose.findings.missing_records import may_hide_mpi
 from nsys_diagnose.findings.rule import RuleOutcome
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.result import DataWarning
-from nsys_diagnose.model.trace import PIDS_PER_FILE, CaptureInfo, OpKind
+from nsys_diagnose.model.trace import CaptureInfo, OpKind
 from nsys_diagnose.program.collectives import is_lone_rank, untraced_processes
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -143,7 +143,7 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
         yield "missing_values", f"{lacks}, so causes and gains may be wrong."
     if overruns := [text for gpu in window.gpus if (text := _overrun(gpu.timeline))]:
         yield "impossible_times", f"{overruns[0]}. Its times look damaged, and the figures count it as it stands."
-    files_with_work = len({gpu.ops["pid"][0] // PIDS_PER_FILE for gpu in run.timeline.gpus})
+    files_with_work = len({gpu.ops["pid"][0] // run.timeline.host.pids_per_file for gpu in run.timeline.gpus})
     if capture.file_count > 1 and (left_out := capture.file_count - files_with_work):
         yield "rank_without_gpu_work", f"Left out, with no GPU work: {left_out} of the {capture.file_count} traces."
     if unseen := _unseen_ranks(run.timeline):

@@ -115,7 +115,8 @@ def _confidence(cost: TimeCost, kind: str) -> tuple[Confidence, str]:
 def _workers_read_share(run: LoaderNeeds, waits: list[tuple[int, Spans]]) -> float:
     """While they are waited for, the share of the time in which the average worker process reads."""
     pids, waited = worker_pids(run.window, run.timeline), Spans.merge(spans for _, spans in waits)
-    reading_ns = sum((waited & run.activity.os_time(pid * THREADS_PER_PID + pid, OsKind.READ)).total_ns for pid in pids)
+    main_threads = (pid * THREADS_PER_PID + run.capture.recorded_pid(pid) for pid in pids)
+    reading_ns = sum((waited & run.activity.os_time(thread, OsKind.READ)).total_ns for thread in main_threads)
     return reading_ns / max(waited.total_ns * len(pids), 1)
 
 

@@ -125,7 +125,7 @@ def exchanges(run: TraceNeeds) -> pl.DataFrame:
         return pl.DataFrame()
     name, calls = pl.col("name").cast(pl.String), run.collectives.mpi_calls
     kernels = run.collectives.ops.select(*_FIELDS, name, "thread", "launch_ns", "stream", *_GROUP, on_host=False)
-    calls = calls.select(*_FIELDS, name, "thread", launch_ns="start_ns", on_host=True)
+    calls = calls.select(*_FIELDS, name, "thread", "group", "group_size", launch_ns="start_ns", on_host=True)
     if (events := pl.concat([kernels, calls], how="diagonal_relaxed")).is_empty():
         return events
     events, keys = _named(run, events), ["operation", "group", "on_host"]

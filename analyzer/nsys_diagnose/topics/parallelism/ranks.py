@@ -40,11 +40,10 @@ class RankNeeds(TraceNeeds, Protocol):
     shifts: list[Shift]
 
 
-def _rank_times(gpu: GpuWindow, collectives: Collectives, bubbles: Spans, caused_wait_ns: int) -> Rank:
-    ops = collectives.ops.filter(gpu=gpu.index)
+def _rank_times(gpu: GpuWindow, own: Collectives, bubbles: Spans, caused_wait_ns: int) -> Rank:
+    ops, mpi_calls = own.ops, own.mpi_calls
     running, waiting = gpu.parts.clip(Spans.cover(ops)), gpu.parts.clip(waiting_spans(ops))
     compute = gpu.pieces(Reason.COMPUTE)
-    mpi_calls = collectives.mpi_calls.filter(gpu=gpu.index)
     mpi_waiting = gpu.parts.clip(waiting_spans(mpi_calls))
     return Rank(
         device=gpu.device.key,
@@ -103,7 +102,7 @@ def _rows(run: TraceNeeds) -> list[Rank]:
     bubbles = pipeline_bubbles(run.window, run.collectives)
     caused_ns = caused_waits_ns(run.collectives.ops, run.collectives.mpi_calls, len(run.timeline.gpus))
     return [
-        _rank_times(gpu, run.collectives, bubbles.get(gpu.index, Spans.of()), caused_ns[gpu.index])
+        _rank_times(gpu, run.collectives.on_gpu(gpu.index), bubbles.get(gpu.index, Spans.of()), caused_ns[gpu.index])
         for gpu in run.window.gpus
     ]
 

@@ -97,7 +97,7 @@ def _fixed_ns(ops: pl.DataFrame) -> Ints:
 
 
 def _small_reductions(run: TraitNeeds, gpu: GpuWindow) -> SmallReductions | None:
-    ops = catalogue.named(run.collectives.ops.filter(gpu=gpu.index), "name", REDUCING_KERNEL)
+    ops = catalogue.named(run.collectives.on_gpu(gpu.index).ops, "name", REDUCING_KERNEL)
     if ops.height < MIN_RUN:
         return None
     transfer_ns, size = pl.col("end_ns") - pl.col("last_arrival_ns").fill_null(pl.col("start_ns")), pl.col("size_bytes")

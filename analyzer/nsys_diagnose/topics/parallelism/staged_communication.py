@@ -158,7 +158,7 @@ def _in_window(run: Needs) -> pl.DataFrame:
 
 def _message_time(gpu: GpuWindow, copies: pl.DataFrame, collectives: Collectives) -> Spans:
     """The staging and the MPI calls that do it, but not their waiting for a late rank, which a direct path keeps."""
-    own, mpi_calls = copies.filter(gpu=gpu.index), collectives.mpi_calls.filter(gpu=gpu.index)
+    own, mpi_calls = copies.filter(gpu=gpu.index), collectives.on_gpu(gpu.index).mpi_calls
     in_mpi = Spans.cover(mpi_calls)
     staging = in_mpi[in_mpi.touches(Spans.cover(own.select(start_ns="call_start_ns", end_ns="call_end_ns")))]
     return Spans.merge([_staging_time(gpu, copies), staging - waiting_spans(mpi_calls)])
