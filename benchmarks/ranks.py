@@ -1,6 +1,6 @@
 """Time and memory against the ranks of one job. Rank 1's loader is late; the other ranks are copies of rank 0.
 
-python -m benchmarks.ranks [--kernels N] [--keep FOLDER] RANKS...
+python -m benchmarks.ranks [--kernels N] [--keep FOLDER] [--scheduler ADDRESS] RANKS...
 """
 
 import json
@@ -41,7 +41,8 @@ def write_ranks(folder: Path, ranks: int, kernels: int) -> list[Path]:
 @click.argument("counts", nargs=-1, required=True, type=click.IntRange(2))
 @click.option("--kernels", default=100_000, show_default=True, help="Of each rank.")
 @click.option("--keep", type=click.Path(exists=True, path_type=Path), help="Leave the traces and pages here.")
-def main(counts: tuple[int, ...], kernels: int, keep: Path | None) -> None:
+@click.option("--scheduler", help="Run each job once more through this Dask cluster, and compare the results.")
+def main(counts: tuple[int, ...], kernels: int, keep: Path | None, scheduler: str | None) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = keep or Path(name)
         paths = write_ranks(folder, max(counts), kernels)
@@ -50,6 +51,10 @@ def main(counts: tuple[int, ...], kernels: int, keep: Path | None) -> None:
             cost = measure([*OURS, *paths[:count], "-o", page, "--json", result])
             late = json.loads(result.read_bytes())["ranks"]["straggler"]
             click.echo(f"{count} ranks: {cost}; page {page.stat().st_size / 1e6:.1f} MB; straggler {late}")
+            if scheduler:
+                far = folder / "far.json"
+                cost = measure([*OURS, *paths[:count], "-o", page, "--json", far, "--scheduler", scheduler])
+                click.echo(f"  through Dask: {cost}; the same result: {far.read_bytes() == result.read_bytes()}")
 
 
 if __name__ == "__main__":

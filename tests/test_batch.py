@@ -218,7 +218,9 @@ def test_a_cluster_s_default_memory_limit_is_that_of_the_worker_s_machine(
 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
     monkeypatch.setattr(pools.machine, "cgroup_free_bytes", lambda: None)
-    monkeypatch.setattr(pools, "connect", lambda address: SimpleNamespace(close=lambda: None))
+    monkeypatch.setattr(
+        sys.modules["nsys_diagnose.archive.batch"], "connect", lambda address: SimpleNamespace(close=lambda: None)
+    )
     monkeypatch.setattr(pools, "run_on_cluster", on_a_larger_machine)
     monkeypatch.setattr(pools.Supervisor, "run", run)
     batch(sample("healthy"), output=tmp_path, scheduler="mock", memory_gb=memory_gb)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nsys_diagnose.catalogue.matching import UserPatterns, any_of
+from nsys_diagnose.cluster import read_on_cluster
 from nsys_diagnose.comparison.gate import check_gate, check_regression
 from nsys_diagnose.comparison.runs import compare_results
 from nsys_diagnose.core.text import visible
@@ -18,7 +19,7 @@ from nsys_diagnose.model.fixes import parse_fix
 from nsys_diagnose.model.options import Gate, Job, parse_selection, texts, texts_by_name
 from nsys_diagnose.model.redaction import REDACTED, redacted_errors
 from nsys_diagnose.model.result import DiagnosisFields
-from nsys_diagnose.readers.inputs import shown_name
+from nsys_diagnose.readers.inputs import read_here, shown_name
 from nsys_diagnose.readers.memory import within_memory
 from nsys_diagnose.readers.saved_result import saved_result
 from nsys_diagnose.results import Comparison, Diagnosis, comparison_with_views, diagnosis_with_views
@@ -61,6 +62,7 @@ def diagnose(
     ticket: str | None = None,
     redact: bool = False,
     memory_gb: float | None = None,
+    scheduler: str | None = None,
     progress: Callable[[str], object] = lambda stage: None,
 ) -> Diagnosis:
     """Diagnose traces from Nsight Systems or the PyTorch profiler, Nsight Compute files, or both.
@@ -91,7 +93,8 @@ def diagnose(
     given = {**naming_options, "device": ",".join(selection.devices), **job._options()}
     options = {name: text for name, value in given.items() if (text := _one_line(value))}
     memory_bytes = _memory_bytes(memory_gb)
-    request = Request(selection, user_patterns, fixes, job, redact, options, _one_line(title), _one_line(ticket))
+    read = partial(read_on_cluster, scheduler) if scheduler else read_here
+    request = Request(selection, user_patterns, fixes, job, redact, options, _one_line(title), _one_line(ticket), read)
 
     gate = None if gate == Gate() else gate
     with guarded():

@@ -42,7 +42,7 @@ from nsys_diagnose.program.pacing import Pace, find_pace
 from nsys_diagnose.program.request_waits import corrected_waits
 from nsys_diagnose.program.slow_steps import step_ledgers
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.readers.inputs import LoadedInputs, load
+from nsys_diagnose.readers.inputs import LoadedInputs, Reader, load, read_here
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.loader_limits import LoaderLimits, loader_limits
 from nsys_diagnose.replay.predict import Replay
@@ -109,6 +109,7 @@ class Request:
     """As they are to be recorded in the result."""
     title: str | None
     ticket: str | None
+    read: Reader = read_here
 
 
 def _pace(run: "Run") -> Pace | None:
@@ -260,7 +261,7 @@ def _fields_of(sections: Iterable[Section]) -> dict[str, Any]:
 
 
 def _read(paths: list[Path], scratch: ExitStack, request: Request) -> tuple[Trace, list[Shift], LoadedInputs]:
-    traces, loaded = load(paths, scratch)
+    traces, loaded = load(paths, scratch, request.read)
     traces = [with_collectives(trace, request.user_patterns.collectives) for trace in traces]
     return *merge(traces, loaded.trace_names), loaded
 

@@ -17,9 +17,10 @@ from nsys_diagnose.archive.catalogue import Catalogue, open_catalogue
 from nsys_diagnose.archive.discovery import CATALOGUE_NAME, Item, find_items
 from nsys_diagnose.archive.index import write_index
 from nsys_diagnose.archive.jobs import Row
-from nsys_diagnose.archive.pools import TaskResult, build_id
+from nsys_diagnose.archive.pools import TaskResult
 from nsys_diagnose.archive.trends import Fleet, price_for, refuse_unknown_jobs, write_trends
 from nsys_diagnose.catalogue.matching import any_of
+from nsys_diagnose.cluster import build_id, connect
 from nsys_diagnose.core import machine
 from nsys_diagnose.core.paths import without_folders
 from nsys_diagnose.core.text import printable
@@ -226,7 +227,7 @@ def batch(
     if not (items := {item.key: item for item in found}):
         raise InputError("there is no profile under those paths; give folders with .sqlite, .nsys-rep or ncu files")
     with ExitStack() as stack:
-        client = stack.enter_context(closing(pools.connect(scheduler))) if scheduler else None
+        client = stack.enter_context(closing(connect(scheduler))) if scheduler else None
         reports = _prepare(folder, redact)
         catalogue = stack.enter_context(open_catalogue(folder / CATALOGUE_NAME, redact))
         earlier = {row["key"]: row for row in catalogue.profiles()}

@@ -3,7 +3,6 @@
 Both ways yield outcomes as they come.
 """
 
-import hashlib
 import json
 import os
 import queue
@@ -16,16 +15,12 @@ from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
 from typing import IO, Any
 
 import psutil
 
-from nsys_diagnose._version import __version__
+from nsys_diagnose.cluster import build_id
 from nsys_diagnose.core import machine, units
-from nsys_diagnose.model.errors import OptionError
-from nsys_diagnose.report.assets import PACKAGE, TEMPLATES
 
 POLL_S = 0.05  # often enough to stop a worker before the machine runs out of memory
 WORKER_COMMAND = (sys.executable, "-P", "-m", "nsys_diagnose.archive.worker")
@@ -34,18 +29,7 @@ KEPT_WORKER_BYTES = 600 * 10**6  # a worker that has grown past this is replaced
 TaskResult = dict[str, Any]
 
 DEFAULT_MEMORY_SHARE = 0.75  # of what is free, which leaves room for the rest of the machine
-CONNECT_S = 15  # a wrong address should fail while the user still watches
 STALL_MARGIN_S = 120  # beyond an item's own time limit, for a cluster to replace a lost worker
-
-
-@cache
-def build_id() -> str:
-    """Tells this build from any other of its version, by a hash of the code, its data files and the templates."""
-    digest = hashlib.sha256()
-    for folder, pattern in ((PACKAGE, "*.py"), (PACKAGE, "*.toml"), (TEMPLATES, "*.*")):
-        for path in sorted(folder.rglob(pattern)):
-            digest.update(path.read_bytes())
-    return f"{__version__}+{digest.hexdigest()[:12]}"
 
 
 def failure(reason: str, nameless: str | None = None) -> TaskResult:
@@ -190,21 +174,6 @@ def _run_on_worker(payload: dict[str, Any], limits: Limits, build: str) -> TaskR
         _on_this_thread.supervisor = Supervisor(threads=1)
     supervisor: Supervisor = _on_this_thread.supervisor
     return supervisor.run(payload, limits.timeout_s, limits.memory_bytes_here())
-
-
-def connect(address: str) -> Any:
-    try:
-        distributed = import_module("distributed")
-    except ImportError:
-        raise OptionError("--scheduler needs Dask; install it with: pip install distributed") from None
-    if "://" in address and not address.startswith(("tcp://", "tls://")):
-        raise OptionError(f"cannot use the scheduler address {address!r}; write tcp://HOST:PORT or tls://HOST:PORT")
-    try:
-        return distributed.Client(address, timeout=CONNECT_S, set_as_default=False)
-    except (OSError, ValueError, RuntimeError, TypeError) as error:
-        raise OptionError(
-            f"no Dask scheduler answers at {address}; check the address, and that it is running"
-        ) from error
 
 
 def run_on_cluster(client: Any, tasks: list[Task], limits: Limits) -> Generator[tuple[str, TaskResult], None, None]:

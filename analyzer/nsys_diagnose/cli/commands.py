@@ -92,6 +92,7 @@ def _unasked_outputs() -> dict[str, Path]:
 @options.job_options
 @options.gate_options
 @options.memory_option
+@click.option("--scheduler", metavar="ADDRESS", help="Read the files on this dask.distributed cluster.")
 @config_option
 @options.quiet_option
 @click.version_option(__version__, message="nsys-diagnose %(version)s")

@@ -68,7 +68,12 @@ def _value(path: Path, key: str, option: click.Option, value: Any) -> Any:
 
 
 def _is_for_another_command(key: str, accepted: dict[str, click.Option], settings: dict[str, Any]) -> bool:
-    """A report's name is no batch's folder, and the limit against the file's own baseline is none on a comparison."""
+    """A report's name is no batch's folder, and the limit against the file's own baseline is none on a comparison.
+
+    A cluster that is named for batches is not asked to read every single trace.
+    """
+    if key == "scheduler":
+        return not accepted["output"].required
     if key == "max-regression":
         return "baseline" in settings and "baseline" not in accepted
     return key == "output" and accepted[key].required

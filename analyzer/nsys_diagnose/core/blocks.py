@@ -5,7 +5,7 @@ No temporary is longer than a block, and long results go through `scratch`. Resu
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 MANY_ROWS = 10_000  # about where polars has made up for the 0.4 ms that each of its queries costs
 MAX_SCATTERED_ROWS = 500  # each maps 64 KiB of every column
+MAX_RUNS = 200  # in a block; so many searches take about as long as one scan
 BLOCK_ROWS = 200_000  # temporaries of this length are reused, where those of a whole trace are fresh memory each time
 
 
@@ -198,10 +199,17 @@ def in_sorted_parts(work: Callable[[NDArray[np.int64]], Result], keys: Array) ->
     """
     if is_one(len(keys)):
         return iter([work(np.argsort(keys, kind="stable"))])
-    blocks, cuts = slices(len(keys)), cut_points(keys)
-    lowest, highest, is_sorted = map(
-        np.array, zip(*_over(lambda own: (own.min(), own.max(), ascends(own)), [keys]), strict=True)
-    )
+
+    def pieces(rows: slice) -> list[tuple[slice, int, int, bool]]:
+        """A block that joins a few sorted runs, as of several ranks, is searched run by run."""
+        descents = np.flatnonzero(keys[rows][1:] < keys[rows][:-1]) + rows.start + 1
+        if len(descents) > MAX_RUNS:
+            return [(rows, keys[rows].min(), keys[rows].max(), False)]
+        edges = pairwise([rows.start, *descents.tolist(), rows.stop])
+        return [(slice(start, stop), keys[start], keys[stop - 1], True) for start, stop in edges]
+
+    blocks, *bounds, is_sorted = zip(*chain.from_iterable(each(pieces, len(keys))), strict=True)
+    (lowest, highest), cuts = map(np.array, bounds), cut_points(keys)
 
     def part(number: int) -> Result:
         first = cuts[number - 1] if number else lowest.min()

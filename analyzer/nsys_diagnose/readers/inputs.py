@@ -3,11 +3,12 @@
 import hashlib
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from nsys_diagnose.core import units
 from nsys_diagnose.core.text import printable
@@ -25,6 +26,7 @@ from nsys_diagnose.readers.nsys.capture import is_stale
 from nsys_diagnose.readers.nsys.parquet_folder import ParquetFolder
 from nsys_diagnose.readers.nsys.trace import read_trace
 from nsys_diagnose.readers.sqlite.file import SqliteFile
+from nsys_diagnose.readers.tables import Tables
 
 # tensorboard_trace_handler names its files HOST_PID.TIME.pt.trace.json.
 _HOST_IN_NAME = re.compile(r"^(?!rank_).+(?=_\d+\.\d{13,}\.pt\.trace\.json)")
@@ -46,6 +48,17 @@ class LoadedInputs:
     @property
     def trace_names(self) -> list[str]:
         return [source.name for source in self.inputs if source.kind == "trace"]
+
+
+class ReadFile(NamedTuple):
+    source: Input
+    trace: Trace | None
+    profiles: list[Profile]
+    warnings: list[DataWarning]
+
+
+Reader = Callable[[Sequence[Path], ExitStack], Iterator[ReadFile]]
+"""Gives the files in their order."""
 
 
 def shown_name(path: Path) -> str:
@@ -84,20 +97,29 @@ def _fingerprint(path: Path, abandoned: threading.Event) -> tuple[int, str]:
     return size_bytes, digest.hexdigest()
 
 
-def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitStack) -> str:
+def _plain(path: Path, scratch: ExitStack) -> tuple[Path, Format]:
     plain = unpack.plain_file(path, scratch)
     kind = format_of(plain, shown=path)
-    if kind == Format.NSYS_REPORT:
-        plain, kind = unpack.export_report(plain, path, scratch), Format.SQLITE
+    return (unpack.export_report(plain, path, scratch), Format.SQLITE) if kind == Format.NSYS_REPORT else (plain, kind)
+
+
+def _tables(plain: Path, kind: Format, path: Path) -> Tables:
+    return SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)
+
+
+def open_tables(path: Path, scratch: ExitStack) -> Tables:
+    """Of an Nsight Systems export or report that has been read before."""
+    with reading(path):
+        return _tables(*_plain(path, scratch), path)
+
+
+def _content(path: Path, scratch: ExitStack) -> tuple[Trace | None, list[Profile], list[DataWarning]]:
+    plain, kind = _plain(path, scratch)
     if kind in (Format.SQLITE, Format.PARQUET):
-        tables = SqliteFile(plain, path) if kind == Format.SQLITE else ParquetFolder(plain)
-        traces.append(read_trace(tables))
-        if is_stale(tables) and _STALE_EXPORT not in loaded.warnings:
-            loaded.warnings.append(_STALE_EXPORT)
-        return "trace"
+        tables = _tables(plain, kind, path)
+        return read_trace(tables), [], [_STALE_EXPORT] * is_stale(tables)
     if kind == Format.JSON:
-        traces.append(read_kineto(plain, path))
-        return "trace"
+        return read_kineto(plain, path), [], []
     if kind == Format.RESULT:
         raise InputError(
             f"{path} is {kind.value}, not a profile; give its trace, or give it alone with a limit such as --max-idle, "
@@ -110,34 +132,42 @@ def _read(path: Path, traces: list[Trace], loaded: LoadedInputs, scratch: ExitSt
     except MemoryError as error:
         fewer = "export fewer launches with ncu's --launch-count, or the smaller raw page with --page raw"
         raise InputError(f"{path} does not fit in memory; allow more, or {fewer}") from error
-    loaded.profiles += profiles
-    if failed:
-        launches = units.count(failed, "launch", "launches")
-        message = f"An ncu file has {launches} with no measurements, which went unused."
-        loaded.warnings.append(DataWarning(code="ncu_failed_launches", message=message))
-    return "ncu"
+    launches = units.count(failed, "launch", "launches")
+    message = f"An ncu file has {launches} with no measurements, which went unused."
+    return None, profiles, [DataWarning(code="ncu_failed_launches", message=message)] * bool(failed)
 
 
-def load(paths: Sequence[Path], scratch: ExitStack) -> tuple[list[Trace], LoadedInputs]:
-    """The traces, or one empty trace if there is none; and the rest.
-
-    Unpacked copies live until `scratch` closes, because call stacks are read from them on demand.
-    """
-    traces, loaded = list[Trace](), LoadedInputs()
-    for path in paths:
-        with reading(path):
-            format_of(path)  # refuses a pipe, on which hashing would wait for ever
+def read_file(path: Path, scratch: ExitStack) -> ReadFile:
+    """Unpacked copies live until `scratch` closes, because call stacks are read from them on demand."""
     abandoned = threading.Event()
     with ThreadPoolExecutor(1) as hasher, ExitStack() as leaving:
         leaving.callback(abandoned.set)  # so that a refusal or Ctrl-C need not wait for the hash
-        for path in paths:
-            fingerprint = hasher.submit(_fingerprint, path, abandoned)
-            with reading(path), _unchanging(path):
-                kind = _read(path, traces, loaded, scratch)
-                size_bytes, sha256 = fingerprint.result()
-            if any(sha256 == earlier.sha256 for earlier in loaded.inputs):
-                raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
-            loaded.inputs.append(Input(name=shown_name(path), kind=kind, size_bytes=size_bytes, sha256=sha256))
+        fingerprint = hasher.submit(_fingerprint, path, abandoned)
+        with reading(path), _unchanging(path):
+            trace, profiles, warnings = _content(path, scratch)
+            size_bytes, sha256 = fingerprint.result()
+    source = Input(name=shown_name(path), kind="trace" if trace else "ncu", size_bytes=size_bytes, sha256=sha256)
+    return ReadFile(source, trace, profiles, warnings)
+
+
+def read_here(paths: Sequence[Path], scratch: ExitStack) -> Iterator[ReadFile]:
+    return (read_file(path, scratch) for path in paths)
+
+
+def load(paths: Sequence[Path], scratch: ExitStack, read: Reader = read_here) -> tuple[list[Trace], LoadedInputs]:
+    """The traces, or one empty trace if there is none; and the rest."""
+    traces, loaded, hashes = list[Trace](), LoadedInputs(), set[str]()
+    for path in paths:
+        with reading(path):
+            format_of(path)  # refuses a pipe, on which hashing would wait for ever
+    for path, (source, trace, profiles, warnings) in zip(paths, read(paths, scratch), strict=True):
+        if source.sha256 in hashes:
+            raise InputError(f"{path} is given twice, or is a copy of another input; give it once")
+        hashes.add(source.sha256)
+        traces += filter(None, [trace])
+        loaded.inputs.append(source)
+        loaded.profiles += profiles
+        loaded.warnings += [own for own in warnings if own != _STALE_EXPORT or own not in loaded.warnings]
     if len({trace.capture.profiler for trace in traces}) > 1:
         raise InputError(
             "the traces come from two profilers, so are not one job; diagnose each, or use: nsys-diagnose compare"

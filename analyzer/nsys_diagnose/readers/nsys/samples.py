@@ -28,6 +28,7 @@ class ExportStacks:
 
     def __init__(self, export: Export) -> None:
         self._export = export
+        self.has_call_stacks = not {"CUDA_CALLCHAINS", *_OPENACC}.isdisjoint(export.file.tables)
 
     def cpu_samples(self) -> pl.DataFrame:
         columns: Columns = {**_START, **THREAD, "stack": ("id", pl.Int64), "on_cpu": ("cpuCycles", pl.Int64)}
@@ -109,7 +110,7 @@ class ExportStacks:
 
     def call_stacks(self, calls: pl.DataFrame) -> list[Stack]:
         file, keys = self._export.file, ["thread", "correlation"]
-        if not {"CUDA_CALLCHAINS", *_OPENACC} & {*file.tables}:
+        if not self.has_call_stacks:
             return [()] * calls.height
         wanted: Columns = {
             **_START,

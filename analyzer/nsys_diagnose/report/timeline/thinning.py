@@ -30,13 +30,18 @@ class Crowding:
 
     def __init__(self, sources: list[Source]) -> None:
         self._starts_ns = [source.start_ns for source in sources]
+        self._counts: dict[int, int] = {}
         self.total = sum(map(len, self._starts_ns))
         self._stride = self.total // TIME_SAMPLES + 1
         self._sampled_ns = np.sort(np.concatenate([starts_ns[:: self._stride] for starts_ns in self._starts_ns]))
 
     def before(self, times_ns: Ints) -> Ints:
-        counts: Ints = np.sum([np.searchsorted(starts_ns, times_ns) for starts_ns in self._starts_ns], axis=0)
-        return counts
+        """Each time is looked up once, since a large job has thousands of sources."""
+        new_ns = np.array(sorted({*times_ns.tolist()} - self._counts.keys()), dtype=np.int64)
+        if len(new_ns):
+            counts = np.sum([starts_ns.searchsorted(new_ns) for starts_ns in self._starts_ns], axis=0)
+            self._counts.update(zip(new_ns.tolist(), counts.tolist(), strict=True))
+        return np.array([self._counts[time_ns] for time_ns in times_ns.tolist()], dtype=np.int64)
 
     def within(self, spans: Spans) -> Ints:
         return self.before(spans.end_ns) - self.before(spans.start_ns)

@@ -1,13 +1,11 @@
 """GPUs that work in lockstep wait for the one with most compute."""
 
-from functools import reduce
-
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import Ints, column, groups
-from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, RootCause
@@ -20,8 +18,9 @@ from nsys_diagnose.program.collectives import is_lone_rank, untraced_processes, 
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.like_kernels import LIKE
-from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.topics.contention.clock_throttling import throttled_ns
+from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.topics.parallelism.axes import axes
+from nsys_diagnose.topics.parallelism.periods import periods
 
 # What the ledger calls it when a GPU waits in a collective or for another's event, and at a barrier between threads.
 _IN_COLLECTIVE = (Reason.COLLECTIVE, Reason.HOST_COLLECTIVE, Reason.QUEUED)
@@ -42,6 +41,16 @@ _VARYING = {
     "PyTorch": ("Give the ranks batches of equal cost in each step: group samples by length, or pack equal tokens.",),
     PLAIN_CUDA: ("Share the work out anew as it changes, or hand it out in chunks from one queue.",),
 }
+_EACH_PHASE = (
+    "Share out the work between each two exchanges evenly, or move the exchanges together so that it evens out."
+)
+_ROUTING = (
+    "If the experts get unequal numbers of tokens, raise the weight of the router's load-balancing loss, or cap "
+    "what each expert takes."
+)
+_PLACEMENT = (
+    "If the experts get unequal numbers of tokens, spread the busiest ones over the GPUs, or give them replicas."
+)
 _SPORADIC = (
     "The GPUs run the same launches, and now one, now another takes longer. Unless the data decides their time, look "
     "for other processes or falling clocks on these GPUs, with `nvidia-smi dmon`."
@@ -67,34 +76,6 @@ def _up_to(spans: Spans, edges_ns: Ints, budgets_ns: Ints) -> Spans:
     return Spans.of(spans.end_ns - np.clip(budgets_ns[step] - later_ns, 0, spans.length_ns), spans.end_ns)
 
 
-def _own_edges_ns(gpu: GpuWindow, edges_ns: Ints) -> Ints:
-    """This GPU's step edges that are nearest to the leader's. A rank that starts late has no less to do."""
-    return gpu.edges_ns[np.searchsorted(gpu.edges_ns[:-1] + np.diff(gpu.edges_ns) // 2, edges_ns)]
-
-
-def _compute_by_step(window: Window) -> tuple[Ints, Ints, Ints]:
-    """The edges of the steps, each GPU's own edges, and its compute in each step. The busiest GPU can change.
-
-    Without loops, the time that all GPUs' windows cover is one step. What a fallen clock added is left out, since
-    that has a remedy of its own.
-    """
-    gpus = window.gpus
-    if window.leader and all(gpu.step_count for gpu in gpus):
-        edges_ns = window.leader.edges_ns
-        own_edges_ns = np.array([_own_edges_ns(gpu, edges_ns) for gpu in gpus])
-    else:
-        edges_ns = np.array(reduce(Span.__and__, (gpu.span for gpu in gpus)))
-        own_edges_ns = np.tile(edges_ns, (len(gpus), 1))
-    rows = [
-        np.diff(gpu.ledger.pieces[Reason.COMPUTE].covered_before(own_ns))
-        * (1 - throttled_ns(gpu) / max(gpu.by_cause[Cause.COMPUTE], 1))
-        for gpu, own_ns in zip(gpus, own_edges_ns, strict=True)
-    ]
-    # A step that some GPU's window lacks, or has twice, cannot be compared.
-    shared = (2 * np.abs(np.diff(own_edges_ns) - np.diff(edges_ns)) < np.diff(edges_ns)).all(axis=0)
-    return edges_ns, own_edges_ns, (np.array(rows) * shared).astype(np.int64)
-
-
 def _late_but_light(gpus: list[GpuWindow], matched: pl.DataFrame, edges_ns: Ints, compute_ns: Ints) -> pl.DataFrame:
     """The collectives that waited for a GPU with less than its share of the compute, which more work would not help."""
     step = np.clip(np.searchsorted(edges_ns, column(matched, "last_arrival_ns")) - 1, 0, len(edges_ns) - 2)
@@ -109,7 +90,7 @@ def _waits_for_busier_gpu(run: Needs, rest: TimeCost) -> dict[int, Spans]:
     gpus, matched = run.window.gpus, run.collectives.exchanges.drop_nulls("last_gpu")
     if len(gpus) < 2 or not (matched.height or _in_lockstep(gpus)):
         return {}
-    edges_ns, _, compute_ns = _compute_by_step(run.window)
+    edges_ns, _, compute_ns, _ = periods(run)
     if edges_ns[-1] - edges_ns[0] < MIN_COMMON_SHARE * max(max(gpu.parts.total_ns for gpu in gpus), 1):
         return {}
     steps = Spans(edges_ns[:-1], edges_ns[1:], np.zeros(len(edges_ns) - 1, dtype=np.int32))
@@ -144,10 +125,10 @@ def _runs_same_launches(first: GpuWindow, other: GpuWindow) -> bool:
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window = run.window
-    _, edges_ns, by_step_ns = _compute_by_step(window)
+    _, edges_ns, by_step_ns, inside_steps = periods(run)
     compute_ns = np.maximum(by_step_ns.sum(axis=1), 1)
     busiest, lightest = window.gpus[int(compute_ns.argmax())], window.gpus[int(compute_ns.argmin())]
-    excess_ns = max(float((by_step_ns.max(axis=0) - by_step_ns.mean(axis=0)).sum()), 1)
+    excess_ns = max(periods(run).excess_ns, 1)
     steady = compute_ns.max() - compute_ns.mean() >= MAJORITY_SHARE * excess_ns
     same_launches = _runs_same_launches(busiest, lightest)
     slower = steady and same_launches
@@ -163,6 +144,12 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     shares += f"{units.percent(least)} on {lightest.device.key}"
     near = compute_ns >= (1 - MIN_IMBALANCE_SHARE) * compute_ns.max()
     peers = [gpu.device.key for gpu, is_near in zip(window.gpus, near, strict=True) if is_near and gpu is not busiest]
+    changes = "one exchange to the next, so a step's totals hide it" if inside_steps else "step to step"
+    actions = (*[_SPORADIC] * same_launches, *run.program.framework.actions(_SHARE_OUT if steady else _VARYING))
+    if has_experts := any(axis.kind == "expert" for axis in axes(run)):
+        actions = (_ROUTING if run.program.trains else _PLACEMENT,)
+    elif inside_steps and not steady:
+        actions = (_EACH_PHASE,)
     return Recommendation(
         title="Balance the work between the GPUs",
         seen=f"GPUs waited for a busier one for {cost.in_words}.",
@@ -170,12 +157,10 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         facts=(
             fact("Compute", shares, busiest_share=most, lightest_share=least),
             fact("Nearly as busy", ", ".join(peers[:LISTED]) + ", and more" * (len(peers) > LISTED)),
-            fact("The busiest GPU", None if steady else "changes from step to step"),
+            fact("The busiest GPU", None if steady else f"changes from {changes}"),
             fact("Same launches", _SAME_LAUNCHES if slower else None),
         ),
-        actions=_SLOWER_GPU
-        if slower
-        else (*[_SPORADIC] * same_launches, *run.program.framework.actions(_SHARE_OUT if steady else _VARYING)),
+        actions=_SLOWER_GPU if slower and not has_experts else actions,
         confirm="In a new trace, every GPU should compute for about the same share of each step.",
         fixes=(balanced, waits),
         assumption="the same work is shared out so that all GPUs finish together",

@@ -9,6 +9,7 @@ from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.program.collectives import Collectives, waiting_spans
 from nsys_diagnose.program.window import Window
+from nsys_diagnose.topics.parallelism.axes import by_gpu
 
 MAX_OVERLAP_SHARE = 0.25  # of its partner's compute; a rank that did more meanwhile worked beside it, only faster
 MIN_SERIAL_WAITING = 0.4  # of all waiting; the steady part of a pipeline's schedule also has waits of the other kind
@@ -19,11 +20,12 @@ def _serial_ns(window: Window, sends: pl.DataFrame) -> list[int]:
     """For each GPU, its waiting for a result that the partner computed from start to end while this GPU had no work."""
     gpus, times_ns = {gpu.index: gpu for gpu in window.gpus}, []
     waits = sends.filter(pl.col("last_gpu") != pl.col("gpu"), pl.col("last_gpu").is_in(list(gpus)))
+    own_waits, own_sends = by_gpu(waits), by_gpu(sends)
     for gpu in window.gpus:
-        own, time_ns = waits.filter(gpu=gpu.index), 0
+        own, time_ns = own_waits.get(gpu.index, waits.clear()), 0
         for late, rows in groups(column(own, "last_gpu")):
             arrival_ns = column(own, "last_arrival_ns")[rows]
-            ends_ns = np.append(gpus[late].span.start_ns, np.sort(column(sends.filter(gpu=late), "end_ns")))
+            ends_ns = np.append(gpus[late].span.start_ns, np.sort(column(own_sends.get(late, sends.clear()), "end_ns")))
             began_ns = ends_ns[np.maximum(np.searchsorted(ends_ns, arrival_ns) - 1, 0)]
             ours_ns, theirs_ns = (
                 one.ledger.pieces[Reason.COMPUTE].covered_between(began_ns, arrival_ns) for one in (gpu, gpus[late])
@@ -39,8 +41,9 @@ def pipeline_bubbles(window: Window, collectives: Collectives) -> dict[int, Span
     sends = catalogue.named(collectives.ops, "name", catalogue.POINT_TO_POINT_KERNEL)
     if len(window.gpus) < 2 or sends.is_empty():
         return {}
+    own = by_gpu(sends)
     bubbles = {
-        gpu.index: gpu.parts.clip(waiting_spans(sends.filter(gpu=gpu.index))) - gpu.pieces(Reason.COMPUTE)
+        gpu.index: gpu.parts.clip(waiting_spans(own.get(gpu.index, sends.clear()))) - gpu.pieces(Reason.COMPUTE)
         for gpu in window.gpus
     }
     serial_ns = sorted(_serial_ns(window, sends))
