@@ -12,7 +12,7 @@ from nsys_diagnose.findings.rule import TraceNeeds
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.topics.contention.clock_throttling import throttled_ns
-from nsys_diagnose.topics.parallelism.axes import main_axis
+from nsys_diagnose.topics.parallelism.axes import axes
 
 MIN_UNEVEN_SHARE = 0.05  # of the compute; over periods this short, equal work differs by up to half of that
 
@@ -63,8 +63,9 @@ def _meetings_ns(run: TraceNeeds, gpu: GpuWindow) -> Ints:
 def periods(run: TraceNeeds) -> Periods:
     """Steps, unless most of the imbalance evens out over a step, while the GPUs meet several times within it."""
     steps, gpus = _steps(run), run.window.gpus
-    if (axis := main_axis(run)) and axis.kind == "tensor":
-        return steps  # each layer is split evenly, so what differs within one is jitter
+    kinds = [axis.kind for axis in axes(run)]
+    if "pipeline" in kinds or kinds[:1] == ["tensor"]:
+        return steps  # stages take turns, and what differs within an evenly split layer is jitter
     meetings_ns = [_meetings_ns(run, gpu) for gpu in gpus]
     if min(map(len, meetings_ns)) <= 2 * len(steps.edges_ns) - 2:
         return steps
