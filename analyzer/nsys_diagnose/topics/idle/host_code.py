@@ -180,6 +180,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     gaps = cost.worst_pieces(Reason.HOST_WORK)
     signs = signs_in(run, cost)
     main = next((sign for sign in signs[:1] if sign.share >= MAJORITY_SHARE), None)
+    if main and main.shortens:
+        fix, assumption = _HALVED, _IF_HALVED
     proposed = Recommendation(
         title=main.title if main and not decodes_video else title,
         seen=f"The GPU waited for host code for {cost.in_words}.",

@@ -22,6 +22,8 @@ class Sign(NamedTuple):
     """Of the wait."""
     title: str
     action: str
+    shortens: bool = False
+    """Whether the action removes the work, and does not only move it."""
 
 
 def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
@@ -32,8 +34,8 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
     def inside(events: pl.DataFrame) -> float:
         return run.evidence.share_in(cost, events, Reason.HOST_WORK)
 
-    def sign(share: float, title: str, where: str, action: str) -> Sign:
-        return Sign(share, title, f"{units.percent(share)} of this wait is {where}: {action}.")
+    def sign(share: float, title: str, where: str, action: str, shortens: bool = False) -> Sign:
+        return Sign(share, title, f"{units.percent(share)} of this wait is {where}: {action}.", shortens)
 
     writes, reads, waits = (filtered(os_calls, kind=int(kind)) for kind in (OsKind.WRITE, OsKind.READ, OsKind.WAIT))
     writing, around_writes = inside(writes), run.evidence.share_around(cost, writes, Reason.HOST_WORK)
@@ -63,12 +65,14 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             "Reuse large host buffers",
             "giving host memory back to the system",
             "allocate the large buffers once, and reuse them",
+            shortens=True,
         ),
         sign(
             in_heap * (not run.program.framework.is_python),
             "Reuse host containers from step to step",
             "spent allocating, filling and destroying containers, by the CPU samples",
             "keep them between steps, and prefer one flat array to nested vectors",
+            shortens=True,
         ),
         sign(sleeping, "Take the sleeps out of the launching thread", "sleep", "remove it, or wait on a condition"),
         sign(

@@ -39,6 +39,7 @@ _STREAMS = (
     Family.POOLING,
 )
 UNCHANGED = ByScenario(1, 1, 1)
+CACHE_LOST = ByScenario(1, 0.5, 0)  # of what a kernel gains from the cache, on another GPU
 
 
 class Role(NamedTuple):
@@ -123,9 +124,11 @@ def from_shapes(call: OperatorGroup, group: KernelGroup, role: Role, target: Tar
         before.roofs, flops, size_bytes
     )
     kept = (deviation - quirk) * (settled + (1 - settled) / max(batch, 1)) * (1 - abs(shift))
-    if call.bound == "cache":  # more data no longer fit there
+    lost = UNCHANGED
+    if call.bound == "cache":  # more data no longer fit there, and another GPU's cache may not hold even these
         kept *= min(size_bytes / grown_bytes, 1)
-    return _error(target).times(after_ns / before_ns * math.exp(kept - deviation))
+        lost = ByScenario(*(math.exp(-min(kept, 0) * part * bool(target.gpu)) for part in CACHE_LOST))
+    return _combined(_error(target), lost).times(after_ns / before_ns * math.exp(kept - deviation))
 
 
 def _compute_parts(group: KernelGroup, role: Role) -> tuple[float, float, float]:
