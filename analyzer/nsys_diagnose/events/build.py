@@ -10,10 +10,11 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames, parallel
-from nsys_diagnose.core.arrays import Flags, Ints, among, column, columns, groups_or_whole
+from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column, columns, groups_or_whole
 from nsys_diagnose.core.event_index import EventIndex
 from nsys_diagnose.core.intervals import ALL_TIME, FOREVER_NS, Span, Spans
 from nsys_diagnose.core.units import US
+from nsys_diagnose.events import spin_waits
 from nsys_diagnose.events.clocks import ClockFit, Lags, fit_clock
 from nsys_diagnose.events.interruptions import fault_time, switched_out, with_reasons
 from nsys_diagnose.events.launches import (
@@ -121,9 +122,13 @@ class Timeline:
 
     @cached_property
     def syncs(self) -> Flags:
-        """The blocking calls that the program makes of its own accord: not launches that were made to block."""
-        kind = column(self.host.calls, "kind")
-        return blocks.mapped(lambda blocking, kind: blocking & (kind != CallKind.LAUNCH), self.blocking, kind)
+        """The blocking calls that the program makes of its own accord: no launch that blocks, nor a library's spin."""
+        spins = [code for code, name in enumerate(categories(self.host.calls["name"])) if name == spin_waits.NAME]
+
+        def chosen(blocking: Flags, kind: Ints, name: Ints) -> Flags:
+            return blocking & (kind != CallKind.LAUNCH) & ~among(name, spins)
+
+        return blocks.mapped(chosen, self.blocking, *columns(self.host.calls, "kind", "name"))
 
     @cached_property
     def calls_with_blocking(self) -> pl.DataFrame:
@@ -184,6 +189,7 @@ def build_timeline(trace: Trace) -> Timeline:
     host, signed, index = trace.host, with_signatures(trace.device.ops), CallIndex(trace.host.calls)
     all_ops = with_calls(signed, host.calls, index)
     waits, relayed = hidden_waits(host, all_ops), relayed_waits(host.calls, all_ops)
+    relayed = pl.concat([relayed, spin_waits.find(host.calls, all_ops)])
     waits = pl.concat([waits, relayed.join(waits, on="thread", how="anti")]).sort("start_ns", "thread")
     if not waits.is_empty():
         host = replace(host, calls=with_waits(host.calls, waits))

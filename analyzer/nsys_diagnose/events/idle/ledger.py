@@ -17,6 +17,7 @@ from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS, PROMPT_NS, ClockFit
 from nsys_diagnose.events.idle.after_sync import idle_after_sync
+from nsys_diagnose.events.idle.early_starts import without_early_starts
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.interruptions import short_pauses
 from nsys_diagnose.events.launches import (
@@ -29,7 +30,7 @@ from nsys_diagnose.events.launches import (
     rows_by_stream,
 )
 from nsys_diagnose.events.waits import NO_OP
-from nsys_diagnose.model.causes import BUSY_REASONS, Reason
+from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import OpKind
 
@@ -48,7 +49,8 @@ class _Awaited(NamedTuple):
     previous: Ints
 
 
-def _busy(ops: pl.DataFrame, faults: Spans) -> dict[Reason, Spans]:
+def _busy(gpu: GpuTimeline) -> dict[Reason, Spans]:
+    ops, faults = gpu.ops, gpu.faults
     start_ns, end_ns, kind = columns(ops, "start_ns", "end_ns", "kind")
 
     def running(reason: Reason, block: slice) -> tuple[Ints, Ints, Ints]:
@@ -58,7 +60,7 @@ def _busy(ops: pl.DataFrame, faults: Spans) -> dict[Reason, Spans]:
     pieces: dict[Reason, Spans] = {}
     for reason in BUSY_REASONS:
         spans = Spans.united(map(partial(running, reason), blocks.slices(ops.height)))
-        whole = spans
+        whole = spans = without_early_starts(gpu, spans) if reason == Reason.COMPUTE else spans
         for stronger in pieces.values():
             spans -= stronger
         pieces[reason] = spans
@@ -136,7 +138,7 @@ def _drained_by(pieces: dict[Reason, Spans], gpu: GpuTimeline, timeline: Timelin
     # A call's own copy could not have hidden later host work, so only other work counts as waiting.
     work = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.DEVICE_COPY)
     waited_ns = np.sum([pieces[kind].covered_between(start_ns, end_ns) for kind in work], axis=0)
-    exposed = []
+    exposed, setting_up = [], Spans.merge(pieces[reason] for reason in Cause.INITIALIZATION.reasons)
     for pid, in_process in groups(pids_at(calls, blocking)):
         issued = in_launch_order(ops, pid, "start_ns", "launch_ns")
         if issued.is_empty():
@@ -150,7 +152,8 @@ def _drained_by(pieces: dict[Reason, Spans], gpu: GpuTimeline, timeline: Timelin
         if len(gpu.pids) > 1:
             idle = [spans[among(blocks.taken(column(ops, "pid"), spans.tag), [pid])] for spans in idle]
         own = blocking[in_process]
-        exposed.append(idle_after_sync(idle, own, end_ns[in_process], waited_ns[in_process], launch_ns, lag_ns))
+        stops = own, end_ns[in_process], waited_ns[in_process]
+        exposed.append(idle_after_sync(idle, setting_up, *stops, launch_ns, lag_ns))
     return Spans.merge(exposed)
 
 
@@ -219,7 +222,7 @@ def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spa
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
     lost = lost[np.isin(pids_at(calls, lost), list(gpu.pids))] if len(lost) else lost
-    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu.ops, gpu.faults)
+    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu)
     drained_by = _drained_by(pieces, gpu, timeline)
     start_ns = column(gpu.ops, "start_ns")
     awaited = blocks.mapped(lambda end_ns: searched(start_ns, end_ns).astype(np.int32), drained_by.end_ns)

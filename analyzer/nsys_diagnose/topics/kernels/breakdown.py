@@ -72,12 +72,14 @@ def _compute_ns(start_ns: Ints, end_ns: Ints, gpu: GpuWindow) -> tuple[Ints, int
     """Each kernel's part of the compute, and the time that overlap hides."""
     compute, reach_ns = gpu.ledger.pieces[Reason.COMPUTE], blocks.maxima_before(end_ns, gpu.span.start_ns)
 
+    can_wait = len(gpu.timeline.switched_out) or gpu.ledger.pieces[Reason.COLLECTIVE].total_ns
+
     def inside(times_ns: Ints) -> Ints:
         return blocks.mapped(lambda own: np.clip(own, *gpu.span), times_ns)
 
     def alone(rows: slice) -> tuple[Ints, Flags]:
         from_ns, to_ns = inside(start_ns[rows]), inside(end_ns[rows])
-        own_ns = compute.covered_between(from_ns, to_ns) if len(gpu.timeline.switched_out) else to_ns - from_ns
+        own_ns = compute.covered_between(from_ns, to_ns) if can_wait else to_ns - from_ns
         return own_ns, from_ns < np.minimum(reach_ns(rows), gpu.span.end_ns)
 
     own_ns, joins = blocks.joined_columns(blocks.each(alone, len(start_ns)))
