@@ -1,5 +1,6 @@
 """Small traces on which a report could say something that the tables contradict."""
 
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -155,3 +156,60 @@ def test_the_stacks_of_an_old_pytorch_profiler_give_lines(tmp_path):
 def test_ddp_with_one_rank_shows_the_size_of_its_gradients(corpus):
     """ResNet-50 has 25.6 million parameters."""
     assert "Each step reduces 102 MB of gradients" in corpus.result("kineto-ddp-v100").to_markdown()
+
+
+def test_a_kernel_that_starts_early_behind_a_collective_hides_none_of_it(trace):
+    trace.kernel(0, 100, 200)
+    trace.kernel(10, 200, 700, "ncclDevKernel_AllReduce(args)")
+    trace.kernel(20, 202, 710, "rms_norm")
+    trace.kernel(30, 300, 350, "beside", stream=8)
+    diagnosis = trace.diagnose()
+    assert trace.ledger() == {"compute": 160, "communication": 450}
+    assert diagnosis.compute.total_ns == 160_000
+
+
+def test_set_up_after_a_sync_uses_up_what_queued_work_would_have_hidden(trace):
+    trace.kernel(0, 10, 2000)
+    trace.sync(10, 2000)
+    trace.call("cuLibraryLoadData", 2000, 10_000)
+    for at in range(10_000, 11_000, 100):
+        trace.kernel(at, at + 10, at + 20)
+    assert "sync" not in trace.ledger()
+
+
+def test_a_host_that_spins_for_deepep_is_not_the_limit(corpus):
+    diagnosis = corpus.result("parallel-deepseek-v3-dualpipe-h800")
+    path, times_ns = diagnosis.critical_path, Counter()
+    for part in diagnosis.compute.parts:
+        times_ns[part.pass_name] += part.total_ns
+    assert path.cause_ns.get("host_code", 0) < 0.1 * path.length_ns
+    assert times_ns["backward"] > 2 * times_ns["forward"]
+
+
+def test_a_root_that_sends_to_each_rank_in_turn_is_not_told_to_send_less(corpus):
+    diagnosis = corpus.result("openacc-mpi-4rank-v100")
+    assert "3 blocking sends" in advice(finding(diagnosis, "communication"))
+    assert "Capture" not in advice(finding(diagnosis, "launch-overhead"))
+
+
+def test_mpi_s_own_syncs_are_not_the_program_s_to_remove(corpus):
+    assert "MPI makes" in advice(finding(corpus.result("jacobi-mpi-4rank-v100"), "blocking-sync"))
+
+
+def test_a_dominant_kernel_is_not_sped_up_past_its_roof(corpus):
+    found = finding(corpus.result("measured-prefill-a100"), "dominant-kernel")
+    assert found.speedup.high <= 1 / numbers(found)["roof_share"] < 1.25
+
+
+def test_a_plan_that_needs_fp8_is_not_projected_to_a_gpu_without_it(corpus):
+    options = corpus.result("nan-check-after-every-node").decision.options
+    assert {own.label for own in options if own.after_plan} & {"A100", "B200"} == {"B200"}
+
+
+def test_buffers_that_are_never_freed_are_not_to_be_reused(trace):
+    for at in range(0, 200_000, 1000):
+        trace.call("cudaMalloc", at, at + 900)
+        trace.copy(H2D, 4096, (at + 910, at + 915), (at + 920, at + 930))
+    diagnosis = trace.diagnose()
+    assert "one large block" in advice(finding(diagnosis, "allocation"))
+    assert "only the loading" in diagnosis.verdict.summary

@@ -77,7 +77,7 @@ from nsys_diagnose.topics.kernels.traits import ProgramTraits, program_traits
 from nsys_diagnose.topics.lines.costs import LineCosts, line_costs
 from nsys_diagnose.topics.loading.advice import LoaderAdvice, loader_advice
 from nsys_diagnose.topics.memory.usage import memory_usage
-from nsys_diagnose.topics.operators.operators import Operators, group_operators
+from nsys_diagnose.topics.operators.operators import Operators, group_operators, roof_shares
 from nsys_diagnose.topics.parallelism.axes import axes
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
 from nsys_diagnose.topics.projections.projector import Projector
@@ -169,6 +169,7 @@ class Run:
     chains = _Lazy[Chains](lambda run: find_chains(run.window))
     breakdown = _Lazy[Breakdown | None](lambda run: break_down(run.timeline, run.window))
     operators = _Lazy[Operators](lambda run: group_operators(run.timeline, run.window, run.job))
+    roof_shares = _Lazy[dict[str, float]](lambda run: roof_shares(run.operators))
     program = _Lazy[Program](describe)
     memory = _Lazy[dict[int, Memory]](memory_usage)
     straggler = _Lazy[Straggler | None](lambda run: find_straggler(run) if len(run.window.gpus) > 1 else None)

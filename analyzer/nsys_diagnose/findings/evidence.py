@@ -39,6 +39,10 @@ def _time_by_name(idle: KeyedSpans, events: pl.DataFrame) -> pl.DataFrame:
     return own.select("name", time_ns=pl.Series(overlap_ns)).group_by("name").sum()
 
 
+def _overlap_ns(span: Span) -> pl.Expr:
+    return pl.col("end_ns").clip(upper_bound=span.end_ns) - pl.col("start_ns").clip(lower_bound=span.start_ns)
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Looks up the threads, ranges and calls behind the window's ledger."""
@@ -154,9 +158,8 @@ class Evidence:
 
     def _host_call(self, thread: int, span: Span) -> str | None:
         """The call that fills most of `span` on `thread`."""
-        overlap_ns = pl.col("end_ns").clip(upper_bound=span.end_ns) - pl.col("start_ns").clip(lower_bound=span.start_ns)
         for index in self._timeline.indexes:
-            for name in index.overlapping(span).filter(overlap_ns * 2 >= span.length_ns, thread=thread)["name"]:
+            for name in index.overlapping(span).filter(2 * _overlap_ns(span) >= span.length_ns, thread=thread)["name"]:
                 return names.call(name)
         return None
 
@@ -168,6 +171,8 @@ class Evidence:
         if call != NO_CALL:
             thread, by_call = int(calls["thread"][call]), reason in PLACED_BY_CALL
             around = self._timeline.threads.ranges_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
+            if not by_call:  # a short range that the middle happens to lie in says nothing of the whole
+                around = around.filter(2 * _overlap_ns(span) >= span.length_ns)
             path = around.select(range_name())["name"].to_list()
             host_call = calls["name"][call] if by_call else self._host_call(thread, span)
         return Instance(

@@ -15,7 +15,7 @@ from nsys_diagnose.catalogue.meanings import (
     SHIM_FUNCTION,
     SYSTEM_BINARY,
 )
-from nsys_diagnose.core.arrays import column, columns
+from nsys_diagnose.core.arrays import Flags, column, columns
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.mappings import grouped, largest
@@ -28,6 +28,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, Frame, Profiler, Stack
 SAMPLED_STACKS = 400  # gives each share to within about 5 points
 MIN_STACKS = 5  # fewer samples are anecdote
 MIN_HEAP_STACKS = 20  # an action rests on their share, so it takes more
+MIN_RUNNING_SHARE = 0.5
 SHOWN_FRAMES = 5
 MIN_FRAME_SHARE = 0.03  # less is within the sampling error
 
@@ -64,6 +65,12 @@ def _by_thread(host_time: Iterable[tuple[int, Spans]]) -> KeyedSpans:
     return KeyedSpans.of({thread: Spans.merge(own) for thread, own in grouped(host_time).items()})
 
 
+def _running_share(samples: pl.DataFrame, inside: Flags, wanted: KeyedSpans) -> float:
+    """A thread is sampled only while it runs."""
+    period_ns = samples.select(pl.col("start_ns").diff().over("thread").median()).item() or 0
+    return float(inside.sum() * period_ns / max((wanted.end_ns - wanted.start_ns).sum(), 1)) if period_ns else 1
+
+
 def _spread(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.gather_every(max(-(-frame.height // SAMPLED_STACKS), 1))
 
@@ -94,6 +101,8 @@ class HotFrames:
                 pids = np.unique(column(samples, "thread")[inside] // THREADS_PER_PID)
                 has_workers = not timeline.threads.launching_pids.issuperset(pids.tolist())
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
+            elif samples is timeline.cpu_samples and _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
+                source += " (which cover under half of this time)"
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
             ):

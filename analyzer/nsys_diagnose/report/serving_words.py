@@ -7,7 +7,7 @@ from nsys_diagnose.report.assets import LABELS, label
 
 MIN_SHOWN_SHARE = 0.02
 HEADINGS = ("Timed steps", "Requests", "Tokens", "Mean", "Median", "p99", "Tokens/s for each GPU", "Graph launches")
-NOTE = "Requests, tokens, times and graph launches are for one step. The rate holds while steps of that kind run."
+NOTE = "Each figure is for one step of one GPU. The rate holds while steps of that kind run."
 _SOURCES = {"given": "as given", "shapes": "from operators' shapes", "uploads": "from the uploads"}
 
 

@@ -170,3 +170,13 @@ def duty_cycle(diagnosis: DiagnosisFields) -> str | None:
         return None
     fixes = " Speed-ups are of that time alone." if any(own.worth_fixing for own in diagnosis.findings) else ""
     return f"Duty cycle: the server has a request {units.percent(diagnosis.verdict.duty_cycle)} of the time.{fixes}"
+
+
+def path_note(diagnosis: DiagnosisFields) -> str | None:
+    """Why the critical path differs so from the table above it."""
+    if (path := diagnosis.critical_path) is None:
+        return None
+    if path.excess_stall:
+        return str(LABELS["excess_stall"][path.excess_stall])
+    is_hidden = 2 * path.cause_ns.get("compute", 0) < diagnosis.verdict.compute_share * path.length_ns
+    return "Most kernels are not on it, since they run beside the work that sets the pace." if is_hidden else None

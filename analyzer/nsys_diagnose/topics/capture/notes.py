@@ -95,7 +95,8 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
     yield from _host_notes(run)
     if run.program.framework.name == "PyTorch" and not run.operators.has_shapes and window.time_ns(Cause.COMPUTE):
         gives = "They would give each operator's FLOPs and bytes, a roofline and MFU."
-        message = f"{gives} Recording them slows the host, so take idle time from this capture."
+        slows = " Recording them slows the host, so take idle time from this capture."
+        message = gives + slows * (not host_is_slowed(window, run.capture))
         yield _Note("No operator shapes", message, Need.SHAPES)
     # An engine takes most of the memory for its cache whatever it needs, so its peak tells nothing.
     if (
@@ -110,7 +111,7 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
     """What the capture's profiler cannot record is not held against it."""
     capture = run.capture
     is_nsys = capture.profiler == Profiler.NSYS
-    remedies = nsys.remedies(capture) if is_nsys else pytorch.REMEDIES
+    remedies = nsys.remedies(capture) if is_nsys else pytorch.remedies(run.program)
     advised = [(note, remedy) for note in _notes(run) if (remedy := remedies.get(note.need) if note.need else Remedy())]
     notes = tuple(
         Fact(label=remedy.label or note.label, value=f"{note.text} {remedy.text}".strip()) for note, remedy in advised

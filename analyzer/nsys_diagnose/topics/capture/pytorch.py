@@ -43,6 +43,14 @@ _ENGINE_COMMANDS = {
 }
 
 
+def remedies(program: Program) -> dict[Need, Remedy]:
+    """An engine's operator has no profiler object, and only the options that the engine passes on."""
+    if program.framework.engine not in _ENGINE_COMMANDS:
+        return REMEDIES
+    known = {need: remedy for need, remedy in REMEDIES.items() if need != Need.STREAM_WAITS}
+    return known | {Need.WARM_STEPS: Remedy("Record more steps, under steady load.")}
+
+
 def explained(check: Check) -> Check:
     """A rule names the option of Nsight Systems that would let it check. Few have an equivalent here."""
     if check.capture_flag == "--trace=cuda":

@@ -116,7 +116,7 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
         name, is_faster = short_name(gpu.name or ""), _is_clearly_faster(gpu, run.projector.gpu)
         blank = replace(_blank("gpu", name, f"gpu={name}"), is_faster=is_faster)
         yield _projected(run, blank, Target(gpu), cost)
-        if run.gains.sure_fixes:
+        if run.gains.sure_fixes and (precision != "fp8" or (usable(gpu, precision) or [""])[0] == precision):
             yield _projected(run, replace(blank, what_if=None, after_plan=True), Target(gpu, precision=precision), cost)
     if run.projector.has_batch:
         count = MACHINE_GPUS if run.projector.ranks == 1 else 2 * run.projector.ranks

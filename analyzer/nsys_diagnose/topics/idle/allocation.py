@@ -30,6 +30,7 @@ _ON_DEVICE = {
         "(`cudaMemPoolAttrReleaseThreshold`).",
     ),
 }
+_NEVER_FREED = "None of these buffers is freed here: allocate one large block beforehand, and hand out parts of it."
 _POOLED = "The calls use a pool already: raise its `cudaMemPoolAttrReleaseThreshold`, so that it keeps its memory."
 
 
@@ -39,7 +40,8 @@ def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
     if 2 * catalogue.named(calls, "name", "Async").height > calls.height:
         return (_POOLED,)
     if framework.name != "PyTorch":
-        return framework.actions(_ON_DEVICE)
+        is_kept = framework.name not in _ON_DEVICE.keys() - {PLAIN_CUDA} and not (calls["kind"] == CallKind.FREE).any()
+        return (_NEVER_FREED,) if is_kept else framework.actions(_ON_DEVICE)
     return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable,)
 
 

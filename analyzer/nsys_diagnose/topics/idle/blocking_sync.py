@@ -10,6 +10,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column, columns
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.sync_sites import SyncSite, sync_sites
 from nsys_diagnose.findings.costs import TimeCost
@@ -43,6 +44,10 @@ _SCALER = (
 _THRUST = (
     "These follow Thrust algorithms, which wait for their kernels: in your own code, give them "
     "`thrust::cuda::par_nosync`. If a library calls them, make fewer and larger calls to it."
+)
+_OF_MPI = (
+    "MPI makes these calls itself, since it knows nothing of streams. Queue the next kernel before the exchange if it "
+    "does not need the data, or exchange with NCCL, which runs in a stream."
 )
 _RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
 RARE_PER_STEP = 0.5
@@ -103,8 +108,8 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns:
     often = units.count(stops, "call")
     if each:
         often = f"{each:,.3g} a step" if each >= RARE_PER_STEP else f"one in {1 / each:,.0f} steps"
-    value = f"{often}; each waits {units.duration(wait_ns)} for the GPU, "
-    value += f"and leaves it idle for {units.duration(idle_ns)} in all"
+    value = f"{often}; each blocks for {units.duration(wait_ns)}, "
+    value += f"and leaves the GPU idle for {units.duration(idle_ns)} in all"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
@@ -120,9 +125,16 @@ def _share_after(run: Needs, calls: pl.DataFrame, pattern: str, count: int) -> f
     return float(matching.reshape(rows.shape).any(axis=1).mean())
 
 
+def _share_in_mpi(run: Needs, calls: pl.DataFrame) -> float:
+    inside = KeyedSpans.cover(run.timeline.host.mpi_calls).contains(*columns(calls, "thread", "start_ns"))
+    return float(column(calls, "cost_ns")[inside].sum() / max(column(calls, "cost_ns").sum(), 1))
+
+
 def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: bool) -> tuple[str, ...]:
     """What the `calls` of one site need."""
     framework = run.program.framework
+    if _share_in_mpi(run, calls) > MAJORITY_SHARE:
+        return (_OF_MPI,)
     if framework.serves_tokens or (run.window.generator and site["copy"] == OpKind.D2H):
         return (framework.setting("overlap"),)
     if site["copy"] == OpKind.D2H and framework.name == "PyTorch":

@@ -66,9 +66,13 @@ _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot 
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
 _CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
-_MANY_TENSORS = (
-    "A smaller change removes many of them: update all tensors at once (`foreach=True` or `fused=True` on the "
-    "optimizer), and call `zero_grad(set_to_none=True)`."
+_MANY_TENSORS = {
+    "step": "update all tensors at once (`foreach=True` or `fused=True` on the optimizer)",
+    "zero_grad": "call `zero_grad(set_to_none=True)`",
+}
+_ONE_KERNEL = (
+    "A step is one kernel between MPI calls, which a graph cannot hold. Give each launch more work: a larger part of "
+    "the problem for each rank, or several iterations between exchanges."
 )
 
 
@@ -131,14 +135,27 @@ def _changing_shapes(window: Window) -> Fact | None:
     return fact("Shapes change", f"{value}so a graph needs {remedy} first" if changed else None, launch_count=changed)
 
 
-def _optimizer_launches(run: TraitNeeds, launches: Ints) -> Fact | None:
+def _optimizer_launches(run: TraitNeeds, launches: Ints) -> tuple[Fact | None, tuple[str, ...]]:
     """Updating one tensor at a time can make most of a step's launches, with hardly any of its GPU time."""
     ranges = catalogue.named(run.timeline.host.ranges, "label", catalogue.OPTIMIZER_WORK_RANGE)
     if ranges.is_empty() or not len(launches):
-        return None
-    share = float(Spans.cover(ranges).contains(at_calls(run.timeline.host.calls, "start_ns", launches)).mean())
-    value = f"{units.percent(share)} of the launches" if share >= MIN_ACTION_SHARE else None
-    return fact("In the optimizer's step and zero_grad", value, share=share)
+        return None, ()
+    times_ns = at_calls(run.timeline.host.calls, "start_ns", launches)
+    shares = {
+        own: Spans.cover(catalogue.named(ranges, "label", own)).contains(times_ns).mean() for own in _MANY_TENSORS
+    }
+    if (share := float(sum(shares.values()))) < MIN_ACTION_SHARE:
+        return None, ()
+    main = [own for own in shares if shares[own] >= MIN_ACTION_SHARE * share]
+    action = f"A smaller change removes many of them: {', and '.join(_MANY_TENSORS[own] for own in main)}."
+    label = f"In the optimizer's {' and '.join(main)}"
+    return fact(label, f"{units.percent(share)} of the launches", share=share), (action,)
+
+
+def _follows_mpi(run: TraitNeeds, window: Window) -> bool:
+    """Whether a step is one kernel and an exchange, which leaves a graph nothing to join."""
+    steps = window.per_step(sum(gpu.ops_of(*KERNEL_KINDS).height for gpu in window.gpus))
+    return bool(steps and round(steps) == 1 and (window.per_step(run.collectives.mpi_calls.height) or 0) >= 1)
 
 
 def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
@@ -214,7 +231,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
-    updating = None if in_graphs else _optimizer_launches(run, launches[0])
+    updating, fewer = (None, ()) if in_graphs else _optimizer_launches(run, launches[0])
     proposed = Recommendation(
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -239,7 +256,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             *[_ONLY_IF_REPEATED] * (home.leader is None),
             *[_SYNCS_FIRST] * is_chopped,
             *_capture_actions(run),
-            *[_MANY_TENSORS] * bool(updating),
+            *fewer,
         ),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
         fixes=(Fix(FixKind.GRAPH),),
@@ -250,6 +267,15 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     if host_late and (name := leading(calls)):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
+    if run.collectives.mpi_calls.height and _follows_mpi(run, home):
+        return replace(
+            proposed,
+            title="Launch less often",
+            actions=(_ONE_KERNEL,),
+            fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+            basis=Basis.BOUNDED,
+            assumption="launching takes no time",
+        )
     proposed = by_place(run, cost, proposed)
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed
 

@@ -9,7 +9,7 @@ import polars as pl
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue import operators as catalogue
 from nsys_diagnose.core import units
-from nsys_diagnose.core.mappings import heaviest
+from nsys_diagnose.core.mappings import grouped, heaviest
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.hardware.peaks import gpu_peaks, peak_bytes_per_s
 from nsys_diagnose.model.operators import MATRIX_OPERATORS, OperatorFamily, Shape, Signature
@@ -231,3 +231,13 @@ def group_operators(timeline: Timeline, window: Window, job: Job) -> Operators:
             alike[group.shapes, kind_of(group)].append(group)
     groups = sorted(map(summed, alike.values()), key=lambda group: (-group.total_ns, group.name, group.shapes or ()))
     return _with_peaks(Operators(groups, all_ns, host.signatures["shapes"].is_not_null().any()), job)
+
+
+def roof_shares(operators: Operators) -> dict[str, float]:
+    """By kernel: how much of its roof it reaches, where that is known for most of its operators' time."""
+    shares = {}
+    for kernel, calls in grouped((own.kernel, own) for own in operators.groups).items():
+        known = [(own.total_ns, own.roof_share) for own in calls if own.roof_share and not own.upper_bound]
+        if 2 * (known_ns := sum(time_ns for time_ns, _ in known)) > sum(own.total_ns for own in calls):
+            shares[kernel] = sum(time_ns * share for time_ns, share in known) / known_ns
+    return shares

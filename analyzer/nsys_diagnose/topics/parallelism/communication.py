@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from nsys_diagnose.core import units
+import numpy as np
+import polars as pl
+
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import blocks, units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
@@ -27,6 +32,7 @@ from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
 
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
+MIN_SENDS_IN_A_ROW = 3  # two are as often the parts of one message
 # Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
 BUBBLE_WON = ByScenario(0.25, 0.5, 0.55)
 
@@ -38,6 +44,10 @@ _MICRO_BATCHES = {
     ),
     PLAIN_CUDA: ("Split each batch into twice as many pieces, and pass each on as soon as it is done.",),
 }
+_POST_AT_ONCE = (
+    "A rank makes {} blocking sends in a row, so each receiver waits for those before it. Post them together with "
+    "`MPI_Isend`, or use one collective such as `MPI_Scatter` or `MPI_Bcast`."
+)
 _TRACE_ALL_RANKS = (
     "Diagnose all ranks' traces together: this time includes waiting for the slowest, which they would show."
 )
@@ -92,7 +102,7 @@ def _for_late_ranks(
         fixes=(Shorten(waits, UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="no rank waits for another",
-        counted_under=_MAKE_A_RANK_LATE,
+        counted_under=() if straggler and straggler.cause == Cause.INITIALIZATION else _MAKE_A_RANK_LATE,
     )
 
 
@@ -138,6 +148,20 @@ def _message_fact(row: MessageSize | None) -> Fact | None:
     return fact("The main message", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns)
 
 
+def _sends_in_a_row(run: TraitNeeds) -> int:
+    """How many blocking sends the rank with most of them usually makes with no other call or kernel between."""
+    calls = run.collectives.mpi_calls.with_columns(sends=catalogue.matches("name", "^MPI_S?[Ss]end$"))
+    if not calls["sends"].any():
+        return 0
+    index = calls.filter("sends")["gpu"].mode().min()
+    gpu, calls = next(own for own in run.window.gpus if own.index == index), calls.filter(gpu=index)
+    launched = np.searchsorted(
+        blocks.in_order(column(gpu.ops_of(OpKind.KERNEL), "launch_ns")), column(calls, "start_ns")
+    )
+    runs = calls.with_columns(run=pl.struct("sends", launched=pl.Series(launched)).rle_id()).filter("sends")
+    return int(np.median(column(runs.group_by("run").len(), "len")))
+
+
 def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     window = run.window
     cost_ns, ops = cost.total_ns, window.ops(OpKind.COLLECTIVE, OpKind.PEER)
@@ -151,6 +175,8 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     whole = "the communication time on the GPU"
     axis = main_axis(run)
     title, actions, overlap = remedy(run, axis, window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns)
+    if host_ns > MAJORITY_SHARE * cost_ns and (sends := _sends_in_a_row(run)) >= MIN_SENDS_IN_A_ROW:
+        title, actions, overlap = "Post the sends at once", (_POST_AT_ONCE.format(sends),), False
     main = next((own for own in message_sizes(run) if axis and own.axis == axis.kind), None)
     # A host that sets this rank's pace is late on the untraced ranks too, and this one waits for them.
     waits_for_hosts = not run.collectives.any_matched and run.program.framework.serves_tokens and _is_host_bound(run)

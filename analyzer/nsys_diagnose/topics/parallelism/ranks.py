@@ -91,6 +91,8 @@ def _excess_cause(window: Window, late: GpuWindow, awaited: Spans, each_ns: floa
     if enough := [cause for cause in Cause if cause != Cause.COMMUNICATION and excess[cause] >= least]:
         # While the others wait, the straggler usually computes what an earlier stall had put off.
         stalls = [cause for cause in enough if cause != Cause.COMPUTE and 2 * meanwhile_ns[cause] > awaited.total_ns]
+        if window.is_cold and Cause.INITIALIZATION in enough:
+            return Cause.INITIALIZATION
         return max(stalls or enough, key=lambda cause: excess[cause])
     main = max(Cause, key=lambda cause: meanwhile_ns[cause])
     is_told = main != Cause.COMPUTE and meanwhile_ns[main] >= EXPLAINED_SHARE * awaited.total_ns
@@ -158,7 +160,8 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
     why = {
         Cause.COMPUTE.value: "held up by more compute than the others",
         Cause.COMMUNICATION.value: "held up by its own exchanges with other ranks",
-        Cause.UNEXPLAINED.value: "for a reason that its capture does not show",
+        Cause.UNEXPLAINED.value: "for a reason that its capture does not show"
+        + ("" if window.leader else ". With no loop recorded, its profiler may just have started later"),
     }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
     late, waiter = (sentence_case(labels[key]) for key in (straggler.device, worst))
     verb = "mostly waits" if waiting_ns > MAJORITY_SHARE * matched_ns else "waits most"

@@ -47,6 +47,9 @@ MAX_GROUPS, PROJECTED_SHARE = 500, 0.995  # of the kernels, the longest are proj
 COLLECTIVE_LATENCY_NS = 40 * US  # a tiny one takes up to this long on any link
 UNKNOWN_TOKENS = ByScenario(64, 8, 1)  # in a decode step whose batch the trace does not give
 MIN_PRECISION_SHARE = 0.05  # of the kernels' time, for a missing precision to be worth a note
+_LARGER_PREFILLS = (
+    "Most of the time is prefill, which gains only if the engine's limit on a step's tokens rises as much."
+)
 _GRADIENT_AXES = ("data", "sharded")
 _NONE = UNCHANGED.times(0)
 
@@ -307,6 +310,12 @@ class Projector:
             notes.append(
                 "It assumes enough requests, and a dense model: more tokens also read more of a mixture's experts."
             )
+        if (
+            target.batch > 1
+            and run.program.framework.engine
+            and (tokens := run.window.generator and run.window.generator.tokens)
+        ):
+            notes += [_LARGER_PREFILLS] * (tokens.prefill.total_ns > tokens.decode.total_ns)
         if target.batch != 1 and not self.has_batch:
             notes.append("It takes every kernel's work to grow with the batch.")
         return notes

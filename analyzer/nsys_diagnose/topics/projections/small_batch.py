@@ -35,10 +35,10 @@ def _recommend(run: BatchNeeds, larger: LargerBatch, kernel_left: float) -> Reco
     return Recommendation(
         title="Raise the batch size",
         seen=(
-            f"The kernels are too small for this GPU: {factor} times the batch would take them only "
+            f"The kernels have large fixed costs: {factor} times the batch would take them only "
             f"{units.factor(kernel_left * factor)} as long, and the host no more launches."
         ),
-        why="A launch has a fixed cost, a small grid leaves SMs idle, and weights are read once whatever the batch.",
+        why="A launch has a fixed cost, a small grid leaves SMs idle, and work on weights is the same for any batch.",
         confidence="likely",
         facts=(
             fact("A step then takes", longer, latency_ratio=latency, batch_factor=factor),

@@ -131,7 +131,9 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         kernel = names.kernel(behind[0])
         what = f"{kernel}, which a usual step does not run" if behind[1] else f"more time in {kernel}"
         explanation = f"{explanation}: {what}" if explanation else what
-    elif explanation in (_ONE_OFF, "periodic work") and (extra := _extra_kernels(gpu, rows, usual)):
+    elif (explanation in (_ONE_OFF, "periodic work") or cause == Cause.COMMUNICATION) and (
+        extra := _extra_kernels(gpu, rows, usual)
+    ):
         more = f" and {units.count(len(extra) - 1, 'other kernel')}" if len(extra) > 1 else ""
         explanation = f"it also runs {names.kernel(extra[0])}{more}, which a usual step does not"
     return SlowSteps(

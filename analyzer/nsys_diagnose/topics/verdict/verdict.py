@@ -12,6 +12,7 @@ from nsys_diagnose.model.ledger import GPU_BOUND, INCONCLUSIVE, MINOR_SHARE, NO_
 from nsys_diagnose.model.options import Selection
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.result import Straggler, Verdict
+from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.program.choice import ranges_called
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.repeats import MIN_REPEATS
@@ -23,6 +24,7 @@ from nsys_diagnose.topics.verdict.places import stretch_name
 from nsys_diagnose.topics.verdict.pricing import GainNeeds
 from nsys_diagnose.topics.verdict.ranking import Gains
 
+UPLOADS_PER_KERNEL = 100  # no program works like that
 MOSTLY_COMPUTE_SHARE = 2 / 3  # removing all else would then gain 1.5 times at most
 
 
@@ -62,6 +64,13 @@ def limit_of(run: VerdictNeeds) -> str:
     return first.value if is_comparable and path.get(first, 0) > path.get(loss, 0) else largest_loss
 
 
+def _only_loads(window: Window) -> bool:
+    if window.leader:
+        return False
+    uploads = window.ops(OpKind.H2D).height
+    return uploads >= UPLOADS_PER_KERNEL and uploads >= UPLOADS_PER_KERNEL * window.ops(*COMPUTE_KINDS).height
+
+
 def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
     window, lost = run.window, run.lost
     if lost.lacks_graph_nodes:
@@ -83,8 +92,13 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
     summary = _summary(run, bottleneck, any(step.added < WORTHWHILE for step in run.gains.plan[:1]))
     if window.is_cold:
         cold = "This capture holds only set-up and one cold pass, which says little about a warm run."
+        continued = summary if summary.startswith("GPU") else summary[0].lower() + summary[1:]
         start_up = bottleneck in START_UP_CAUSES
-        return INCONCLUSIVE if start_up else bottleneck, f"{cold} In that pass, {summary[0].lower()}{summary[1:]}"
+        return INCONCLUSIVE if start_up else bottleneck, f"{cold} In that pass, {continued}"
+    if _only_loads(window):
+        summary += (
+            " It makes many uploads and hardly any launches, so the capture may hold only the loading of a model."
+        )
     if bottleneck == Cause.INITIALIZATION and not window.recurs(Cause.INITIALIZATION):
         share = units.percent(window.share(Cause.INITIALIZATION))
         return INCONCLUSIVE, f"This window shows start-up more than work: {share} of it goes to loading and set-up."

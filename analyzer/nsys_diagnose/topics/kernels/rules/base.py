@@ -176,7 +176,8 @@ class KernelRule(Rule[KernelNeeds]):
             assumption=losses[0][1].assumption or self.assumption,
             kernels=tuple(by_name)[:INSTANCES],
         )
-        launches = (run.evidence.launch(*longest) for shapes in worst if (longest := shapes[0][0].longest))
+        slowest = (max((group for group, _ in shapes), key=lambda group: group.longest_ns) for shapes in worst)
+        launches = (run.evidence.launch(*own.longest) for own in slowest if own.longest)
         instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
         return Detection(self.id, Cause.COMPUTE, cost_ns, proposed, instances)
 

@@ -42,11 +42,12 @@ _ANY_LIBRARY = "Its name is that of a library's kernel, so change what it is giv
 
 class DominantNeeds(KernelNeeds, Protocol):
     other_detections: list[Detection]
+    roof_shares: dict[str, float]
 
 
-def _faster(groups: list[KernelGroup], factor: float) -> tuple[FasterKernels]:
-    share = ByScenario(0, 1 - 1 / factor, 1)
-    return (FasterKernels(tuple(KernelSaving(own.name, *own.packed, share, 1, False) for own in groups)),)
+def _faster(groups: list[KernelGroup], factor: float, roof_share: float) -> tuple[FasterKernels]:
+    share = ByScenario(0, 1 - 1 / factor, 1 - roof_share)
+    return (FasterKernels(tuple(KernelSaving(own.name, *own.packed, share, 1 - roof_share, False) for own in groups)),)
 
 
 def _at_stake_ns(detection: Detection, groups: list[KernelGroup]) -> float:
@@ -67,21 +68,30 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
         sum(own.total_ns for own in groups) / count,
     )
     launches = f"{how_many(run.window, count)}, of {units.duration(mean_ns)} on average"
+    roof_share = run.roof_shares.get(main.name)
+    factor = min(1 / (roof_share or 0.5), 2)
+    against_roof = roof_share and f"{units.percent(roof_share)}, modelled from its operator's shapes"
+    unknown = " A trace has no counters, so it cannot show whether the kernel could be faster."
     proposed = Recommendation(
         title=f"Speed up the kernel {names.kernel(main.name)}",
         seen=f"This one kernel runs for {amount(run.window, time_ns)}.",
-        why="No other takes as long. A trace has no counters, so it cannot show whether the kernel could be faster.",
-        facts=(fact("Launches", launches, launch_count=count, mean_ns=mean_ns), fact("Command to profile it", command)),
+        why="No other compute kernel takes as long." + unknown * (not roof_share),
+        facts=(
+            fact("Launches", launches, launch_count=count, mean_ns=mean_ns),
+            fact("Against its roof", against_roof or None, roof_share=roof_share),
+            fact("Command to profile it", command),
+        ),
         actions=(
             _PROFILE if command else "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`.",
             *[_NOT_YOURS.get(main.family, _ANY_LIBRARY)] * is_library(main.name),
         ),
         confirm="Launch it twice in each place for one run: the time should grow by its cost.",
-        fixes=_faster(groups, 2),
-        assumption="it runs twice as fast",
+        fixes=_faster(groups, factor, roof_share or 0),
+        assumption="it runs twice as fast" if factor == 2 else "it reaches its roof, which few kernels do",
         basis=Basis.ASSUMED,
         is_large=True,
-        variants=(Variant("Running 1.5 times as fast", _faster(groups, 1.5), Basis.ASSUMED),),
+        variants=(Variant("Running 1.5 times as fast", _faster(groups, 1.5, roof_share or 0), Basis.ASSUMED),)
+        * (factor > 1.5),
         kernels=(main.name,),
     )
     instances = (run.evidence.launch(*main.longest),) if main.longest else ()

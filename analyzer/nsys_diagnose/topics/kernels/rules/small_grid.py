@@ -9,6 +9,8 @@ from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
 MIN_FILL = 0.75  # libraries leave this much of the GPU idle on purpose, for better tiles
+FULL_BLOCK_THREADS = 128
+_MORE_THREADS = ("Split the work over many more threads: several blocks for each SM, of 128 threads or more each.",)
 _OF_A_LIBRARY = ("A library chooses its own grid: give each call more data, or make the calls on several streams.",)
 
 
@@ -25,6 +27,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         fill, note = fill * threads / room, f"{note}, of {units.count(threads, 'thread')} where an SM holds {room:,}"
     share = min(1 - fill, roofline.headroom(group.profile))
     advice = _OF_A_LIBRARY if is_library(group.name) and not run.program.framework.is_python else None
+    if 0 < threads < FULL_BLOCK_THREADS and not run.program.framework.is_python:
+        advice = _MORE_THREADS
     return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0}, advice=advice)
 
 
@@ -39,6 +43,6 @@ RULE = KernelRule(
         "JAX": ("Use a larger batch, or `jax.vmap` over independent problems.",),
         PLAIN_CUDA: ("Split the work over more, smaller blocks, or run independent kernels on several streams.",),
     },
-    confirm="Double the problem size: a kernel that leaves SMs empty takes hardly any longer.",
+    confirm="Launch twice the blocks, each with the same work: with SMs to spare, that takes hardly any longer.",
     headroom=_headroom,
 )
