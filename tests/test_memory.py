@@ -101,4 +101,4 @@ def test_an_export_counts_device_memory_that_it_saw_allocated(trace, first_ns, i
     rows = [(first_ns + 1000 * row, PID << 24, 0, *own, 0) for row, own in enumerate(rows)]
     add_table(path := trace.write(), "CUDA_GPU_MEMORY_USAGE_EVENTS", COLUMNS, rows)
     memory = diagnose(path).devices[0].memory
-    assert (memory.peak_reserved_bytes, memory.peak_allocated_bytes, memory.is_complete) == (50, None, is_complete)
+    assert (memory.peak_reserved_bytes, memory.peak_allocated_bytes, memory.is_complete) == (750, None, is_complete)

@@ -9,7 +9,7 @@ from builders import Builder, codes, facts, finding, ns, numbers
 from nsys_diagnose import diagnose
 from programs import GEMM, Program, kinds
 from sample_traces.simulator.kineto import kineto_document
-from sample_traces.simulator.recording import H2D, MEMSET, PAGEABLE, PID, global_tid
+from sample_traces.simulator.recording import D2D, H2D, MEMSET, PAGEABLE, PID, global_tid
 from test_kineto import host, save, with_events
 
 
@@ -213,3 +213,34 @@ def test_buffers_that_are_never_freed_are_not_to_be_reused(trace):
     diagnosis = trace.diagnose()
     assert "one large block" in advice(finding(diagnosis, "allocation"))
     assert "only the loading" in diagnosis.verdict.summary
+
+
+def test_managed_memory_counts_towards_the_peak(corpus):
+    """It allocates 20.57 GB, of which the card holds 11.5."""
+    memory = corpus.result("torch-uvm-page-faults-2080ti").devices[0].memory
+    assert memory.peak_reserved_bytes == pytest.approx(20.57e9, rel=0.001)
+
+
+def test_where_every_nccl_kernel_has_one_name_the_ranges_tell_the_operations(corpus):
+    operations = {own.kind: own.operations for own in corpus.result("kineto-recsys-shapes-a100").parallelism}
+    assert (operations.keys(), operations["data"]) == ({"data", "embedding"}, ("all_reduce",))
+
+
+def test_a_compiler_that_calls_the_driver_midway_is_still_compiling(trace):
+    trace.kernel(0, 10, 100)
+    trace.call("cuInit", 90_000, 90_005)
+    trace.call("cuLinkCreate", 130_000, 130_050)
+    trace.kernel(130_060, 130_070, 130_100, "compiled")
+    assert "host_code" not in trace.ledger()
+
+
+def test_device_copies_that_go_take_their_calls_with_them(trace):
+    """The host sets the pace, with 10 us for each kernel and each copy."""
+    for at in range(0, 4000, 20):
+        trace.kernel(at, at + 8, at + 11)
+        trace.copy(D2D, 2**20, (at + 10, at + 15), (at + 18, at + 21))
+    assert finding(trace.diagnose(window="auto"), "device-memory").speedup.high == pytest.approx(2, rel=0.1)
+
+
+def test_workers_that_start_between_two_loops_are_to_be_kept(corpus):
+    assert "persistent_workers" in advice(finding(corpus.result("torch-mnist-dataloader-nonvtx-a100"), "data-stall"))

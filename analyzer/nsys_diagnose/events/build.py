@@ -126,7 +126,8 @@ class Timeline:
         spins = [code for code, name in enumerate(categories(self.host.calls["name"])) if name == spin_waits.NAME]
 
         def chosen(blocking: Flags, kind: Ints, name: Ints) -> Flags:
-            return blocking & (kind != CallKind.LAUNCH) & ~among(name, spins)
+            flags: Flags = blocking & (kind != CallKind.LAUNCH) & ~among(name, spins)
+            return flags
 
         return blocks.mapped(chosen, self.blocking, *columns(self.host.calls, "kind", "name"))
 

@@ -161,12 +161,13 @@ class FixApplier:
             best[saving[:3]] = np.maximum(shares, best.get(saving[:3], shares))
         saved, launches_gone = np.array([best.get(key, (0, 0)) for key in keys]).reshape(-1, 2).T
         costs.run_ns *= 1 - saved[key_of_op]
-        if not launches_gone.any():
-            return
+        if launches_gone.any():
+            self._drop_launches(costs, launches_gone[key_of_op])
 
-        # A launch that is no longer made takes its dispatch and its start with it.
+    def _drop_launches(self, costs: Costs, shares: Floats) -> None:
+        """A launch that is no longer made takes its dispatch and its start with it. There is a share for each."""
         gone = np.zeros(len(self._graph.node_ns))
-        gone[op_node(np.arange(len(key_of_op)))] = gone[self._graph.issue_node] = launches_gone[key_of_op]
+        gone[op_node(np.arange(len(shares)))] = gone[self._graph.issue_node] = shares
         kept = 1 - gone[column(self._graph.edges, "target")] * self._capturable
         costs.parts[Cause.LAUNCH_OVERHEAD] *= kept
         costs.parts[START_DELAY] *= kept
@@ -204,6 +205,8 @@ class FixApplier:
                 costs.run_ns[self.kernels(fix.target)] *= left
             case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
                 costs.run_ns[self._of[fix.kind]] *= left
+                if fix.kind == FixKind.D2D and fix.is_assumed:  # the advice is to make fewer, not faster ones
+                    self._drop_launches(costs, np.where(self._of[fix.kind], 1.0 - left, 0))
                 if fix.kind in _HOST_TIME:
                     costs.parts[_HOST_TIME[fix.kind]] *= left
             case FixKind.HOST if fix.target == HostTime.BLOCKING_LAUNCHES:

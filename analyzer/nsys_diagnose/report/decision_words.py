@@ -148,7 +148,7 @@ def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     )
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
-    if decision.largest_batch:
+    if decision.largest_batch and decision.largest_batch >= 1:
         is_split = any(own.memory and own.memory.persistent_bytes is not None for own in diagnosis.devices)
         about = "about" if is_split else "at least"
         lines.append(f"This GPU's memory has room for {about} {units.factor(decision.largest_batch)} today's batch.")

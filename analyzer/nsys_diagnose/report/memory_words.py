@@ -12,8 +12,10 @@ def fullest(diagnosis: DiagnosisFields) -> Device | None:
 
 def _peak(memory: Memory) -> str:
     text = f"{'at least ' * (not memory.is_complete)}{units.size(memory.peak_reserved_bytes)} reserved"
-    if capacity := memory.capacity_bytes:
-        text += f", or {units.percent(min(memory.peak_reserved_bytes / capacity, 1))} of {units.size(capacity)}"
+    if (capacity := memory.capacity_bytes) and memory.peak_reserved_bytes > capacity:
+        text += f", which only managed memory allows on a GPU of {units.size(capacity)}"
+    elif capacity:
+        text += f", or {units.percent(memory.peak_reserved_bytes / capacity)} of {units.size(capacity)}"
     if memory.peak_allocated_bytes is not None:
         text += f"; {units.size(memory.peak_allocated_bytes)} in tensors"
     missed = " What was allocated before the capture began is not recorded." * (not memory.is_complete)

@@ -64,17 +64,20 @@ def _ended_by(host_gaps: KeyedSpans, calls: pl.DataFrame) -> Flags:
     return KeyedSpans.union(column(calls, "thread"), start_ns, start_ns + 1).contains(host_gaps.key, host_gaps.end_ns)
 
 
-def compilations(host_gaps: KeyedSpans, loads: pl.DataFrame, os_calls: pl.DataFrame) -> KeyedSpans:
-    """Long host gaps that end in one of the thread's `loads` of code that has just been made.
+def compilations(host_gaps: KeyedSpans, setting_up: pl.DataFrame, os_calls: pl.DataFrame) -> KeyedSpans:
+    """Long host gaps that end in the thread's load of code that has just been made, or lead up to such a gap.
 
     The runtime also loads libraries, lazily, before a kernel's first launch. So those count only after a child process.
     """
-    host_gaps = bounded(host_gaps)
-    long = host_gaps.where((host_gaps.end_ns - host_gaps.start_ns > MIN_COMPILE_NS) & _ended_by(host_gaps, loads))
+    host_gaps, loads = bounded(host_gaps), catalogue.named(setting_up, "name", catalogue.LOAD_CALL)
+    long = host_gaps.where((host_gaps.end_ns - host_gaps.start_ns > MIN_COMPILE_NS) & _ended_by(host_gaps, setting_up))
     if not len(long):
         return long
     made = _ended_by(long, catalogue.named(loads, "name", catalogue.COMPILED_LOAD_CALL))
-    return long.where(made | _touching(long, catalogue.named(os_calls, "name", catalogue.CHILD_PROCESS_CALL)))
+    made |= _ended_by(long, loads) & _touching(long, catalogue.named(os_calls, "name", catalogue.CHILD_PROCESS_CALL))
+    # Numba calls the driver between its own passes and NVVM's.
+    made[:-1] |= made[1:] & (np.diff(long.key) == 0) & (long.start_ns[1:] - long.end_ns[:-1] < DISPATCH_LINE_NS[0])
+    return long.where(made)
 
 
 def between_loads(host_gaps: KeyedSpans, calls: pl.DataFrame) -> KeyedSpans:

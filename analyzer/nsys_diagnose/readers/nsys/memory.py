@@ -9,7 +9,7 @@ from nsys_diagnose.readers.nsys.export import PROCESS, Export, unpack_ids
 from nsys_diagnose.readers.nsys.gpus import Gpus
 from nsys_diagnose.readers.tables import Columns
 
-_ON_DEVICE = (2, 3, 5)  # plain, array and static memory; managed memory may lie on the host
+_ON_DEVICE = (2, 3, 4, 5, 6)  # plain, array, managed and static memory; managed pages that do not fit cost migrations
 _ALLOCATION = 0
 _COLUMNS: Columns = {
     **PROCESS,

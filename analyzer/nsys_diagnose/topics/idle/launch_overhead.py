@@ -13,6 +13,7 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
 from nsys_diagnose.events.launches import NO_CALL, at_calls, pids_at
+from nsys_diagnose.events.waits import on_streams
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
@@ -56,6 +57,7 @@ _CAPTURE_THE_REST = {
         "shapes.",
     ),
 }
+_OWN_STREAM = "The default stream cannot be captured: move the work, and its copies as `cudaMemcpyAsync`, to another."
 _COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
 _STATIC_CACHE = (
     'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
@@ -163,6 +165,9 @@ def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
     has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
     actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
+    if framework.name == PLAIN_CUDA and not has_graphs and run.timeline.blocking_streams.height:
+        legacy = on_streams(run.window.gpus[0].ops.select("pid", "stream"), run.timeline.blocking_streams, True)
+        return (*[_OWN_STREAM] * bool(legacy.mean() > MAJORITY_SHARE), *actions)
     if framework.name != "PyTorch":
         return actions
     if run.window.generator and not has_graphs:
@@ -226,7 +231,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     if len(spacings_ns) and not in_graphs:
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
         shorter = float((durations_ns < spacing_ns).mean())
-        value = f"one launch every {units.duration(spacing_ns)}; "
+        value = f"one kernel launch every {units.duration(spacing_ns)}; "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])

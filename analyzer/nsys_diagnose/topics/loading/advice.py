@@ -33,7 +33,7 @@ class LoaderAdvice:
 DALI = LoaderAdvice(
     "Raise `num_threads` and `prefetch_queue_depth` on the DALI pipeline.",
     'Relieve its slowest CPU operator: move it to the GPU (`device="gpu"`, or `"mixed"` for decoding) or, if it is a '
-    "reader, store the samples in a smaller type, on a faster disk.",
+    "reader, store the samples in a smaller type.",
     uploads_itself=True,
 )
 VIDEO = LoaderAdvice(

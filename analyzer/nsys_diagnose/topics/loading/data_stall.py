@@ -157,7 +157,8 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     confidence, why = _confidence(cost, kind)
     reasons = Cause.DATA_STALL.reasons
     inline, is_outside = kind in (PREP, FETCH) or _has_no_workers(run, cost), _is_outside_the_loader(run, cost)
-    restarting = restart_share(run, cost, *reasons)
+    restarting, between = restart_share(run, cost, *reasons), restarts.outside_the_window(run)
+    keep_alive = (restarts.ACTION,) if restarting >= MIN_ACTION_SHARE else (restarts.BETWEEN_LOOPS,) * bool(between)
     proposed = Recommendation(
         title="Speed up data loading",
         seen=f"The GPU waited for input for {cost.in_words}.",
@@ -174,9 +175,10 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             *(() if is_outside else _rates(run.window, limits, inline)),
             workers_needed(limits, inline=inline) if limits.speedup() > 1 and not is_outside else None,
             _next_limit(limits),
+            between,
         ),
         frames=run.hot_frames.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
-        actions=(*_actions(run, cost, stalls, kind), *[restarts.ACTION] * (restarting >= MIN_ACTION_SHARE)),
+        actions=(*_actions(run, cost, stalls, kind), *keep_alive),
         confirm="Feed one cached batch over and over: the step should fall to about the predicted time.",
         fixes=limits.fixes(),
         assumption="this wait goes" if is_outside else "the loader gets enough workers to keep up",

@@ -1,15 +1,22 @@
 """A loader's worker processes are started anew for each epoch, and the first batches have to be waited for."""
 
 from nsys_diagnose import catalogue
+from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.findings.costs import TimeCost
+from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import Needs
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE
 from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.result import Fact
 
 TITLE = "Keep the loader's workers alive between epochs"
 ACTION = (
     "The thread starts or reaps processes during these gaps, as a `DataLoader` does for each epoch: give it "
     "`persistent_workers=True`. More workers would take longer to start."
 )
+BETWEEN_LOOPS = "Also give each `DataLoader` `persistent_workers=True`, so that its workers start only once."
 
 
 def restart_share(run: Needs, cost: TimeCost, *reasons: Reason) -> float:
@@ -18,3 +25,17 @@ def restart_share(run: Needs, cost: TimeCost, *reasons: Reason) -> float:
         return 0
     forks = catalogue.named(run.timeline.host.os_calls, "name", catalogue.CHILD_PROCESS_CALL)
     return run.evidence.share_around(cost, forks, *reasons)
+
+
+def outside_the_window(run: Needs) -> Fact | None:
+    """Workers are started before and between the loops, which the window leaves out."""
+    gpu = run.window.leader
+    if gpu is None or run.program.framework.name != "PyTorch":
+        return None
+    forks = KeyedSpans.cover(catalogue.named(run.timeline.host.os_calls, "name", catalogue.CHILD_PROCESS_CALL))
+    gaps = ((run.activity.host_gaps(thread), forks[thread]) for thread in run.timeline.threads.group_leaders)
+    forking = Spans.merge(own[own.touches(forked)] for own, forked in gaps).clip(gpu.span)
+    if (time_ns := forking.total_ns - gpu.parts.clip(forking).total_ns) < MIN_ACTION_SHARE * gpu.parts.total_ns:
+        return None
+    value = f"{units.duration(time_ns)} more goes to gaps in which processes start or end. The gain leaves that out"
+    return fact("Between the loops", value, time_ns=time_ns)

@@ -64,13 +64,17 @@ def _is_one_way(run: TraceNeeds) -> bool:
     return bool(senders and receivers) and not senders & receivers
 
 
+def _beside(run: TraceNeeds, gpu: GpuWindow) -> AxisKind:
+    names = [*categories(gpu.ops["name"]), *categories(run.timeline.host.ranges["label"])]
+    fits = (axis for axis, pattern in known.AXIS_BESIDE.items() if any(re.search(pattern, own) for own in names))
+    return cast(AxisKind, next(fits, "unknown"))
+
+
 def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKind:
     """For the exchanges of one operation on one GPU and group, of which no name says more."""
     program, gpu = run.program, next(own for own in run.window.gpus if own.index == events["gpu"][0])
     if operation == "all_to_all":
-        names = [*categories(gpu.ops["name"]), *categories(run.timeline.host.ranges["label"])]
-        fits = (axis for axis, pattern in known.AXIS_BESIDE.items() if any(re.search(pattern, own) for own in names))
-        return cast(AxisKind, next(fits, "unknown"))
+        return _beside(run, gpu)
     if operation == "send_receive":
         if events.height < MIN_REPEATS:
             return "unknown"
@@ -82,7 +86,8 @@ def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKi
     if program.infers:
         return "unknown" if operation == "broadcast" else "tensor"
     if operation in ("all_gather", "reduce_scatter"):
-        return "sharded"
+        # Row-wise shards of an embedding table exchange like this too.
+        return "embedding" if _beside(run, gpu) == "embedding" else "sharded"
     # Tensor parallelism reduces in the forward pass too.
     has_forward = catalogue.named(run.timeline.host.ranges, "label", catalogue.DDP_FORWARD_RANGE).height
     if has_forward and not _launched_in(run, events, catalogue.DDP_FORWARD_RANGE).any():
@@ -95,15 +100,19 @@ def _named(run: TraceNeeds, events: pl.DataFrame) -> pl.DataFrame:
     names = events["name"].cast(pl.String)
     operation = _by_name(names, known.OPERATIONS).fill_null("other")
     # A process group has a stream of its own, so one range speaks for launches whose calls were not recorded.
-    events = events.with_columns(in_range=pl.Series(_launched_in(run, events, known.ALL_TO_ALL_RANGE)))
-    on_stream = pl.col("in_range").any().over("gpu", "stream") & ~pl.col("on_host")
-    in_all_to_all = (operation == "send_receive") & (pl.col("in_range") | on_stream)
+    around = (
+        pl.when(pl.Series(_launched_in(run, events, own))).then(pl.lit(name))
+        for name, own in known.OPERATION_OF_RANGE.items()
+    )
+    events = events.with_columns(in_range=pl.coalesce(around))
+    on_stream = (pl.col("in_range") == "all_to_all").any().over("gpu", "stream") & ~pl.col("on_host")
+    of_range = pl.coalesce("in_range", pl.when(on_stream).then(pl.lit("all_to_all")), operation)
     in_ranges = [
         pl.when(pl.Series(_launched_in(run, events, own))).then(pl.lit(axis))
         for axis, own in known.AXIS_OF_RANGE.items()
     ]
     events = events.with_columns(
-        operation=pl.when(in_all_to_all).then(pl.lit("all_to_all")).otherwise(operation),
+        operation=pl.when(operation == "send_receive").then(of_range).otherwise(operation),
         of_group=pl.col("group_axis").replace_strict(dict(enumerate(AXES)), default=None, return_dtype=pl.String),
         of_kernels=_by_name(names, known.AXIS_OF_KERNEL),
         of_ranges=pl.coalesce(in_ranges),

@@ -13,6 +13,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.topics.contention.clock_throttling import throttled_ns
 from nsys_diagnose.topics.parallelism.axes import axes
+from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 
 MIN_UNEVEN_SHARE = 0.05  # of the compute; over periods this short, equal work differs by up to half of that
 
@@ -64,7 +65,7 @@ def periods(run: TraceNeeds) -> Periods:
     """Steps, unless most of the imbalance evens out over a step, while the GPUs meet several times within it."""
     steps, gpus = _steps(run), run.window.gpus
     kinds = [axis.kind for axis in axes(run)]
-    if "pipeline" in kinds or kinds[:1] == ["tensor"]:
+    if "pipeline" in kinds or kinds[:1] == ["tensor"] or pipeline_bubbles(run.window, run.collectives):
         return steps  # stages take turns, and what differs within an evenly split layer is jitter
     meetings_ns = [_meetings_ns(run, gpu) for gpu in gpus]
     if min(map(len, meetings_ns)) <= 2 * len(steps.edges_ns) - 2:

@@ -16,7 +16,7 @@ SURE_CONFIDENCE = 0.8  # with less, the other reading is given too
 # What can be said of the step when this evidence sets it above the level around it, and above the level inside it.
 _AGAINST_OUTER = {
     "named_step": "each has a range that is called a step",
-    "optimizer_inside": "the optimizer runs in each",
+    "optimizer_inside": "a longer step would hold several updates",
     "sync_inside": "each has a copy or a sync",
     "whole_model": "each runs a whole model",
     "output_outside": "the large downloads come only once in many",

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
@@ -137,7 +138,9 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
     compute = units.percent(window.share(Cause.COMPUTE))
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
         faults = f"{units.percent(faulting)} of the time is spent in page faults"
-        return f"{subject} runs kernels {compute} of the time, but {faults}."
+        first_ns = window.faulting_ns(Spans.of(*window.leader.edges_ns[:2, None])) if window.leader else 0
+        early = ", mostly in the first step" * (first_ns > MAJORITY_SHARE * window.faulting_ns())
+        return f"{subject} runs kernels {compute} of the time, but {faults}{early}."
     loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
     if bottleneck == GPU_BOUND and loss in CAUSES:
         besides = f"It also {CAUSES[loss].phrase} {units.percent(window.share(CAUSES[loss]))} of it."
@@ -239,7 +242,10 @@ def _window_text(run: VerdictNeeds) -> str:
         return "none"
     gpu = window.leader or window.gpus[0]
     if selection.kind == "auto":
-        return _workload_text(window, gpu)
+        shortest = min(window.gpus, key=lambda own: own.parts.total_ns)
+        length = units.duration(shortest.parts.total_ns)
+        own = f"; each GPU counts only while it takes part, {shortest.device.label} for {length}"
+        return _workload_text(window, gpu) + own * (2 * shortest.parts.total_ns < gpu.parts.total_ns)
     if selection.kind == "full":
         return f"first GPU operation to last, {units.duration(gpu.parts.total_ns)}"
     count = ranges_called(run.timeline.host.ranges, name, "window").height if (name := selection.range_name) else 0

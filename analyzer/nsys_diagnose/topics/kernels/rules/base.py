@@ -148,7 +148,8 @@ class KernelRule(Rule[KernelNeeds]):
 
         def kernel_fact(shapes: _Losses) -> Fact | None:
             (main, loss), share = shapes[0], share_of(shapes)
-            value = f"{_in_words(share, kernels)}; {loss.note}"
+            is_part = sum(own.name == main.name and own.count > 0 for own in kernels.groups) > len(shapes)
+            value = f"{_in_words(share, kernels)}{', at some of its grids' * is_part}; {loss.note}"
             return fact(names.kernel(main.name), value, share=share, **loss.numbers)
 
         savings = tuple(
