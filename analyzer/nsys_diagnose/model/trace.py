@@ -6,6 +6,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, StrEnum, auto
+from functools import lru_cache
 from typing import NamedTuple, Protocol, Self
 
 import polars as pl
@@ -43,8 +44,9 @@ class Profiler(StrEnum):
         return "NVTX range" if self == Profiler.NSYS else "range"
 
 
-def _unpack(packed: int, factors: tuple[int, ...]) -> list[int]:
-    return [packed % above // factor for factor, above in zip(factors, (*factors[1:], 2**63), strict=True)]
+@lru_cache(maxsize=2**12)
+def _unpack(packed: int, factors: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(packed % above // factor for factor, above in zip(factors, (*factors[1:], 2**63), strict=True))
 
 
 def unpack_grid(packed: int) -> tuple[int, int, int]:

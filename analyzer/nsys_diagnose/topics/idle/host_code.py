@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
+from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import largest
+from nsys_diagnose.events.idle.host import SLOW_CALL_NS
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, breakdown, fact, time_fact
@@ -15,6 +17,7 @@ from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OsKind, Profiler
+from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.gains import Basis
@@ -164,7 +167,8 @@ def _after_last_launch(run: Needs, cost: TimeCost, proposed: Recommendation) -> 
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
-    slow_calls = run.evidence.by_event(cost, "CUDA calls", run.timeline.host.calls, Reason.SLOW_CALL)
+    slow = filtered(run.timeline.host.calls, DURATION_NS >= SLOW_CALL_NS)
+    slow_calls = run.evidence.by_event(cost, "CUDA calls", slow, Reason.SLOW_CALL)
     if slow_calls and cost.is_mostly(Reason.SLOW_CALL):
         return _for_slow_calls(run, cost, slow_calls)
     path, evidence = run.critical_path, run.evidence
