@@ -8,6 +8,7 @@ from distributed import LocalCluster
 
 from builders import Builder, add_table, facts, finding, ns
 from nsys_diagnose import InputError, OptionError, diagnose
+from nsys_diagnose.core import blocks
 from nsys_diagnose.events.joining.partners import partners
 from sample_traces.simulator.kineto import kineto_document
 from sample_traces.simulator.program import simulate
@@ -166,3 +167,13 @@ def test_a_settings_file_s_cluster_is_for_batches_alone(command, trace, tmp_path
     trace.kernel(0, 10, 100)
     (tmp_path / "settings.toml").write_text('scheduler = "inproc://x"')
     assert command(trace.write(), "--config", "settings.toml").returncode == 0
+
+
+@pytest.mark.parametrize("order", ["interleaved", "rank after rank", "nearly sorted"])
+def test_sorting_in_parts_is_a_stable_sort(monkeypatch, order):
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 100)
+    rows = np.arange(9_000)
+    keys = {"interleaved": rows % 60 * 1000 + rows // 200, "rank after rank": rows % 150, "nearly sorted": rows ^ 5}[
+        order
+    ]
+    assert blocks.sorting_order(keys).tolist() == np.argsort(keys, kind="stable").tolist()

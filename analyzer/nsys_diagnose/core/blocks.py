@@ -5,7 +5,7 @@ No temporary is longer than a block, and long results go through `scratch`. Resu
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 MANY_ROWS = 10_000  # about where polars has made up for the 0.4 ms that each of its queries costs
 MAX_SCATTERED_ROWS = 500  # each maps 64 KiB of every column
-MAX_RUNS = 200  # in a block; so many searches take about as long as one scan
+MAX_SCANS = 24  # of one block; so many take about as long as sorting it
 BLOCK_ROWS = 200_000  # temporaries of this length are reused, where those of a whole trace are fresh memory each time
 
 
@@ -195,33 +195,37 @@ def in_sorted_parts(work: Callable[[NDArray[np.int64]], Result], keys: Array) ->
     """`work` on the stable order that sorts integer `keys`, in parts of about a block.
 
     Equal keys are in one part. Each part looks only at the blocks that reach into it, which are few for events that are
-    nearly in order.
+    nearly in order. A block that reaches into many, as where ranks are interleaved, is sorted once and then searched.
     """
     if is_one(len(keys)):
         return iter([work(np.argsort(keys, kind="stable"))])
+    blocks, cuts = slices(len(keys)), cut_points(keys)
+    lowest, highest, is_sorted = map(
+        np.array, zip(*_over(lambda own: (own.min(), own.max(), ascends(own)), [keys]), strict=True)
+    )
+    wide = np.flatnonzero(~is_sorted & (cuts.searchsorted(highest) - cuts.searchsorted(lowest) > MAX_SCANS)).tolist()
 
-    def pieces(rows: slice) -> list[tuple[slice, int, int, bool]]:
-        """A block that joins a few sorted runs, as of several ranks, is searched run by run."""
-        descents = np.flatnonzero(keys[rows][1:] < keys[rows][:-1]) + rows.start + 1
-        if len(descents) > MAX_RUNS:
-            return [(rows, keys[rows].min(), keys[rows].max(), False)]
-        edges = pairwise([rows.start, *descents.tolist(), rows.stop])
-        return [(slice(start, stop), keys[start], keys[stop - 1], True) for start, stop in edges]
+    def in_order(block: int) -> tuple[Array, Array]:
+        order = np.argsort(keys[blocks[block]], kind="stable")
+        return keys[blocks[block]][order], order.astype(np.int32)
 
-    blocks, *bounds, is_sorted = zip(*chain.from_iterable(each(pieces, len(keys))), strict=True)
-    (lowest, highest), cuts = map(np.array, bounds), cut_points(keys)
+    wide_keys, wide_rows = joined_columns(parallel.streamed(in_order, wide)) if wide else (keys, keys)
+    ends = np.cumsum([0, *(blocks[block].stop - blocks[block].start for block in wide)])
+    places = dict(zip(wide, map(slice, ends, ends[1:]), strict=True))
+
+    def rows_in(block: int, first: int, last: int) -> Array:
+        own = wide_keys[places[block]] if block in places else keys[blocks[block]]
+        if block not in places and not is_sorted[block]:
+            return np.flatnonzero((own >= first) & (own <= last))
+        begin, end = own.searchsorted(first), own.searchsorted(last, "right")
+        return wide_rows[places[block]][begin:end].astype(np.int64) if block in places else np.arange(begin, end)
 
     def part(number: int) -> Result:
         first = cuts[number - 1] if number else lowest.min()
         last = cuts[number] - 1 if number < len(cuts) else highest.max()
-        found = [np.empty(0, dtype=np.int64)]
-        for block in np.flatnonzero((lowest <= last) & (highest >= first)):
-            own, offset = keys[blocks[block]], blocks[block].start
-            if is_sorted[block]:
-                found.append(np.arange(offset + own.searchsorted(first), offset + own.searchsorted(last, "right")))
-            else:
-                found.append(offset + np.flatnonzero((own >= first) & (own <= last)))
-        rows = np.concatenate(found)
+        reaching = np.flatnonzero((lowest <= last) & (highest >= first)).tolist()
+        found = (blocks[block].start + rows_in(block, first, last) for block in reaching)
+        rows = np.concatenate([np.empty(0, dtype=np.int64), *found])
         return work(rows[np.argsort(keys[rows], kind="stable")])
 
     return parallel.streamed(part, range(int(cuts[0] == lowest.min()), len(cuts) + 1))
