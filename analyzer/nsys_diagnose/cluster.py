@@ -4,7 +4,6 @@ import hashlib
 import pickle
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
 from functools import cache
 from importlib import import_module
@@ -21,7 +20,7 @@ from nsys_diagnose.readers.portable import read_to_send, received
 from nsys_diagnose.report.assets import PACKAGE, TEMPLATES
 
 CONNECT_S = 15  # a wrong address should fail while the user still watches
-STALL_S = 1800  # for one file; the largest that can be sent is read in a tenth of this
+STALL_S = 1800  # for one file; long, so that a large file on a slow worker is not taken for a hang
 AHEAD = 2  # files for each of the cluster's threads, so that none is idle while its last is fetched
 
 
@@ -70,7 +69,7 @@ def _fetched(future: Any, path: Path) -> ReadFile:
         raise
     except TimeoutError as error:
         raise OptionError("the cluster stopped making progress; check its workers, and run again") from error
-    except (Exception, CancelledError) as error:  # Dask has no base class for what a cluster can do wrong
+    except Exception as error:  # Dask has no base class for what a cluster can do wrong
         raise InputError(f"the cluster failed to read {path} ({str(error)[:150]!r}); run again") from error
     return read
 

@@ -55,6 +55,11 @@ def searched(ascending: NDArray[Any], values: NDArray[Any], side: Literal["left"
     return blocks.mapped(in_block, values)
 
 
+def nearest_rows(ascending: Ints, values: Ints) -> Ints:
+    """For each value, the row of `ascending` that is closest to it."""
+    return np.searchsorted(ascending[:-1] + np.diff(ascending) // 2, values)
+
+
 def count_between(ascending: Ints, low: Ints, high: Ints) -> Ints:
     """How many of the sorted values lie in each half-open range."""
     return searched(ascending, high) - searched(ascending, low)

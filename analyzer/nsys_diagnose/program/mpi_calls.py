@@ -13,7 +13,8 @@ from nsys_diagnose.events.joining.partners import clock_skews, partners
 from nsys_diagnose.model.trace import THREADS_PER_PID
 
 _POINT_TO_POINT = 0  # sends, receives and waits pair with each other; a collective only with its own name and group
-_BLOCKING_PAIR = (r"^MPI_S?[Ss]end$", r"^MPI_Recv$")
+BLOCKING_SEND = r"^MPI_S?[Ss]end$"
+_BLOCKING_PAIR = (BLOCKING_SEND, r"^MPI_Recv$")
 
 
 def _gpu_by_pid(timeline: Timeline) -> dict[int, int]:

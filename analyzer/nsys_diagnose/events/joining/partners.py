@@ -3,16 +3,12 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Ints, groups
+from nsys_diagnose.core.arrays import Ints, groups, nearest_rows
 from nsys_diagnose.core.units import US
 
 PARTNER_SLACK_NS = 1_000 * US  # the ranks of one collective finish within this of each other
 SKEW_NEIGHBOURS = 51  # collectives; enough to outvote uneven ends, and few enough to follow a drift
 MAX_PARTNERS = 16  # that an event looks for itself, which keeps the work linear in the ranks
-
-
-def _nearest(sorted_ns: Ints, times_ns: Ints) -> Ints:
-    return np.searchsorted(sorted_ns[:-1] + np.diff(sorted_ns) // 2, times_ns)
 
 
 def clock_skews(end_ns: Ints, clock: Ints, limit_ns: int) -> Ints:
@@ -25,7 +21,7 @@ def clock_skews(end_ns: Ints, clock: Ints, limit_ns: int) -> Ints:
     by_clock = [rows for _, rows in groups(clock)]
     first_ns = np.sort(end_ns[by_clock[0]]) if by_clock else end_ns
     for rows in by_clock[1:]:
-        apart_ns = end_ns[rows] - first_ns[_nearest(first_ns, end_ns[rows])]
+        apart_ns = end_ns[rows] - first_ns[nearest_rows(first_ns, end_ns[rows])]
         usual_ns = pl.Series(apart_ns).rolling_median(SKEW_NEIGHBOURS, min_samples=1, center=True).to_numpy()
         skews_ns[rows] = np.where(np.abs(usual_ns) <= limit_ns, usual_ns, 0)
     return skews_ns
@@ -52,7 +48,7 @@ def partners(start_ns: Ints, end_ns: Ints, rank: Ints, name: Ints) -> tuple[Ints
         for partner, on_rank in groups(rank[named]):
             theirs = named[on_rank][np.argsort(end_ns[named[on_rank]], kind="stable")]
             asking = seeking[rank[seeking] != partner]
-            nearest = theirs[_nearest(end_ns[theirs], end_ns[asking])]
+            nearest = theirs[nearest_rows(end_ns[theirs], end_ns[asking])]
             overlaps = (start_ns[nearest] < end_ns[asking]) & (start_ns[asking] < end_ns[nearest])
             overlaps &= np.abs(end_ns[nearest] - end_ns[asking]) <= PARTNER_SLACK_NS
             asking, nearest = asking[overlaps], nearest[overlaps]

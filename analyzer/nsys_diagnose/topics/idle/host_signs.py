@@ -41,8 +41,10 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
     writing, around_writes = inside(writes), run.evidence.share_around(cost, writes, Reason.HOST_WORK)
     sleeping = inside(catalogue.named(waits, "name", catalogue.SLEEP_CALL))
     restarting = restarts.restart_share(run, cost, Reason.HOST_WORK)
-    # Samples are taken only while the thread runs.
-    in_heap = run.hot_frames.heap_share(run.evidence.idle_by_thread(cost, [Reason.HOST_WORK])) * (1 - inside(os_calls))
+    in_heap = 0.0
+    if not run.program.framework.is_python:
+        in_heap = run.hot_frames.heap_share(run.evidence.idle_by_thread(cost, [Reason.HOST_WORK]))
+        in_heap *= 1 - inside(os_calls)  # samples are taken only while the thread runs
     signs = [
         Sign(restarting, restarts.TITLE, restarts.ACTION),
         sign(
@@ -68,7 +70,7 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             shortens=True,
         ),
         sign(
-            in_heap * (not run.program.framework.is_python),
+            in_heap,
             "Reuse host containers from step to step",
             "spent allocating, filling and destroying containers, by the CPU samples",
             "keep them between steps, and prefer one flat array to nested vectors",

@@ -23,6 +23,7 @@ from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.program.mpi_calls import BLOCKING_SEND
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.parallelism.advice import remedy
@@ -150,7 +151,7 @@ def _message_fact(row: MessageSize | None) -> Fact | None:
 
 def _sends_in_a_row(run: TraitNeeds) -> int:
     """How many blocking sends the rank with most of them usually makes with no other call or kernel between."""
-    calls = run.collectives.mpi_calls.with_columns(sends=catalogue.matches("name", "^MPI_S?[Ss]end$"))
+    calls = run.collectives.mpi_calls.with_columns(sends=catalogue.matches("name", BLOCKING_SEND))
     if not calls["sends"].any():
         return 0
     index = calls.filter("sends")["gpu"].mode().min()

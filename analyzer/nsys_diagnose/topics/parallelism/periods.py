@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nsys_diagnose.core.arrays import Ints, columns
+from nsys_diagnose.core.arrays import Ints, columns, nearest_rows
 from nsys_diagnose.core.intervals import Span
 from nsys_diagnose.core.once import once
 from nsys_diagnose.findings.rule import TraceNeeds
@@ -33,7 +33,7 @@ class Periods(NamedTuple):
 
 
 def _between(gpus: list[GpuWindow], edges_ns: Ints, candidates_ns: list[Ints]) -> Periods:
-    own_edges_ns = np.array([own[np.searchsorted(own[:-1] + np.diff(own) // 2, edges_ns)] for own in candidates_ns])
+    own_edges_ns = np.array([own[nearest_rows(own, edges_ns)] for own in candidates_ns])
     rows = [
         np.diff(gpu.ledger.pieces[Reason.COMPUTE].covered_before(own_ns))
         * (1 - throttled_ns(gpu) / max(gpu.by_cause[Cause.COMPUTE], 1))
