@@ -40,13 +40,16 @@ class RunFollowUp:
 
     def _places(self, ops: pl.DataFrame) -> pl.DataFrame:
         moments = ops.select("thread", "call", host_ns="launch_ns", kernel=pl.col("name").cast(pl.String), lasts=False)
-        found: Places = [None] * ops.height
+        found = Places(ops.height)
         # An export's stacks are read on demand, which takes the same file, and not one that was unpacked for the run.
         if self.run.capture.profiler == Profiler.PYTORCH or self.stamps == stamps_of(self.stamps):
             with suppress(InputError):
                 found = locate(self.run.timeline, moments, self.run.program.framework.is_python)
-        shown = {own: self.names.apply(own) if own and own.origin != "range" else None for own in set(found)}
-        rows = [(place.file, place.line, place.function) if (place := shown.get(own)) else (None,) * 3 for own in found]
+        shown = {own: self.names.apply(own) for own in found.distinct if own.origin != "range"}
+        rows = [
+            (place.file, place.line, place.function) if own and (place := shown.get(own)) else (None,) * 3
+            for own in found
+        ]
         return pl.DataFrame(rows, _PLACE, orient="row")
 
     def launch_traits(self, gpu: int) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import polars as pl
@@ -14,6 +14,7 @@ from nsys_diagnose.model.errors import OptionError
 # A word ends between the two groups of each: allReduce, RMSNorm, conv2 and 2d.
 _WORD_BREAKS = (r"([a-z])([A-Z])", r"([A-Z])([A-Z][a-z])", r"([A-Za-z])([0-9])", r"([0-9])([A-Za-z])")
 _SEPARATORS = r"[\W_]+"
+MAX_NAMES_ONE_BY_ONE = 50  # polars compiles six expressions for each query, in which time `re` tries this many
 _IGNORED = "-"  # takes the place of an ignored phrase, so that its neighbours do not join up
 
 
@@ -35,6 +36,11 @@ def _whole_words(phrases: str) -> str:
     return rf"\b(?:{phrases.replace(' ', ' ?')})\b"
 
 
+@cache
+def _compiled(phrases: str) -> re.Pattern[str]:
+    return re.compile(_whole_words(phrases))
+
+
 @dataclass(frozen=True)
 class NamePattern:
     """The names that mean one thing. Each field is a regular expression that both `re` and polars accept."""
@@ -53,8 +59,8 @@ class NamePattern:
     def in_words(self, words: str) -> bool:
         """Whether a name that is already split matches. `verbatim` plays no part."""
         if self.ignoring:
-            words = re.sub(_whole_words(self.ignoring), _IGNORED, words)
-        return re.search(_whole_words(self.phrases), words) is not None
+            words = _compiled(self.ignoring).sub(_IGNORED, words)
+        return _compiled(self.phrases).search(words) is not None
 
     def search(self, name: str) -> bool:
         return self.in_words(split_words(name)) or bool(self.verbatim and re.search(self.verbatim, name, re.I))
@@ -86,8 +92,11 @@ def named(frame: pl.DataFrame, column: str, pattern: NamePattern | str) -> pl.Da
         return frame
     dtype = frame.schema[column]
     distinct = pl.Series(dtype.categories, dtype=dtype) if isinstance(dtype, pl.Enum) else frame[column].unique()
-    names = distinct.to_frame(column).filter(_is_match(pl.col(column), pattern))
-    return frames.filtered(frame, pl.col(column).is_in(names[column].implode())) if names.height else frame.clear()
+    if isinstance(pattern, NamePattern) and len(distinct) <= MAX_NAMES_ONE_BY_ONE:
+        names = distinct.filter([name is not None and pattern.search(name) for name in distinct])
+    else:
+        names = distinct.to_frame(column).filter(_is_match(pl.col(column), pattern))[column]
+    return frames.filtered(frame, pl.col(column).is_in(names.implode())) if len(names) else frame.clear()
 
 
 class UserPatterns(NamedTuple):

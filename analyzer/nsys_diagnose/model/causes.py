@@ -4,6 +4,7 @@ Views, verdicts, the ledger and the replay all derive what they know of a cause 
 """
 
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import Self
 
 _WHITE, _BLACK = "#fff", "#000"
@@ -42,7 +43,7 @@ class Cause(StrEnum):
     PROFILER = "profiler", "profiler overhead", "waits for the profiler", "#5d6b7a", _WHITE
     UNEXPLAINED = "unexplained", "unexplained", "cannot be accounted for", "#b4b8bd", _BLACK
 
-    @property
+    @cached_property
     def reasons(self) -> tuple["Reason", ...]:
         return tuple(reason for reason in Reason if reason.cause == self)
 

@@ -40,6 +40,10 @@ def last_arrivals(ops: pl.DataFrame, host: HostEvents) -> tuple[Ints, Ints]:
     return rows[matched], rows[last]
 
 
+def by_gpu(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
+    return {gpu: events[rows] for gpu, rows in groups(column(events, "gpu"))} if events.height else {}
+
+
 @dataclass(frozen=True)
 class Collectives:
     ops: pl.DataFrame
@@ -56,12 +60,12 @@ class Collectives:
         return pl.concat([self.ops.select(columns), self.mpi_calls.select(columns)])
 
     @cached_property
-    def _rows_by_gpu(self) -> list[dict[int, Ints]]:
-        return [dict(groups(column(frame, "gpu"))) for frame in (self.ops, self.mpi_calls)]
+    def _by_gpu(self) -> tuple[dict[int, pl.DataFrame], dict[int, pl.DataFrame]]:
+        return by_gpu(self.ops), by_gpu(self.mpi_calls)
 
     def on_gpu(self, index: int) -> "Collectives":
-        parts = zip((self.ops, self.mpi_calls), self._rows_by_gpu, strict=True)
-        return Collectives(*(frame[rows[index]] if index in rows else frame.clear() for frame, rows in parts))
+        ops, mpi_calls = self._by_gpu
+        return Collectives(ops.get(index, self.ops.clear()), mpi_calls.get(index, self.mpi_calls.clear()))
 
     @property
     def any_matched(self) -> bool:
@@ -94,9 +98,9 @@ def _messages(ops: pl.DataFrame, host: HostEvents) -> pl.DataFrame:
 
 def _in_window(events: pl.DataFrame, window: Window) -> pl.DataFrame:
     inside, start_ns = np.zeros(events.height, dtype=np.bool_), column(events, "start_ns")
-    by_gpu = dict(groups(events["gpu"].fill_null(-1).to_numpy()))
+    rows_by_gpu = dict(groups(events["gpu"].fill_null(-1).to_numpy()))
     for gpu in window.gpus:
-        if (rows := by_gpu.get(gpu.index)) is not None:
+        if (rows := rows_by_gpu.get(gpu.index)) is not None:
             inside[rows] = Spans.of(*np.array(gpu.parts).T).contains(start_ns[rows])
     return events.filter(inside)
 

@@ -115,7 +115,7 @@ class HostActivity:
             setting_up = frames.filtered(calls, kind=int(CallKind.INITIALIZE))
             self._loads = catalogue.named(setting_up, "name", catalogue.LOAD_CALL)
             self._layers = self._build_layers(host_gaps, launch_times_ns)
-            self._compiling = compilations(host_gaps, setting_up, self._host.os_calls)
+            self._compiling = compilations(host_gaps, setting_up, self._loads, self._host.os_calls)
             self._loader_threads = LoaderThreadWaits(host_gaps, self._layers[Reason.LOADER_NAMED])
         self.upload_sites = {
             pid: list(own.scored(launchers, self._host.os_calls, self._request_waits(pid, launchers)))

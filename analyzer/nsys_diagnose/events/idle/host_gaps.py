@@ -64,12 +64,14 @@ def _ended_by(host_gaps: KeyedSpans, calls: pl.DataFrame) -> Flags:
     return KeyedSpans.union(column(calls, "thread"), start_ns, start_ns + 1).contains(host_gaps.key, host_gaps.end_ns)
 
 
-def compilations(host_gaps: KeyedSpans, setting_up: pl.DataFrame, os_calls: pl.DataFrame) -> KeyedSpans:
+def compilations(
+    host_gaps: KeyedSpans, setting_up: pl.DataFrame, loads: pl.DataFrame, os_calls: pl.DataFrame
+) -> KeyedSpans:
     """Long host gaps that end in the thread's load of code that has just been made, or lead up to such a gap.
 
     The runtime also loads libraries, lazily, before a kernel's first launch. So those count only after a child process.
     """
-    host_gaps, loads = bounded(host_gaps), catalogue.named(setting_up, "name", catalogue.LOAD_CALL)
+    host_gaps = bounded(host_gaps)
     long = host_gaps.where((host_gaps.end_ns - host_gaps.start_ns > MIN_COMPILE_NS) & _ended_by(host_gaps, setting_up))
     if not len(long):
         return long

@@ -57,16 +57,16 @@ def _busy(gpu: GpuTimeline) -> dict[Reason, Spans]:
         rows = np.flatnonzero(among(kind[block], [op_kind for op_kind in OpKind if op_kind.reason == reason]))
         return start_ns[block][rows], end_ns[block][rows], rows + block.start
 
+    whole = {reason: Spans.united(map(partial(running, reason), blocks.slices(ops.height))) for reason in BUSY_REASONS}
+    whole[Reason.COMPUTE] = without_early_starts(gpu, whole[Reason.COMPUTE])
     pieces: dict[Reason, Spans] = {}
-    for reason in BUSY_REASONS:
-        spans = Spans.united(map(partial(running, reason), blocks.slices(ops.height)))
-        whole = spans = without_early_starts(gpu, spans) if reason == Reason.COMPUTE else spans
+    for reason, spans in whole.items():
         for stronger in pieces.values():
             spans -= stronger
         pieces[reason] = spans
-        if reason == Reason.DEVICE_COPY:  # one that faults spends nearly all its time waiting for pages
-            onsets = Spans.of(faults.start_ns, faults.start_ns + 1)
-            stalled = spans & whole[whole.touches(onsets)] if len(faults) else Spans.of()
+    # A device copy that faults spends nearly all its time waiting for pages.
+    copies, onsets = whole[Reason.DEVICE_COPY], Spans.of(faults.start_ns, faults.start_ns + 1)
+    stalled = pieces[Reason.DEVICE_COPY] & copies[copies.touches(onsets)] if len(faults) else Spans.of()
     migrating = Spans.merge([pieces[Reason.MIGRATION], stalled])
     return pieces | {Reason.MIGRATION: migrating, Reason.DEVICE_COPY: pieces[Reason.DEVICE_COPY] - stalled}
 

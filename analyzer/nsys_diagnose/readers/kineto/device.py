@@ -19,7 +19,7 @@ from nsys_diagnose.readers.kineto.operators import data_type
 _COPY_KINDS = {r"\bHto[DA]\b": OpKind.H2D, r"\b[DA]toH\b": OpKind.D2H, r"\bPtoP\b": OpKind.PEER}
 _MAX_REGISTERS, _MAX_SHARED_BYTES = 2**9 - 1, 2**24  # what a packed block holds
 _INT32_MAX = 2**31 - 1
-MAX_IDLE_SYNC_NS = 50 * US  # what a sync with nothing to wait for can take under the profiler
+MAX_PROFILED_SYNC_NS = 50 * US  # what a sync with nothing to wait for can take under the profiler
 
 
 def _copy_kind(name: str) -> OpKind:
@@ -98,14 +98,14 @@ def without_foreign_syncs(calls: pl.DataFrame, ops: pl.DataFrame, syncs: pl.Data
         .filter(kind=int(CallKind.DEVICE_SYNC))
         .join(syncs.select(correlation()), on="correlation", how="anti")
     )
-    prompt = unplaced.filter(pl.col("end_ns") - pl.col("start_ns") <= MAX_IDLE_SYNC_NS)
+    prompt = unplaced.filter(pl.col("end_ns") - pl.col("start_ns") <= MAX_PROFILED_SYNC_NS)
     if prompt.is_empty() or ops.is_empty():
         return calls
     issued = ops.select("correlation", done_ns="end_ns").sort("correlation").with_columns(pl.col("done_ns").cum_max())
     early = (
         prompt.sort("correlation")
         .join_asof(issued, on="correlation")
-        .filter(pl.col("done_ns") > pl.col("end_ns") + MAX_IDLE_SYNC_NS)
+        .filter(pl.col("done_ns") > pl.col("end_ns") + MAX_PROFILED_SYNC_NS)
     )
     if early.height < unplaced.height:  # one that waited shows that the GPU was selected, and the clocks are at fault
         return calls

@@ -5,7 +5,7 @@ import polars as pl
 from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.core.frames import concat_events, renamed
 from nsys_diagnose.model.schemas import SCHEMAS
-from nsys_diagnose.model.trace import THREADS_PER_PID, InterpreterState
+from nsys_diagnose.model.trace import SPARE_TIDS, THREADS_PER_PID, InterpreterState
 from nsys_diagnose.readers.events import (
     classified_calls,
     classified_overhead,
@@ -35,7 +35,7 @@ def with_threads(frames: dict[Category, pl.DataFrame], pid: int) -> dict[Categor
     """The frames with `thread`. One that PyTorch did not start has part of an address for an id, and gets a spare."""
     tid = pl.col("tid")
     tids = pl.concat(frame.select(tid.unique()) for frame in frames.values() if "tid" in frame.columns)
-    odd = tids.filter(~tid.is_between(0, THREADS_PER_PID - 1))["tid"].unique().sort().to_list()
+    odd = tids.filter(~tid.is_between(0, THREADS_PER_PID - SPARE_TIDS - 1))["tid"].unique().sort().to_list()
     spare = tid.replace(odd, [THREADS_PER_PID - 1 - number for number in range(len(odd))]) if odd else tid
     return {
         category: frame.with_columns(thread=pid * THREADS_PER_PID + spare).drop("pid", "tid")

@@ -7,12 +7,12 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import Flags, column
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.core.mappings import grouped, sums
+from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection, TraceNeeds
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import savings_of
 from nsys_diagnose.model.lines import CodePlace, FindingPlace, Line
-from nsys_diagnose.topics.lines.locating import Places, locate
+from nsys_diagnose.topics.lines.locating import NO_PLACE, Places, locate
 from nsys_diagnose.topics.lines.moments import spread_moments
 
 MAX_LINES = 20
@@ -27,13 +27,15 @@ class LineCosts:
     _places: Places
 
     def _times_ns(self, chosen: Flags) -> dict[CodePlace, float]:
-        weights_ns = column(self._moments, "weight_ns")
-        return sums((place, float(weights_ns[row])) for row in np.flatnonzero(chosen) if (place := self._places[row]))
+        numbers, distinct = self._places.numbers, self._places.distinct
+        placed = chosen & (numbers != NO_PLACE)
+        times_ns = np.bincount(numbers[placed], column(self._moments, "weight_ns")[placed], len(distinct))
+        return {place: float(time_ns) for place, time_ns in zip(distinct, times_ns, strict=True) if time_ns}
 
     @property
     def has_code(self) -> bool:
         """Whether the trace shows any code, beyond the names of ranges."""
-        return any(place.origin != "range" for place in filter(None, self._places))
+        return any(place.origin != "range" for place in self._places.distinct)
 
     def table(self, window_ns: int) -> tuple[Line, ...]:
         busy = self._moments["busy"].to_numpy()

@@ -1,9 +1,9 @@
 """Find the place in the user's own code behind a launch, or behind a moment of a thread's time."""
 
 import re
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Literal
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
+from typing import Literal, TypeVar
 
 import numpy as np
 import polars as pl
@@ -18,9 +18,9 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.trace import Frame, Stack
 
-NO_SAMPLE = -1
+NO_SAMPLE = NO_PLACE = -1
 MODULE_PREFIX = "nn.Module: "
-Places = list[CodePlace | None]
+Clue = TypeVar("Clue", bound=Hashable)
 SourceOrigin = Literal["python", "directive"]
 
 
@@ -68,52 +68,67 @@ def nearest_samples(samples: pl.DataFrame, thread: Ints, times_ns: Ints) -> Ints
     return stacks
 
 
+def _of_range(label: str | None) -> CodePlace | None:
+    """That the time lies somewhere in the step tells nothing."""
+    if not label or meanings.STEP_RANGE.search(label):
+        return None
+    return CodePlace(function=names.range(label), file=None, line=None, origin="range")
+
+
+class Places:
+    """The place of each moment, as its number among `distinct`, or NO_PLACE."""
+
+    def __init__(self, count: int) -> None:
+        self.numbers: Ints = np.full(count, NO_PLACE)
+        self.distinct: dict[CodePlace, int] = {}
+
+    def fill(self, rows: Ints, clues: Sequence[Clue], place_of: Callable[[Clue], CodePlace | None]) -> None:
+        """Thousands of moments share a few clues, so each is looked up once."""
+        places = {clue: place_of(clue) for clue in dict.fromkeys(clues)}
+        numbers = {clue: self.distinct.setdefault(own, len(self.distinct)) for clue, own in places.items() if own}
+        self.numbers[rows] = [numbers.get(clue, NO_PLACE) for clue in clues]
+
+    def __iter__(self) -> Iterator[CodePlace | None]:
+        return map([*self.distinct, None].__getitem__, self.numbers.tolist())
+
+
 def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places:
     """For each of `moments`: its thread, host_ns, the row of a call or NO_CALL, and the name of a kernel or null.
 
     A sample says little of a launch that is far shorter than the sampling period, so only those that `last` use one.
     """
     thread, times_ns, call = columns(moments, "thread", "host_ns", "call")
-    stacks, threads = timeline.host.stacks, timeline.threads
-    found: Places = [None] * moments.height
+    stacks, threads, places = timeline.host.stacks, timeline.threads, Places(moments.height)
 
-    def look(where: Flags, place_of: Callable[[Ints], Sequence[CodePlace | None]]) -> None:
+    def look(
+        where: Flags, clues_at: Callable[[Ints], Sequence[Clue]], place_of: Callable[[Clue], CodePlace | None]
+    ) -> None:
         """Asks about those that have no place yet."""
-        rows = np.flatnonzero(where & (thread != NO_THREAD) & np.array([own is None for own in found], dtype=np.bool_))
-        for row, place in zip(rows, place_of(rows) if len(rows) else (), strict=True):
-            found[row] = place
+        if len(rows := np.flatnonzero(where & (thread != NO_THREAD) & (places.numbers == NO_PLACE))):
+            places.fill(rows, clues_at(rows), place_of)
 
-    def by_call(rows: Ints) -> Places:
-        asked = frames.taken(timeline.host.calls.select("thread", "correlation"), call[rows])
-        return [_innermost(stack, "python" if is_python else "directive") for stack in stacks.call_stacks(asked)]
+    def call_stacks(rows: Ints) -> list[Stack]:
+        return stacks.call_stacks(frames.taken(timeline.host.calls.select("thread", "correlation"), call[rows]))
 
-    def by_sample(
+    def sampled(
         samples: pl.DataFrame, fetch: Callable[[Sequence[int]], list[Stack]], whose: Ints
-    ) -> Callable[[Ints], Places]:
-        def places_of(rows: Ints) -> Places:
+    ) -> Callable[[Ints], list[Stack]]:
+        def stacks_at(rows: Ints) -> list[Stack]:
             ids = nearest_samples(samples, whose[rows], times_ns[rows]).tolist()
             wanted = sorted({*ids} - {NO_SAMPLE})
             by_id = dict(zip(wanted, fetch(wanted) if wanted else (), strict=True))
-            return [_innermost(by_id.get(own, ()), "python") for own in ids]
+            return [by_id.get(own, ()) for own in ids]
 
-        return places_of
-
-    def by_range(rows: Ints) -> Places:
-        labels = threads.labels_at(thread[rows], times_ns[rows])
-        # That the time lies somewhere in the step tells nothing.
-        telling = (own if own and not meanings.STEP_RANGE.search(own) else None for own in labels)
-        return [
-            CodePlace(function=names.range(own), file=None, line=None, origin="range") if own else None
-            for own in telling
-        ]
+        return stacks_at
 
     lasts, leader, anywhere = moments["lasts"].to_numpy(), threads.leaders_of(thread), thread != NO_THREAD
-    look(call != NO_CALL, by_call)
-    look(lasts, by_sample(timeline.python_samples, stacks.python_stacks, thread))
+    in_python = partial(_innermost, origin="python")
+    look(call != NO_CALL, call_stacks, in_python if is_python else partial(_innermost, origin="directive"))
+    look(lasts, sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     # The backward pass runs on a thread with no Python in it, while its caller waits in `backward()`.
-    look(leader != thread, by_sample(timeline.python_samples, stacks.python_stacks, leader))
-    look(anywhere, lambda rows: list(map(_from_kernel_name, moments["kernel"][rows])))
+    look(leader != thread, sampled(timeline.python_samples, stacks.python_stacks, leader), in_python)
+    look(anywhere, lambda rows: moments["kernel"][rows].to_list(), _from_kernel_name)
     if not is_python:  # whose native frames are all some library's
-        look(lasts, by_sample(timeline.cpu_samples, stacks.cpu_stacks, thread))
-    look(anywhere, by_range)
-    return found
+        look(lasts, sampled(timeline.cpu_samples, stacks.cpu_stacks, thread), in_python)
+    look(anywhere, lambda rows: threads.labels_at(thread[rows], times_ns[rows]).to_list(), _of_range)
+    return places

@@ -15,7 +15,7 @@ from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.host_results import Exchange
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.collectives import Collectives
+from nsys_diagnose.program.collectives import Collectives, by_gpu
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.parallelism import (
@@ -27,7 +27,7 @@ from nsys_diagnose.topics.parallelism import (
     small_collectives,
     staged_communication,
 )
-from nsys_diagnose.topics.parallelism.axes import axes, by_gpu
+from nsys_diagnose.topics.parallelism.axes import axes
 from nsys_diagnose.topics.parallelism.bandwidth import MAX_ROWS, message_sizes
 from nsys_diagnose.topics.parallelism.ranks import RankNeeds, rank_table
 

@@ -10,14 +10,14 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue import parallelism as known
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, family
 from nsys_diagnose.core import frames
-from nsys_diagnose.core.arrays import Flags, Ints, categories, column, columns, count_between, groups
+from nsys_diagnose.core.arrays import Flags, Ints, categories, column, columns, count_between
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.once import once
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.parallelism import AXES, Axis, AxisEvidence, AxisKind, Operation
-from nsys_diagnose.program.collectives import waiting_spans
+from nsys_diagnose.program.collectives import by_gpu, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.window import GpuWindow
@@ -166,10 +166,6 @@ def exchanges(run: TraceNeeds) -> pl.DataFrame:
         pl.when(spans_all).then(world),
     )
     return events.with_columns(pl.col("evidence").fill_null("pattern"), ranks=ranks.cast(pl.Int64))
-
-
-def by_gpu(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
-    return {gpu: events[rows] for gpu, rows in groups(column(events, "gpu"))} if events.height else {}
 
 
 def _axis(run: TraceNeeds, kind: AxisKind, events: pl.DataFrame) -> Axis:

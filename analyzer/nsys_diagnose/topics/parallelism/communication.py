@@ -20,14 +20,14 @@ from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Fix, FixKind, Sho
 from nsys_diagnose.model.parallelism import Axis, MessageSize
 from nsys_diagnose.model.result import Fact, Straggler
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.collectives import waiting_spans
+from nsys_diagnose.program.collectives import by_gpu, waiting_spans
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.mpi_calls import BLOCKING_SEND
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.parallelism.advice import remedy
-from nsys_diagnose.topics.parallelism.axes import by_gpu, main_axis
+from nsys_diagnose.topics.parallelism.axes import main_axis
 from nsys_diagnose.topics.parallelism.bandwidth import message_sizes
 from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
@@ -115,7 +115,7 @@ def _is_host_bound(run: TraitNeeds) -> bool:
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     window = run.window
     proposed, most_ns = _for_transfer(run, cost), MAJORITY_SHARE * cost.total_ns
-    bubbles = pipeline_bubbles(window, run.collectives)
+    bubbles = pipeline_bubbles(run)
     bubble_ns = sum(
         (cost.pieces(gpu, Reason.COLLECTIVE) & bubbles[gpu.index]).total_ns for gpu in window.gpus if bubbles
     )

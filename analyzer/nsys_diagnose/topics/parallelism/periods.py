@@ -65,7 +65,7 @@ def periods(run: TraceNeeds) -> Periods:
     """Steps, unless most of the imbalance evens out over a step, while the GPUs meet several times within it."""
     steps, gpus = _steps(run), run.window.gpus
     kinds = [axis.kind for axis in axes(run)]
-    if "pipeline" in kinds or kinds[:1] == ["tensor"] or pipeline_bubbles(run.window, run.collectives):
+    if "pipeline" in kinds or kinds[:1] == ["tensor"] or pipeline_bubbles(run):
         return steps  # stages take turns, and what differs within an evenly split layer is jitter
     meetings_ns = [_meetings_ns(run, gpu) for gpu in gpus]
     if min(map(len, meetings_ns)) <= 2 * len(steps.edges_ns) - 2:

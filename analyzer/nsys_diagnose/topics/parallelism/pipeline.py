@@ -6,10 +6,11 @@ import polars as pl
 from nsys_diagnose import catalogue
 from nsys_diagnose.core.arrays import column, groups
 from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.once import once
+from nsys_diagnose.findings.rule import TraceNeeds
 from nsys_diagnose.model.causes import Reason
-from nsys_diagnose.program.collectives import Collectives, waiting_spans
+from nsys_diagnose.program.collectives import by_gpu, waiting_spans
 from nsys_diagnose.program.window import Window
-from nsys_diagnose.topics.parallelism.axes import by_gpu
 
 MAX_OVERLAP_SHARE = 0.25  # of its partner's compute; a rank that did more meanwhile worked beside it, only faster
 MIN_SERIAL_WAITING = 0.4  # of all waiting; the steady part of a pipeline's schedule also has waits of the other kind
@@ -36,9 +37,10 @@ def _serial_ns(window: Window, sends: pl.DataFrame) -> list[int]:
     return times_ns
 
 
-def pipeline_bubbles(window: Window, collectives: Collectives) -> dict[int, Spans]:
+@once
+def pipeline_bubbles(run: TraceNeeds) -> dict[int, Spans]:
     """By GPU, the waiting in sends and receives with no compute beside it. Empty unless the ranks take turns."""
-    sends = catalogue.named(collectives.ops, "name", catalogue.POINT_TO_POINT_KERNEL)
+    window, sends = run.window, catalogue.named(run.collectives.ops, "name", catalogue.POINT_TO_POINT_KERNEL)
     if len(window.gpus) < 2 or sends.is_empty():
         return {}
     own = by_gpu(sends)

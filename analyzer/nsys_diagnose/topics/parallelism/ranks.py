@@ -19,9 +19,8 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.parallelism import WaitMap
 from nsys_diagnose.model.result import Rank, Ranks, Straggler
-from nsys_diagnose.program.collectives import Collectives, waiting_spans
+from nsys_diagnose.program.collectives import Collectives, by_gpu, waiting_spans
 from nsys_diagnose.program.window import GpuWindow, Window
-from nsys_diagnose.topics.parallelism.axes import by_gpu
 from nsys_diagnose.topics.parallelism.blame import caused_waits_ns
 from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 
@@ -101,7 +100,7 @@ def _excess_cause(window: Window, late: GpuWindow, awaited: Spans, each_ns: floa
 
 @once
 def _rows(run: TraceNeeds) -> list[Rank]:
-    bubbles = pipeline_bubbles(run.window, run.collectives)
+    bubbles = pipeline_bubbles(run)
     caused_ns = caused_waits_ns(run.collectives.ops, run.collectives.mpi_calls, len(run.timeline.gpus))
     return [
         _rank_times(gpu, run.collectives.on_gpu(gpu.index), bubbles.get(gpu.index, Spans.of()), caused_ns[gpu.index])

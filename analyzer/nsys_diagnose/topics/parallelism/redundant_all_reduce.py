@@ -18,9 +18,10 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Shorten
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.program.collectives import by_gpu
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
-from nsys_diagnose.topics.parallelism.axes import by_gpu, exchanges
+from nsys_diagnose.topics.parallelism.axes import exchanges
 
 _ACTIONS = {
     "PyTorch": (

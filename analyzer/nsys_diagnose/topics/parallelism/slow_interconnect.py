@@ -17,7 +17,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.parallelism import MessageSize
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.topics.parallelism.axes import by_gpu
+from nsys_diagnose.program.collectives import by_gpu
 from nsys_diagnose.topics.parallelism.bandwidth import KEYS, message_sizes, sized_collectives
 
 # Bus bandwidths. 25 Gb/s Ethernet carries 3 GB/s, and eight PCIe cards that share a host's links were measured at 2.

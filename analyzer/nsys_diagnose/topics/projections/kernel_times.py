@@ -201,10 +201,10 @@ def _onto_tensor_cores(group: KernelGroup, role: Role, target: Target) -> ByScen
 
 def _growth(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     """A larger batch first fills the SMs that are idle, and then adds waves of blocks."""
-    batch, waves = target.batch, waves_of(group)
-    if batch == 1 or group.family == Family.OPTIMIZER:
+    if (batch := target.batch) == 1 or group.family == Family.OPTIMIZER:
         return UNCHANGED
     if not (growth := _decode_growth(group, role, target)):
+        waves = waves_of(group)
         fills = (waves * FILL_DOUBT, waves, waves / FILL_DOUBT if waves < 1 else waves) if waves else (1, 1, 1 / batch)
         by_waves = ByScenario(*(max(batch * fill, 1) / max(fill, 1) for fill in fills))
         growth = _combined(by_waves, _onto_tensor_cores(group, role, target))

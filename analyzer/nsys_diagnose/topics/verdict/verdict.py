@@ -5,6 +5,7 @@ from typing import Protocol
 from nsys_diagnose.core import units
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped, largest, sums
+from nsys_diagnose.core.once import once
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
@@ -49,6 +50,7 @@ def _counters_only(groups: list[KernelGroup]) -> str:
     return f"{share} of the profiled kernel time is bound by {BOUND_LABELS[by]}. {no_trace}"
 
 
+@once
 def limit_of(run: VerdictNeeds) -> str:
     """The largest loss, unless the first fix is for something nearly as large that holds the run up more."""
     window, path = run.window, run.critical_path.by_cause
