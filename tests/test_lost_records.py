@@ -60,7 +60,8 @@ def test_the_profiler_s_counts_show_loss_that_the_launches_hide(trace):
     diagnosis = with_diagnostics(trace, *counts(50_000, 42), UNSUPPORTED)
 
     assert (diagnosis.verdict.bottleneck, diagnosis.plan) == ("inconclusive", ())
-    assert {item.speedup for item in diagnosis.findings} == {None}
+    assert [(item.id, item.speedup) for item in diagnosis.findings] == [("unexplained-time", None)]
+    assert (diagnosis.steps, diagnosis.ledger_ns["host_code"]) == (None, 0)
     assert "42 of the 50,000" in message(diagnosis, "lost_events")
     assert "CUDA 13.2" in message(diagnosis, "unsupported_driver")
     assert "secret" not in repr(diagnosis.warnings)

@@ -8,6 +8,7 @@ import polars as pl
 
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.once import once
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.launches import NO_CALL, pids_at
 from nsys_diagnose.model.trace import EventCounts, OpKind
@@ -55,6 +56,7 @@ def _unpaired(timeline: Timeline) -> int:
     return len(timeline.lost_calls) + sum(int(gpu.ops.select(orphans.sum()).item()) for gpu in timeline.gpus)
 
 
+@once
 def lost_in_trace(timeline: Timeline) -> LostRecords:
     events, launch_count = timeline.event_counts, sum(map(len, timeline.launch_calls.values()))
     dropped = (

@@ -74,7 +74,7 @@ class Reason(Enum):
     SWITCHED_OUT = Cause.DEVICE_WAIT, Queue.STALLED, "launched work waited while the GPU ran another process"
     PAGE_FAULT = Cause.UNIFIED_MEMORY, Queue.STALLED, "the driver was serving page faults"
 
-    PROFILER = Cause.PROFILER, Queue.EMPTY, "the profiler recorded its own overhead on the launching thread"
+    PROFILER = Cause.PROFILER, Queue.EMPTY, "the profiler's own work held up the launching thread"
     COLLECTING = Cause.HOST_CODE, Queue.EMPTY, "Python was collecting garbage"
     GIL_WAIT = Cause.HOST_CODE, Queue.EMPTY, "the launching thread waited for the GIL, which another thread held"
     PREEMPTED = Cause.HOST_CODE, Queue.EMPTY, "the launching thread was ready to run, and had no CPU"
@@ -101,6 +101,7 @@ class Reason(Enum):
 
     NO_LAUNCH = Cause.UNEXPLAINED, Queue.EMPTY, "the next operation has no launch record"
     LOST_RECORD = Cause.UNEXPLAINED, Queue.EMPTY, "work was launched whose GPU record is missing"
+    DROPPED = Cause.UNEXPLAINED, Queue.EMPTY, "the profiler dropped most events, calls and GPU work alike"
     NOT_TRACED = Cause.UNEXPLAINED, Queue.EMPTY, "the program ran on while CUDA was not being traced"
     CLOCK = Cause.UNEXPLAINED, Queue.STALLED, "the host and GPU clocks disagree by more than this gap"
 

@@ -13,11 +13,13 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.core.paths import without_folders
 from nsys_diagnose.events.build import GpuTimeline, Timeline
+from nsys_diagnose.events.lost_records import lost_in_trace
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.options import Selection
 from nsys_diagnose.program.engine_steps import engine_steps
 from nsys_diagnose.program.generation import TokenSteps, engine_token_steps, loop_token_steps
+from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.loops import Loop, LoopFinder
 from nsys_diagnose.program.phases import find_phases, range_phases
 from nsys_diagnose.program.segments import WORKLOAD, RunSegment, find_segments, main_segment, workload
@@ -107,6 +109,8 @@ def _structure(
     # A window of the user's own may begin mid-run, where the first step is as good as any.
     finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
     steps = engine_steps(sequence, all_ranges)
+    if step_marker is None and lost_in_trace(timeline).events:  # what repeats in the scraps is no step
+        return _Structure(gpu, ledger, span, sequence, [RunSegment(Kind.PASS, span, None, sequence.busy_ns)], steps)
     if step_marker is None:
         loops = finder.of_engine(steps) if steps.height > 1 else finder.find()
     else:

@@ -29,6 +29,7 @@ from nsys_diagnose.events.launches import (
     pids_at,
     rows_by_stream,
 )
+from nsys_diagnose.events.lost_records import lost_in_trace
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.ledger import Ledger
@@ -192,7 +193,9 @@ def _explain(
     return by_reason
 
 
-def _idle(gpu: GpuTimeline, calls: pl.DataFrame, activity: HostActivity, lost_ns: Ints) -> dict[Reason, Spans]:
+def _idle(
+    gpu: GpuTimeline, calls: pl.DataFrame, activity: HostActivity, lost_ns: Ints, mostly_dropped: bool
+) -> dict[Reason, Spans]:
     ops, gaps_before, paging = gpu.ops, _gaps(gpu.ops), _paging(gpu)
     awaited = _Awaited(
         _queued_at(ops, calls), column(ops, "thread"), column(ops, "stream"), _previous_on_other_thread(ops)
@@ -201,11 +204,13 @@ def _idle(gpu: GpuTimeline, calls: pl.DataFrame, activity: HostActivity, lost_ns
     def in_block(rows: slice) -> list[NDArray[Any]]:
         gaps, trailing = gaps_before(rows)
         untraced, gaps = gaps & gpu.untraced, gaps - gpu.untraced
+        dropped, gaps = (gaps, Spans.of()) if mostly_dropped else (Spans.of(), gaps)
         unknown = _after_lost_launches(gaps, gpu, calls, lost_ns)
         by_reason = _explain(gaps - unknown, awaited, activity, gpu.clock, paging)
         by_reason[Reason.PAGE_FAULT].append(trailing & paging)
         by_reason[Reason.HOST_PAGING].append(trailing - paging)
         by_reason[Reason.LOST_RECORD].append(gaps & unknown)
+        by_reason[Reason.DROPPED].append(dropped)
         by_reason[Reason.NOT_TRACED].append(untraced)
         return [values for reason in Reason for values in Spans.merge(by_reason[reason]).columns]
 
@@ -222,7 +227,8 @@ def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spa
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
     lost = lost[np.isin(pids_at(calls, lost), list(gpu.pids))] if len(lost) else lost
-    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost)) | _busy(gpu)
+    mostly_dropped = lost_in_trace(timeline).events is not None
+    pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost), mostly_dropped) | _busy(gpu)
     drained_by = _drained_by(pieces, gpu, timeline)
     start_ns = column(gpu.ops, "start_ns")
     awaited = blocks.mapped(lambda end_ns: searched(start_ns, end_ns).astype(np.int32), drained_by.end_ns)

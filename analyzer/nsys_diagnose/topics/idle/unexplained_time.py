@@ -5,13 +5,20 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import Recommendation
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.trace import Profiler
 
 _FLUSH = {
     Profiler.NSYS: "`cudaDeviceSynchronize()` and `cudaProfilerStop()`",
     Profiler.PYTORCH: "`torch.cuda.synchronize()`",
 }
+
+
+def _actions(run: Needs, cost: TimeCost) -> tuple[str, ...]:
+    if run.capture.unsupported_driver and (cost.is_mostly(Reason.DROPPED) or cost.is_mostly(Reason.LOST_RECORD)):
+        return ("Capture with an nsys that is as new as the driver: this one said that it does not support it.",)
+    flush = f"End the capture with {_FLUSH[run.capture.profiler]}, so that all records are flushed."
+    return "Record CUDA calls, from before the first launch of interest.", flush
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
@@ -23,10 +30,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             time_fact(sentence_case(reason.text), run.window, cost.time_ns(reason))
             for reason in Cause.UNEXPLAINED.reasons
         ),
-        actions=(
-            "Record CUDA calls, from before the first launch of interest.",
-            f"End the capture with {_FLUSH[run.capture.profiler]}, so that all records are flushed.",
-        ),
+        actions=_actions(run, cost),
         confirm="In the new report, unexplained time should be under 1% of the window.",
     )
 

@@ -1,0 +1,18 @@
+"""When the profiler held a launching thread up."""
+
+import polars as pl
+
+from nsys_diagnose.core.units import US
+from nsys_diagnose.model.trace import THREADS_PER_PID
+
+MAX_RELEASE_NS = 200 * US  # a call that waited for the profiler returns within this of the end of its work
+
+
+def held_by_flushes(overhead: pl.DataFrame, slow_calls: pl.DataFrame) -> pl.DataFrame:
+    """CUPTI flushes on a thread of its own, and a call that needs room for its record waits until that is done."""
+    pid = (pl.col("thread") // THREADS_PER_PID).alias("pid")
+    flushes = overhead.select(pid, "end_ns", began_ns="start_ns", done_ns="end_ns").sort("end_ns")
+    calls = slow_calls.select("start_ns", "end_ns", "thread", pid).sort("end_ns")
+    held = calls.join_asof(flushes, on="end_ns", by="pid", tolerance=MAX_RELEASE_NS, check_sortedness=False)
+    held = held.with_columns(start_ns=pl.max_horizontal("start_ns", "began_ns"))
+    return held.filter(pl.col("done_ns") - pl.col("start_ns") > MAX_RELEASE_NS).sort("start_ns")
