@@ -147,7 +147,7 @@ class Run:
     )
     lost_in_trace = _Lazy[LostRecords](lambda run: lost_in_trace(run.timeline))
     collectives = _Lazy[Collectives](lambda run: match_collectives(run.timeline, run.window))
-    step_ledgers = _Lazy[StepLedgers | None](lambda run: step_ledgers(run.window.leader))
+    step_ledgers = _Lazy[StepLedgers | None](lambda run: step_ledgers(run.window))
     pace = _Lazy[Pace | None](_pace)
     replay = _Lazy[Replay | None](
         lambda run: (

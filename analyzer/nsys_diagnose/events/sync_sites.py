@@ -16,7 +16,7 @@ SCALAR_BYTES = 64  # a readback this small is a loss, a flag or a token, and its
 
 
 def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
-    """For each call, the kind and size of its own copy, or of the copy just before it that a sync completes."""
+    """For each call, the kind and size of its own copy, or of the host copy just before it that a sync completes."""
     calls = timeline.host.calls
     kind, thread = columns(calls, "kind", "thread")
     passive = (CallKind.OTHER, CallKind.QUERY, CallKind.EVENT_RECORD, CallKind.STREAM_WAIT)
@@ -27,7 +27,7 @@ def _copies_behind(timeline: Timeline, rows: Ints) -> pl.DataFrame:
         before[on_thread] = sequence[np.maximum(np.searchsorted(sequence, rows[on_thread]) - 1, 0)]
     owner = np.where((kind[before] == CallKind.ASYNC_COPY) & among(kind[rows], SYNC_KINDS), before, rows)
     copies = pl.concat(gpu.ops_of(HOST_COPY_KINDS).select("call", "kind", "size_bytes") for gpu in timeline.gpus)
-    owners = pl.DataFrame({"call": owner.astype(np.int32)})
+    owners = pl.DataFrame({"call": np.where(np.isin(owner, column(copies, "call")), owner, rows).astype(np.int32)})
     return owners.join(copies.unique("call", keep="first"), on="call", how="left", maintain_order="left")
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from nsys_diagnose.core.intervals import NO_TAG, Spans
 from nsys_diagnose.findings.facts import amount
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.ledger import reasons_of
 from nsys_diagnose.program.window import GpuWindow, Window
 
@@ -100,4 +101,6 @@ class TimeCost:
 
     @property
     def in_words(self) -> str:
-        return amount(self.window, self.total_ns)
+        """A reader sees the ledger's entry beside it, so a cost that is far less says why."""
+        is_rest = self._tag == NO_TAG and self.total_ns < SHARED_BELOW * self.window.time_ns(*self.causes)
+        return amount(self.window, self.total_ns) + ", besides what other findings cover" * is_rest

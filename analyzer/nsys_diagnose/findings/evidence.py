@@ -33,6 +33,11 @@ MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 
 
+def _whole_ns(cost: TimeCost, reasons: tuple[Reason, ...]) -> int:
+    """Readers take a share to be of the finding's whole cost, even where only some of its reasons were looked at."""
+    return max(cost.total_ns, cost.time_ns(*reasons))
+
+
 def _time_by_name(idle: KeyedSpans, events: pl.DataFrame) -> pl.DataFrame:
     own = events.filter(pl.col("thread").is_in(list(idle.rows)))
     overlap_ns = idle.covered_between(*columns(own, "thread", "start_ns", "end_ns"))
@@ -100,7 +105,7 @@ class Evidence:
         shown_ns = {names.range(label): time_ns for label, time_ns in times_ns.items()}
         label = f"{self._capture.profiler.range_name}s"
         whole = "the exposed time" if any(reason in BUSY_REASONS for reason in reasons) else "this wait"
-        return breakdown(sentence_case(label), shown_ns, cost.time_ns(*reasons), whole, quote=True)
+        return breakdown(sentence_case(label), shown_ns, _whole_ns(cost, reasons), whole, quote=True)
 
     def by_event(self, cost: TimeCost, label: str, events: pl.DataFrame, *reasons: Reason) -> Fact | None:
         """How the idle time for `reasons` divides among the named `events` of the threads that were late."""
@@ -110,7 +115,7 @@ class Evidence:
             for part in frames.in_blocks(partial(_time_by_name, idle), events):
                 for name, time_ns in part.iter_rows():
                     times_ns[names.call(name)] += time_ns
-        return breakdown(label, +times_ns, cost.time_ns(*reasons))
+        return breakdown(label, +times_ns, _whole_ns(cost, reasons))
 
     def _share_of(self, cost: TimeCost, by_thread: KeyedSpans, *reasons: Reason) -> float:
         inside_ns = sum(

@@ -9,7 +9,6 @@ import polars as pl
 
 from nsys_diagnose.catalogue.kernel_names import method_name
 from nsys_diagnose.catalogue.meanings import (
-    HEAP_FUNCTION,
     LIBRARY_BINARY,
     PLUMBING_FUNCTION,
     SHIM_FUNCTION,
@@ -27,7 +26,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, Frame, Profiler, Stack
 
 SAMPLED_STACKS = 400  # gives each share to within about 5 points
 MIN_STACKS = 5  # fewer samples are anecdote
-MIN_HEAP_STACKS = 20  # an action rests on their share, so it takes more
+MIN_ACTED_STACKS = 20  # an action rests on their share, so it takes more
 MIN_RUNNING_SHARE = 0.5
 SHOWN_FRAMES = 5
 MIN_FRAME_SHARE = 0.03  # less is within the sampling error
@@ -109,14 +108,13 @@ class HotFrames:
                 return frames
         return ()
 
-    def heap_share(self, host_time: Iterable[tuple[int, Spans]]) -> float:
-        """The share of each thread's CPU samples, during its spans, that make or destroy containers."""
+    def cpu_stacks(self, host_time: Iterable[tuple[int, Spans]]) -> list[Stack]:
+        """Of each thread's CPU samples during its spans. Empty if they are too few to act on."""
         samples = self._timeline.cpu_samples
         samples = samples.filter(_by_thread(host_time).contains(*columns(samples, "thread", "start_ns")))
-        if samples.height < MIN_HEAP_STACKS:
-            return 0
-        stacks = self._timeline.host.stacks.cpu_stacks(_spread(samples)["stack"].to_list())
-        return sum(any(HEAP_FUNCTION.match(frame.function) for frame in stack) for stack in stacks) / len(stacks)
+        if samples.height < MIN_ACTED_STACKS:
+            return []
+        return self._timeline.host.stacks.cpu_stacks(_spread(samples)["stack"].to_list())
 
     def calling(self, calls: pl.DataFrame) -> tuple[HotFrame, ...]:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""

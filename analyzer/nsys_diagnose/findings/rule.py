@@ -17,6 +17,7 @@ from nsys_diagnose.model.result import Check, Confidence, DiagnosisFields, Fact,
 from nsys_diagnose.model.trace import CaptureInfo
 from nsys_diagnose.program.collectives import Collectives
 from nsys_diagnose.program.description import Program
+from nsys_diagnose.program.slow_steps import share_without
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.gains import Basis
@@ -106,6 +107,11 @@ class Detection:
     explanation: str = ""
     cost: TimeCost | None = None
     """Where the ledger has it."""
+
+    @property
+    def seen_speedup(self) -> float:
+        """How much faster than the mean those steps are that lack this cost."""
+        return 1 / share_without(self.cost.window, self.cost.causes) if self.cost and not self.explains else 1
 
 
 @dataclass(frozen=True)

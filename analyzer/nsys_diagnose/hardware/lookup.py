@@ -14,14 +14,18 @@ MAX_NAME_CHARS = 80
 _MAKER = r"(?i)\b(NVIDIA|Tesla|GeForce)\b[ _-]*"
 
 
+def without_maker(name: str) -> str:
+    return re.sub(_MAKER, "", name).strip()
+
+
 def short_name(name: str) -> str:
     """As people say it."""
     usual = next((short for short, full in table("gpus")["short_names"].items() if full == name), None)
-    return usual if usual and len(usual) <= len("H100") else re.sub(_MAKER, "", name).strip()
+    return usual if usual and len(usual) <= len("H100") else without_maker(name)
 
 
 def _spellings(text: str) -> list[str]:
-    plain = re.sub(_MAKER, "", text).strip().upper()
+    plain = without_maker(text).upper()
     spaced = re.sub(r"(?<=[RG]TX)(?=\w)|(?<=\d)(?=TI\b|SUPER)", " ", re.sub(r"[\s_-]+", " ", plain))
     usual = table("gpus")["short_names"].get(re.sub(r"[\W_]", "", plain))
     return [usual] if usual else [text.strip(), spaced, spaced.replace(" ", "-"), f"RTX {spaced}"]

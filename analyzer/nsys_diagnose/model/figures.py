@@ -11,6 +11,7 @@ from nsys_diagnose.model.result import Device, PlanGain, PlanStep
 from nsys_diagnose.model.speedup import Speedup
 
 DIGITS = 8  # enough for a share of a long window, and for a product of two speed-ups
+SHARED_BELOW = 0.9  # of its cause in the ledger; with more, a finding's cost and that entry read alike
 MASKED_RATIO = 3  # a fix that gains this many times more after the others is masked by them
 MIN_EXCESS_STALL = 0.1  # of a step; a smaller difference between the path and the ledger needs no explaining
 

@@ -59,6 +59,10 @@ def _is_model(launches: LaunchSequence) -> bool:
     return launches.count(Role.MATRIX) >= MIN_REPEATS
 
 
+def _steady_first(loop: Loop) -> int:
+    return int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first
+
+
 class Labeller:
     """`warm_up` has the positions that the program calls warm-up. With `marked`, the user has chosen the loops."""
 
@@ -195,13 +199,13 @@ class Labeller:
         count = int(pauses[0]) if len(pauses) else 0
         return loop.end + count if np.isin(tail.shapes[1 : count + 1], step.shapes).all() else loop.end
 
-    def _of_loop(self, loop: Loop, end: int) -> Iterator[Piece]:
+    def _of_loop(self, loop: Loop, first: int, end: int) -> Iterator[Piece]:
         work_follows = loop is not self._loops[-1] or not self._warm_up.contains(self._work[-1:]).all()
         if work_follows and self._warm_up.contains(loop.firsts[-2:]).all():
-            yield Piece(Kind.WARMUP, loop.first, end)
+            yield Piece(Kind.WARMUP, first, end)
             return
-        steady = int(loop.firsts[loop.warm_up_count]) if loop.warm_up_count else loop.first
-        yield from (Piece(Kind.WARMUP, loop.first, steady), Piece(Kind.LOOP, steady, end, loop))
+        steady = _steady_first(loop)
+        yield from (Piece(Kind.WARMUP, first, steady), Piece(Kind.LOOP, steady, end, loop))
 
     def _left_over_end(self) -> int:
         """Where the rest of an earlier pass ends, which the GPU still had queued when the capture began.
@@ -214,12 +218,14 @@ class Labeller:
     def pieces(self) -> list[Piece]:
         """In order. Together they hold every launch."""
         first, limits = self._left_over_end(), [*(loop.first for loop in self._loops), len(self._sequence)]
+        # A loop's first, cold step may begin with the last launches of the loop before it.
+        reaches = [*(_steady_first(loop) for loop in self._loops), len(self._sequence)]
         pieces = [Piece(Kind.LEFT_OVER, 0, first)]
         for number, (before, after) in enumerate(pairwise([None, *self._loops, None])):
-            pieces += self._between(first, limits[number], before, after)
+            pieces += self._between(first, limits[number], before, after) if first <= limits[number] else ()
             if after:
-                first = self._end_of(after, limits[number + 1])
-                pieces += self._of_loop(after, first)
+                begin, first = max(first, after.first), self._end_of(after, reaches[number + 1])
+                pieces += self._of_loop(after, begin, first)
         merged: list[Piece] = []
         for piece in (piece for piece in pieces if piece.end > piece.first):
             if merged and merged[-1].kind == piece.kind != Kind.LOOP:

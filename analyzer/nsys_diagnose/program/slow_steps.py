@@ -1,13 +1,15 @@
 """The steps that are slower than the rest: one by one, or at a regular interval, or more and more."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from nsys_diagnose.core.arrays import Ints, groups
+from nsys_diagnose.core.once import once
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.detail import StepLedgers
-from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.program.window import Window
 
 SLOW_RATIO = 1.3  # a step this much over the usual one has met something
 USUAL_QUANTILE = 0.25  # with two loader workers every other step is slow, so the median would be no baseline
@@ -15,9 +17,11 @@ OUTLIER_RATIO = 2  # over the median, for a slow step that stands alone
 MIN_EXCESS_SHARE = 0.005  # of all steps' time; smaller excesses are jitter
 MIN_RECURRENCES = 3  # any two slow steps are some interval apart
 PERIODIC_SHARE = 0.65  # of the excess must recur at the interval, and of the steps at it must be slow
+MIN_LIKE_EXCESS = 0.1  # of the others at that interval; a step with less is on the beat by chance
 MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
 MIN_NAMED_EXCESS = 0.02  # of the median step; the slowest of steps that are closer than this has no one cause
 MIN_DRIFT, MIN_DRIFT_STEPS = 0.05, 12  # of a step, from the first quarter to the last; and three steps for each
+MAX_CLEAN_SHARE, SAME_WORK_SHARE = 0.1, 0.95  # of the mean step's loss, and of its compute
 MAX_OUTLIERS = 5  # named one by one; the chart shows the rest
 
 
@@ -36,7 +40,8 @@ def _recurring(steps: Ints, excess_ns: Ints, step_count: int) -> tuple[int, Ints
     candidates = {*distances[np.argsort(-counts, kind="stable")[:MAX_PERIODS]].tolist(), *range(2, MAX_PERIODS)} - {1}
     for every in sorted(candidates, reverse=True):
         sums_ns = np.bincount(steps % every, excess_ns)
-        on_beat = steps[steps % every == np.argmax(sums_ns)]
+        in_time = steps % every == np.argmax(sums_ns)
+        on_beat = steps[in_time & (excess_ns >= MIN_LIKE_EXCESS * np.median(excess_ns[in_time]))]
         recurs = len(on_beat) >= max(MIN_RECURRENCES, PERIODIC_SHARE * (step_count // every))
         if recurs and sums_ns.max() >= PERIODIC_SHARE * sums_ns.sum():
             return every, on_beat
@@ -94,7 +99,19 @@ def find_drift(steps: StepLedgers) -> tuple[Ints, Ints, Cause] | None:
     return early, late, _grown_most(steps, late, early) if change > 0 else _grown_most(steps, early, late)
 
 
-def step_ledgers(gpu: GpuWindow | None) -> StepLedgers | None:
-    if gpu is None or gpu.loop is None:
+def share_without(window: Window, causes: Collection[Cause]) -> float:
+    """The time of the steps that have next to none of these causes, and as much compute, over that of all."""
+    if window.stretches or len(window.gpus) > 1 or (steps := step_ledgers(window)) is None:
+        return 1
+    lost_ns, compute_ns = np.sum([steps.times_ns[own] for own in causes], axis=0), steps.times_ns[Cause.COMPUTE]
+    clean = (lost_ns < MAX_CLEAN_SHARE * lost_ns.mean()) & (compute_ns >= SAME_WORK_SHARE * compute_ns.mean())
+    if clean.sum() < MIN_RECURRENCES:
+        return 1
+    return min(float(np.quantile(steps.duration_ns[clean], USUAL_QUANTILE) / steps.duration_ns.mean()), 1)
+
+
+@once
+def step_ledgers(window: Window) -> StepLedgers | None:
+    if (gpu := window.leader) is None or gpu.loop is None:
         return None
     return StepLedgers(gpu.first_step, gpu.edges_ns[:-1], np.diff(gpu.edges_ns), gpu.ledger.between(gpu.edges_ns))

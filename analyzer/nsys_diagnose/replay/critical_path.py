@@ -92,11 +92,21 @@ class Walk:
     def _delays_ns(self) -> dict[Cause, Floats]:
         """For each edge. As in the ledger, the small copies and syncs that MPI makes are part of communicating."""
         delays_ns = {cause: np.zeros(len(self._path)) for cause in Cause}
+        returns = column(self._graph.edges, "kind")[self._path] == EdgeKind.WAIT
         for part, every_ns in self._costs.parts.in_use().items():
             part_ns, cause = every_ns[self._path], _PART_CAUSES[part]
+            if cause == Cause.DEVICE_WAIT:  # the GPU is done, and the call has yet to return
+                delays_ns[Cause.SYNC] += part_ns * (returns & ~self._in_mpi)
+                part_ns = part_ns * (~returns | self._in_mpi)
             delays_ns[cause] += part_ns * ~self._in_mpi
             delays_ns[Cause.COMMUNICATION] += part_ns * self._in_mpi
         return delays_ns
+
+    @property
+    def carried_ns(self) -> float:
+        """The delay that is copied from the trace, because no dependency explains it."""
+        parts = self._costs.parts.in_use()
+        return float(parts[Cause.DEVICE_WAIT][self._path[~self._in_mpi]].sum()) if Cause.DEVICE_WAIT in parts else 0
 
     def by_cause_ns(self) -> Counter[Cause]:
         times_ns: Counter[Cause] = Counter()

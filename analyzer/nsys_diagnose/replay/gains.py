@@ -66,17 +66,14 @@ def speedup_range(replay: Replay, fixes: tuple[Change, ...], made: tuple[Change,
     return _rounded(min(expected, most), min(low, most), min(high, most), "replay" if replay.trusted else "estimate")
 
 
-def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis) -> Speedup:
-    """As a report states it."""
+def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis, seen: float = 1) -> Speedup:
+    """As a report states it. No ceiling is below `seen`, the gain of the run's own steps that lack the problem."""
     if basis == Basis.PREDICTED:
         speedup = speedup_range(replay, fixes)
         return ceiling(speedup.high) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
     _, expected, most = (max(1 / replay.time_left(fixes, scenario), 1) for scenario in Scenario)
-    return (
-        ceiling(max(most, expected))
-        if basis == Basis.BOUNDED
-        else _rounded(expected, 1, max(most, expected), "what_if")
-    )
+    most = max(most, expected, seen)
+    return ceiling(most) if basis == Basis.BOUNDED else _rounded(expected, 1, most, "what_if")
 
 
 def step_after_ns(window: Window, speedup: Speedup) -> int | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
@@ -22,6 +23,7 @@ BUSY_SPEED = ByScenario(pessimistic=0.6, expected=0.8, optimistic=1.0)
 LEFT_OVER = 0.1  # of the stall, in the pessimistic scenario: workers deliver in bursts, and restart with each epoch
 LONE_RATIO = 3  # a thread this much busier than any other helper is a stage of its own, not one of a pool
 MIN_WORKER_ACTIVITY = 0.2  # of the busiest helper process's records; quieter ones are monitors, not workers
+MAX_BUSY_SHARE = 0.9  # a thread that is in its ranges for longer may well be blocked inside them
 MIN_CORE_GAIN = 1.1  # more cores that add less than this are not worth a new allocation
 
 
@@ -96,6 +98,15 @@ def worker_count(window: Window, timeline: Timeline) -> int | None:
     """For each process that launches."""
     launchers = timeline.threads.launching_pids
     return max(len(pids) // len(launchers), 1) if launchers and (pids := worker_pids(window, timeline)) else None
+
+
+def loader_thread_share(window: Window, timeline: Timeline) -> float:
+    """The most of the window that one helper thread of a launching process spends in ranges named for loading."""
+    ranges = catalogue.named(timeline.host.ranges, "label", catalogue.LOADER_RANGE)
+    loading, parts, threads = KeyedSpans.cover(ranges), window.gpus[0].parts, timeline.threads
+    helpers = (own for own in loading.rows if own // THREADS_PER_PID in threads.launching_pids)
+    times_ns = (parts.clip(loading[own]).total_ns for own in helpers if own not in threads.group_leaders)
+    return max(times_ns, default=0) / max(parts.total_ns, 1)
 
 
 def _serial_share(use: CpuUse, thread: int, launchers: list[int]) -> float:

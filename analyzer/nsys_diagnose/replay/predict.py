@@ -98,7 +98,7 @@ class Replay:
         return self._mean(lambda own: own.time_left(fixes, scenario))
 
     def least_left(self, fixes: tuple[Change, ...]) -> float:
-        """A bound on `time_left` that no error of the model moves: the busiest GPU still has to run its kernels."""
+        """A bound on `time_left` that no error of the model moves: the kernels and collectives still have to run."""
         return self._mean(lambda own: own.least_left(fixes))
 
     def affects(self, fix: Fix) -> bool:

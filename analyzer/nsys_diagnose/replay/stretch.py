@@ -10,12 +10,13 @@ from nsys_diagnose.core.arrays import Floats, Ints, among, column, columns, grou
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
+from nsys_diagnose.events.launches import stream_keys
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Change, Fix, FixKind, work_of
 from nsys_diagnose.model.ledger import Ledger
-from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID
+from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.changes import FixApplier
@@ -64,8 +65,7 @@ class StretchReplay:
         self.error = self._share(*self._run((), as_recorded=True)) - 1
         unchanged = self._run(())
         self._shares[(), EXPECTED], self._unchanged = self._share(*unchanged), self._walk(*unchanged)
-        path_ns = self._unchanged.by_cause_ns()
-        self.carried_share = path_ns[Cause.DEVICE_WAIT] / max(path_ns.total(), 1)
+        self.carried_share = self._unchanged.carried_ns / max(self._unchanged.by_cause_ns().total(), 1)
 
     def _run(
         self, fixes: tuple[Change, ...], scenario: Scenario = EXPECTED, as_recorded: bool = False
@@ -125,11 +125,23 @@ class StretchReplay:
         return max(left - self._pace.slack_share, 1) if self._pace else left
 
     def least_left(self, fixes: tuple[Change, ...]) -> float:
-        return (
-            1
-            if self._pace
-            else max(self._least_left(self._applier.least_run_ns(fixes)), MIN_TIME_LEFT) / work_of(fixes)
+        if self._pace:
+            return 1
+        run_ns = self._applier.least_run_ns(fixes)
+        return max(self._least_left(run_ns), self._least_communication(run_ns), MIN_TIME_LEFT) / work_of(fixes)
+
+    def _least_communication(self, left_ns: Floats) -> float:
+        """However well they are hidden, the collectives of one stream still run one after another."""
+        ops = self.sample.ops
+        rows = np.flatnonzero((column(ops, "kind") == OpKind.COLLECTIVE) & ~ops["closes"].to_numpy())
+        by_stream = (rows[own] for _, own in groups(stream_keys(ops[rows]))) if self._graph.coupled else ()
+        lengths_ns = {gpu: max(span.length_ns, 1) for gpu, span in self.sample.spans.items()}
+        shares = (
+            float(left_ns[own][on_gpu].sum()) / lengths_ns[gpu]
+            for own in by_stream
+            for gpu, on_gpu in groups(column(ops, "gpu")[own])
         )
+        return min(max(shares, default=0), 1)
 
     def sampled_share(self, cause: Cause) -> float:
         spans = [(gpu.ledger, self.sample.spans[gpu.index]) for gpu in self.window.gpus]

@@ -2,13 +2,13 @@
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.fixes import predicted_factor
 from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.report.assets import label
 
-SHARED_BELOW = 0.9  # of its cause in the ledger; with more, the two figures read alike
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in the trace
 TOP_FIXES = 3  # what fits on the first screen
@@ -110,6 +110,12 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     return gain(speedup), "predicted " * (speedup.method != "what_if") + "speed-up" + (
         f" ({'; '.join(remarks)})" if remarks else ""
     )
+
+
+def condition(finding: Finding) -> str:
+    """What the headline gain assumes. A plan counts on half of a ceiling."""
+    is_halved = finding.plan_gain and finding.speedup and finding.speedup.method == "ceiling"
+    return f"it wins half of what it would if {finding.assumption}" if is_halved else finding.assumption or ""
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:

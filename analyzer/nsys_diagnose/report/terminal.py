@@ -22,7 +22,7 @@ from nsys_diagnose.report import (
 def _first_findings(diagnosis: DiagnosisFields) -> Iterator[Text]:
     """Whole sentences, which can be copied into a message."""
     for finding in finding_words.first_findings(diagnosis):
-        condition = f", if {finding.assumption}" if finding.speedup else ""
+        condition = f", if {finding_words.condition(finding)}" if finding.speedup else ""
         number, cost = finding_words.number(diagnosis, finding.id), finding_words.cost(diagnosis, finding)
         yield Text.assemble(f"{number}. ", (finding.title, "bold"), f" ({cost})")
         yield Text(f"   {sentence_case(finding_words.labelled_gain(diagnosis, finding))}{condition}.")

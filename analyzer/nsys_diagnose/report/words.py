@@ -14,6 +14,8 @@ from nsys_diagnose.report.assets import LABELS, label
 LISTED_SEGMENTS = 8  # in one line of a terminal
 MARKDOWN_SEGMENTS = 20  # rows that still fit a ticket
 MARKDOWN_ROWS = 5  # of a table that only backs up the findings
+MIN_PATH_EXCESS = 0.02  # over the table's share; less looks like rounding
+_HOST_CAUSES = (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
 
 
 class Part(NamedTuple):
@@ -79,6 +81,12 @@ def segment_name(diagnosis: DiagnosisFields, segment: Segment) -> str:
     return LABELS["segments"].get(segment.kind, segment.kind) + (f" {segment.loop}" if segment.loop and several else "")
 
 
+def segment_verdict(segment: Segment) -> str:
+    """A loss has its share, since a segment that mostly computes is still named after it."""
+    shares = {own.cause: f", {units.percent(own.share)}" for own in parts(segment.ledger_ns)}
+    return label(segment.bottleneck) + shares.get(segment.bottleneck, "")
+
+
 def segment_steps(diagnosis: DiagnosisFields, segment: Segment) -> str:
     """A loop's steps in words. A sample's count was scaled up."""
     if not segment.step_ns:
@@ -105,10 +113,18 @@ def has_other_loops(diagnosis: DiagnosisFields) -> bool:
     return len({segment.loop for segment in shown_segments(diagnosis) if segment.judged} - {None}) > 1
 
 
+def main_loop(diagnosis: DiagnosisFields) -> str:
+    """Follows "step", if the window holds several loops."""
+    if not (diagnosis.steps and has_other_loops(diagnosis)):
+        return ""
+    began_ns = diagnosis.steps.series[0].start_ns if diagnosis.steps.series else None
+    own = (own for own in shown_segments(diagnosis) if began_ns is not None and own.start_ns <= began_ns < own.end_ns)
+    return next((f" of loop {segment.loop}" for segment in own if segment.loop), " of the main loop")
+
+
 def step_in_a_line(diagnosis: DiagnosisFields) -> str:
     """Follows the window."""
-    whose = " of the main loop" if has_other_loops(diagnosis) else ""
-    return f"; a step{whose} takes {mean_step(diagnosis)}" if diagnosis.steps else ""
+    return f"; a step{main_loop(diagnosis)} takes {mean_step(diagnosis)}" if diagnosis.steps else ""
 
 
 def mean_step(diagnosis: DiagnosisFields) -> str:
@@ -149,14 +165,13 @@ def step_remarks(steps: Steps) -> list[str]:
     if slow := steps.slowest:
         longer = f"{units.duration(slow.excess_ns)} ({units.percent(slow.excess_ns / steps.median_ns)}) longer"
         why = "" if slow.explanation == "a one-off" else f": {slow.explanation}"
-        remarks.append(
-            f"The slowest, step {slow.first}, takes {longer} than the median, mostly by {label(slow.cause)}{why}."
-        )
+        grown = f"What grows most is {label(slow.cause)}{why}"
+        remarks.append(f"The slowest, step {slow.first}, takes {longer} than the median. {grown}.")
     if drift := steps.drift:
         way, kernel = "slower" if drift.late_ns > drift.early_ns else "faster", drift.kernel and f" ({drift.kernel})"
         remarks.append(
             f"Steps get {way}, from a median of {units.duration(drift.early_ns)} in the first quarter to "
-            f"{units.duration(drift.late_ns)} in the last, mostly by {label(drift.cause)}{kernel or ''}."
+            f"{units.duration(drift.late_ns)} in the last. What changes most is {label(drift.cause)}{kernel or ''}."
         )
     return remarks
 
@@ -178,5 +193,9 @@ def path_note(diagnosis: DiagnosisFields) -> str | None:
         return None
     if path.excess_stall:
         return str(LABELS["excess_stall"][path.excess_stall])
-    is_hidden = 2 * path.cause_ns.get("compute", 0) < diagnosis.verdict.compute_share * path.length_ns
-    return "Most kernels are not on it, since they run beside the work that sets the pace." if is_hidden else None
+    on_path, in_window = ({own.cause: own.share for own in parts(own)} for own in (path.cause_ns, diagnosis.ledger_ns))
+    if 2 * on_path.get(Cause.COMPUTE, 0) < diagnosis.verdict.compute_share:
+        return "Most kernels are not on it, since they run beside the work that sets the pace."
+    if any(on_path.get(own, 0) > in_window.get(own, 0) + MIN_PATH_EXCESS for own in _HOST_CAUSES):
+        return "It also counts the host time that GPU work runs beside, or that the table lists under synchronisation."
+    return None

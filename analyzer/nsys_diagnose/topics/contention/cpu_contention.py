@@ -15,6 +15,7 @@ from nsys_diagnose.model.fixes import Fix, FixKind, HostTime
 from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED
+from nsys_diagnose.topics.loading import restarts
 from nsys_diagnose.topics.loading.advice import LoaderNeeds, workers_needed
 from nsys_diagnose.topics.loading.restarts import restart_share
 
@@ -58,6 +59,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     assert limits.cpus and limits.load
     speedup = limits.speedup(more_cores=True)
     needed = math.ceil(limits.load * speedup / BUSY_SPEED.expected)
+    between = restarts.outside_the_window(run)
     return Recommendation(
         title="Give the job more CPU cores, and the loader more workers",
         seen=(
@@ -77,11 +79,13 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
             workers_needed(limits, more_cores=True),
             run.evidence.by_range(cost, *Cause.DATA_STALL.reasons),
+            between,
         ),
         actions=(
             _ALLOCATE if limits.confined else _LARGER_MACHINE,
             run.loader_advice.more_workers,
             run.loader_advice.cheaper,
+            *[restarts.BETWEEN_LOOPS] * bool(between),
         ),
         confirm="Double the CPUs and the workers for one run: the step should take little more than half as long.",
         fixes=(*limits.fixes(more_cores=True), Fix(FixKind.HOST, HostTime.PREEMPTED)),

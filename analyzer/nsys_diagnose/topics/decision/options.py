@@ -7,7 +7,7 @@ from typing import Protocol
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import significant
 from nsys_diagnose.hardware.links import MACHINE_GPUS
-from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name
+from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name, without_maker
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
@@ -114,7 +114,9 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
     precision = next((own for fix, own in _PRECISIONS.items() if any(step.finding == fix for step in plan)), None)
     for gpu in _other_gpus(run):
         name, is_faster = short_name(gpu.name or ""), _is_clearly_faster(gpu, run.projector.gpu)
-        blank = replace(_blank("gpu", name, f"gpu={name}"), is_faster=is_faster)
+        # Beside another form of the same model, the short name would say nothing.
+        label = without_maker(gpu.name or "") if name in (run.projector.gpu.name or "") else name
+        blank = replace(_blank("gpu", label, f"gpu={name}"), is_faster=is_faster)
         yield _projected(run, blank, Target(gpu), cost)
         if run.gains.sure_fixes and (precision != "fp8" or (usable(gpu, precision) or [""])[0] == precision):
             yield _projected(run, replace(blank, what_if=None, after_plan=True), Target(gpu, precision=precision), cost)

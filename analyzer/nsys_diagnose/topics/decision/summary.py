@@ -13,7 +13,7 @@ from nsys_diagnose.topics.projections import small_batch
 
 WORTH_ACTING = 1.15  # a plan, or a saving in price, that gains less does not decide anything
 WORTH_BUYING = 1.5  # a faster GPU seldom costs less than this much more
-USUAL_UPGRADE = "H100"
+USUAL_UPGRADE = "gpu=H100"
 
 
 def _gain(option: Option) -> float:
@@ -31,7 +31,7 @@ def _upgrade(offered: list[Option]) -> Option | None:
         own for own in offered if own.kind == "gpu" and own.is_faster and not own.after_plan and own.fits is not False
     ]
     known = [own for own in gpus if own.speedup]
-    return next((own for own in known if own.label == USUAL_UPGRADE), (known or gpus)[-1] if gpus else None)
+    return next((own for own in known if own.what_if == USUAL_UPGRADE), (known or gpus)[-1] if gpus else None)
 
 
 def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
@@ -43,7 +43,8 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
         is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)
-        return f"{gain}, with {limit} as the limit."
+        is_copying = gpu.next_bottleneck in (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
+        return f"{gain}, with {limit} as the limit{' unless its link is faster' * is_copying}."
     if gpu.break_even_price:
         price = units.money(gpu.break_even_price, run.job.currency or DEFAULT_CURRENCY)
         return f"{gain}, which pays below {price} an hour."
@@ -86,6 +87,9 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
     if run.replay and plan and 1 / run.replay.time_left(run.gains.sure_fixes) >= WORTH_ACTING:
         cpus = ", given more CPUs" * any(step.finding == cpu_contention.RULE.id for step in plan)
         return "fix", f"Fix first: {by_plan} with no new GPU{cpus}. {hardware}"
+    if run.kernels.opaque_graph_ns > MAJORITY_SHARE * run.window.working_ns:
+        unseen = "most of the time is inside CUDA graphs, whose kernels were not recorded"
+        return None, f"Capture again before you buy: {unseen}, so a fix may be hidden there."
     if fixed >= WORTH_ACTING:
         by_plan = f"the trace cannot tell how much of the plan's {units.factor(fixed)} is real"
         if not upgrade or (upgrade.known_share or 0) < MAJORITY_SHARE or _gain(upgrade) < WORTH_BUYING:

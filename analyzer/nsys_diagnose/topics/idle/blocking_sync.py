@@ -50,6 +50,15 @@ _OF_MPI = (
     "does not need the data, or exchange with NCCL, which runs in a stream."
 )
 _RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
+_OF_A_STREAM = (
+    "This waits for one stream, which libraries also do, as when a loader hands over a batch. Find its caller. In "
+    "your own code, order streams with `wait_stream`, which does not block."
+)
+_DIRECTIVES = ("OpenACC", "OpenMP")
+_NOT_A_DIRECTIVE = (
+    "This copy is made by a library or by CUDA code, and not by a directive: have the result left in GPU memory (in "
+    "cuBLAS, `CUBLAS_POINTER_MODE_DEVICE`), and read it later."
+)
 RARE_PER_STEP = 0.5
 LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose result it wants
 MAX_LOOKED_AT = 500  # blocking calls of one site
@@ -106,10 +115,12 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
 def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
     each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
     often = units.count(stops, "call")
+    if each and round(each) and abs(each - round(each)) * stops / each < 1.5:
+        each = round(each)  # the call that returns as the window begins is one more
     if each:
         often = f"{each:,.3g} a step" if each >= RARE_PER_STEP else f"one in {1 / each:,.0f} steps"
-    value = f"{often}; each blocks for {units.duration(wait_ns)}, "
-    value += f"and leaves the GPU idle for {units.duration(idle_ns)} in all"
+    value = f"{often}; {'on average each' if stops > 1 else 'it'} blocks for {units.duration(wait_ns)}, "
+    value += f"and the gaps after it add up to {units.duration(idle_ns)}"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
@@ -145,12 +156,16 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
         return (*framework.actions(_READBACK), *[_FIND_THEM] * (not has_stacks))
     if not framework.is_python and _share_after(run, calls, catalogue.THRUST_KERNEL, 1) > MAJORITY_SHARE:
         return (_THRUST,)
+    if site["copy"] == OpKind.D2H and framework.name in _DIRECTIVES and site["name"].startswith("cuda"):
+        return (_NOT_A_DIRECTIVE,)  # their runtimes call the driver
     if site["copy"] is not None:
         return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)
     if not site["name"].startswith("cu") or "Query" in site["name"]:
         return (_POLLING,)
     if framework.name == "OpenACC" and (run.window.per_step(run.timeline.syncs.sum()) or math.inf) < RARE_PER_STEP:
         return (_RARE_WAIT,)
+    if site["kind"] == CallKind.STREAM_SYNC and framework.name == "PyTorch":
+        return (_OF_A_STREAM,)
     return (_EVENT,) if site["kind"] == CallKind.EVENT_SYNC else framework.actions(_EXPLICIT)
 
 
@@ -177,14 +192,17 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         for action in _actions(run, site, calls.filter(site=site["site"]), bool(hot))
     ]
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
+    title = f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}"
+    if run.program.framework.serves_tokens:
+        title = "Prepare each step while the one before runs"
+    elif actions[:1] == [_OF_MPI]:
+        title = "Avoid the synchronisation inside MPI"
     return Recommendation(
-        title="Prepare each step while the one before runs"
-        if run.program.framework.serves_tokens
-        else f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}",
+        title=title,
         seen=f"Blocking calls left the GPU idle for {cost.in_words}.",
         why=(
             "A wait costs nothing while the GPU is busy. But it empties the queue, so the host work that "
-            "follows, which queued kernels would have hidden, now leaves the GPU idle."
+            "follows, which queued work would have hidden, now leaves the GPU idle."
         ),
         confidence="likely",
         facts=tuple(
@@ -192,7 +210,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         frames=hot,
         actions=tuple(dict.fromkeys(actions)),
-        confirm="Take the call out for one run, even if the results are then wrong, and compare step times.",
+        confirm="Take the call out for one run, even if the results are then wrong, and compare the times.",
         fixes=(Fix(FixKind.SYNC),),
         assumption=f"the blocking calls go, except those whose data the host works on{steering}",
     )

@@ -7,7 +7,7 @@ from enum import StrEnum
 import numpy as np
 
 from nsys_diagnose.core import blocks
-from nsys_diagnose.core.arrays import Ints, column, count_between
+from nsys_diagnose.core.arrays import Ints, among, column, count_between
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import heaviest
 from nsys_diagnose.findings.costs import TimeCost
@@ -16,6 +16,7 @@ from nsys_diagnose.findings.ledger_rule import Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import GAPS, UNKNOWN_WON, Fix, FixKind, Shorten, halved
+from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.program.graphs import graph_starts_ns, in_graphs
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.gains import Basis
@@ -92,6 +93,29 @@ def _for_engine(
     return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False)
 
 
+def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
+    """What is captured already cannot be captured again."""
+    gpu = cost.home.gpus[0]
+    ops, span = gpu.timeline.ops, gpu.span
+    rows = slice(*np.searchsorted(column(ops, "start_ns"), span))
+    kernels = among(column(ops, "kind")[rows], COMPUTE_KINDS)
+    captured = in_graphs(gpu.timeline, run.timeline.host.calls)[rows] | (column(ops, "kind")[rows] == OpKind.GRAPH)
+    if not (captured & kernels).any():
+        return proposed
+    if (kernels & ~captured).any():
+        return replace(proposed, title="Capture the remaining launches in a CUDA graph too")
+    return replace(
+        proposed,
+        title="Put more work in each CUDA graph",
+        why="Every kernel is in a graph already, and the GPU waits from one graph's end to the next one's start.",
+        facts=proposed.facts[1:],
+        actions=("Capture several iterations, and the copies between them, in one graph.",),
+        fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+        basis=Basis.BOUNDED,
+        assumption="no time passes between the graphs",
+    )
+
+
 def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
     """`proposed` is for a program with no graphs."""
     gaps = {gpu.index: _gaps(run, cost, gpu) for gpu in run.window.gpus}
@@ -114,7 +138,7 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
             assumption="no time passes between the graphs' kernels, and the host is never late with a launch",
         )
     if not run.program.framework.serves_tokens:
-        return proposed
+        return _around_graphs(run, cost, proposed) if has_graphs else proposed
     prefill_ns = sum(
         (gaps[gpu.index].get(place, Spans.of()) & gpu.tokens.prefill).total_ns for gpu in run.window.gpus if gpu.tokens
     )

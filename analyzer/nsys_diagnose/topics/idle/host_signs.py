@@ -5,6 +5,7 @@ from typing import NamedTuple
 import polars as pl
 
 from nsys_diagnose import catalogue
+from nsys_diagnose.catalogue.meanings import HEAP_FUNCTION, INLINED_FUNCTION
 from nsys_diagnose.core import units
 from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.findings.costs import TimeCost
@@ -34,17 +35,29 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
     def inside(events: pl.DataFrame) -> float:
         return run.evidence.share_in(cost, events, Reason.HOST_WORK)
 
+    def of_groups(events: pl.DataFrame) -> pl.DataFrame:
+        """For each thread of their stream groups, which take turns."""
+        threads = run.timeline.threads
+        pairs = [(own, other) for own in events["thread"].unique() for other in threads.group_of(own)]
+        members = pl.DataFrame(pairs, {"thread": pl.Int64, "member": pl.Int64}, orient="row")
+        return events.join(members, on="thread").with_columns(thread="member").sort("start_ns")
+
     def sign(share: float, title: str, where: str, action: str, shortens: bool = False) -> Sign:
-        return Sign(share, title, f"{units.percent(share)} of this wait is {where}: {action}.", shortens)
+        of_all = share * cost.time_ns(Reason.HOST_WORK) / max(cost.total_ns, 1)
+        return Sign(share, title, f"{units.percent(of_all)} of this wait is {where}: {action}.", shortens)
 
     writes, reads, waits = (filtered(os_calls, kind=int(kind)) for kind in (OsKind.WRITE, OsKind.READ, OsKind.WAIT))
     writing, around_writes = inside(writes), run.evidence.share_around(cost, writes, Reason.HOST_WORK)
     sleeping = inside(catalogue.named(waits, "name", catalogue.SLEEP_CALL))
     restarting = restarts.restart_share(run, cost, Reason.HOST_WORK)
-    in_heap = 0.0
+    in_heap = not_inlined = 0.0
     if not run.program.framework.is_python:
-        in_heap = run.hot_frames.heap_share(run.evidence.idle_by_thread(cost, [Reason.HOST_WORK]))
-        in_heap *= 1 - inside(os_calls)  # samples are taken only while the thread runs
+        stacks = run.hot_frames.cpu_stacks(run.evidence.idle_by_thread(cost, [Reason.HOST_WORK]))
+        each = (1 - inside(os_calls)) / max(len(stacks), 1)  # samples are taken only while the thread runs
+        in_heap = each * sum(any(HEAP_FUNCTION.match(frame.function) for frame in stack) for stack in stacks)
+        not_inlined = each * sum(
+            bool(INLINED_FUNCTION.match(frame.function)) for stack in stacks for frame in stack[:1]
+        )
     signs = [
         Sign(restarting, restarts.TITLE, restarts.ACTION),
         sign(
@@ -63,7 +76,7 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             inside(reads), "Read files ahead of the GPU", "in file reads", "read them once, or ahead on another thread"
         ),
         sign(
-            inside(filtered(os_calls, kind=int(OsKind.UNMAP))),
+            inside(of_groups(filtered(os_calls, kind=int(OsKind.UNMAP)))),
             "Reuse large host buffers",
             "giving host memory back to the system",
             "allocate the large buffers once, and reuse them",
@@ -74,6 +87,13 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             "Reuse host containers from step to step",
             "spent allocating, filling and destroying containers, by the CPU samples",
             "keep them between steps, and prefer one flat array to nested vectors",
+            shortens=True,
+        ),
+        sign(
+            not_inlined,
+            "Build the host code with optimisation",
+            "in one-line library functions, which an optimising build would have inlined",
+            "compile the host code with `-O2` (with nvcc, `-Xcompiler -O2`)",
             shortens=True,
         ),
         sign(sleeping, "Take the sleeps out of the launching thread", "sleep", "remove it, or wait on a condition"),

@@ -4,7 +4,7 @@ import polars as pl
 
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact, leading
+from nsys_diagnose.findings.facts import fact, leading, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.missing_records import later_steps
 from nsys_diagnose.findings.rule import Recommendation
@@ -61,9 +61,10 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "context or stream, or building a graph."
         ),
         facts=(
+            time_fact("Compiling", run.window, cost.time_ns(Reason.COMPILING), ", in gaps that end in a module's load"),
             calls,
             run.evidence.by_event(cost, "Loading", host.overhead.filter("setup"), reason),
-            run.evidence.by_range(cost, reason),
+            run.evidence.by_range(cost, reason, Reason.COMPILING),
         ),
         actions=(_ONCE if in_loop else _ONLY_ONCE,),
         confirm=f"Capture a later part of the run, with {later_steps(run.capture)}: one-off set-up will be gone.",

@@ -32,14 +32,16 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
-        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside.",
+        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside; before PyTorch 2, upgrade first.",
     ),
     PYTORCH_ON_WINDOWS: ("Capture the step with `torch.cuda.graph`. It needs fixed shapes and no `.item()` inside.",),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
-    "TensorFlow": ("Wrap the step in `tf.function(jit_compile=True)`, and raise `steps_per_execution`.",),
+    "TensorFlow": (
+        "Wrap the step in `tf.function(jit_compile=True)`, or under Keras's `fit` raise `steps_per_execution`.",
+    ),
     "OpenACC": (
         "With the loops in one `async` queue, capture that queue's stream (`acc_get_cuda_stream`) with "
-        "`cudaStreamBeginCapture`. Or merge neighbouring loops into one `parallel` region.",
+        "`cudaStreamBeginCapture`.",
     ),
     "OpenMP": (
         "OpenMP has no portable way to capture one: merge neighbouring loops into one `target` region instead.",
@@ -57,6 +59,8 @@ _CAPTURE_THE_REST = {
         "shapes.",
     ),
 }
+_MERGE_LOOPS = "Or merge neighbouring loops into one `parallel` region."
+_FEWER_COPIES = "Pack neighbouring buffers into one, and copy or clear that with one call."
 _OWN_STREAM = "The default stream cannot be captured: move the work, and its copies as `cudaMemcpyAsync`, to another."
 _COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
 _STATIC_CACHE = (
@@ -66,10 +70,11 @@ _STATIC_CACHE = (
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
+_MOVES = (OpKind.H2D, OpKind.D2H, OpKind.DEVICE_COPY, OpKind.MEMSET)
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
 _CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
 _MANY_TENSORS = {
-    "step": "update all tensors at once (`foreach=True` or `fused=True` on the optimizer)",
+    "step": "update all tensors at once (`foreach=True` or `fused=True` on the optimizer, in PyTorch 2)",
     "zero_grad": "call `zero_grad(set_to_none=True)`",
 }
 _ONE_KERNEL = (
@@ -168,6 +173,8 @@ def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     if framework.name == PLAIN_CUDA and not has_graphs and run.timeline.blocking_streams.height:
         legacy = on_streams(run.window.gpus[0].ops.select("pid", "stream"), run.timeline.blocking_streams, True)
         return (*[_OWN_STREAM] * bool(legacy.mean() > MAJORITY_SHARE), *actions)
+    if framework.name == "OpenACC" and (run.window.per_step(run.window.ops(*KERNEL_KINDS).height) or 2) >= 2:
+        return (*actions, _MERGE_LOOPS)
     if framework.name != "PyTorch":
         return actions
     if run.window.generator and not has_graphs:
@@ -237,6 +244,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
     updating, fewer = (None, ()) if in_graphs else _optimizer_launches(run, launches[0])
+    slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
+    calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     proposed = Recommendation(
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -252,6 +261,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             pace,
             runs,
             updating,
+            calls if leading(calls, MIN_ACTION_SHARE) else None,
             _blocked(run, cost),
             None if in_graphs else _changing_shapes(home),
             run.evidence.by_range(cost, Reason.DISPATCH) if host_late else None,
@@ -268,10 +278,20 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         is_large=True,
         assumption="each run of launches becomes one graph launch",
     )
-    slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
-    calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     if host_late and (name := leading(calls)):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
+    if count < MIN_GRAPH_LAUNCHES <= (others := home.ops(*_MOVES).height) and not home.ops(OpKind.GRAPH).height:
+        return replace(
+            proposed,
+            title="Make fewer, larger copies",
+            why="Each copy or memset takes microseconds to issue and to start, and there are many.",
+            facts=(fact("Copies and memsets", how_many(home, others), count=others), proposed.facts[0]),
+            actions=(_FEWER_COPIES,),
+            confirm="In a new trace, the table of transfers should show fewer of them, with the same bytes.",
+            fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+            basis=Basis.BOUNDED,
+            assumption="issuing them takes no time",
+        )
     if run.collectives.mpi_calls.height and _follows_mpi(run, home):
         return replace(
             proposed,

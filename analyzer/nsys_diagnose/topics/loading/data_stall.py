@@ -31,6 +31,7 @@ from nsys_diagnose.model.nesting import ThreadRanges
 from nsys_diagnose.model.result import Confidence, Fact
 from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind, OsKind
 from nsys_diagnose.program.copies import total_bytes
+from nsys_diagnose.program.slow_steps import share_without
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.replay.loader_limits import LoaderLimits, worker_pids
@@ -43,7 +44,7 @@ _KINDS = {
     WORKERS: "waiting for workers",
     FETCH: "fetch (file or network reads)",
     PREP: "prep (CPU work on the launching thread)",
-    OFF_CPU: "off the CPU (waiting for workers or for storage)",
+    OFF_CPU: "off the CPU (as when waiting for workers, storage or the GIL)",
     UNKNOWN: "not shown by this trace",
 }
 _SLOW_WORKERS = "The workers spend {} of this time in file reads: stage the data on a local disk, in large shards."
@@ -69,7 +70,7 @@ def _rates(window: Window, limits: LoaderLimits, inline: bool) -> tuple[Fact | N
 
     # A loader on the launching thread runs only part of the time, so the loop's rate is not its own.
     return pace("The loop runs at" if inline else "The loader gives", rate), pace(
-        "The GPU could take", rate / limits.fed_share
+        "The GPU could take", rate / min(limits.fed_share, share_without(window, [Cause.DATA_STALL]))
     )
 
 
@@ -81,7 +82,7 @@ def _next_limit(limits: LoaderLimits) -> Fact | None:
     if limits.floor().expected > limits.fed_share and limits.serial_share:
         value = f"one helper thread, such as the one that pins batches, runs {units.percent(limits.serial_share)} "
         value += "of the time already, and its work grows with the rate of batches"
-        return fact("The next limit", value, busy_share=limits.serial_share)
+        return fact("The next limit" if limits.speedup() > 1 else "The limit", value, busy_share=limits.serial_share)
     return None
 
 
@@ -160,7 +161,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     restarting, between = restart_share(run, cost, *reasons), restarts.outside_the_window(run)
     keep_alive = (restarts.ACTION,) if restarting >= MIN_ACTION_SHARE else (restarts.BETWEEN_LOOPS,) * bool(between)
     proposed = Recommendation(
-        title="Speed up data loading",
+        title="Shorten the work before each batch's upload" if is_outside else "Speed up data loading",
         seen=f"The GPU waited for input for {cost.in_words}.",
         why=why,
         confidence=confidence,

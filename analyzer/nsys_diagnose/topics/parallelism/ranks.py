@@ -159,7 +159,7 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
     why = {
         Cause.COMPUTE.value: "held up by more compute than the others",
         Cause.COMMUNICATION.value: "held up by its own exchanges with other ranks",
-        Cause.UNEXPLAINED.value: "for a reason that its capture does not show"
+        Cause.UNEXPLAINED.value: "for no single reason that its capture shows"
         + ("" if window.leader else ". With no loop recorded, its profiler may just have started later"),
     }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
     late, waiter = (sentence_case(labels[key]) for key in (straggler.device, worst))

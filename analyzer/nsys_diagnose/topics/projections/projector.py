@@ -12,7 +12,7 @@ from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import SECOND, US
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, TraceNeeds
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_FINDING_SHARE, TraceNeeds
 from nsys_diagnose.hardware.gpus import host_link, model
 from nsys_diagnose.hardware.links import MACHINE_GPUS, peer_link
 from nsys_diagnose.hardware.lookup import GIB, is_same_model, short_name
@@ -26,7 +26,7 @@ from nsys_diagnose.model.trace import Gpu, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.replay.gains import DIGITS, MAX_RANGE_RATIO, speedup_range
-from nsys_diagnose.replay.loader_limits import BUSY_SPEED, LoaderLimits
+from nsys_diagnose.replay.loader_limits import BUSY_SPEED, MAX_BUSY_SHARE, LoaderLimits, loader_thread_share
 from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
@@ -238,6 +238,12 @@ class Projector:
         loader = self._run.loader_limits
         return (loader.load or 0) >= MAJORITY_SHARE * loader.stall_share
 
+    @cached_property
+    def _loader_share(self) -> float:
+        """A loader that keeps up today leaves no stall. Ranges that never close may only be waiting for room."""
+        share = loader_thread_share(self._run.window, self._run.timeline)
+        return share if share < MAX_BUSY_SHARE and self._run.loader_limits.stall_share < MIN_FINDING_SHARE else 0
+
     def _scaled_out(self, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
         """`added_share` and `least_share` of a `Rescale`, and what they assume."""
         run, loader, added, least = self._run, self._run.loader_limits, _NONE, _NONE
@@ -262,7 +268,7 @@ class Projector:
             share = loader.load / loader.cpus * sharing * target.batch
             least = ByScenario(*(share / speed if share / speed > 1 else 0 for speed in BUSY_SPEED))
             used = f"{units.figure(loader.load)} of {loader.cpus} CPUs"
-            notes.append(f"The GPUs of a machine share its CPUs, and the job now keeps {used} busy.")
+            notes.append(f"The GPUs of a machine share its CPUs, and the traced processes now keep {used} busy.")
         elif loader.stall_share >= MIN_ACTION_SHARE:
             notes.append(
                 "Each GPU is given a loader as fast as today's. If they share its disk or cores, less is gained."
@@ -328,6 +334,10 @@ class Projector:
             self._check(target)
             kernels, mean, known_share = self._kernels(target)
             added, least, assumed = self._scaled_out(target, mean.expected)
+            if target.gpu and not target.gpus and (share := self._loader_share * target.batch) > mean.optimistic:
+                least = ByScenario(share, share, share * BUSY_SPEED.expected)
+                busy = units.percent(self._loader_share)
+                assumed = [f"A thread of the loader is busy {busy} of the time now, which bounds the gain."]
             # The host's work may be for each sample, but most of it is for each launch.
             host_work = ByScenario(max(target.batch, 1) ** 0.5, 1, min(target.batch, 1) ** 0.5)
             work = target.batch * (target.gpus or self.ranks) / self.ranks

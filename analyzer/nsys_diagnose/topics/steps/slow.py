@@ -12,7 +12,7 @@ from nsys_diagnose.core.arrays import Ints, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import TraceNeeds
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.detail import StepLedgers
 from nsys_diagnose.model.program import Drift
 from nsys_diagnose.model.result import SlowSteps
@@ -35,6 +35,7 @@ _LOOKS_LIKE = {
     Cause.PROFILER: "the profiler flushed its buffers",
 }
 
+_HOST_WORK = (*Cause.HOST_CODE.reasons, *Cause.INITIALIZATION.reasons, Reason.AFTER_SYNC)
 _ONE_OFF = "a one-off"
 # For compute that no one kernel accounts for, by whether it recurs.
 _SPREAD = ("more time in many kernels", "extra GPU work, as for an evaluation or a larger input")
@@ -109,12 +110,15 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
         return "page faults on managed memory"
     if cause == Cause.COMPUTE:
         return ""
-    if cause == Cause.HOST_CODE:
-        idle = gpu.ledger.within_cause(cause, steps)
+    if cause in (Cause.HOST_CODE, Cause.SYNC):
+        idle = Spans.merge(gpu.ledger.pieces[reason] & steps for reason in _HOST_WORK)
         for times_ns in timeline.threads.time_by_group(idle):
             for label, time_ns in sorted(times_ns.items()):
                 if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
                     return f"host code in \u201c{names.range(label)}\u201d"
+        if cause == Cause.SYNC and idle.total_ns >= TELLING_SHARE * excess_ns:
+            return "host work that follows a blocking call"
+    if cause == Cause.HOST_CODE:
         writes = frames.filtered(timeline.host.os_calls, kind=int(OsKind.WRITE))
         gaps = (run.activity.host_gaps(group[0]) & steps for group in timeline.threads.stream_groups)
         if sum(own[own.touches(Spans.cover(writes))].total_ns for own in gaps) >= TELLING_SHARE * excess_ns:

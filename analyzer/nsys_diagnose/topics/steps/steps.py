@@ -7,6 +7,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.model.detail import StepLedgers
 from nsys_diagnose.model.program import LoopLevel, LoopTree
 from nsys_diagnose.model.result import StepGroup, Steps
+from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.slow_steps import find_slow_steps, slowest_step
 from nsys_diagnose.program.tree import Branch
 from nsys_diagnose.topics.steps.slow import StepNeeds, drift, explained
@@ -58,7 +59,7 @@ def _reasons(branch: Branch, step: int) -> list[str]:
     return list(dict.fromkeys(words for odds, words in sorted(found, reverse=True) if odds >= 1))[:2]
 
 
-def _tree(branch: Branch) -> LoopTree:
+def _tree(branch: Branch, has_device_copies: bool) -> LoopTree:
     step, other = branch.ranking[:2]
     counts = np.cumprod([float(level.count) for level in branch.levels])
     levels = [
@@ -72,11 +73,14 @@ def _tree(branch: Branch) -> LoopTree:
 
     def in_words(level: LoopLevel) -> str:
         launches = units.count(level.launches, "launch", "launches")
+        if round(level.per_step) == 1 == round(1 / level.per_step):
+            return f"a run of {launches}"
         if level.per_step < 1:
             return f"a group of {round(1 / level.per_step):,} steps"
         return f"a run of {launches} that repeats {round(level.per_step):,} times in it"
 
     summary = f"A step is {units.count(levels[step].launches, 'launch', 'launches')}"
+    summary += ", besides device copies and memsets" * has_device_copies
     summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
@@ -90,7 +94,7 @@ def step_table(run: StepNeeds) -> Steps | None:
         return None
     marker = names.range(gpu.loop.label) if gpu.loop.label else names.kernel(gpu.loop.kernel)
     slow = [explained(run, gpu, steps, group) for group in find_slow_steps(steps)]
-    slowest = slowest_step(steps)
+    slowest, has_device_copies = slowest_step(steps), gpu.ops_of(OpKind.DEVICE_COPY, OpKind.MEMSET).height > 0
     return Steps(
         count=len(steps.duration_ns),
         mean_ns=round(float(steps.duration_ns.mean())),
@@ -104,5 +108,5 @@ def step_table(run: StepNeeds) -> Steps | None:
         slow=tuple(sorted(slow, key=lambda slow_steps: -slow_steps.excess_ns)),
         slowest=slowest and explained(run, gpu, steps, slowest),
         drift=drift(gpu, steps),
-        tree=_tree(gpu.loop.branch) if gpu.loop.branch else None,
+        tree=_tree(gpu.loop.branch, has_device_copies) if gpu.loop.branch else None,
     )

@@ -41,9 +41,10 @@ def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
     return (*(for_copies if copies else ()), *[_MEMSETS] * memsets)
 
 
-def _volume(label: str, ops: pl.DataFrame) -> Fact | None:
+def _volume(label: str, ops: pl.DataFrame, cost_ns: int) -> Fact | None:
     size_bytes, time_ns = total_bytes(ops), ops.select(DURATION_NS.sum()).item()
     value = f"{ops.height:,}, of {units.size(size_bytes)} in {units.duration(time_ns)}" if ops.height else None
+    value = value and value + ", counting the time that other work runs beside them" * (time_ns > cost_ns)
     return fact(label, value, count=ops.height, size_bytes=size_bytes, time_ns=time_ns)
 
 
@@ -55,11 +56,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         seen=f"Device-to-device copies and memsets took {cost.in_words}.",
         why="They ran with no kernel beside them.",
         facts=(
-            _volume("Copies", run.window.ops(OpKind.DEVICE_COPY)),
-            _volume("Memsets", run.window.ops(OpKind.MEMSET)),
+            _volume("Copies", run.window.ops(OpKind.DEVICE_COPY), cost.total_ns),
+            _volume("Memsets", run.window.ops(OpKind.MEMSET), cost.total_ns),
         ),
         actions=_actions(run, copies, memsets),
-        confirm="In a new trace, the table of transfers should show fewer device-to-device bytes.",
+        confirm=f"In a new trace, the table of transfers should show fewer {nouns}.",
         fixes=(halved(FixKind.D2D),),
         basis=Basis.ASSUMED,
         assumption=f"half of these {nouns} go",

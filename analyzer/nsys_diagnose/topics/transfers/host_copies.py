@@ -50,6 +50,7 @@ _PINNED_BY_COMPILER = dict.fromkeys(
     ("OpenACC", "OpenMP"),
     ("Allocate host arrays in pinned memory; with NVIDIA's compilers, `-gpu=mem:separate:pinnedalloc`.",),
 )
+_PIN_IN_CUDA = "Allocate the host buffers once with `cudaMallocHost`, or pin them with `cudaHostRegister`."
 _PIN = {
     UP: {
         "PyTorch": (
@@ -58,12 +59,14 @@ _PIN = {
         ),
         **_PINNED_BY_COMPILER,
         "JAX": ("Stage batches in `pinned_host` memory, and call `jax.device_put` one batch ahead.",),
-        PLAIN_CUDA: ("Allocate the host buffers once with `cudaMallocHost`, and copy with `cudaMemcpyAsync`.",),
+        "RAPIDS": ("The library makes these copies: hand it data in pinned memory (`cupyx.empty_pinned`).",),
+        PLAIN_CUDA: (_PIN_IN_CUDA,),
     },
     DOWN: {
         "PyTorch": ("Copy into one reused buffer from `torch.empty(..., pin_memory=True)`, not with `.cpu()`.",),
         **_PINNED_BY_COMPILER,
-        PLAIN_CUDA: ("Allocate the host buffers once with `cudaMallocHost`, or pin them with `cudaHostRegister`.",),
+        "RAPIDS": ("Copy into one reused buffer from `cupyx.empty_pinned`, with CuPy's `get(out=...)`.",),
+        PLAIN_CUDA: (_PIN_IN_CUDA,),
     },
 }
 _OVERLAP = {
@@ -93,7 +96,10 @@ _SHARE_MEMORY = (
     "`cudaHostAllocMapped`, or with `cudaMallocManaged`, and hand the same pointer to the CPU and to the kernels.",
     "Before Orin, the GPU does not cache mapped memory: use managed memory for data that kernels read many times.",
 )
-_PIN_ONCE = "Pinning takes time of its own, so it pays only for buffers that are used again."
+_PIN_ONCE = (
+    "The gain leaves out the time that pinning takes, which can exceed one copy's: it pays only if real runs use "
+    "these buffers again, which this trace does not show."
+)
 _BATCH = ("Pack the small copies into one pinned buffer and copy that once, or keep the values on the GPU.",)
 
 
@@ -272,7 +278,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _overlapped_already(window, direction),
         ),
         actions=(*remedy.actions, *[f"That leaves most of the time. {_SHRINK[direction]}"] * leaves_most),
-        confirm="Skip the copies for one run by reusing data already in place: the step should shrink by their cost.",
+        confirm="Skip the copies for one run by reusing data already in place: the time should shrink by their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,
         basis=Basis.ASSUMED if remedy.fixes[0].is_assumed else Basis.PREDICTED,

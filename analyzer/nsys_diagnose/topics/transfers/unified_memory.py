@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import units
@@ -11,7 +12,7 @@ from nsys_diagnose.events.interruptions import ON_DEMAND
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, needs_calls
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, NotCheckable, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
 from nsys_diagnose.model.trace import MigrationReason, OpKind, Profiler
@@ -23,7 +24,11 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 # Pessimistic, expected and optimistic: the share of the stalls in which kernels made no progress, and the share of the
 # link's rate that a prefetch reaches, since the driver also maps the pages.
 PREFETCH_SCENARIOS = ((0.75, 0.4), (0.95, 0.6), (1, 1))
+MAX_EARLY_SHARE = 1 / 3  # of the steps; the rest then show that the faults do not come back
 _PREFETCH = "Call `cudaMemPrefetchAsync` before the kernels, or the host code, that will touch the data."
+_EARLIER = "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
+_NOTHING_TO_HIDE = "The program prefetches already, and has too little compute to hide that behind."
+_FEWER_PAGES = "Touch the data from the host less often, and use `cudaMalloc` for what only the GPU needs."
 _EXPLICIT = (
     "Allocate with `cudaMalloc`, and copy from pinned memory only what each side needs. Windows' driver, which also "
     "serves WSL, moves managed memory at launches and syncs, and takes no hints."
@@ -47,6 +52,25 @@ def _prefetched(window: Window) -> tuple[int, float]:
         seen = large_copy_rate(gpu.timeline.migrations) or 0
         link_ns += _moved_bytes(gpu, ON_DEMAND) / max(pinned_rate(gpu.timeline)[0], seen) * units.SECOND
     return stalled_ns, link_ns
+
+
+def _early_steps(window: Window) -> str | None:
+    """The leading steps to which the faults are confined, if the loop then goes on without."""
+    if (gpu := window.leader) is None or window.stretches or len(window.gpus) > 1:
+        return None
+    paging = Spans.merge([gpu.timeline.faults, Spans.cover(gpu.ops_of(OpKind.MIGRATION))])
+    reached_ns = paging.covered_between(np.full(gpu.step_count, gpu.edges_ns[0]), gpu.edges_ns[1:])
+    count = int(np.searchsorted(reached_ns, (1 - MIN_FINDING_SHARE) * reached_ns[-1])) + 1
+    if count > MAX_EARLY_SHARE * gpu.step_count:
+        return None
+    return "timed step" if count == 1 else f"{count:,} timed steps"
+
+
+def _actions(run: TraitNeeds, cost_ns: int) -> tuple[str, ...]:
+    if not run.capture.prefetches_managed_memory:
+        return _PREFETCH, _FEWER_PAGES
+    can_hide = run.window.time_ns(Cause.COMPUTE) >= MAJORITY_SHARE * cost_ns
+    return _EARLIER if can_hide else _NOTHING_TO_HIDE, _FEWER_PAGES
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
@@ -73,19 +97,25 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             time_fact("Faults inside kernels", window, inside_ns, ", which is counted as compute"),
             *(own.as_fact() for own in slowed),
         ),
-        actions=(
-            "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
-            if run.capture.prefetches_managed_memory
-            else _PREFETCH,
-            "Touch the data from the host less often, and use `cudaMalloc` for what only the GPU needs.",
-        ),
-        confirm="In a new trace, migrations should be few and large, and the kernels that faulted shorter.",
+        actions=_actions(run, cost_ns),
+        confirm="In a new trace, migrations should be few and large"
+        + (", and the kernels that faulted shorter." if inside_ns else "."),
         fixes=(Shorten(stalls, UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="no migration or fault is exposed",
         instances=run.evidence.faulting_kernels(least_ns=exposed[0].duration_ns if exposed else 0),
         kernels=tuple(own.group.name for own in slowed),
     )
+    if early := _early_steps(window):
+        return replace(
+            proposed,
+            title="Leave the first steps' page faults out of the timing",
+            why=f"Nearly all of that is in the first {early}. After that, the pages are where they are needed.",
+            actions=("A long run needs no fix: start `--window` after these steps, to see the loop without them.",),
+            confirm="The report on that window should have no such finding.",
+            fixes=(),
+            assumption=None,
+        )
     if evicted_bytes > MAJORITY_SHARE * demanded_bytes:
         return replace(
             proposed,

@@ -12,6 +12,7 @@ from nsys_diagnose.core.mappings import largest, sums
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection
 from nsys_diagnose.model.causes import BUSY_REASONS
+from nsys_diagnose.model.fixes import work_of
 from nsys_diagnose.model.ledger import reasons_of
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.window import Stretch, Window
@@ -43,6 +44,8 @@ def stretch_name(window: Window, stretch: Stretch) -> str:
 def _cost_ns(detection: Detection, stretch: Window) -> int:
     if cost := detection.cost:
         return cost.in_stretch_ns(stretch)
+    if work_of(detection.recommendation.fixes) != 1:
+        return 0  # another batch changes every step, and has no cost to place
     if not (kernels := detection.recommendation.kernels):
         return stretch.time_ns(detection.cause)
     named = (

@@ -53,7 +53,8 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
     steps: list[PlanStep] = []
     for number, detection in enumerate(planned):
         made = planned[: number + 1]
-        speedup = speedup_of(replay, fixes_of(made), max(own.recommendation.basis for own in made))
+        basis, seen = max(own.recommendation.basis for own in made), max(own.seen_speedup for own in made)
+        speedup = speedup_of(replay, fixes_of(made), basis, seen)
         added = round(added_gain(replay, made[:-1], detection), DIGITS)
         if steps and speedup.method == "ceiling":  # the fixes before it may come out at the top of their range
             speedup = ceiling(max(speedup.high, steps[-1].speedup.high * added))

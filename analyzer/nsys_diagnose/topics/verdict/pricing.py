@@ -7,7 +7,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, START_UP_CAUSES, Detection, Variant
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import WORTHWHILE, Shorten, predicted_factor, savings_of
+from nsys_diagnose.model.fixes import WORTHWHILE, Shorten, predicted_factor, savings_of, work_of
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.pacing import Pace
@@ -65,7 +65,7 @@ def _alone(run: GainNeeds, detection: Detection) -> Priced:
         # With much of its path unexplained, a replay is believed only where it agrees with the ledger.
         most_saved, cost = 1 - replay.time_left(proposed.fixes, OPTIMISTIC), _cost_share(run, detection)
         if replay.trusted or MAJORITY_SHARE * cost <= most_saved <= SURPRISING_GAIN_RATIO * cost:
-            speedup = speedup_of(replay, proposed.fixes, proposed.basis)
+            speedup = speedup_of(replay, proposed.fixes, proposed.basis, detection.seen_speedup)
             return Priced(detection, speedup, max(1 - replay.time_left(proposed.fixes), 0), is_replayed=True)
     if run.pace:
         return Priced(detection)  # only the replay knows which work lies outside the paced loop
@@ -112,7 +112,7 @@ def gain_facts(run: GainNeeds, priced: Priced) -> list[Fact | None]:
         return []
     proposed = priced.detection.recommendation
     facts = [_variant_fact(run, variant) for variant in proposed.variants]
-    if priced.saved_share <= SURPRISING_GAIN_RATIO * _cost_share(run, priced.detection):
+    if work_of(proposed.fixes) != 1 or priced.saved_share <= SURPRISING_GAIN_RATIO * _cost_share(run, priced.detection):
         return facts
     why = "The same change also removes or hides time that is listed under other causes."
     if any(saving.launches_go for saving in savings_of(proposed.fixes)):

@@ -2,11 +2,15 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.core.once import once
 from nsys_diagnose.core.text import sentence_case
+from nsys_diagnose.findings.hot_frames import HotFrames
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, START_UP_CAUSES, Detection
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
 from nsys_diagnose.model.fixes import WORTHWHILE, Fix
@@ -27,6 +31,8 @@ from nsys_diagnose.topics.verdict.pricing import GainNeeds
 from nsys_diagnose.topics.verdict.ranking import Gains
 
 UPLOADS_PER_KERNEL = 100  # no program works like that
+MAX_OTHERS_SHARE = 0.75  # of a straggler's loss; if the others lose more, the problem is the whole job's
+MIN_AFTERWARDS_NS = units.SECOND  # a process can take half of this just to exit
 MOSTLY_COMPUTE_SHARE = 2 / 3  # removing all else would then gain 1.5 times at most
 
 
@@ -34,6 +40,7 @@ class VerdictNeeds(GainNeeds, Protocol):
     selection: Selection
     fixes: tuple[Fix, ...]
     gains: Gains
+    hot_frames: HotFrames
     operators: Operators
     straggler: Straggler | None
 
@@ -134,6 +141,15 @@ def _kernels_limit(run: VerdictNeeds) -> str:
     return ": to go faster, the kernels must do less or run faster"
 
 
+def _alone_with(run: VerdictNeeds, cause: Cause) -> GpuWindow | None:
+    """The straggler, if this makes it late and the other GPUs have far less of it."""
+    if not (run.straggler and run.straggler.cause == cause != Cause.COMMUNICATION):
+        return None
+    late = next(gpu for gpu in run.window.gpus if gpu.device.key == run.straggler.device)
+    others = Window([gpu for gpu in run.window.gpus if gpu is not late])
+    return late if others.share(cause) < MAX_OTHERS_SHARE * Window([late]).share(cause) else None
+
+
 def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
     window = run.window
     subject = "The GPU" if len(window.gpus) == 1 else "The average GPU"
@@ -141,7 +157,7 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
     if bottleneck == GPU_BOUND and (faulting := window.faulting_ns() / window.total_ns) >= MINOR_SHARE:
         faults = f"{units.percent(faulting)} of the time is spent in page faults"
         first_ns = window.faulting_ns(Spans.of(*window.leader.edges_ns[:2, None])) if window.leader else 0
-        early = ", mostly in the first step" * (first_ns > MAJORITY_SHARE * window.faulting_ns())
+        early = ", mostly in the first timed step" * (first_ns > MAJORITY_SHARE * window.faulting_ns())
         return f"{subject} runs kernels {compute} of the time, but {faults}{early}."
     loss = bottleneck_of({cause: window.time_ns(cause) for cause in Cause})
     if bottleneck == GPU_BOUND and loss in CAUSES:
@@ -161,8 +177,7 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
         return f"This trace cannot tell: the largest loss, {share} of the time, is {cause.label}."
     if cause == Cause.WAITING_FOR_REQUESTS:
         return f"{subject} {cause.phrase} {share} of the time. While it has one, {_while_working(window)}."
-    if run.straggler and run.straggler.cause == cause != Cause.COMMUNICATION:
-        late = next(gpu for gpu in window.gpus if gpu.device.key == run.straggler.device)
+    if late := _alone_with(run, cause):
         name, own_share = late.device.label, units.percent(Window([late]).share(cause))
         holds_up = f"{sentence_case(name)} {cause.phrase} {own_share} of the time, and the others wait for it."
         return f"{holds_up} {subject} computes {compute} of the time."
@@ -195,6 +210,21 @@ def _where(window: Window, cause: Cause) -> str:
         ):
             return f" That is mostly in {name}."
     return ""
+
+
+def _afterwards(run: VerdictNeeds) -> str:
+    """Host work after the last GPU operation is outside every window, and can dwarf it."""
+    gpus, threads = run.timeline.gpus, run.timeline.threads.group_leaders
+    if not gpus or run.selection.kind != "auto" or (samples := run.timeline.cpu_samples).is_empty():
+        return ""
+    first_ns, done_ns = min(gpu.extent.start_ns for gpu in gpus), max(gpu.extent.end_ns for gpu in gpus)
+    last_ns = int(column(samples, "start_ns")[np.isin(column(samples, "thread"), list(threads))].max(initial=done_ns))
+    if last_ns - done_ns < max(done_ns - first_ns, MIN_AFTERWARDS_NS):
+        return ""
+    hot = run.hot_frames.during((thread, Spans.of([done_ns], [last_ns])) for thread in threads)
+    where = f", sampled mostly in {hot[0].function}" if hot and hot[0].share > MAJORITY_SHARE else ""
+    rest = units.duration(last_ns - done_ns)
+    return f" That leaves out the {rest} for which the host runs on after the last GPU operation{where}."
 
 
 def _stretches_text(window: Window) -> str:
@@ -262,6 +292,7 @@ def verdict_on(run: VerdictNeeds) -> Verdict:
     if cause := Cause.COMPUTE if bottleneck == GPU_BOUND else CAUSES.get(bottleneck):
         summary += _behind(window, cause, run.detections)
     summary += _where(window, CAUSES[bottleneck]) if bottleneck in CAUSES else ""
+    summary += _afterwards(run)
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not run.lost.too_many
     return Verdict(
         bottleneck=bottleneck,

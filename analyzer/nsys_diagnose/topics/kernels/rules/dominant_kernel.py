@@ -19,6 +19,7 @@ from nsys_diagnose.findings.rule import (
     Variant,
 )
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.fixes import ByScenario, FasterKernels, KernelSaving, savings_of
 from nsys_diagnose.model.ledger import BOUND_COMPUTE_SHARE
 from nsys_diagnose.model.trace import UNNAMED
@@ -72,9 +73,11 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
     factor = min(1 / (roof_share or 0.5), 2)
     against_roof = roof_share and f"{units.percent(roof_share)}, modelled from its operator's shapes"
     unknown = " A trace has no counters, so it cannot show whether the kernel could be faster."
+    overlaps = time_ns < SHARED_BELOW * mean_ns * count
+    shared = ", where kernels that run at once share their time" * overlaps
     proposed = Recommendation(
         title=f"Speed up the kernel {names.kernel(main.name)}",
-        seen=f"This one kernel runs for {amount(run.window, time_ns)}.",
+        seen=f"This one kernel accounts for {amount(run.window, time_ns)}{shared}.",
         why="No other compute kernel takes as long." + unknown * (not roof_share),
         facts=(
             fact("Launches", launches, launch_count=count, mean_ns=mean_ns),

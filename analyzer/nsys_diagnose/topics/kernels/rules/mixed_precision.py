@@ -23,7 +23,7 @@ _BF16: Advice = {
 _FP16: Advice = {
     "PyTorch": (
         'Run the forward pass and the loss under `torch.autocast("cuda", torch.float16)`; to train, scale the '
-        "loss with `torch.amp.GradScaler`. This GPU has no BF16.",
+        "loss with a `GradScaler`. This GPU has no BF16.",
         _CHECK,
     ),
     "TensorFlow": ("Set the `mixed_float16` policy. This GPU has no BF16.", _CHECK),

@@ -45,7 +45,8 @@ def _wave_loss(group: KernelGroup) -> Headroom:
     waste = 1 - each / math.ceil(each)
     return Headroom(
         waste,
-        f"{group.blocks:,} blocks on {group.sm_count} SMs: the last wave wastes {units.percent(waste)} of SM time",
+        f"{group.blocks:,} blocks on {group.sm_count} SMs: the fullest SM gets {math.ceil(each):,} and the average "
+        f"one {each:,.2f}, which wastes {units.percent(waste)} of SM time",
         {"block_count": group.blocks, "sm_count": group.sm_count, "unused_share": waste},
         advice=None if group.family in families.MATRIX_FAMILIES else _WHOLE_WAVES,
     )
@@ -62,8 +63,8 @@ RULE = KernelRule(
     id="quantisation",
     name="Wave and tile quantisation",
     title="Avoid wave and tile quantisation",
-    seen="with a partly empty last wave or edge tiles",
-    why="A partial wave of blocks takes as long as a full one, and a partial tile as long as a whole one.",
+    seen="with blocks that divide unevenly among the SMs, or partly empty edge tiles",
+    why="A kernel lasts until its fullest SM is done, and a partial tile takes as long as a whole one.",
     advice=(
         "Make matrix dimensions and the batch multiples of the tile (64 or 128), and the number of blocks a "
         "multiple of the SM count, or many times it.",

@@ -1,6 +1,6 @@
 """Fewer blocks than the GPU has SMs."""
 
-from nsys_diagnose.catalogue.meanings import is_library
+from nsys_diagnose.catalogue.meanings import WEIGHT_REDUCTION_KERNEL, is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.hardware.occupancy import WARP_THREADS
 from nsys_diagnose.program.description import PLAIN_CUDA
@@ -11,6 +11,10 @@ from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, Kerne
 MIN_FILL = 0.75  # libraries leave this much of the GPU idle on purpose, for better tiles
 FULL_BLOCK_THREADS = 128
 _MORE_THREADS = ("Split the work over many more threads: several blocks for each SM, of 128 threads or more each.",)
+_BY_WIDTH = (
+    "A norm's weight gradient has its blocks by the layer's width, so a larger batch adds none: use a fused norm, "
+    "or compile the model.",
+)
 _OF_A_LIBRARY = ("A library chooses its own grid: give each call more data, or make the calls on several streams.",)
 
 
@@ -27,6 +31,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         fill, note = fill * threads / room, f"{note}, of {units.count(threads, 'thread')} where an SM holds {room:,}"
     share = min(1 - fill, roofline.headroom(group.profile))
     advice = _OF_A_LIBRARY if is_library(group.name) and not run.program.framework.is_python else None
+    if run.program.framework.name == "PyTorch" and WEIGHT_REDUCTION_KERNEL.search(group.name):
+        advice = _BY_WIDTH
     if 0 < threads < FULL_BLOCK_THREADS and not run.program.framework.is_python:
         advice = _MORE_THREADS
     return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0}, advice=advice)

@@ -1,0 +1,174 @@
+"""Small traces on which a share, a count or a bound could disagree with the tables."""
+
+import pytest
+
+from builders import facts, finding, ns, numbers
+from programs import GEMM, Program, kinds
+from sample_traces.simulator.device_faults import MIGRATE_IN
+from sample_traces.simulator.recording import D2D, D2H, H2D, PID, global_tid
+
+TORCH = "at::native::vectorized_elementwise_kernel<Add>"
+
+
+def sample(trace, times_us, *symbols):
+    for number, time_us in enumerate(times_us):
+        trace.out.add("COMPOSITE_EVENTS", id=number, start=ns(time_us), globalTid=global_tid(PID, PID))
+        for depth, symbol in enumerate(symbols):
+            names = {"symbol": trace.out.intern(symbol), "module": trace.out.intern("/opt/solver")}
+            trace.out.add("SAMPLING_CALLCHAINS", id=number, stackDepth=depth, **names)
+
+
+@pytest.mark.parametrize(("returns_us", "profiler_us"), [(6050, 5500), (7000, 0)])
+def test_a_call_that_ends_with_a_flush_on_the_profiler_s_thread_waited_for_it(trace, returns_us, profiler_us):
+    trace.kernel(0, 10, 100)
+    trace.named("PROFILER_OVERHEAD", "CUPTI Buffer flush", 500, 6000, tid=PID + 9)
+    trace.call("cudaMemsetAsync", 550, returns_us)
+    trace.kernel(7100, 7110, 7200)
+    assert trace.ledger().get("profiler", 0) == profiler_us
+
+
+def test_a_share_of_a_wait_is_of_all_of_it(trace):
+    """The load takes 1 ms, after 99 ms of compiling."""
+    trace.kernel(0, 10, 100)
+    trace.call("cuModuleLoadDataEx", 99_100, 100_100)
+    trace.kernel(100_100, 100_110, 100_200)
+    found = finding(trace.diagnose(), "initialization")
+    assert numbers(found)["time_ns"] == 99_000_000
+    assert "Calls" not in facts(found)
+
+
+def test_no_ceiling_is_below_what_the_run_s_own_steps_reach(trace):
+    """Every third step has 12 ms of host code, and then launches slowly. The others take 1 ms."""
+    program = Program(trace)
+    for number in program.steps(31):
+        with program.range("step"):
+            program.wait(12_000 * (number % 3 == 0))
+            for _ in range(10):
+                program.run(GEMM, time=100)
+                program.wait(180 * (number % 3 == 0))
+            program.sync()
+    diagnosis = program.diagnose()
+    found = finding(diagnosis, "host-code")
+    assert found.speedup.method == "what_if"
+    assert found.speedup.high == pytest.approx(diagnosis.steps.mean_ns / diagnosis.steps.min_ns, rel=0.01)
+
+
+def test_hidden_collectives_still_take_their_own_time(trace):
+    for at in range(0, 40_000, 1000):
+        for pid, device in ((10, 0), (20, 1)):
+            trace.kernel(at / 50, at + 1000, at + 1360, "stencil", pid=pid, device=device)
+            trace.kernel(at / 50 + 10, at + 1360, at + 2000, "ncclDevKernel_SendRecv(args)", pid=pid, device=device)
+    speedup = finding(trace.diagnose(window="auto"), "communication").speedup
+    assert 1.5 < speedup.high <= 1.02 / 0.64
+
+
+def test_a_readback_in_each_step_is_one_a_step(trace):
+    program = Program(trace)
+    for _ in program.steps(12):
+        program.run(GEMM, TORCH, time=500)
+        program.read_back()
+        program.wait(200)
+    assert numbers(finding(program.diagnose(), "blocking-sync"))["calls_per_step"] == 1
+
+
+def test_a_sync_after_a_device_copy_is_named_as_the_sync(trace):
+    for at in range(0, 20_000, 1000):
+        trace.kernel(at, at + 10, at + 700, TORCH)
+        trace.copy(D2D, 10**6, (at + 10, at + 15), (at + 700, at + 710))
+        trace.sync(at + 20, at + 712)
+    found = finding(trace.diagnose(), "blocking-sync")
+    assert list(facts(found))[0] == "cudaStreamSynchronize"
+    assert "wait_stream" in found.actions[0]
+
+
+def test_a_sync_that_returns_late_is_no_device_wait_on_the_critical_path(trace):
+    for at in range(0, 40_000, 2000):
+        trace.kernel(at, at + 10, at + 1600)
+        trace.sync(at + 6, at + 1990)
+    path = trace.diagnose(window="auto").critical_path
+    assert (path.cause_ns.get("device_wait", 0), round(path.cause_ns["sync"] / path.length_ns, 1)) == (0, 0.2)
+
+
+def test_a_pause_before_another_loop_s_first_step_is_no_warm_up(trace):
+    """The loops share their last kernel, so the second one's first step seems to begin before the pause."""
+    program = Program(trace)
+    for variant in ("plain", "tiled"):
+        for _ in range(12):
+            program.run("bin_points", f"density_{variant}", f"distance_{variant}", "find_seeds", "assign", time=300)
+            program.sync()
+        program.wait(150_000)
+    diagnosis = program.diagnose()
+    assert "pause" in kinds(diagnosis)
+    assert max(own.end_ns - own.start_ns for own in diagnosis.segments if own.kind == "warmup") < 5_000_000
+
+
+@pytest.mark.parametrize(("last_us", "is_told"), [(3_000_000, True), (300_000, False)])
+def test_long_host_work_after_the_last_operation_is_named(trace, last_us, is_told):
+    trace.kernel(0, 10, 4000)
+    sample(trace, range(5000, last_us, 50_000), "check_on_cpu(float*)", "main")
+    assert ("check_on_cpu" in trace.diagnose(window="auto").verdict.summary) == is_told
+
+
+@pytest.mark.parametrize(
+    ("leaf", "is_advised"),
+    [("int* std::__addressof<int>(int&)", True), ("solve(std::vector<int, std::allocator<int> >&)", False)],
+)
+def test_samples_in_functions_that_should_be_inlined_call_for_optimisation(trace, leaf, is_advised):
+    trace.kernel(0, 10, 100)
+    trace.kernel(40_000, 40_010, 40_100)
+    sample(trace, range(500, 30_500, 1000), leaf, "main")
+    assert ("-O2" in " ".join(finding(trace.diagnose(), "host-code").actions)) == is_advised
+
+
+@pytest.mark.parametrize(("faulting_steps", "has_gain"), [(3, False), (12, True)])
+def test_faults_that_end_with_the_first_steps_need_no_fix(trace, faulting_steps, has_gain):
+    for number, at in enumerate(range(0, 120_000, 10_000)):
+        trace.kernel(at, at + 3000, at + 9900, GEMM)
+        if number < faulting_steps:
+            trace.out.copy(MIGRATE_IN, 2**21, 0, ns(at), ns(at + 2990), trace.out.place(0))
+    assert bool(finding(trace.diagnose(window="auto"), "unified-memory").speedup) == has_gain
+
+
+def test_copies_with_hardly_a_kernel_are_not_told_to_form_a_graph(trace):
+    for at in range(0, 5000, 50):
+        trace.copy(H2D, 1000, (at, at + 5), (at + 8, at + 10))
+    trace.kernel(5000, 5010, 5100)
+    assert "graph" not in " ".join(finding(trace.diagnose(), "launch-overhead").actions)
+
+
+def test_kernels_that_are_all_in_graphs_are_not_told_to_be_captured(trace):
+    for at in range(0, 4000, 100):
+        place = trace.out.place(trace.call("cudaGraphLaunch", at, at + 5))
+        for node, name in enumerate(("first", "second")):
+            start = at + 10 + 20 * node
+            trace.out.kernel(name, ns(start), ns(start + 20), place | {"graphNodeId": node + 1})
+    found = finding(trace.diagnose(window="auto"), "launch-overhead")
+    assert ("cudaStreamBeginCapture" in " ".join(found.actions), found.speedup.method) == (False, "ceiling")
+
+
+@pytest.mark.parametrize(("call", "wanted"), [("cuMemcpyDtoHAsync", "update self"), ("cudaMemcpyAsync", "library")])
+def test_only_a_directive_s_readback_is_told_to_be_async(trace, call, wanted):
+    for at in range(0, 20_000, 1000):
+        trace.kernel(at, at + 10, at + 700, "main_61_gpu")
+        trace.copy(D2H, 8, (at + 10, at + 15), (at + 700, at + 702), name=call)
+        trace.sync(at + 20, at + 705, call.partition("Memcpy")[0] + "StreamSynchronize")
+    assert wanted in finding(trace.diagnose(), "blocking-sync").actions[0]
+
+
+def test_a_loader_that_keeps_up_today_bounds_a_faster_gpu(trace):
+    trace.out.gpu()
+    for at in range(0, 200_000, 10_000):
+        trace.range("load_batch", at, at + 8000, tid=PID + 1)
+        trace.kernel(at / 1000, at + 500, at + 10_500, GEMM)
+    what_if = trace.diagnose(window="auto", what_if=["gpu=B200"]).what_if
+    assert what_if.speedup.expected == pytest.approx(1 / 0.8, rel=0.05)
+    assert what_if.next_bottleneck == "data_stall"
+
+
+def test_a_trace_of_opaque_graphs_is_not_told_to_buy(trace):
+    trace.out.gpu()
+    program = Program(trace)
+    for _ in program.steps(10):
+        program.run(TORCH, time=5)
+        program.graph(1, 10_000)
+    assert program.diagnose().decision.winner is None
