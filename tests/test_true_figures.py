@@ -2,7 +2,7 @@
 
 import pytest
 
-from builders import facts, finding, ns, numbers
+from builders import codes, facts, finding, ns, numbers
 from programs import GEMM, Program, kinds
 from sample_traces.simulator.device_faults import MIGRATE_IN
 from sample_traces.simulator.recording import D2D, D2H, H2D, PID, global_tid
@@ -77,7 +77,7 @@ def test_a_sync_after_a_device_copy_is_named_as_the_sync(trace):
         trace.copy(D2D, 10**6, (at + 10, at + 15), (at + 700, at + 710))
         trace.sync(at + 20, at + 712)
     found = finding(trace.diagnose(), "blocking-sync")
-    assert list(facts(found))[0] == "cudaStreamSynchronize"
+    assert next(iter(facts(found))) == "cudaStreamSynchronize"
     assert "wait_stream" in found.actions[0]
 
 
@@ -172,3 +172,49 @@ def test_a_trace_of_opaque_graphs_is_not_told_to_buy(trace):
         program.run(TORCH, time=5)
         program.graph(1, 10_000)
     assert program.diagnose().decision.winner is None
+
+
+def test_uploads_that_fsdp_makes_are_its_offloaded_parameters(trace):
+    for at in range(0, 100_000, 10_000):
+        trace.range("FSDP::pre_forward (layers.0)", at, at + 50)
+        trace.copy(H2D, 2 * 10**8, (at + 10, at + 20), (at + 30, at + 9000))
+        trace.kernel(at + 60, at + 9000, at + 9900, TORCH)
+    assert "offload_policy" in finding(trace.diagnose(), "h2d-transfer").actions[0]
+
+
+@pytest.mark.parametrize(("recorded_every", "warns"), [(2, True), (1, False)])
+def test_kernels_without_a_launch_record_are_counted(trace, recorded_every, warns):
+    trace.kernel(None, -200, -100)  # from before the capture
+    for number in range(6):
+        trace.kernel(None if number % recorded_every else number * 10, 100 * number + 100, 100 * number + 200)
+    assert ("missing_launches" in codes(trace.diagnose())) == warns
+
+
+@pytest.mark.parametrize(("first", "is_told"), [(0, False), (100, True)])
+def test_a_slow_step_is_given_the_program_s_own_number(trace, first, is_told):
+    program = Program(trace)
+    for number in program.steps(10):
+        with program.range(f"step {first + number}"):
+            program.run(GEMM, TORCH, time=5000 if number == 6 else 500)
+            program.sync()
+    slowest = program.diagnose().steps.slowest
+    assert (slowest.first, f"step {first + 6}" in slowest.explanation) == (6, is_told)
+
+
+def test_the_critical_path_of_two_loops_is_as_long_as_both(trace):
+    """One GPU works for 40 ms, and then two for 20 ms."""
+    for at in range(0, 40_000, 1000):
+        trace.kernel(at, at + 10, at + 990, "alone")
+    for at in range(41_000, 61_000, 500):
+        trace.kernel(at, at + 10, at + 490, "shared")
+        trace.kernel(at + 5, at + 15, at + 490, "shared", device=1)
+    assert trace.diagnose(window="auto").critical_path.length_ns == pytest.approx(58_000_000, rel=0.03)
+
+
+def test_gaps_between_a_graph_s_kernels_are_not_blamed_on_its_slow_launch(trace):
+    for at in range(0, 10_000, 500):
+        place = trace.out.place(trace.call("cudaGraphLaunch", at, at + 480))
+        for node in range(120):
+            start = at + 10 + 4 * node
+            trace.out.kernel("stencil", ns(start), ns(start + 3), place | {"graphNodeId": node + 1})
+    assert "cudaGraphLaunch" not in finding(trace.diagnose(), "launch-overhead").title

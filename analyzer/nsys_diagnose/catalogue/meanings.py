@@ -21,6 +21,7 @@ SOCKET_CALL = _CALLS.words("socket")
 LOAD_CALL = _CALLS.words("load")
 COMPILED_LOAD_CALL = _CALLS.words("compiled_load")
 CHILD_PROCESS_CALL = _CALLS.words("child_process")
+INTEROP_CALL = _CALLS.words("interop")
 SLEEP_CALL = _CALLS.words("sleep")
 
 _CODE = load("code")

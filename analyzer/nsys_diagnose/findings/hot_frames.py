@@ -120,5 +120,5 @@ class HotFrames:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
         by_thread = KeyedSpans.cover(calls)
-        source = "Python stacks" if self._profiler == Profiler.PYTORCH else "CUDA call chains"
+        source = "Python stacks" if self._profiler == Profiler.PYTORCH else "the call sites on record"
         return _hottest(chains, source) or self.during((thread, by_thread[thread]) for thread in by_thread.rows)

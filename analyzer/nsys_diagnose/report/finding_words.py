@@ -8,6 +8,7 @@ from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.report.assets import label
+from nsys_diagnose.report.words import main_loop
 
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in the trace
@@ -127,9 +128,9 @@ def few_steps(diagnosis: DiagnosisFields) -> str:
     steps = diagnosis.steps
     if steps is None or steps.count >= MIN_VARYING_STEPS or not any(finding.speedup for finding in diagnosis.findings):
         return ""
+    count = units.count(steps.count, "timed step") + main_loop(diagnosis)
     return (
-        f"The gains rest on only {units.count(steps.count, 'timed step')}, so their ranges leave out how steps vary. "
-        "Capture more steps to check them."
+        f"The gains rest on only {count}, so their ranges leave out how steps vary. Capture more steps to check them."
     )
 
 

@@ -164,7 +164,7 @@ def step_remarks(steps: Steps) -> list[str]:
     remarks = []
     if slow := steps.slowest:
         longer = f"{units.duration(slow.excess_ns)} ({units.percent(slow.excess_ns / steps.median_ns)}) longer"
-        why = "" if slow.explanation == "a one-off" else f": {slow.explanation}"
+        why = f": {slow.explanation}".removeprefix(": a one-off")
         grown = f"What grows most is {label(slow.cause)}{why}"
         remarks.append(f"The slowest, step {slow.first}, takes {longer} than the median. {grown}.")
     if drift := steps.drift:

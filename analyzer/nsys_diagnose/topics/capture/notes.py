@@ -80,7 +80,8 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
         yield _Note("Lost records", "", Need.ALL_RECORDS)
     if not window.gpus:
         no_trace = _Note("No trace", "Only a trace shows idle time, and how much each kernel matters.")
-        yield no_trace if run.kernels.groups else _Note("No GPU work recorded", "", Need.GPU_WORK)
+        if run.kernels.groups or not run.lost.launch_count:  # a process that launched was traced
+            yield no_trace if run.kernels.groups else _Note("No GPU work recorded", "", Need.GPU_WORK)
         return
     if any(len(gpu.timeline.untraced) for gpu in window.gpus):
         yield _Note("Paused", "CUDA was not traced for some steps. Leave its collection on throughout.")

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import blocks, units
-from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.arrays import Flags, Ints, columns
+from nsys_diagnose.core.intervals import FOREVER_NS
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.events.launches import NO_CALL
@@ -24,6 +25,7 @@ from nsys_diagnose.topics.lines import LineNeeds
 from nsys_diagnose.topics.operators.operators import Operators
 
 MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure in the report
+MIN_UNLAUNCHED_SHARE = 0.1  # of the operations; fewer hardly show in the tables of ranges and lines
 MIN_SLOWED_SHARE = 0.1  # of the window in waits for the host; with less, a slower host changes no advice
 MIN_QUEUED, MIN_QUEUED_SHARE = 10, 0.1  # launches; any capture can end with a few in flight
 MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on one stream overlap
@@ -75,6 +77,21 @@ def _still_queued(run: CaptureNeeds) -> int:
     return count if last != NO_CALL and count >= max(MIN_QUEUED, MIN_QUEUED_SHARE * sum(map(len, launches))) else 0
 
 
+def _unlaunched_share(window: Window) -> float:
+    """Page migrations have no launch, and nor has what was queued before the capture began."""
+    count = 0
+    for gpu in window.gpus:
+        first = int(np.searchsorted(gpu.timeline.latest_call, NO_CALL, "right"))
+        began_ns = gpu.timeline.ops["start_ns"][first] if first < gpu.timeline.ops.height else FOREVER_NS
+
+        def lacking(call: Ints, kind: Ints, start_ns: Ints, began_ns: int = began_ns) -> Flags:
+            flags: Flags = (call == NO_CALL) & (kind != OpKind.MIGRATION) & (start_ns > began_ns)
+            return flags
+
+        count += blocks.summed(lacking, *columns(gpu.ops, "call", "kind", "start_ns"))
+    return count / max(sum(gpu.ops.height for gpu in window.gpus), 1)
+
+
 def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
     """Whether the profiler's own options may be why the GPU waits for the host."""
     share = window.share(Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.SYNC)
@@ -120,6 +137,9 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     if count := _still_queued(run):
         queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
         yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."
+    if (share := _unlaunched_share(window)) >= MIN_UNLAUNCHED_SHARE and not run.lost.too_many:
+        lacks = f"{units.percent(share)} of the window's operations have no record of their launch"
+        yield "missing_launches", f"{lacks}. They count as outside all ranges, and at no line of code."
     if host_is_slowed(window, capture):
         slows = f"The trace was recorded with {', '.join(capture.slowing_options)}. That slows the host, which inflates"
         yield "profiler_slows_host", f"{slows} launch overhead, host code and their gains. Check with a plain trace."

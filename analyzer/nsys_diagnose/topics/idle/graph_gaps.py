@@ -116,6 +116,12 @@ def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Reco
     )
 
 
+def lies_inside_graphs(run: Needs, cost: TimeCost) -> bool:
+    """A graph begins to run while its launch is under way, so such gaps need not be the call's."""
+    inside = (_gaps(run, cost, gpu).get(Place.INSIDE, Spans.of()) for gpu in run.window.gpus)
+    return sum(spans.total_ns for spans in inside) > MAJORITY_SHARE * cost.total_ns
+
+
 def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
     """`proposed` is for a program with no graphs."""
     gaps = {gpu.index: _gaps(run, cost, gpu) for gpu in run.window.gpus}

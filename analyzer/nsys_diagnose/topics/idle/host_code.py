@@ -78,7 +78,9 @@ def _rare_gaps(window: Window, gaps: Spans) -> Fact | None:
     if window.leader is None or not len(gaps):
         return None
     long = gaps[gaps.length_ns >= MAJORITY_SHARE * gaps.length_ns.max()]
-    every, mean_ns = window.leader.step_count / len(long), long.total_ns / len(long)
+    loops = [own.segment.loop for own in window.stretches if own.segment.loop]
+    step_count = sum(len(loop.edges_ns) - 1 for loop in loops) or window.leader.step_count
+    every, mean_ns = step_count / len(long), long.total_ns / len(long)
     if every < MIN_RARE_STEPS or long.total_ns < MAJORITY_SHARE * gaps.total_ns:
         return None
     value = f"mostly {units.count(len(long), 'gap')} of about {units.duration(mean_ns)}, one in {every:.0f} steps"
@@ -92,7 +94,12 @@ def _remedy(cost: TimeCost, work_ns: float, decodes_video: bool) -> tuple[str, t
     if cost.time_ns(*BUSY_REASONS) < ENOUGH_GPU_WORK * work_ns:
         return "Shorten the host's work between launches", (_SHORTEN,), _HALVED, _IF_HALVED
     overlapped = Fix(FixKind.HOST, HostTime.OVERLAPPED_WORK)
-    return "Overlap the host's work with the GPU's", (_OVERLAP,), overlapped, "this work runs while the GPU does"
+    return (
+        "Overlap the host's work with the GPU's",
+        (_OVERLAP,),
+        overlapped,
+        "this work runs beside the GPU's, and beside any wait for it or for other ranks",
+    )
 
 
 def _for_slow_calls(run: Needs, cost: TimeCost, calls: Fact) -> Recommendation:

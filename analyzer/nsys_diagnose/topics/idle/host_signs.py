@@ -73,7 +73,10 @@ def signs_in(run: Needs, cost: TimeCost) -> list[Sign]:
             "do that less often, or hand a copy of the data to another thread",
         ),
         sign(
-            inside(reads), "Read files ahead of the GPU", "in file reads", "read them once, or ahead on another thread"
+            inside(reads),
+            "Open and read files once, or ahead of the GPU",
+            "in calls that open or read files",
+            "keep files open, and read them once or ahead on another thread",
         ),
         sign(
             inside(of_groups(filtered(os_calls, kind=int(OsKind.UNMAP)))),

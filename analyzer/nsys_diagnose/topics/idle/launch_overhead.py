@@ -13,7 +13,6 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
 from nsys_diagnose.events.launches import NO_CALL, at_calls, pids_at
-from nsys_diagnose.events.waits import on_streams
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
@@ -23,56 +22,19 @@ from nsys_diagnose.model.fixes import UNKNOWN_WON, Fix, FixKind, Shorten
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import Basis
-from nsys_diagnose.topics.idle.graph_gaps import by_place
+from nsys_diagnose.topics.idle.capture_advice import capture_actions
+from nsys_diagnose.topics.idle.graph_gaps import by_place, lies_inside_graphs
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
+from nsys_diagnose.topics.loading.advice import VIDEO
 
-_CAPTURE = {
-    "PyTorch": (
-        'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
-        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside; before PyTorch 2, upgrade first.",
-    ),
-    PYTORCH_ON_WINDOWS: ("Capture the step with `torch.cuda.graph`. It needs fixed shapes and no `.item()` inside.",),
-    "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
-    "TensorFlow": (
-        "Wrap the step in `tf.function(jit_compile=True)`, or under Keras's `fit` raise `steps_per_execution`.",
-    ),
-    "OpenACC": (
-        "With the loops in one `async` queue, capture that queue's stream (`acc_get_cuda_stream`) with "
-        "`cudaStreamBeginCapture`.",
-    ),
-    "OpenMP": (
-        "OpenMP has no portable way to capture one: merge neighbouring loops into one `target` region instead.",
-    ),
-    PLAIN_CUDA: ("Capture the sequence once with `cudaStreamBeginCapture`, and replay it with `cudaGraphLaunch`.",),
-}
-_CAPTURE_THE_REST = {
-    **_CAPTURE,
-    "PyTorch": (
-        "Part of the work runs as CUDA graphs already. Bring the rest in: find what `torch.compile` leaves out with "
-        "`TORCH_LOGS=graph_breaks,perf_hints`, or capture it with `torch.cuda.graph`, which needs fixed shapes.",
-    ),
-    PYTORCH_ON_WINDOWS: (
-        "Part of the work runs as CUDA graphs already. Capture the rest with `torch.cuda.graph`, which needs fixed "
-        "shapes.",
-    ),
-}
-_MERGE_LOOPS = "Or merge neighbouring loops into one `parallel` region."
 _FEWER_COPIES = "Pack neighbouring buffers into one, and copy or clear that with one call."
-_OWN_STREAM = "The default stream cannot be captured: move the work, and its copies as `cudaMemcpyAsync`, to another."
-_COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
-_STATIC_CACHE = (
-    'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
-    'with `torch.compile(mode="reduce-overhead")`. That shortens each token, and so raises throughput too.'
-)
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 _MOVES = (OpKind.H2D, OpKind.D2H, OpKind.DEVICE_COPY, OpKind.MEMSET)
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
-_CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
 _MANY_TENSORS = {
     "step": "update all tensors at once (`foreach=True` or `fused=True` on the optimizer, in PyTorch 2)",
     "zero_grad": "call `zero_grad(set_to_none=True)`",
@@ -165,28 +127,6 @@ def _follows_mpi(run: TraitNeeds, window: Window) -> bool:
     return bool(steps and round(steps) == 1 and (window.per_step(run.collectives.mpi_calls.height) or 0) >= 1)
 
 
-def _capture_actions(run: TraitNeeds) -> tuple[str, ...]:
-    framework = run.program.framework
-    calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
-    has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
-    actions = framework.actions(_CAPTURE_THE_REST if has_graphs else _CAPTURE)
-    if framework.name == PLAIN_CUDA and not has_graphs and run.timeline.blocking_streams.height:
-        legacy = on_streams(run.window.gpus[0].ops.select("pid", "stream"), run.timeline.blocking_streams, True)
-        return (*[_OWN_STREAM] * bool(legacy.mean() > MAJORITY_SHARE), *actions)
-    if framework.name == "OpenACC" and (run.window.per_step(run.window.ops(*KERNEL_KINDS).height) or 2) >= 2:
-        return (*actions, _MERGE_LOOPS)
-    if framework.name != "PyTorch":
-        return actions
-    if run.window.generator and not has_graphs:
-        return (_STATIC_CACHE,)
-    actions = (_COMPILED,) if run.traits.is_compiled and not has_graphs else actions
-    if optimizer := run.program.optimizer:  # a program's own class has no such option
-        adam = not {"Adam", "AdamW"}.isdisjoint(framework.optimizers or {optimizer.value})
-    else:
-        adam = run.traits.adaptive
-    return (*actions, _CAPTURABLE) if adam else actions
-
-
 def _for_slow_launches(
     cost: TimeCost, proposed: Recommendation, name: str, calls: Fact | None, is_single: bool
 ) -> Recommendation:
@@ -238,7 +178,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     if len(spacings_ns) and not in_graphs:
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
         shorter = float((durations_ns < spacing_ns).mean())
-        value = f"one kernel launch every {units.duration(spacing_ns)}; "
+        value = f"one kernel launch every {units.duration(spacing_ns)}, pauses aside; "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
@@ -270,7 +210,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         actions=(
             *[_ONLY_IF_REPEATED] * (home.leader is None),
             *[_SYNCS_FIRST] * is_chopped,
-            *_capture_actions(run),
+            *capture_actions(run),
             *fewer,
         ),
         confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
@@ -278,7 +218,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         is_large=True,
         assumption="each run of launches becomes one graph launch",
     )
-    if host_late and (name := leading(calls)):
+    if host_late and (name := leading(calls)) and not lies_inside_graphs(run, cost):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
     if count < MIN_GRAPH_LAUNCHES <= (others := home.ops(*_MOVES).height) and not home.ops(OpKind.GRAPH).height:
         return replace(
@@ -291,6 +231,18 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
             basis=Basis.BOUNDED,
             assumption="issuing them takes no time",
+        )
+    decoding = catalogue.named(run.timeline.host.ranges, "label", catalogue.VIDEO_DECODER_RANGE)
+    if host_late and run.evidence.share_in(cost, decoding, Reason.DISPATCH) >= MAJORITY_SHARE:
+        return replace(
+            proposed,
+            title="Overlap the decoder's own launches",
+            why="The launching thread was inside a video decoder, whose launches the program cannot capture.",
+            actions=(VIDEO.more_workers,),
+            confirm="With two decoders, the frames should come faster.",
+            fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+            basis=Basis.BOUNDED,
+            assumption="another decoder's work fills these gaps",
         )
     if run.collectives.mpi_calls.height and _follows_mpi(run, home):
         return replace(

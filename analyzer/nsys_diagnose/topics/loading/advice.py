@@ -59,6 +59,7 @@ def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool 
         # The thread that loads also launches, so a worker needs only the loading part of a step.
         needed = math.ceil(speedup * stall_share)
         text = f"about {units.count(needed, 'background worker')}, each as fast as the launching thread is now"
+        text += "; more if other fixes shorten the step"
     elif limits.workers:
         needed = math.ceil(limits.workers * speedup)
         seen = units.count(limits.workers, "worker process", "worker processes")

@@ -136,9 +136,10 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
 def _axis_fact(axis: Axis | None) -> Fact | None:
     if axis is None or axis.kind == "unknown":
         return None
+    inferred = ", going by the pattern of the exchanges" * (axis.evidence == "pattern")
     return fact(
         "Mostly for",
-        f"{axis.kind} parallelism" + (f" among {axis.size:,} ranks" if axis.size else ""),
+        f"{axis.kind} parallelism" + (f" among {axis.size:,} ranks" if axis.size else "") + inferred,
         rank_count=axis.size,
     )
 

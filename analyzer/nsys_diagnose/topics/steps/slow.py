@@ -1,5 +1,6 @@
 """Why some steps are slower than the rest: the slowest, those that recur, and a drift."""
 
+import re
 from collections import Counter
 from typing import Protocol
 
@@ -9,7 +10,9 @@ import polars as pl
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.intervals import Span, Spans
+from nsys_diagnose.core.mappings import largest
+from nsys_diagnose.events.launches import NO_THREAD
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import TraceNeeds
 from nsys_diagnose.model.causes import Cause, Reason
@@ -113,9 +116,11 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
     if cause in (Cause.HOST_CODE, Cause.SYNC):
         idle = Spans.merge(gpu.ledger.pieces[reason] & steps for reason in _HOST_WORK)
         for times_ns in timeline.threads.time_by_group(idle):
-            for label, time_ns in sorted(times_ns.items()):
-                if time_ns >= TELLING_SHARE * excess_ns and gpu.loop and label != gpu.loop.label:
-                    return f"host code in \u201c{names.range(label)}\u201d"
+            named_ns = {label: time_ns for label, time_ns in times_ns.items() if gpu.loop and label != gpu.loop.label}
+            if sum(named_ns.values()) >= TELLING_SHARE * excess_ns > 0:
+                [(label, time_ns)] = largest(named_ns, 1)
+                others = " and other ranges" * (time_ns < TELLING_SHARE * excess_ns)
+                return f"host code in \u201c{names.range(label)}\u201d{others}"
         if cause == Cause.SYNC and idle.total_ns >= TELLING_SHARE * excess_ns:
             return "host work that follows a blocking call"
     if cause == Cause.HOST_CODE:
@@ -125,6 +130,17 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
             return "host code that also writes to a file"
         return "unnamed host code" + (", as for garbage collection or logging" if every else "")
     return _LOOKS_LIKE.get(cause, "periodic work" if every else _ONE_OFF)
+
+
+def _own_name(run: StepNeeds, gpu: GpuWindow, row: int, first: int) -> str | None:
+    """Of a step's range, if the program numbers its steps otherwise than the report does."""
+    if gpu.loop is None or "#" not in (gpu.loop.label or ""):
+        return None
+    ops = gpu.timeline.ops_in(Span(*gpu.edges_ns[row : row + 2].tolist()))
+    thread, launch_ns = ops.select("thread", "launch_ns").row(0) if ops.height else (NO_THREAD, 0)
+    around = run.timeline.threads.ranges_at(thread, launch_ns) if thread != NO_THREAD else None
+    own = around.filter(label=gpu.loop.label)["name"].to_list() if around is not None else []
+    return next((name for name in own if str(first + row) not in re.findall(r"\d+", name)), None)
 
 
 def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGroup) -> SlowSteps:
@@ -140,6 +156,9 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
     ):
         more = f" and {units.count(len(extra) - 1, 'other kernel')}" if len(extra) > 1 else ""
         explanation = f"it also runs {names.kernel(extra[0])}{more}, which a usual step does not"
+    explanation = explanation or _SPREAD[bool(every)]
+    if not every and (own := _own_name(run, gpu, int(rows[0]), steps.first)):
+        explanation += f" (this step is \u201c{names.range(own)}\u201d in the trace)"
     return SlowSteps(
         first=steps.first + int(rows[0]),
         count=len(rows),
@@ -149,7 +168,7 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         excess_per_step_ns=round(excess_ns / len(steps.start_ns)) if every else None,
         cause=cause.value,
         kernel=kernel,
-        explanation=explanation or _SPREAD[bool(every)],
+        explanation=explanation,
     )
 
 

@@ -22,13 +22,14 @@ _AGAINST_OUTER = {
     "whole_model": "each runs a whole model",
     "output_outside": "the large downloads come only once in many",
 }
+_LAYERS = "each repeats a block of launches, as a model does its layers"
 _AGAINST_INNER = {
     "named_step": "ranges mark the parts of each as less than a step",
     "optimizer_outside": "the optimizer runs once in each",
     "sync_outside": "each has a copy or a sync",
     "input_outside": "each uploads its input",
-    "layer": "each holds a model's repeated layers",
-    "head": "each holds a model's repeated layers",
+    "layer": _LAYERS,
+    "head": _LAYERS,
 }
 
 

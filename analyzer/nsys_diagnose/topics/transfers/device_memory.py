@@ -8,7 +8,7 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.missing_records import needs_copies
-from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import FixKind, halved
 from nsys_diagnose.model.result import Fact
@@ -35,8 +35,20 @@ def _what_counts(run: Needs) -> tuple[bool, bool]:
     return copies_ns >= least_ns, memsets_ns >= least_ns
 
 
+def _has_ddp(run: Needs) -> bool:
+    """By its range or, in PyTorch, by copies that the backward thread makes beside its all-reduces."""
+    timeline, copies = run.timeline, run.window.ops(OpKind.DEVICE_COPY)
+    if catalogue.named(timeline.host.ranges, "label", catalogue.DDP_RANGE).height:
+        return True
+    leaders = timeline.threads.group_leaders
+    reducing = {*timeline.host.messages["thread"], *run.window.ops(OpKind.COLLECTIVE)["thread"].unique()}
+    backward = [thread for thread in reducing if leaders.get(thread, thread) != thread]
+    own_bytes = total_bytes(copies.filter(pl.col("thread").is_in(backward)))
+    return run.program.framework.name == "PyTorch" and own_bytes > MAJORITY_SHARE * total_bytes(copies)
+
+
 def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
-    has_ddp = run.program.trains and catalogue.named(run.timeline.host.ranges, "label", catalogue.DDP_RANGE).height > 0
+    has_ddp = run.program.trains and _has_ddp(run)
     for_copies = (*[_BUCKETS] * has_ddp, *run.program.framework.actions(_COPIES))
     return (*(for_copies if copies else ()), *[_MEMSETS] * memsets)
 

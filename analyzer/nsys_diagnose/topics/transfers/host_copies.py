@@ -1,7 +1,6 @@
-"""Copies between host and GPU that no compute hides, with a rule for each direction: merge, overlap or shrink them."""
+"""Copies between host and GPU that no compute hides, with a rule for each direction."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import polars as pl
 
@@ -9,113 +8,32 @@ from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import among, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
-from nsys_diagnose.events.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.events.waits import on_streams
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import needs_copies
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, Recommendation
-from nsys_diagnose.hardware.gpus import is_integrated
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind, halved
+from nsys_diagnose.model.fixes import FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
+from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.copies import DURATION_NS, large_copy_rate, total_bytes
-from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.loading.advice import LoaderNeeds
-from nsys_diagnose.topics.transfers.link_facts import link_facts, mostly_pageable, moved_fact
+from nsys_diagnose.topics.transfers.copy_remedies import (
+    DOWN,
+    SHRINK,
+    UP,
+    Direction,
+    direction_remedy,
+    joint_remedy,
+    small_copies,
+)
+from nsys_diagnose.topics.transfers.link_facts import link_facts, moved_fact
 
-RECIPE_WORTH = 0.2  # of the cost; where pinning and overlap save less, only moving fewer bytes is left
-MIN_MERGED, MAX_MERGED = 4, 10  # copies of one step that can be packed together; more needs restructuring
 OVERLAPPED_SHARE = 0.8  # of a loop's compute
-MIN_TINY_COPIES = 50  # fewer small copies than this are not a pattern
-
-
-class Direction(NamedTuple):
-    cause: Cause
-    kind: OpKind
-    copying: Reason
-    staging: Reason
-    shrink: FixKind
-    noun: str
-
-
-UP = Direction(Cause.H2D_TRANSFER, OpKind.H2D, Reason.H2D_COPY, Reason.H2D_STAGING, FixKind.H2D, "upload")
-DOWN = Direction(Cause.D2H_TRANSFER, OpKind.D2H, Reason.D2H_COPY, Reason.D2H_STAGING, FixKind.D2H, "download")
-
-_PINNED_BY_COMPILER = dict.fromkeys(
-    ("OpenACC", "OpenMP"),
-    ("Allocate host arrays in pinned memory; with NVIDIA's compilers, `-gpu=mem:separate:pinnedalloc`.",),
-)
-_PIN_IN_CUDA = "Allocate the host buffers once with `cudaMallocHost`, or pin them with `cudaHostRegister`."
-_PIN = {
-    UP: {
-        "PyTorch": (
-            "Upload from pinned tensors (`pin_memory=True` where they are made or loaded), with "
-            "`.to(device, non_blocking=True)`.",
-        ),
-        **_PINNED_BY_COMPILER,
-        "JAX": ("Stage batches in `pinned_host` memory, and call `jax.device_put` one batch ahead.",),
-        "RAPIDS": ("The library makes these copies: hand it data in pinned memory (`cupyx.empty_pinned`).",),
-        PLAIN_CUDA: (_PIN_IN_CUDA,),
-    },
-    DOWN: {
-        "PyTorch": ("Copy into one reused buffer from `torch.empty(..., pin_memory=True)`, not with `.cpu()`.",),
-        **_PINNED_BY_COMPILER,
-        "RAPIDS": ("Copy into one reused buffer from `cupyx.empty_pinned`, with CuPy's `get(out=...)`.",),
-        PLAIN_CUDA: (_PIN_IN_CUDA,),
-    },
-}
-_OVERLAP = {
-    "PyTorch": (
-        "Copy one step ahead of (or behind) the compute on a second `torch.cuda.Stream`, from pinned memory with "
-        "`non_blocking=True`, and join with `wait_stream`.",
-    ),
-    "JAX": ("Start the next transfer (`jax.device_put`, `copy_to_host_async`) before the current step is awaited.",),
-    "TensorFlow": ("End the input pipeline with `tf.data.experimental.prefetch_to_device`.",),
-    "OpenACC": ("Split the work into chunks, and give each chunk's `update` and loops an `async` queue of its own.",),
-    "OpenMP": (
-        "Split the work into chunks, and chain each chunk's `target update` and loops with `nowait` and `depend`.",
-    ),
-    PLAIN_CUDA: (
-        "Use two sets of buffers: copy the next step's data, or the next chunk, with `cudaMemcpyAsync` on a second "
-        "stream while this one computes. Create that stream with `cudaStreamNonBlocking`.",
-    ),
-}
-_SHRINK = {
-    UP: "Send values of fewer bits, and convert them on the GPU.",
-    DOWN: "Reduce or narrow the results on the GPU, and download only what the host reads.",
-}
-_KEEP = "Uploads of one size recur: if they are the same data, such as weights or a table, keep it on the GPU."
-MIN_RECURRING = 3  # uploads of one size
-_SHARE_MEMORY = (
-    "This GPU shares the host's memory, so it needs no copy. Allocate the buffers with `cudaHostAlloc` and "
-    "`cudaHostAllocMapped`, or with `cudaMallocManaged`, and hand the same pointer to the CPU and to the kernels.",
-    "Before Orin, the GPU does not cache mapped memory: use managed memory for data that kernels read many times.",
-)
-_PIN_ONCE = (
-    "The gain leaves out the time that pinning takes, which can exceed one copy's: it pays only if real runs use "
-    "these buffers again, which this trace does not show."
-)
-_BATCH = ("Pack the small copies into one pinned buffer and copy that once, or keep the values on the GPU.",)
-
-
-class Remedy(NamedTuple):
-    title: str
-    actions: tuple[str, ...]
-    fixes: tuple[Fix, ...]
-    assumption: str
-
-
-def _pageable(window: Window, direction: Direction) -> bool:
-    return mostly_pageable(window.ops(direction.kind))
-
-
-def _any_loop_is_pageable(window: Window, direction: Direction) -> bool:
-    return any(_pageable(part, direction) for part in (window, *(own.window for own in window.stretches)))
 
 
 def _overlapped_already(window: Window, direction: Direction) -> Fact | None:
@@ -128,91 +46,6 @@ def _overlapped_already(window: Window, direction: Direction) -> Fact | None:
             numbers.add(stretch.segment.number)
     listed = " and ".join(f"loop {number}" for number in sorted(filter(None, numbers)))
     return fact("Overlapped already", listed and f"{listed}, where only moving fewer bytes would gain more")
-
-
-def _pin_and_overlap(run: LoaderNeeds, directions: tuple[Direction, ...]) -> Remedy:
-    nouns = " and ".join(f"{direction.noun}s" for direction in directions)
-    unpinned = [direction for direction in directions if _any_loop_is_pageable(run.window, direction)]
-    pinning = dict.fromkeys(
-        action for direction in unpinned for action in run.program.framework.actions(_PIN[direction])
-    )
-    return Remedy(
-        f"Pin and overlap the {nouns}" if unpinned else f"Overlap the {nouns} with compute",
-        (
-            *(list(pinning)[:1] if run.program.framework.name == PLAIN_CUDA else pinning),
-            *run.program.framework.actions(_OVERLAP),
-        ),
-        tuple(Fix(FixKind.OVERLAP, direction.shrink.value) for direction in directions),
-        f"the {nouns} run from pinned memory, beside compute" + (" and each other" if len(directions) > 1 else ""),
-    )
-
-
-def _pin(framework: Framework, direction: Direction) -> Remedy:
-    return Remedy(
-        f"Use pinned memory for {direction.noun}s",
-        (*framework.actions(_PIN[direction]), _PIN_ONCE),
-        (Fix(FixKind.PIN, direction.shrink.value),),
-        f"the {direction.noun}s run at the link's pinned rate",
-    )
-
-
-def _saves_enough(run: LoaderNeeds, cost: TimeCost, remedy: Remedy, directions: tuple[Direction, ...]) -> bool:
-    """Whether it wins a good part of the copies' time, once nothing else is in the way."""
-    share = cost.share(*(direction.cause for direction in directions))
-    if not (run.replay and run.replay.trusted):
-        return _pageable(run.window, directions[0]) or run.window.share(Cause.COMPUTE) >= MAJORITY_SHARE * share
-    return any(
-        run.replay.time_left(made) - run.replay.time_left((*made, *remedy.fixes)) >= RECIPE_WORTH * share
-        for made in ((), (Fix(FixKind.DATA),))
-    )
-
-
-def _joint_remedy(run: LoaderNeeds, cost: TimeCost) -> Remedy | None:
-    """In a loop that copies both ways, one change serves both."""
-    if run.window.leader is None or min(cost.share(UP.cause), cost.share(DOWN.cause)) < MIN_FINDING_SHARE:
-        return None
-    if _small_copies(cost, UP) or _small_copies(cost, DOWN) or is_integrated(run.window.gpus[0].device):
-        return None
-    remedy = _pin_and_overlap(run, (UP, DOWN))
-    return remedy if _saves_enough(run, cost, remedy, (UP, DOWN)) else None
-
-
-def _small_copies(cost: TimeCost, direction: Direction) -> Fact | None:
-    """None unless the time goes to many small copies."""
-    copies = cost.window.ops(direction.kind)
-    small = copies.filter(pl.col("size_bytes") < SIZEABLE_COPY_BYTES)
-    total_ns = max(copies.select(DURATION_NS.sum()).item(), cost.time_ns(direction.cause))
-    if small.height < MIN_TINY_COPIES or small.select(DURATION_NS.sum()).item() < MAJORITY_SHARE * total_ns:
-        return None
-    value = f"{small.height:,} of {copies.height:,} are under 64 KiB"
-    return fact("Small copies", value, small_count=small.height, copy_count=copies.height)
-
-
-def _direction_remedy(run: LoaderNeeds, cost: TimeCost, direction: Direction) -> Remedy:
-    """The cheapest change that takes away a good part of the cost."""
-    window = run.window
-    nouns = f"{direction.noun}s"
-    if is_integrated(window.gpus[0].device):
-        fixes = (Fix(direction.shrink),)
-        return Remedy(f"Use zero-copy memory in place of the {nouns}", _SHARE_MEMORY, fixes, f"the {nouns} are gone")
-    merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)
-    if merged >= MIN_MERGED and _small_copies(cost, direction):
-        fixes = (Fix(direction.shrink, factor=merged),)
-        return Remedy(f"Merge the many small {nouns}", _BATCH, fixes, f"every {merged} {nouns} become one")
-    # With no loop, there is no next step to overlap with.
-    recipe = _pin_and_overlap(run, (direction,)) if window.leader else _pin(run.program.framework, direction)
-    already_done = direction == UP and run.loader_advice.uploads_itself and not _pageable(window, UP)
-    if not already_done and _saves_enough(run, cost, recipe, (direction,)):
-        return recipe
-    fixes = (halved(direction.shrink),)
-    sizes = window.ops(direction.kind).filter(pl.col("size_bytes") >= SIZEABLE_COPY_BYTES)["size_bytes"]
-    recurs = direction == UP and not run.activity.has_loader and (sizes.unique_counts() >= MIN_RECURRING).any()
-    return Remedy(
-        f"{direction.noun.capitalize()} fewer bytes",
-        (_SHRINK[direction], *[_KEEP] * recurs),
-        fixes,
-        "half the bytes are moved",
-    )
 
 
 def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame) -> Fact | None:
@@ -237,7 +70,11 @@ def _other_direction(window: Window, direction: Direction) -> Fact | None:
     copies = window.ops(direction.kind)
     each_bytes, rate = window.per_step(total_bytes(copies)), large_copy_rate(copies)
     size_bytes = each_bytes or total_bytes(copies)
-    value = units.size(size_bytes) + " a step" * bool(window.step_ns) + (f", at {units.rate(rate)}" if rate else "")
+    value = (
+        units.size(size_bytes)
+        + " a step" * bool(window.step_ns)
+        + (f", the large ones at {units.rate(rate)}" if rate else "")
+    )
     return fact(f"The {direction.noun}s", value, bytes_per_step=each_bytes, bytes_per_s=rate)
 
 
@@ -246,8 +83,8 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     window = run.window
     cost_ns, copies = cost.time_ns(direction.cause), window.ops(direction.kind)
     total_ns = max(copies.select(DURATION_NS.sum()).item(), 1)
-    joint = _joint_remedy(run, cost)
-    remedy = joint or _direction_remedy(run, cost, direction)
+    joint = joint_remedy(run, cost)
+    remedy = joint or direction_remedy(run, cost, direction)
     exposed = min(cost.time_ns(direction.copying) / total_ns, 1)
     exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} hidden behind other work"
     pageable = total_bytes(copies.filter("pageable")) / max(total_bytes(copies), 1)
@@ -273,11 +110,11 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             *link_facts(window, copies),
             _legacy_stream_fact(window, run.timeline, copies),
             time_fact("Staging on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
-            _small_copies(cost, direction),
+            small_copies(cost, direction),
             fact("Compute to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
             _overlapped_already(window, direction),
         ),
-        actions=(*remedy.actions, *[f"That leaves most of the time. {_SHRINK[direction]}"] * leaves_most),
+        actions=(*remedy.actions, *[f"That leaves most of the time. {SHRINK[direction]}"] * leaves_most),
         confirm="Skip the copies for one run by reusing data already in place: the time should shrink by their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,

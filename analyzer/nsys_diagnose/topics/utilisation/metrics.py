@@ -47,7 +47,7 @@ _METRICS = {
     "mbu": ("MBU", "Model bandwidth utilisation: share of the peak bandwidth spent reading weights and KV cache."),
     "in_use": (
         "Span of GPU work",
-        "Share of the capture between the first GPU operation and the last. Idle time in between counts too.",
+        "Share of the capture from a GPU's first operation to its last, on average. Idle time in between counts too.",
     ),
 }
 

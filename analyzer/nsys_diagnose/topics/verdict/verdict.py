@@ -19,9 +19,6 @@ from nsys_diagnose.model.options import Selection
 from nsys_diagnose.model.profile import BOUND_LABELS
 from nsys_diagnose.model.result import Straggler, Verdict
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
-from nsys_diagnose.program.choice import ranges_called
-from nsys_diagnose.program.labelling import Kind
-from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.window import GpuWindow, Window
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.roofline import bound
@@ -29,6 +26,7 @@ from nsys_diagnose.topics.operators.operators import Operators
 from nsys_diagnose.topics.verdict.places import stretch_name
 from nsys_diagnose.topics.verdict.pricing import GainNeeds
 from nsys_diagnose.topics.verdict.ranking import Gains
+from nsys_diagnose.topics.verdict.window_text import window_text
 
 UPLOADS_PER_KERNEL = 100  # no program works like that
 MAX_OTHERS_SHARE = 0.75  # of a straggler's loss; if the others lose more, the problem is the whole job's
@@ -87,6 +85,9 @@ def _bottleneck_and_summary(run: VerdictNeeds) -> tuple[str, str]:
         unrecorded = "the GPU was probably running kernels of CUDA graphs that were not recorded"
         share = units.percent(lost.graph_node_share)
         return INCONCLUSIVE, f"This trace cannot tell: for {share} of the time, {unrecorded}."
+    if lost.events:
+        dropped = f"Nsight Systems dropped {units.percent(lost.share)} of the CUDA events"
+        return INCONCLUSIVE, f"This trace cannot tell: {dropped}{', and all GPU work' * (not window.gpus)}."
     if lost.too_many:
         share = units.percent(lost.share)
         return INCONCLUSIVE, f"This trace cannot tell: the GPU records of {share} of the launches are missing."
@@ -227,65 +228,6 @@ def _afterwards(run: VerdictNeeds) -> str:
     return f" That leaves out the {rest} for which the host runs on after the last GPU operation{where}."
 
 
-def _stretches_text(window: Window) -> str:
-    segments = [own.segment for own in window.stretches]
-    loops = [segment.loop for segment in segments if segment.loop]
-    steps = units.count(sum(len(loop.edges_ns) - 1 for loop in loops), "step")
-    counts = {kind: sum(segment.kind == kind for segment in segments) for kind in (Kind.PASS, Kind.PAUSE)}
-    listed = [
-        f"{steps} in {units.count(len({segment.number for segment in segments if segment.loop}), 'loop')}",
-        *[units.count(counts[Kind.PASS], "single pass", "single passes")] * bool(counts[Kind.PASS]),
-        *[units.count(counts[Kind.PAUSE], "pause")] * bool(counts[Kind.PAUSE]),
-    ]
-    return " and ".join(listed)
-
-
-def _left_out(gpu: GpuWindow) -> str:
-    inside_ns = gpu.by_cause
-    times_ns = {cause: time_ns - inside_ns[cause] for cause, time_ns in gpu.ledger.by_cause(gpu.span).items()}
-    if (between_ns := sum(times_ns.values())) < MINOR_SHARE * gpu.parts.total_ns:
-        return ""
-    [(cause, time_ns)] = largest(times_ns, 1)
-    share = units.percent(time_ns / between_ns)
-    return f" (leaving out {units.duration(between_ns)} between them, of which {share} is {cause.label})"
-
-
-def _workload_text(window: Window, gpu: GpuWindow) -> str:
-    length, whole_ns = units.duration(gpu.parts.total_ns), gpu.timeline.extent.length_ns
-    whose = "the GPU" if len(window.gpus) == 1 else gpu.device.label
-    part = f"{length} of {whose}'s {units.duration(whole_ns)}"
-    # A loop's last step has no end to be timed by, and is workload all the same.
-    work_ns = sum(segment.span.length_ns for segment in gpu.segments if gpu.parts.overlap_ns(segment.span))
-    if 2 * work_ns < whole_ns:
-        part += f", so only {units.percent(gpu.parts.total_ns / whole_ns)} of the run"
-    if window.stretches:
-        return f"the whole workload: {_stretches_text(window)}, {part}{_left_out(gpu)}"
-    if gpu.loop:
-        steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
-        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
-    if gpu.span == gpu.timeline.extent:
-        return f"first GPU operation to last, {length} (no loop was found)"
-    return f"{'one cold pass' if window.is_cold else 'the workload'}, {part} (no loop was found)"
-
-
-def _window_text(run: VerdictNeeds) -> str:
-    window, selection = run.window, run.selection
-    if not window.gpus:
-        return "none"
-    gpu = window.leader or window.gpus[0]
-    if selection.kind == "auto":
-        shortest = min(window.gpus, key=lambda own: own.parts.total_ns)
-        length = units.duration(shortest.parts.total_ns)
-        own = f"; each GPU counts only while it takes part, {shortest.device.label} for {length}"
-        return _workload_text(window, gpu) + own * (2 * shortest.parts.total_ns < gpu.parts.total_ns)
-    if selection.kind == "full":
-        return f"first GPU operation to last, {units.duration(gpu.parts.total_ns)}"
-    count = ranges_called(run.timeline.host.ranges, name, "window").height if (name := selection.range_name) else 0
-    several = f"the first of {count:,} ranges to the last, with all between (the table of phases has the ranges alone)"
-    chosen = several if count > 1 else "as chosen"
-    return f"{units.timestamp(gpu.span.start_ns)} to {units.timestamp(gpu.span.end_ns)}, {chosen}"
-
-
 def verdict_on(run: VerdictNeeds) -> Verdict:
     window = run.window
     bottleneck, summary = _bottleneck_and_summary(run)
@@ -297,7 +239,7 @@ def verdict_on(run: VerdictNeeds) -> Verdict:
     return Verdict(
         bottleneck=bottleneck,
         summary=summary,
-        window=_window_text(run),
+        window=window_text(window, run.selection, run.timeline),
         compute_share=round(window.share(Cause.COMPUTE), 4),
         idle_share=round(window.idle_share, 4),
         duty_cycle=round(window.working_ns / window.total_ns, 4) if serves else None,

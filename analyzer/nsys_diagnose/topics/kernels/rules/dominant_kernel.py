@@ -10,6 +10,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.findings.facts import amount, fact, how_many
 from nsys_diagnose.findings.rule import (
     LOST_RECORDS,
+    MAJORITY_SHARE,
     OPAQUE_GRAPHS,
     Detection,
     NotCheckable,
@@ -32,6 +33,7 @@ DOMINANT_SHARE = 0.25  # of the window
 MIN_SHARE = 0.05  # of the window: enough on a busy GPU for which no other finding has as much to offer
 EXPLAINED_SHARE = 0.25  # of the kernel's time; a finding that could save this much of it says more than this one
 _PROFILE = "Profile it with Nsight Compute, and give the CSV to this tool with the trace: it then says what bounds it."
+_MORE_WORK = "It leaves most SMs without a block: give each launch more work, such as a larger problem or batch."
 _NOT_YOURS = {
     Family.ATTENTION: "It is a library's attention kernel. Try the other back ends, which differ by GPU and head size; "
     "its work grows with the square of the sequence length.",
@@ -73,6 +75,8 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
     factor = min(1 / (roof_share or 0.5), 2)
     against_roof = roof_share and f"{units.percent(roof_share)}, modelled from its operator's shapes"
     unknown = " A trace has no counters, so it cannot show whether the kernel could be faster."
+    is_small = (main.sm_fill or 1) < MAJORITY_SHARE
+    grid = f"{units.count(main.blocks or 0, 'block')} for {main.sm_count} SMs"
     overlaps = time_ns < SHARED_BELOW * mean_ns * count
     shared = ", where kernels that run at once share their time" * overlaps
     proposed = Recommendation(
@@ -81,10 +85,12 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
         why="No other compute kernel takes as long." + unknown * (not roof_share),
         facts=(
             fact("Launches", launches, launch_count=count, mean_ns=mean_ns),
+            fact("Its grid", grid if is_small else None, block_count=main.blocks, sm_count=main.sm_count),
             fact("Against its roof", against_roof or None, roof_share=roof_share),
             fact("Command to profile it", command),
         ),
         actions=(
+            *[_MORE_WORK] * is_small,
             _PROFILE if command else "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`.",
             *[_NOT_YOURS.get(main.family, _ANY_LIBRARY)] * is_library(main.name),
         ),
