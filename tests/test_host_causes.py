@@ -211,7 +211,7 @@ def test_output_every_few_steps_is_named(trace):
     [
         ("write", 5, "Shorten the host's work between launches"),
         ("write", 3000, "Write output in the background, or less often"),
-        ("read", 6000, "Read files ahead of the GPU"),
+        ("read", 6000, "Open and read files once, or ahead of the GPU"),
         ("usleep", 6000, "Take the sleeps out of the launching thread"),
         ("pthread_cond_wait", 6000, "Shorten the launching thread's wait for other threads"),
     ],

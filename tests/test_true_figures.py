@@ -184,7 +184,6 @@ def test_uploads_that_fsdp_makes_are_its_offloaded_parameters(trace):
 
 @pytest.mark.parametrize(("recorded_every", "warns"), [(2, True), (1, False)])
 def test_kernels_without_a_launch_record_are_counted(trace, recorded_every, warns):
-    trace.kernel(None, -200, -100)  # from before the capture
     for number in range(6):
         trace.kernel(None if number % recorded_every else number * 10, 100 * number + 100, 100 * number + 200)
     assert ("missing_launches" in codes(trace.diagnose())) == warns

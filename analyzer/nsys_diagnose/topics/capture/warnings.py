@@ -8,7 +8,6 @@ import polars as pl
 
 from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import Flags, Ints, columns
-from nsys_diagnose.core.intervals import FOREVER_NS
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.events.launches import NO_CALL
@@ -78,17 +77,11 @@ def _still_queued(run: CaptureNeeds) -> int:
 
 
 def _unlaunched_share(window: Window) -> float:
-    """Page migrations have no launch, and nor has what was queued before the capture began."""
-    count = 0
-    for gpu in window.gpus:
-        first = int(np.searchsorted(gpu.timeline.latest_call, NO_CALL, "right"))
-        began_ns = gpu.timeline.ops["start_ns"][first] if first < gpu.timeline.ops.height else FOREVER_NS
+    def lacking(call: Ints, kind: Ints) -> Flags:
+        flags: Flags = (call == NO_CALL) & (kind != OpKind.MIGRATION)  # which never has one
+        return flags
 
-        def lacking(call: Ints, kind: Ints, start_ns: Ints, began_ns: int = began_ns) -> Flags:
-            flags: Flags = (call == NO_CALL) & (kind != OpKind.MIGRATION) & (start_ns > began_ns)
-            return flags
-
-        count += blocks.summed(lacking, *columns(gpu.ops, "call", "kind", "start_ns"))
+    count = sum(blocks.summed(lacking, *columns(gpu.ops, "call", "kind")) for gpu in window.gpus)
     return count / max(sum(gpu.ops.height for gpu in window.gpus), 1)
 
 
@@ -138,7 +131,8 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
         queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
         yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."
     if (share := _unlaunched_share(window)) >= MIN_UNLAUNCHED_SHARE and not run.lost.too_many:
-        lacks = f"{units.percent(share)} of the window's operations have no record of their launch"
+        lacks = f"{units.percent(share)} of the window's operations have no launch record"
+        lacks += ", as when they were queued before the capture began"
         yield "missing_launches", f"{lacks}. They count as outside all ranges, and at no line of code."
     if host_is_slowed(window, capture):
         slows = f"The trace was recorded with {', '.join(capture.slowing_options)}. That slows the host, which inflates"
