@@ -179,7 +179,9 @@ def test_uploads_that_fsdp_makes_are_its_offloaded_parameters(trace):
         trace.range("FSDP::pre_forward (layers.0)", at, at + 50)
         trace.copy(H2D, 2 * 10**8, (at + 10, at + 20), (at + 30, at + 9000))
         trace.kernel(at + 60, at + 9000, at + 9900, TORCH)
-    assert "offload_policy" in finding(trace.diagnose(), "h2d-transfer").actions[0]
+    diagnosis = trace.diagnose(window="auto", what_if=["batch=2"])
+    assert "offload_policy" in finding(diagnosis, "h2d-transfer").actions[0]
+    assert diagnosis.what_if.speedup.expected > 1.7
 
 
 @pytest.mark.parametrize(("recorded_every", "warns"), [(2, True), (1, False)])
@@ -217,3 +219,19 @@ def test_gaps_between_a_graph_s_kernels_are_not_blamed_on_its_slow_launch(trace)
             start = at + 10 + 4 * node
             trace.out.kernel("stencil", ns(start), ns(start + 3), place | {"graphNodeId": node + 1})
     assert "cudaGraphLaunch" not in finding(trace.diagnose(), "launch-overhead").title
+
+
+def test_a_range_s_share_of_the_critical_path_is_that_of_its_time(trace):
+    """The host paces the loop, and spends the middle 10 us of every 60 in a range."""
+    for at in range(0, 12_000, 60):
+        trace.kernel(at, at + 8, at + 12)
+        trace.range("dropout", at + 30, at + 40)
+    path = trace.diagnose(window="auto").critical_path
+    assert {own.name: own.time_ns for own in path.ranges}["dropout"] == pytest.approx(10_000, rel=0.05)
+
+
+def test_syncs_on_an_idle_queue_in_each_step_point_to_a_data_region(trace):
+    for at in range(0, 3000, 30):
+        trace.kernel(at, at + 8, at + 20, "main_61_gpu")
+        trace.sync(at + 6, at + 10, "cuStreamSynchronize", stream=9)
+    assert "`data` region" in finding(trace.diagnose(window="auto"), "launch-overhead").actions[0]

@@ -2,8 +2,13 @@
 
 import polars as pl
 
+from nsys_diagnose import catalogue
+from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE
+from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import SECOND
-from nsys_diagnose.events.build import GpuTimeline
+from nsys_diagnose.events.build import GpuTimeline, Timeline
+from nsys_diagnose.events.launches import NO_CALL
 from nsys_diagnose.hardware.gpus import LARGE_COPY_BYTES, is_integrated, link_bytes_per_s
 from nsys_diagnose.model.trace import HOST_COPY_KINDS
 
@@ -13,6 +18,15 @@ DURATION_NS = pl.col("end_ns") - pl.col("start_ns")
 
 def total_bytes(copies: pl.DataFrame) -> int:
     return int(copies["size_bytes"].sum())
+
+
+def moves_parameters(timeline: Timeline, copies: pl.DataFrame) -> bool:
+    """Whether most of these bytes are moved inside FSDP's own ranges, and so are parameters."""
+    ranges = catalogue.named(timeline.host.ranges, "label", f"{FSDP1_RANGE}|{FSDP2_RANGE}")
+    if ranges.is_empty() or (launched := copies.filter(pl.col("call") != NO_CALL)).is_empty():
+        return False
+    inside = KeyedSpans.cover(ranges).contains(*columns(launched, "thread", "launch_ns"))
+    return 2 * total_bytes(launched.filter(inside)) > total_bytes(launched)
 
 
 def large_copy_rate(copies: pl.DataFrame) -> float | None:

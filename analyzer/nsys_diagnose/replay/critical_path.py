@@ -11,7 +11,6 @@ from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Floats, Ints, column, columns
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.core.mappings import sums
-from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.loading import MAX_WAKE_NS
 from nsys_diagnose.events.launches import NO_THREAD
@@ -23,8 +22,8 @@ from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind
 from nsys_diagnose.replay.graph import Graph
 
-PROBE_NS = 100 * US  # a longer gap between two calls can span several ranges, so it is looked up at this spacing
-MAX_PROBES = 32  # for one gap
+PROBES = 20_000  # moments of the path's delays at which the ranges are looked up, besides one for each edge
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, so that like gaps are not all probed at one place
 
 # Beside a delay, RECORDED is a helper thread's time from being woken to its launch.
 _PART_CAUSES = {START_DELAY: Cause.LAUNCH_OVERHEAD, RECORDED: Cause.HOST_CODE} | {
@@ -158,9 +157,9 @@ class Walk:
         work = {"label": threads.labels_at(*self._launches(rows)), "cause": causes, "time_ns": self._work_ns[rows]}
 
         thread, start_ns, end_ns = self._places()
-        counts = np.clip((end_ns - start_ns) // PROBE_NS, 1, MAX_PROBES)
+        counts = 1 + (end_ns - start_ns) // (int((end_ns - start_ns).sum()) // PROBES + 1)
         edge = np.repeat(np.arange(len(counts)), counts)
-        position = (np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge] + 0.5) / counts[edge]
+        position = (np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge] + edge * _GOLDEN % 1) / counts[edge]
         probes_ns = start_ns[edge] + (position * (end_ns - start_ns)[edge]).astype(np.int64)
         labels = threads.labels_at(thread[edge], probes_ns)
         labels = labels.fill_null(pl.Series(self._awaited_labels(thread, start_ns, end_ns), dtype=pl.String)[edge])

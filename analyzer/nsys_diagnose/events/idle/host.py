@@ -264,6 +264,11 @@ class HostActivity:
         return {sampled: start_ns[rows] for sampled, rows in groups(thread)}
 
     @property
+    def named_loading(self) -> KeyedSpans:
+        """Where a range says that a thread is getting a batch."""
+        return self._layers[Reason.LOADER_NAMED]
+
+    @property
     def has_loader(self) -> bool:
         """Whether anything shows a data loader. Without one, other processes are helpers, such as a compiler's."""
         return len(self._layers[Reason.LOADER_NAMED]) > 0 or any(map(len, self.batches.values()))

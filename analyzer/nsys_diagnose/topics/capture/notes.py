@@ -114,6 +114,9 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
     is_nsys = capture.profiler == Profiler.NSYS
     remedies = nsys.remedies(capture) if is_nsys else pytorch.remedies(run.program)
     advised = [(note, remedy) for note in _notes(run) if (remedy := remedies.get(note.need) if note.need else Remedy())]
+    # An option that was on, and recorded nothing, would record nothing again: the work is in a graph.
+    was_on = set(capture.slowing_options)
+    advised = [(note, remedy) for note, remedy in advised if not (remedy.options and was_on >= {*remedy.options})]
     notes = tuple(
         Fact(label=remedy.label or note.label, value=f"{note.text} {remedy.text}".strip()) for note, remedy in advised
     )

@@ -115,12 +115,12 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
 def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
     each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
     often = units.count(stops, "call")
-    if each and round(each) and abs(each - round(each)) * stops / each < 1.5:
+    if each and round(each) and abs(each - round(each)) * stops / each < len(window.gpus) + 0.5:
         each = round(each)  # the call that returns as the window begins is one more
     if each:
         often = f"{each:,.3g} a step" if each >= RARE_PER_STEP else f"one in {1 / each:,.0f} steps"
     value = f"{often}; {'on average each' if stops > 1 else 'it'} blocks for {units.duration(wait_ns)}, "
-    value += f"and the gaps after it add up to {units.duration(idle_ns)}"
+    value += f"and is charged with {units.duration(idle_ns)} of the idle time after it"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 

@@ -41,7 +41,10 @@ _CAPTURE_THE_REST = {
 _MERGE_LOOPS = "Or merge neighbouring loops into one `parallel` region."
 
 _OWN_STREAM = "The default stream cannot be captured: move the work, and its copies as `cudaMemcpyAsync`, to another."
-_COMPILED = 'The model is compiled already: add `mode="reduce-overhead"` to `torch.compile`. It needs fixed shapes.'
+_COMPILED = (
+    'The model is compiled already, and launches no graph: give `torch.compile` `mode="reduce-overhead"`, which needs '
+    "fixed shapes. If it has that, `TORCH_LOGS=perf_hints` says why graphs are skipped."
+)
 _STATIC_CACHE = (
     'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
     'with `torch.compile(mode="reduce-overhead")`. That shortens each token, and so raises throughput too.'

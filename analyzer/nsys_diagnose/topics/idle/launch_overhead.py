@@ -14,14 +14,15 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
 from nsys_diagnose.events.launches import NO_CALL, at_calls, pids_at
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import LISTED, fact, how_many, leading
+from nsys_diagnose.findings.facts import LISTED, fact, for_one_gpu, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import UNKNOWN_WON, Fix, FixKind, Shorten
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import KERNEL_KINDS, CallKind, OpKind, OsKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, SYNC_KINDS, CallKind, OpKind, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
+from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.idle.capture_advice import capture_actions
@@ -30,6 +31,14 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.loading.advice import VIDEO
 
 _FEWER_COPIES = "Pack neighbouring buffers into one, and copy or clear that with one call."
+_NEEDLESS_SYNCS = {
+    "OpenACC": (
+        "Syncs on an idle queue come with data clauses and regions: put one `data` region around the whole loop, and "
+        "leave none inside it.",
+    ),
+    PLAIN_CUDA: ("Take out the syncs that have nothing to wait for.",),
+}
+MIN_NEEDLESS_SHARE = 0.05  # of the window
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
@@ -116,6 +125,7 @@ def _optimizer_launches(run: TraitNeeds, launches: Ints) -> tuple[Fact | None, t
     if (share := float(sum(shares.values()))) < MIN_ACTION_SHARE:
         return None, ()
     main = [own for own in shares if shares[own] >= MIN_ACTION_SHARE * share]
+    share = float(sum(shares[own] for own in main))
     action = f"A smaller change removes many of them: {', and '.join(_MANY_TENSORS[own] for own in main)}."
     label = f"In the optimizer's {' and '.join(main)}"
     return fact(label, f"{units.percent(share)} of the launches", share=share), (action,)
@@ -167,6 +177,20 @@ def _blocked(run: TraitNeeds, cost: TimeCost) -> Fact | None:
     return fact("Short waits", value if share >= MIN_ACTION_SHARE else None, share=share)
 
 
+def _needless_syncs(run: TraitNeeds, window: Window) -> Fact | None:
+    """They wait for an idle stream, so they block nothing. They still take a launch's time, and no graph holds one."""
+    calls = run.timeline.host.calls
+    rows = blocks.rows_where(
+        lambda kind, blocking: among(kind, SYNC_KINDS) & ~blocking, column(calls, "kind"), run.timeline.blocking
+    )
+    syncs = frames.filtered(frames.taken(calls.select("start_ns", "end_ns"), rows), window.gpus[0].parts.hold_start)
+    time_ns = syncs.select(DURATION_NS.sum()).item() if syncs.height else 0
+    if time_ns < MIN_NEEDLESS_SHARE * window.total_ns:
+        return None
+    value = f"{how_many(window, syncs.height)}, which take the host {for_one_gpu(window, time_ns)}"
+    return fact("Syncs with nothing to wait for", value, call_count=syncs.height, time_ns=time_ns)
+
+
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     home = cost.home
     durations_ns, spacings_ns, launches = _launches(home, run.timeline)
@@ -178,12 +202,14 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     if len(spacings_ns) and not in_graphs:
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
         shorter = float((durations_ns < spacing_ns).mean())
-        value = f"one kernel launch every {units.duration(spacing_ns)}, pauses aside; "
+        value = f"one kernel launch every {units.duration(spacing_ns)} "
+        value += f"(gaps over {units.duration(MAX_DISPATCH_NS)} aside); "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
     updating, fewer = (None, ()) if in_graphs else _optimizer_launches(run, launches[0])
+    needless = _needless_syncs(run, home)
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
     calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     proposed = Recommendation(
@@ -201,6 +227,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             pace,
             runs,
             updating,
+            needless,
             calls if leading(calls, MIN_ACTION_SHARE) else None,
             _blocked(run, cost),
             None if in_graphs else _changing_shapes(home),
@@ -208,6 +235,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         ),
         frames=run.hot_frames.during(run.evidence.idle_by_thread(cost, [Reason.DISPATCH])) if host_late else (),
         actions=(
+            *(run.program.framework.actions(_NEEDLESS_SYNCS) if needless else ()),
             *[_ONLY_IF_REPEATED] * (home.leader is None),
             *[_SYNCS_FIRST] * is_chopped,
             *capture_actions(run),

@@ -2,7 +2,7 @@
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.intervals import FOREVER_NS, Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
@@ -33,9 +33,17 @@ def outside_the_window(run: Needs) -> Fact | None:
     if gpu is None or run.program.framework.name != "PyTorch":
         return None
     forks = KeyedSpans.cover(catalogue.named(run.timeline.host.os_calls, "name", catalogue.CHILD_PROCESS_CALL))
-    gaps = ((run.activity.host_gaps(thread), forks[thread]) for thread in run.timeline.threads.group_leaders)
-    forking = Spans.merge(own[own.touches(forked)] for own, forked in gaps).clip(gpu.span)
+    inside = Spans.of([gpu.span.start_ns], [gpu.span.end_ns])
+
+    def waits(thread: int) -> Spans:
+        """The gap before the first launch also holds the program's start, so only its time in the loader counts."""
+        gaps = run.activity.host_gaps(thread)
+        gaps = gaps[gaps.touches(forks[thread])].clip(Span(-FOREVER_NS, gpu.span.end_ns))
+        return Spans.merge([gaps & inside, (gaps - inside) & run.activity.named_loading[thread]])
+
+    forking = Spans.merge(map(waits, run.timeline.threads.group_leaders))
     if (time_ns := forking.total_ns - gpu.parts.clip(forking).total_ns) < MIN_ACTION_SHARE * gpu.parts.total_ns:
         return None
     value = f"{units.duration(time_ns)} more goes to gaps in which processes start or end. The gain leaves that out"
-    return fact("Between the loops", value, time_ns=time_ns)
+    is_before = forking.start_ns[0] < gpu.span.start_ns
+    return fact("Before and between the loops" if is_before else "Between the loops", value, time_ns=time_ns)

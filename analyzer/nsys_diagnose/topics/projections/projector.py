@@ -23,7 +23,7 @@ from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.model.trace import Gpu, OpKind
-from nsys_diagnose.program.copies import DURATION_NS
+from nsys_diagnose.program.copies import DURATION_NS, moves_parameters
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.replay.gains import DIGITS, MAX_RANGE_RATIO, speedup_range
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED, MAX_BUSY_SHARE, LoaderLimits, loader_thread_share
@@ -206,11 +206,19 @@ class Projector:
         copies = Scaling(KERNEL_FLOOR_NS, UNCHANGED.times(batch))
         memory = before[1].bytes_per_s / after[1].bytes_per_s if before and after else 1
         inside, between = Scaling(KERNEL_FLOOR_NS, UNCHANGED.times(memory * batch)), self._collectives(target)
+        rates = {OpKind.H2D: 1, OpKind.DEVICE_COPY: memory}
         return {
             **dict.fromkeys((OpKind.H2D, OpKind.D2H, OpKind.MIGRATION), copies),
             **dict.fromkeys((OpKind.DEVICE_COPY, OpKind.MEMSET), inside),
             **dict.fromkeys((OpKind.COLLECTIVE, OpKind.PEER), between),
+            **{kind: Scaling(KERNEL_FLOOR_NS, UNCHANGED.times(rates[kind])) for kind in self._of_parameters},
         }
+
+    @cached_property
+    def _of_parameters(self) -> list[OpKind]:
+        """The kinds of copy that no batch makes larger."""
+        kinds = (OpKind.H2D, OpKind.DEVICE_COPY)
+        return [kind for kind in kinds if moves_parameters(self._run.timeline, self._run.window.ops(kind))]
 
     def _gradient_bytes(self) -> tuple[ByScenario, str]:
         run, peaks = self._run, usable(self.gpu, "fp32")

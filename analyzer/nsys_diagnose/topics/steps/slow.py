@@ -27,6 +27,7 @@ from nsys_diagnose.replay.loader_limits import worker_count
 
 TELLING_SHARE = 0.5  # of the excess: a range, kernel or OS call that covers this much names it
 MIN_EPOCH_STEPS = 33  # few loaders have more than 32 workers, so a rarer stall is not their rhythm
+MIN_OVERLAP = 0.25  # of the compute, beyond a usual step's
 MAX_COMPARED_STEPS = 200  # on each side, to find the kernel that differs
 
 _LOOKS_LIKE = {
@@ -76,6 +77,12 @@ def _kernel_behind(gpu: GpuWindow, slow: Ints, others: Ints) -> tuple[str, bool]
     if name is None or weights[name] <= TELLING_SHARE * sum(weights.values()):
         return None
     return name, name not in usual_ns
+
+
+def _overlap(gpu: GpuWindow, steps: StepLedgers, rows: Ints) -> float:
+    """The kernels' summed time in these steps, over the time for which any ran."""
+    compute_ns = float(steps.times_ns[Cause.COMPUTE][rows].mean()) if len(rows) else 0
+    return sum(_mean_kernel_ns(gpu, rows).values()) / compute_ns if compute_ns else 1
 
 
 def _extra_kernels(gpu: GpuWindow, slow: Ints, others: Ints) -> list[str]:
@@ -151,6 +158,8 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         kernel = names.kernel(behind[0])
         what = f"{kernel}, which a usual step does not run" if behind[1] else f"more time in {kernel}"
         explanation = f"{explanation}: {what}" if explanation else what
+    elif not explanation and _overlap(gpu, steps, rows) > _overlap(gpu, steps, usual) + MIN_OVERLAP:
+        explanation = "kernels of several streams run at once in it, as when two steps overlap"
     elif (explanation in (_ONE_OFF, "periodic work") or cause == Cause.COMMUNICATION) and (
         extra := _extra_kernels(gpu, rows, usual)
     ):

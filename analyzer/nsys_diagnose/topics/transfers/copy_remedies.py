@@ -5,7 +5,6 @@ from typing import NamedTuple
 import polars as pl
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE
 from nsys_diagnose.events.idle.host import SIZEABLE_COPY_BYTES
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
@@ -15,7 +14,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.copies import DURATION_NS
+from nsys_diagnose.program.copies import DURATION_NS, moves_parameters
 from nsys_diagnose.program.description import PLAIN_CUDA, Framework
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.loading.advice import LoaderNeeds
@@ -173,17 +172,11 @@ def small_copies(cost: TimeCost, direction: Direction) -> Fact | None:
     return fact("Small copies", value, small_count=small.height, copy_count=copies.height)
 
 
-def _are_offloaded_weights(run: LoaderNeeds, cost: TimeCost) -> bool:
-    gathering = catalogue.named(run.timeline.host.ranges, "label", f"{FSDP1_RANGE}|{FSDP2_RANGE}")
-    inside_ns = run.evidence.launched_in_ns(cost, gathering, UP.copying) if gathering.height else 0
-    return inside_ns > MAJORITY_SHARE * cost.time_ns(UP.cause)
-
-
 def direction_remedy(run: LoaderNeeds, cost: TimeCost, direction: Direction) -> Remedy:
     """The cheapest change that takes away a good part of the cost."""
     window = run.window
     nouns = f"{direction.noun}s"
-    if direction == UP and _are_offloaded_weights(run, cost):
+    if direction == UP and moves_parameters(run.timeline, window.ops(UP.kind)):
         return Remedy("Keep FSDP's parameters on the GPU", _NO_OFFLOAD, (Fix(UP.shrink),), "they fit there, and stay")
     shares_with_graphics = catalogue.named(
         run.timeline.host.calls.select("name"), "name", catalogue.INTEROP_CALL

@@ -4,6 +4,7 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import among, column
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
@@ -12,9 +13,10 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recomm
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import FixKind, halved
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.copies import DURATION_NS, total_bytes
+from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
+from nsys_diagnose.program.copies import DURATION_NS, moves_parameters, total_bytes
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.program.graphs import in_graphs
 from nsys_diagnose.replay.gains import Basis
 
 _COPIES = {
@@ -23,6 +25,14 @@ _COPIES = {
     PLAIN_CUDA: ("Swap pointers instead of copying buffers.",),
 }
 _BUCKETS = "`DistributedDataParallel` copies gradients out of its buckets: give it `gradient_as_bucket_view=True`."
+_OF_FSDP = (
+    "FSDP makes these copies, into and out of its buffers for gathering. Gather less often, if the whole parameters "
+    "fit: `reshard_after_forward=False`, or in FSDP1 `SHARD_GRAD_OP`."
+)
+_STATIC_INPUTS = (
+    "They are made outside the CUDA graphs, as when a graph's inputs are filled: have whatever produces the data "
+    "write straight into those tensors."
+)
 _MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."
 
 
@@ -47,9 +57,21 @@ def _has_ddp(run: Needs) -> bool:
     return run.program.framework.name == "PyTorch" and own_bytes > MAJORITY_SHARE * total_bytes(copies)
 
 
+def _fill_graph_inputs(run: Needs) -> bool:
+    """Whether the copies are made outside the CUDA graphs that run most kernels."""
+    gpu = run.window.gpus[0].timeline
+    kind, captured = column(gpu.ops, "kind"), in_graphs(gpu, run.timeline.host.calls)
+    copies, kernels = (captured[among(kind, own)] for own in ([OpKind.DEVICE_COPY], COMPUTE_KINDS))
+    return 2 * int(kernels.sum()) > len(kernels) and 2 * int(copies.sum()) < len(copies)
+
+
 def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
     has_ddp = run.program.trains and _has_ddp(run)
     for_copies = (*[_BUCKETS] * has_ddp, *run.program.framework.actions(_COPIES))
+    if moves_parameters(run.timeline, run.window.ops(OpKind.DEVICE_COPY)):
+        for_copies = (_OF_FSDP,)
+    elif run.program.framework.name == "PyTorch" and _fill_graph_inputs(run):
+        for_copies = (_STATIC_INPUTS,)
     return (*(for_copies if copies else ()), *[_MEMSETS] * memsets)
 
 

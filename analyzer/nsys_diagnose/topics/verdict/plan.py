@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations, permutations
 
 from nsys_diagnose.findings.rule import Detection
@@ -58,6 +59,8 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
         added = round(added_gain(replay, made[:-1], detection), DIGITS)
         if steps and speedup.method == "ceiling":  # the fixes before it may come out at the top of their range
             speedup = ceiling(max(speedup.high, steps[-1].speedup.high * added))
+        elif steps and speedup.method == "what_if":
+            speedup = replace(speedup, high=max(speedup.high, steps[-1].speedup.high))
         step_ns = step_after_ns(window, speedup)
         so_far, expected_step_ns = running_gain([*(step.added for step in steps), added], speedup, step_ns)
         steps.append(

@@ -42,7 +42,7 @@ RULE = KernelRule(
     id="small-grid",
     name="Grids too small",
     title="Launch enough blocks to fill the GPU",
-    seen="with fewer blocks than the GPU has SMs",
+    seen="with so few blocks that over a quarter of the SMs get none",
     why="A block runs on one SM, so the other SMs have nothing of this kernel to run.",
     advice={
         "PyTorch": ("Use a larger batch, or join small operations into one (`torch.bmm`, `torch._foreach_*`).",),
