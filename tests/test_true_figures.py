@@ -5,7 +5,7 @@ import pytest
 from builders import codes, facts, finding, ns, numbers
 from programs import GEMM, Program, kinds
 from sample_traces.simulator.device_faults import MIGRATE_IN
-from sample_traces.simulator.recording import D2D, D2H, H2D, PID, global_tid
+from sample_traces.simulator.recording import D2D, D2H, H2D, PID, Shape, global_tid
 
 TORCH = "at::native::vectorized_elementwise_kernel<Add>"
 
@@ -235,3 +235,30 @@ def test_syncs_on_an_idle_queue_in_each_step_point_to_a_data_region(trace):
         trace.kernel(at, at + 8, at + 20, "main_61_gpu")
         trace.sync(at + 6, at + 10, "cuStreamSynchronize", stream=9)
     assert "`data` region" in finding(trace.diagnose(window="auto"), "launch-overhead").actions[0]
+
+
+def test_a_thread_at_a_barrier_waits_for_the_other_gpu_and_runs_no_host_code(trace):
+    for at in range(0, 300_000, 50_000):
+        for device, done in ((0, 20_000), (1, 49_800)):
+            trace.kernel(at, at + 10, at + done, device=device, tid=PID + device, stream=7 + device)
+            trace.call("cudaDeviceSynchronize", at + 10, at + done + 5, tid=PID + device)
+    path = trace.diagnose(window="auto").critical_path
+    assert path.cause_ns["compute"] > 0.99 * path.length_ns
+
+
+def test_kernels_that_run_at_once_fill_sms_side_by_side(trace):
+    trace.out.gpu()
+    for stream in (7, 8):
+        trace.kernel(0, 10, 1010, stream=stream, shape=Shape(blocks=27))
+    assert next(own.value for own in trace.diagnose().utilisation.rungs if own.id == "sm_fill") == 0.5
+
+
+@pytest.mark.parametrize(("layer_count", "is_told"), [(12, True), (1, False)])
+def test_steps_that_each_name_another_layer_are_said_to_be_layers(trace, layer_count, is_told):
+    program = Program(trace)
+    for number in program.steps(12):
+        with program.range(f"FSDP::pre_forward (h.{number % layer_count}.wrapped)"):
+            program.upload(10**6)
+        program.run(GEMM, TORCH, time=500)
+        program.sync()
+    assert ("another layer" in program.diagnose().steps.tree.summary) == is_told

@@ -73,6 +73,7 @@ OCCASIONAL_WORK = dict(_RANGES.words_in("occasional"))
 OPERATOR_RANGE = _RANGES.regex("operator")
 CONVOLUTION_RANGE = _RANGES.regex("convolution")
 # Where a name fits several, the first holds.
+NUMBERED_LAYER_RANGE, KEEPS_GRAPH_RANGE = map(_RANGES.regex, ("numbered_layer", "keeps_graph"))
 PASS_RANGES = (
     (Pass.PREFILL, PREFILL_RANGE),
     (Pass.DECODE, NamePattern(DECODE_RANGE.phrases, ignoring=VIDEO_DECODER_RANGE.phrases)),

@@ -27,7 +27,7 @@ from nsys_diagnose.events.launches import (
     with_calls,
     with_signatures,
 )
-from nsys_diagnose.events.relayed_waits import relayed_waits
+from nsys_diagnose.events.relayed_waits import barrier_waits, relayed_waits
 from nsys_diagnose.events.threads import Threads
 from nsys_diagnose.events.waits import blocking_calls, certain_waits, hidden_waits, stream_calls, with_waits
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, EventCounts, Gpu, HostEvents, OpKind, Trace
@@ -190,7 +190,7 @@ def build_timeline(trace: Trace) -> Timeline:
     host, signed, index = trace.host, with_signatures(trace.device.ops), CallIndex(trace.host.calls)
     all_ops = with_calls(signed, host.calls, index)
     waits, relayed = hidden_waits(host, all_ops), relayed_waits(host.calls, all_ops)
-    relayed = pl.concat([relayed, spin_waits.find(host.calls, all_ops)])
+    relayed = pl.concat([relayed, barrier_waits(host.calls, all_ops), spin_waits.find(host.calls, all_ops)])
     waits = pl.concat([waits, relayed.join(waits, on="thread", how="anti")]).sort("start_ns", "thread")
     if not waits.is_empty():
         host = replace(host, calls=with_waits(host.calls, waits))

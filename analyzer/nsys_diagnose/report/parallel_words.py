@@ -16,8 +16,8 @@ SIZE_HEADINGS = (
 )
 SIZE_NOTE = (
     "Sizes and bandwidths are counted as nccl-tests counts them. The transfer is the median from the last rank's "
-    "arrival or, with no partner in the trace, that of the fastest calls. The last rate is for large messages within "
-    "one machine."
+    "arrival or, with no partner in the trace, that of the fastest calls, which may still be mostly waiting. The last "
+    "rate is for large messages within one machine. Collectives with no recorded size are left out."
 )
 _EVIDENCE = {
     "group": "its process group's description",

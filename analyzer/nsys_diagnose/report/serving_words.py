@@ -1,6 +1,7 @@
 """Wording of token generation."""
 
 from nsys_diagnose.core import units
+from nsys_diagnose.model.causes import CAUSES
 from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.model.serving import Generation, Serving, StepsOfKind
 from nsys_diagnose.report.assets import LABELS, label
@@ -9,6 +10,11 @@ MIN_SHOWN_SHARE = 0.02
 HEADINGS = ("Timed steps", "Requests", "Tokens", "Mean", "Median", "p99", "Tokens/s for each GPU", "Graph launches")
 NOTE = "Each figure is for one step of one GPU. The rate holds while steps of that kind run."
 _SOURCES = {"given": "as given", "shapes": "from operators' shapes", "uploads": "from the uploads"}
+
+
+def _largest_loss(bottleneck: str) -> str:
+    """The window's verdict also weighs the critical path, and can name another."""
+    return "the largest loss is " * (bottleneck in CAUSES) + label(bottleneck)
 
 
 def _kind(serving: Serving | None, kind: str) -> StepsOfKind | None:
@@ -26,7 +32,7 @@ def _decode(generation: Generation, row: StepsOfKind | None) -> str:
     if row and row.requests and row.tokens_per_s_per_gpu:
         requests = f"{_amount(row.requests)} request{'s' * (row.requests != 1)}"
         text += f" and, with {requests}, {_amount(row.tokens_per_s_per_gpu)} for each GPU"
-    return f"{text}; {label(generation.decode_bottleneck)}."
+    return f"{text}; {_largest_loss(generation.decode_bottleneck)}."
 
 
 def _prefill(generation: Generation | None, serving: Serving | None) -> str:
@@ -42,7 +48,7 @@ def _prefill(generation: Generation | None, serving: Serving | None) -> str:
             parts.append(f"such steps run back to back for up to {worst}")
         parts.append(f"{units.percent(generation.prefill_share or 0)} of the generation time")
     bottleneck = row.bottleneck if row else generation and generation.prefill_bottleneck
-    return f"Prefill: {'; '.join([*parts, label(bottleneck)])}." if bottleneck else ""
+    return f"Prefill: {'; '.join([*parts, _largest_loss(bottleneck)])}." if bottleneck else ""
 
 
 def lines(diagnosis: DiagnosisFields) -> list[str]:

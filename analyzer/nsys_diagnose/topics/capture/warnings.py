@@ -91,7 +91,7 @@ def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
     return share >= MIN_SLOWED_SHARE and bool(capture.slowing_options)
 
 
-def _unseen_ranks(timeline: Timeline) -> str | None:
+def _unseen_ranks(timeline: Timeline, world_size: int | None) -> str | None:
     if count := untraced_processes(timeline):
         ranks = "1 process looks like a rank but has" if count == 1 else f"{count:,} processes look like ranks but have"
         remedy = "Run nsys once for each rank, or call cudaProfilerStart() in every rank."
@@ -99,6 +99,9 @@ def _unseen_ranks(timeline: Timeline) -> str | None:
     if is_lone_rank(timeline):
         unseen = "This is one rank of a job whose other ranks are untraced"
         return f"{unseen}, so waiting for them cannot be told from transfer. Give their traces too."
+    if 1 < (traced := len(timeline.gpus)) < (world_size or 0):
+        unseen = f"Only {traced:,} of the job's {world_size:,} ranks are traced"
+        return f"{unseen}, so waiting for the others counts as transfer. Give their traces too."
     return None
 
 
@@ -160,7 +163,7 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     files_with_work = len({gpu.ops["pid"][0] // run.timeline.host.pids_per_file for gpu in run.timeline.gpus})
     if capture.file_count > 1 and (left_out := capture.file_count - files_with_work):
         yield "rank_without_gpu_work", f"Left out, with no GPU work: {left_out} of the {capture.file_count} traces."
-    if unseen := _unseen_ranks(run.timeline):
+    if unseen := _unseen_ranks(run.timeline, capture.world_size):
         yield "untraced_ranks", unseen
     if capture.repeat_shifts_ns:
         yield "repeated_captures", _joined(capture.repeat_shifts_ns)

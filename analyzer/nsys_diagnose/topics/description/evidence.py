@@ -108,6 +108,8 @@ def _mode(run: DescriptionNeeds, groups: list[KernelGroup], framework: Framework
     if evidence.keys() & {Pass.PREFILL, Pass.DECODE}:
         return Trait(value="inference", evidence="it generates tokens")
     if "no_backward" in evidence.get(Pass.FORWARD, ()):
+        if catalogue.named(run.timeline.host.ranges, "label", catalogue.KEEPS_GRAPH_RANGE).height:
+            return None  # it may be the forward pass of training
         return Trait(value="inference", evidence="a model runs, with no backward pass or optimizer")
     return framework.engine_trait and Trait(value="inference", evidence=f"{framework.engine} runs nothing else")
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE
+from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE, SPARSE_PIPELINE_RANGE
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.program.description import PLAIN_CUDA
@@ -23,11 +23,15 @@ _OVERLAP = {
     ),
 }
 _SHRINK = {
-    "PyTorch": ("Send less, and less often: 16-bit tensors, and a larger batch on each GPU between exchanges.",),
+    "PyTorch": ("Send less, and less often: narrower types, and a larger batch on each GPU between exchanges.",),
     PLAIN_CUDA: (
         "Send less, and less often: lower precision, fewer and larger messages, more work between exchanges.",
     ),
 }
+_PIPELINED = (
+    "The next batch's ids are distributed ahead already. Run the dense layers that need no embedding before waiting "
+    "for the pooled ones, and send those in fewer bits."
+)
 _FEWER = "Each exchange takes little more than its latency, so fewer bytes would gain nothing: exchange less often."
 _USE_DDP = "Let `DistributedDataParallel` reduce the gradients during the backward pass, in buckets."
 _SMALLER_BUCKETS = (
@@ -122,6 +126,8 @@ def remedy(run: TraceNeeds, axis: Axis | None, can_hide: bool) -> Remedy:
         return Remedy(title, (prefetch or _SHARDED_UPDATE,), True)
     if axis and axis.exposed_ns < HIDDEN_ALREADY * axis.total_ns:
         return Remedy("Shorten the transfers that compute does not hide", (_HIDDEN, *framework.actions(_SHRINK)), False)
+    if kind == "embedding" and can_hide and _has_ranges(run, SPARSE_PIPELINE_RANGE):
+        return Remedy(_BY_AXIS[kind][0], (_PIPELINED,), True)
     if kind in _BY_AXIS and can_hide:
         return Remedy(_BY_AXIS[kind][0], (_BY_AXIS[kind][1],), True)
     is_latency = next((own.bound == "latency" for own in message_sizes(run) if own.axis == kind), False)

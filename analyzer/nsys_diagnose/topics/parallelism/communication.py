@@ -145,10 +145,9 @@ def _axis_fact(axis: Axis | None) -> Fact | None:
 
 
 def _message_fact(row: MessageSize | None) -> Fact | None:
-    if row is None:
+    if row is None or not row.size_bytes:  # calls of unknown size are not one message
         return None
-    size = f" of {units.size(row.size_bytes)}" if row.size_bytes else ""
-    parts = [f"{row.operation.replace('_', '-')}{size} in {units.duration(row.transfer_ns)}"]
+    parts = [f"{row.operation.replace('_', '-')} of {units.size(row.size_bytes)} in {units.duration(row.transfer_ns)}"]
     parts += [f"a bus bandwidth of {units.rate(row.bus_bytes_per_s)}"] if row.bus_bytes_per_s else []
     parts += [f"bound by {row.bound}"] if row.bound else []
     return fact("The main message", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns)

@@ -261,7 +261,7 @@ class Projector:
         notes = [
             f"It assumes {ring.in_words}."
             if run.program.trains
-            else "It assumes replicas that share no work, and enough of it for all."
+            else "It assumes replicas of today's job that share no work, and enough of it for all."
         ]
         if run.program.trains and not self._axis_share(*_GRADIENT_AXES) and target.gpus > 1:
             (size, source), window = self._gradient_bytes(), run.window

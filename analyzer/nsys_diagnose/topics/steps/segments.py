@@ -85,7 +85,9 @@ def _segment(timeline: Timeline, gpu: GpuWindow, segment: RunSegment, limit: str
         step_count=len(segment.loop.edges_ns) - 1 if segment.loop else None,
         loop=segment.number,
         first_step=segment.loop.first_timed if segment.loop else None,
-        bottleneck=INCONCLUSIVE if lost.too_many else _bottleneck(gpu, timed, times_ns, limit),
+        bottleneck=INCONCLUSIVE
+        if lost.too_many
+        else _bottleneck(gpu, timed, gpu.ledger.by_cause(segment.timed), limit),
         ledger_ns=_named_ledger(times_ns),
         judged=2 * gpu.parts.overlap_ns(span) >= min(segment.timed.length_ns, gpu.parts.total_ns),
         window=f"{_seconds(span.start_ns)}:{_seconds(span.end_ns)}",

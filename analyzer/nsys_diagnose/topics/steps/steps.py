@@ -2,14 +2,18 @@
 
 import numpy as np
 
-from nsys_diagnose.core import units
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import frames, units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.findings import names
 from nsys_diagnose.model.detail import StepLedgers
 from nsys_diagnose.model.program import LoopLevel, LoopTree
 from nsys_diagnose.model.result import StepGroup, Steps
-from nsys_diagnose.model.trace import OpKind
+from nsys_diagnose.model.trace import HOST_COPY_KINDS, OpKind
+from nsys_diagnose.program.repeats import MIN_REPEATS
 from nsys_diagnose.program.slow_steps import find_slow_steps, slowest_step
 from nsys_diagnose.program.tree import Branch
+from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.topics.steps.slow import StepNeeds, drift, explained
 
 MAX_GROUPS = 400  # bars that a chart can show; longer runs are summed in equal groups
@@ -60,7 +64,7 @@ def _reasons(branch: Branch, step: int) -> list[str]:
     return list(dict.fromkeys(words for odds, words in sorted(found, reverse=True) if odds >= 1))[:2]
 
 
-def _tree(branch: Branch, has_device_copies: bool) -> LoopTree:
+def _tree(branch: Branch, has_copies: bool, holds_layers: bool) -> LoopTree:
     step, other = branch.ranking[:2]
     counts = np.cumprod([float(level.count) for level in branch.levels])
     levels = [
@@ -81,12 +85,21 @@ def _tree(branch: Branch, has_device_copies: bool) -> LoopTree:
         return f"a run of {launches} that repeats {round(level.per_step):,} times in it"
 
     summary = f"A step is {units.count(levels[step].launches, 'launch', 'launches')}"
-    summary += ", besides device copies and memsets" * has_device_copies
+    summary += " of kernels or of copies to or from the host" * has_copies
     summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
         summary += f" It is nearly as likely that {reading}."
+    if holds_layers:
+        summary += " But ranges name another layer in each step, so these are probably the layers of a longer one."
     return LoopTree(levels=tuple(levels[1:]), confidence=round(branch.confidence, 3), summary=summary)
+
+
+def _holds_layers(run: StepNeeds, gpu: GpuWindow) -> bool:
+    """A capture can be shorter than one pass. A real step would name every layer again."""
+    ranges = catalogue.named(run.timeline.host.ranges, "label", catalogue.NUMBERED_LAYER_RANGE)
+    counts = frames.counts(frames.filtered(ranges, gpu.parts.hold_start), "thread", "name")
+    return counts.height >= MIN_REPEATS and 2 * int(column(counts, "len").max()) < gpu.step_count
 
 
 def step_table(run: StepNeeds) -> Steps | None:
@@ -95,7 +108,8 @@ def step_table(run: StepNeeds) -> Steps | None:
         return None
     marker = names.range(gpu.loop.label) if gpu.loop.label else names.kernel(gpu.loop.kernel)
     slow = [explained(run, gpu, steps, group) for group in find_slow_steps(steps)]
-    slowest, has_device_copies = slowest_step(steps), gpu.ops_of(OpKind.DEVICE_COPY, OpKind.MEMSET).height > 0
+    slowest = slowest_step(steps)
+    has_copies = gpu.ops_of(*HOST_COPY_KINDS, OpKind.DEVICE_COPY, OpKind.MEMSET).height > 0
     return Steps(
         count=len(steps.duration_ns),
         mean_ns=round(float(steps.duration_ns.mean())),
@@ -109,5 +123,5 @@ def step_table(run: StepNeeds) -> Steps | None:
         slow=tuple(sorted(slow, key=lambda slow_steps: -slow_steps.excess_ns)),
         slowest=slowest and explained(run, gpu, steps, slowest),
         drift=drift(gpu, steps),
-        tree=_tree(gpu.loop.branch, has_device_copies) if gpu.loop.branch else None,
+        tree=_tree(gpu.loop.branch, has_copies, _holds_layers(run, gpu)) if gpu.loop.branch else None,
     )

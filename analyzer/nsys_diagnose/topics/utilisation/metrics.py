@@ -153,6 +153,10 @@ def measured_metrics(window: Window, kernels: Kernels) -> Iterator[Metric]:
     yield metric("computing", window.share(Cause.COMPUTE), "the trace")
     yield metric("kernel_active", _kernel_active(window), "the trace")
     fill = _over_wall_time(window, [(group.total_ns, group.sm_fill) for group in kernels.groups])
+    if fill:  # kernels that run at once fill SMs side by side, as far as there are any left
+        active, summed = _kernel_active(window), sum(group.total_ns for group in kernels.groups) / window.total_ns
+        mean = fill / active
+        fill += min(max(summed - active, 0), active) * min(mean, 1 - mean)
     by_node = "trace graphs by node, in an export that has the GPU's properties"
     yield metric("sm_fill", fill, "grid sizes, as an estimate", by_node)
     missing = _SAMPLE if can_sample else _TOO_OLD

@@ -149,7 +149,9 @@ class KernelRule(Rule[KernelNeeds]):
         def kernel_fact(shapes: _Losses) -> Fact | None:
             (main, loss), share = shapes[0], share_of(shapes)
             is_part = sum(own.name == main.name and own.count > 0 for own in kernels.groups) > len(shapes)
-            value = f"{_in_words(share, kernels)}{', at some of its grids' * is_part}; {loss.note}"
+            differs = any(other.note != loss.note for _, other in shapes)
+            note = "at the grid with most at stake, " * differs + loss.note
+            value = f"{_in_words(share, kernels)}{', at some of its grids' * is_part}; {note}"
             return fact(names.kernel(main.name), value, share=share, **loss.numbers)
 
         savings = tuple(

@@ -32,12 +32,14 @@ from nsys_diagnose.topics.kernels.rules.base import KernelNeeds
 DOMINANT_SHARE = 0.25  # of the window
 MIN_SHARE = 0.05  # of the window: enough on a busy GPU for which no other finding has as much to offer
 EXPLAINED_SHARE = 0.25  # of the kernel's time; a finding that could save this much of it says more than this one
+MAX_LIKE_RATIO = 3  # between two grids' launches; further apart, their mean describes neither
 _PROFILE = "Profile it with Nsight Compute, and give the CSV to this tool with the trace: it then says what bounds it."
 _MORE_WORK = "It leaves most SMs without a block: give each launch more work, such as a larger problem or batch."
 _NOT_YOURS = {
     Family.ATTENTION: "It is a library's attention kernel. Try the other back ends, which differ by GPU and head size; "
     "its work grows with the square of the sequence length.",
-    Family.MATMUL: "It is a library's matrix product, so change what it is given: its shapes, or its precision.",
+    Family.MATMUL: "It is a library's matrix product, so change what it is given: its shapes or, if it can be "
+    "narrower, its precision.",
     Family.CONVOLUTION: "It is a library's convolution, so change what it is given: its shapes, layout or precision.",
 }
 _ANY_LIBRARY = "Its name is that of a library's kernel, so change what it is given, or how often it is called."
@@ -71,6 +73,9 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
         sum(own.total_ns for own in groups) / count,
     )
     launches = f"{how_many(run.window, count)}, of {units.duration(mean_ns)} on average"
+    means_ns = sorted(own.total_ns / own.count for own in groups)
+    if means_ns[-1] > MAX_LIKE_RATIO * means_ns[0]:
+        launches += f", from {units.duration(means_ns[0])} to {units.duration(means_ns[-1])} by grid"
     roof_share = run.roof_shares.get(main.name)
     factor = min(1 / (roof_share or 0.5), 2)
     against_roof = roof_share and f"{units.percent(roof_share)}, modelled from its operator's shapes"
