@@ -262,3 +262,12 @@ def test_steps_that_each_name_another_layer_are_said_to_be_layers(trace, layer_c
         program.run(GEMM, TORCH, time=500)
         program.sync()
     assert ("another layer" in program.diagnose().steps.tree.summary) == is_told
+
+
+def test_a_gap_in_each_step_of_one_loop_is_not_called_rare(trace):
+    program = Program(trace)
+    for name, wait in (("plain", 4000), ("tiled", 0)):
+        for _ in range(10):
+            program.run(f"density_{name}", f"assign_{name}", time=100)
+            program.wait(wait)
+    assert "When" not in facts(finding(program.diagnose(), "host-code"))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -121,4 +121,7 @@ class HotFrames:
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
         by_thread = KeyedSpans.cover(calls)
         source = "Python stacks" if self._profiler == Profiler.PYTORCH else "the call sites on record"
-        return _hottest(chains, source) or self.during((thread, by_thread[thread]) for thread in by_thread.rows)
+        if recorded := _hottest(chains, source):
+            return recorded
+        sampled = self.during((thread, by_thread[thread]) for thread in by_thread.rows)
+        return tuple(replace(frame, source=f"{frame.source} inside these calls") for frame in sampled)

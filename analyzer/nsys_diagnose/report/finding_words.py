@@ -119,6 +119,15 @@ def condition(finding: Finding) -> str:
     return f"it wins half of what it would if {finding.assumption}" if is_halved else finding.assumption or ""
 
 
+def instance_label(finding: Finding) -> str:
+    """What the first instance is. A kernel that faults is longer than its faults, and a sync leaves several gaps."""
+    if finding.cause == Cause.COMPUTE:
+        return "Longest launch of those named"
+    if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
+        return "Most affected launch"
+    return "Longest single gap, with the place of its call" if finding.id == "blocking-sync" else "Worst instance"
+
+
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
     return (" " if finding.speedup else ": ").join(headline_gain(diagnosis, finding))
 

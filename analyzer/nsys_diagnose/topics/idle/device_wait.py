@@ -77,7 +77,7 @@ _WORDS = {
         "something not shown",
         "Find what queued work is waiting for",
         "The trace shows the wait but not its source.",
-        "Look for other users of the GPU with `nvidia-smi`; processes that must share it do better under MPS.",
+        "Check with `nvidia-smi` whether another process uses the GPU. If one must, both do better under MPS.",
         "Capture with `nsys profile --gpuctxsw=true`, which shows when the GPU runs another context.",
     ),
 }
@@ -86,6 +86,10 @@ _UNMAPPING = _Words(
     "Reuse large host buffers",
     "The waits coincide with calls that give host memory back to the system, which may be what holds them up.",
     "Allocate the large host buffers once, pinned, and reuse them.",
+)
+_UNTRACED_RANKS = (
+    "Other ranks of this job are untraced, so the work may be waiting for a collective that has no record: check that "
+    "each collective call here has its kernel, and trace all ranks."
 )
 _WINDOWS = (
     "Windows' driver, which also serves WSL, submits launches in batches: turn on hardware-accelerated GPU scheduling."
@@ -130,6 +134,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     is_open = main in (Awaited.COPY_ENGINE, Awaited.UNKNOWN)
     unmapping_ns = _unmapping_ns(run, cost) if is_open else 0
     words = _UNMAPPING if unmapping_ns > MAJORITY_SHARE * cost_ns else _WORDS[main]
+    lacks_ranks = words is _WORDS[Awaited.UNKNOWN] and (run.capture.world_size or 0) > len(run.timeline.gpus)
     batched = run.capture.platform.has_windows_driver and main not in (Awaited.HOST_CALLBACK, Awaited.OTHER_GPU)
     return Recommendation(
         title=words.title,
@@ -141,7 +146,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             _held_up_kernels(run) if main == Awaited.UNKNOWN else None,
             fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),
         ),
-        actions=(_WINDOWS, words.action) if batched else (words.action,),
+        actions=(*[_WINDOWS] * batched, *[_UNTRACED_RANKS] * lacks_ranks, words.action),
         confirm=words.confirm,
         confidence="inferred" if main == Awaited.UNRECORDED_NODES or words is _UNMAPPING else "measured",
         fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON),),

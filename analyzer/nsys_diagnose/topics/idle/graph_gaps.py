@@ -109,7 +109,7 @@ def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Reco
         title="Put more work in each CUDA graph",
         why="Every kernel is in a graph already, and the GPU waits from one graph's end to the next one's start.",
         facts=proposed.facts[1:],
-        actions=("Capture several iterations, and the copies between them, in one graph.",),
+        actions=("Capture several iterations, and any copies between them, in one graph.",),
         fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="no time passes between the graphs",

@@ -78,7 +78,7 @@ def _rare_gaps(window: Window, gaps: Spans) -> Fact | None:
     if window.leader is None or not len(gaps):
         return None
     long = gaps[gaps.length_ns >= MAJORITY_SHARE * gaps.length_ns.max()]
-    loops = [own.segment.loop for own in window.stretches if own.segment.loop]
+    loops = [own.segment.loop for own in window.stretches if own.segment.loop and long.time_in(own.segment.span)]
     step_count = sum(len(loop.edges_ns) - 1 for loop in loops) or window.leader.step_count
     every, mean_ns = step_count / len(long), long.total_ns / len(long)
     if every < MIN_RARE_STEPS or long.total_ns < MAJORITY_SHARE * gaps.total_ns:

@@ -30,7 +30,7 @@ _SHRINK = {
 }
 _PIPELINED = (
     "The next batch's ids are distributed ahead already. Run the dense layers that need no embedding before waiting "
-    "for the pooled ones, and send those in fewer bits."
+    "for the pooled ones."
 )
 _FEWER = "Each exchange takes little more than its latency, so fewer bytes would gain nothing: exchange less often."
 _USE_DDP = "Let `DistributedDataParallel` reduce the gradients during the backward pass, in buckets."

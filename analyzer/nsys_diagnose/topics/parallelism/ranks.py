@@ -17,6 +17,7 @@ from nsys_diagnose.events.joining.alignment import MAX_SKEW_NS, Shift
 from nsys_diagnose.events.launches import NO_THREAD
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.causes import CAUSES, Cause, Reason
+from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.parallelism import WaitMap
 from nsys_diagnose.model.result import Rank, Ranks, Straggler
 from nsys_diagnose.program.collectives import Collectives, by_gpu, waiting_spans
@@ -142,6 +143,8 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
     waiting_ns, matched_ns = map(sum, zip(*times_ns.values(), strict=True))
     if not matched_ns:
         return "No collectives or MPI calls were matched across GPUs, so waiting cannot be told from transfer."
+    if place == "collectives" and matched_ns < SHARED_BELOW * sum(row.collective_ns for row in rows):
+        place = "the collectives that have a partner in the trace"
     if straggler is None:
         is_pipeline = any(row.bubble_ns for row in rows)
         last = max(rows, key=lambda row: row.caused_wait_ns)

@@ -151,7 +151,9 @@ def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
     has_faults = any(len(gpu.faults) or gpu.migrations["reason"].count() for gpu in run.timeline.gpus)
     if run.capture.uses_managed_memory and not has_faults and not run.capture.platform.has_windows_driver:
         reason = "The program allocates managed memory, and page faults inside kernels were not recorded."
-        return NotCheckable(reason, flag)
+        # The directives' runtimes allocate some for themselves.
+        is_used = run.program.framework.name not in ("OpenMP", "OpenACC") or run.window.ops(OpKind.MIGRATION).height > 0
+        return NotCheckable(reason, flag, is_wanted=is_used)
     return None if has_faults else needs_calls(run)
 
 

@@ -111,7 +111,7 @@ def _dismissed(
     numbers = {"speedup": round(speedup, DIGITS)}
     if later < WORTHWHILE:
         return Fact(label=label, value=f"{now}.", numbers=numbers)
-    value = f"{now}. After the plan it would add about {predicted_factor(later)}."
+    value = f"{now}. After the plan, that would add about {predicted_factor(later)}."
     return Fact(label=label, value=value, numbers=numbers | {"speedup_after_plan": round(later, DIGITS)})
 
 

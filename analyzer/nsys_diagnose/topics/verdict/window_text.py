@@ -46,7 +46,8 @@ def _workload_text(window: Window, gpu: GpuWindow) -> str:
         return f"the whole workload: {_stretches_text(window)}, {part}{_left_out(gpu)}"
     if gpu.loop:
         steps = units.count(gpu.step_count, "step" if gpu.loop.label else "inferred step")
-        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else 'after warm-up'}: {steps}, {part}"
+        few = "after warm-up" if gpu.span.start_ns > gpu.timeline.extent.start_ns else "from the start"
+        return f"{'steady state' if gpu.step_count >= MIN_REPEATS else few}: {steps}, {part}"
     if gpu.span == gpu.timeline.extent:
         return f"first GPU operation to last, {length} (no loop was found)"
     return f"{'one cold pass' if window.is_cold else 'the workload'}, {part} (no loop was found)"
