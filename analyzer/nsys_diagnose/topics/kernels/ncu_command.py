@@ -47,14 +47,14 @@ def _caution(kernels: Kernels) -> str | None:
     return f"On this Volta GPU, use Nsight Compute {LAST_VOLTA_RELEASE} or earlier: later releases cannot profile it."
 
 
-def _selector(pattern: str, platform: Platform) -> str:
-    selector = f"::regex:{pattern}:1|2"
+def _selector(pattern: str, platform: Platform, first: int) -> str:
+    selector = f"::regex:{pattern}:{first}|{first + 1}"
     # cmd.exe has no quoting that keeps these as text, and a dot matches them too.
     return f'"{re.sub(_CMD_SPECIAL, ".", selector)}"' if platform == Platform.WINDOWS else shlex.quote(selector)
 
 
-def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform) -> str | None:
-    """The command that profiles most of the time of the `chosen` kernels."""
+def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform, first: int = 1) -> str | None:
+    """The command that profiles most of the time of the `chosen` kernels, in two launches from the `first` on."""
     groups = list(filter(_can_profile, chosen))
     covered_ns = sum(group.total_ns for group in groups if group.profiles)
     open_ns = sums((group.name, group.total_ns) for group in groups if not group.profiles)
@@ -69,7 +69,7 @@ def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform)
             wanted_ns -= time_ns
     # --kernel-id counts launches for each name and configuration, and only mangled names tell a template's variants
     # apart. With --launch-count, the first two launches of a configuration would use up the slots of all its kernels.
-    selector = names.private(_selector("|".join(wanted), platform), _selector("KERNELS", platform))
+    selector = names.private(_selector("|".join(wanted), platform, first), _selector("KERNELS", platform, first))
     return f"ncu --set full --kernel-name-base mangled --kernel-id {selector} -f -o prof APP ARGS" if wanted else None
 
 
