@@ -47,7 +47,8 @@ def _launch_calls(timeline: Timeline, *conditions: pl.Expr, **values: int) -> pl
     """The calls behind the operations that meet these conditions."""
     wanted = (gpu.ops.select("call", "kind", "size_bytes") for gpu in timeline.gpus)
     rows = (column(frames.filtered(ops, pl.col("call") != NO_CALL, *conditions, **values), "call") for ops in wanted)
-    return frames.taken(timeline.host.calls, blocks.concatenated(np.empty(0, np.int32), *rows))
+    # In order, or each GPU's rows would map all of the table again.
+    return frames.taken(timeline.host.calls, blocks.in_order(blocks.concatenated(np.empty(0, np.int32), *rows)))
 
 
 def _is_slow(kind: Ints, start_ns: Ints, end_ns: Ints) -> Flags:

@@ -33,7 +33,9 @@ class Crowding:
         self._counts: dict[int, int] = {}
         self.total = sum(map(len, self._starts_ns))
         self._stride = self.total // TIME_SAMPLES + 1
-        self._sampled_ns = np.sort(np.concatenate([starts_ns[:: self._stride] for starts_ns in self._starts_ns]))
+        # Copied one by one, so that their pages can be released in between.
+        sampled_ns = [starts_ns[:: self._stride].copy() for starts_ns in self._starts_ns]
+        self._sampled_ns = np.sort(np.concatenate(sampled_ns))
 
     def before(self, times_ns: Ints) -> Ints:
         """Each time is looked up once, since a large job has thousands of sources."""
