@@ -273,18 +273,6 @@ def test_a_gap_in_each_step_of_one_loop_is_not_called_rare(trace):
     assert "When" not in facts(finding(program.diagnose(), "host-code"))
 
 
-def test_a_graph_s_node_that_waits_for_another_branch_is_no_launch_overhead(trace):
-    """Two branches of 80 and 70 us, which swap streams, are followed by a node that needs both."""
-    for number in range(20):
-        correlation, at = trace.call("cudaGraphLaunch", 10 * number, 10 * number + 5), 300 + 92 * number
-        short, long = (7, 8) if number % 2 else (8, 7)
-        for node, (start, end, stream) in enumerate([(0, 80, long), (0.1, 70, short), (81, 91, short)], 1):
-            place = trace.out.place(correlation, stream=stream) | {"graphNodeId": node}
-            trace.out.kernel(f"node{node}", ns(at + start), ns(at + end), place)
-    path = trace.diagnose(window="auto").critical_path
-    assert path.cause_ns["compute"] / path.length_ns == pytest.approx(90 / 92, abs=0.01)
-
-
 @pytest.mark.parametrize(("first_us", "launches"), [(1200, ":11|12"), (300, ":1|2")])
 def test_the_ncu_command_picks_launches_that_are_like_the_rest(trace, first_us, launches):
     program = Program(trace)

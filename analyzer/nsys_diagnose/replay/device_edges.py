@@ -58,20 +58,6 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
     return np.where((before >= 0) & (start_ns - end_ns[before] <= MAX_LATENCY_NS), order[before], NO_OP)
 
 
-def _between_branches(ops: pl.DataFrame, ready_ns: Ints) -> tuple[Ints, Ints]:
-    """A graph's edges have no record. A node that starts late waited for what ended last on another of its streams."""
-    delay_ns, call = column(ops, "start_ns") - ready_ns, column(ops, "call")
-    is_late = ops["call"].is_duplicated().to_numpy() & (call != NO_CALL) & (delay_ns > QUEUED_GAP_NS)
-    sources, targets = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    for _, rows in groups(column(ops, "gpu")) if is_late.any() else ():
-        late = np.flatnonzero(is_late[rows] & (delay_ns[rows] <= MAX_LATENCY_NS))
-        ended = _just_finished(ops[rows], late)
-        explains = (ended != NO_OP) & (column(ops, "end_ns")[rows[ended]] > ready_ns[rows[late]])
-        sources.append(rows[ended[explains]])
-        targets.append(rows[late[explains]])
-    return np.concatenate(sources), np.concatenate(targets)
-
-
 def _dependencies(
     timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -100,8 +86,7 @@ def _dependencies(
     np.maximum.at(ready_ns, column(known, "target"), column(known, "ready_ns"))
     waiting = np.flatnonzero(start_ns - MAX_LATENCY_NS > ready_ns)
     inferred = after(EdgeKind.EVENT, _just_finished(ops, waiting), waiting)
-    branches = after(EdgeKind.EVENT, *_between_branches(ops, ready_ns))
-    return pl.concat([known, inferred, branches]), after(EdgeKind.GUESS, guessed_source, guessed_target)
+    return pl.concat([known, inferred]), after(EdgeKind.GUESS, guessed_source, guessed_target)
 
 
 def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints) -> list[pl.DataFrame]:
