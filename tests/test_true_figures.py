@@ -174,14 +174,15 @@ def test_a_trace_of_opaque_graphs_is_not_told_to_buy(trace):
     assert program.diagnose().decision.winner is None
 
 
-def test_uploads_that_fsdp_makes_are_its_offloaded_parameters(trace):
+@pytest.mark.parametrize(("name", "are_weights"), [("pre_forward (layers.0)", True), ("root_pre_forward", False)])
+def test_uploads_that_fsdp_makes_as_it_gathers_are_offloaded_parameters(trace, name, are_weights):
     for at in range(0, 100_000, 10_000):
-        trace.range("FSDP::pre_forward (layers.0)", at, at + 50)
+        trace.range(f"FSDP::{name}", at, at + 50)
         trace.copy(H2D, 2 * 10**8, (at + 10, at + 20), (at + 30, at + 9000))
         trace.kernel(at + 60, at + 9000, at + 9900, TORCH)
     diagnosis = trace.diagnose(window="auto", what_if=["batch=2"])
-    assert "offload_policy" in finding(diagnosis, "h2d-transfer").actions[0]
-    assert diagnosis.what_if.speedup.expected > 1.7
+    assert ("offload_policy" in finding(diagnosis, "h2d-transfer").actions[0]) == are_weights
+    assert (diagnosis.what_if.speedup.expected > 1.7) == are_weights
 
 
 @pytest.mark.parametrize(("recorded_every", "warns"), [(2, True), (1, False)])

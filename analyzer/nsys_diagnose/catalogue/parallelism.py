@@ -10,7 +10,7 @@ OPERATIONS, OPERATION_OF_RANGE = map(_NAMES.regexes_in, ("operation", "operation
 AXIS_OF_GROUP, AXIS_OF_KERNEL, AXIS_OF_RANGE, AXIS_BESIDE = map(
     _NAMES.regexes_in, ("group", "kernel", "range", "beside")
 )
-SPARSE_PIPELINE_RANGE = _NAMES.regex("sparse_pipeline")
+FSDP_GATHER_RANGE, SPARSE_PIPELINE_RANGE = map(_NAMES.regex, ("fsdp_gather", "sparse_pipeline"))
 FSDP1_RANGE, FSDP2_RANGE = map(_NAMES.regex, ("fsdp1", "fsdp2"))
 
 

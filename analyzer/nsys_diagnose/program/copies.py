@@ -3,7 +3,7 @@
 import polars as pl
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE
+from nsys_diagnose.catalogue.parallelism import FSDP_GATHER_RANGE
 from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.core.units import SECOND
@@ -21,8 +21,8 @@ def total_bytes(copies: pl.DataFrame) -> int:
 
 
 def moves_parameters(timeline: Timeline, copies: pl.DataFrame) -> bool:
-    """Whether most of these bytes are moved inside FSDP's own ranges, and so are parameters."""
-    ranges = catalogue.named(timeline.host.ranges, "label", f"{FSDP1_RANGE}|{FSDP2_RANGE}")
+    """Whether most of these bytes are moved while FSDP gathers, and so are parameters."""
+    ranges = catalogue.named(timeline.host.ranges, "label", FSDP_GATHER_RANGE)
     if ranges.is_empty() or (launched := copies.filter(pl.col("call") != NO_CALL)).is_empty():
         return False
     inside = KeyedSpans.cover(ranges).contains(*columns(launched, "thread", "launch_ns"))
