@@ -72,8 +72,8 @@ STEP_PART_RANGE = LOADER_RANGE | NOT_LOADER_RANGE | _RANGES.words("step_part")
 OCCASIONAL_WORK = dict(_RANGES.words_in("occasional"))
 OPERATOR_RANGE = _RANGES.regex("operator")
 CONVOLUTION_RANGE = _RANGES.regex("convolution")
-# Where a name fits several, the first holds.
 NUMBERED_LAYER_RANGE, KEEPS_GRAPH_RANGE = map(_RANGES.regex, ("numbered_layer", "keeps_graph"))
+# Where a name fits several, the first holds.
 PASS_RANGES = (
     (Pass.PREFILL, PREFILL_RANGE),
     (Pass.DECODE, NamePattern(DECODE_RANGE.phrases, ignoring=VIDEO_DECODER_RANGE.phrases)),

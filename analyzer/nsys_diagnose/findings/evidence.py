@@ -164,11 +164,8 @@ class Evidence:
     def _host_call(self, thread: int, span: Span) -> str | None:
         """The call that fills most of `span` on `thread`."""
         for index in self._timeline.indexes:
-            calls = index.overlapping(span)
-            start_ns, end_ns, threads = columns(calls, "start_ns", "end_ns", "thread")
-            inside_ns = np.minimum(end_ns, span.end_ns) - np.maximum(start_ns, span.start_ns)
-            for row in np.flatnonzero((2 * inside_ns >= span.length_ns) & (threads == thread)).tolist():
-                return names.call(calls["name"][row])
+            for name in index.overlapping(span).filter(2 * _overlap_ns(span) >= span.length_ns, thread=thread)["name"]:
+                return names.call(name)
         return None
 
     def _instance(self, gpu: GpuWindow, reason: Reason, span: Span, op_row: int) -> Instance:

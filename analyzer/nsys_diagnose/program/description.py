@@ -37,6 +37,10 @@ class Framework:
         return self.name in ("PyTorch", "TensorFlow", "JAX")
 
     @property
+    def uses_directives(self) -> bool:
+        return self.name in ("OpenACC", "OpenMP")
+
+    @property
     def serves_tokens(self) -> bool:
         return self.engine in engines.LANGUAGE_ENGINES
 

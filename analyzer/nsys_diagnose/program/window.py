@@ -137,6 +137,11 @@ class Window:
         return self.total_ns - self.time_ns(Cause.WAITING_FOR_REQUESTS)
 
     @property
+    def elapsed_ns(self) -> float:
+        """The working time on the clock: a loop on two GPUs lasts no longer than the same on one."""
+        return self.working_ns / max(len(self.gpus), 1)
+
+    @property
     def busiest_share(self) -> float:
         """The share of the working time in which the busiest GPU computes. Only faster kernels can go below it."""
         compute_ns = max((gpu.by_cause[Cause.COMPUTE] for gpu in self.gpus), default=0)

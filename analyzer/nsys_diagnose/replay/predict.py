@@ -42,18 +42,13 @@ def _whole_loops(window: Window) -> Iterator[Window]:
         yield Window([replace(gpu, parts=Parts.of(hull)) for gpu, hull in zip(busiest, hulls, strict=True)])
 
 
-def _length_ns(window: Window) -> float:
-    """On the clock: a loop on two GPUs lasts no longer than the same on one."""
-    return max(window.working_ns / max(len(window.gpus), 1), 1)
-
-
 class Replay:
     """The window's loops, passes and pauses, ready to be run under any set of fixes. Each counts by its time."""
 
     def __init__(
         self, timeline: Timeline, ledgers: list[Ledger], activity: HostActivity, window: Window, pace: Pace | None
     ) -> None:
-        windows = sorted(_whole_loops(window), key=lambda own: -_length_ns(own))[:MAX_STRETCHES]
+        windows = sorted(_whole_loops(window), key=lambda own: -own.elapsed_ns)[:MAX_STRETCHES]
         main_loop = window.leader and window.leader.loop
         self.stretches = [
             StretchReplay(
@@ -61,14 +56,14 @@ class Replay:
             )
             for own in windows or [window]
         ]
-        self._total_ns = sum(_length_ns(own.window) for own in self.stretches)
+        self._total_ns = sum(max(own.window.elapsed_ns, 1) for own in self.stretches)
         self.error = self._mean(lambda own: own.error)
         """The unchanged replay's time over the measured time, less one."""
         self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
 
     def _share_of(self, stretch: StretchReplay) -> float:
-        return _length_ns(stretch.window) / self._total_ns
+        return max(stretch.window.elapsed_ns, 1) / self._total_ns
 
     def _mean(self, value: Callable[[StretchReplay], float]) -> float:
         return sum(value(own) * self._share_of(own) for own in self.stretches)

@@ -27,7 +27,7 @@ from nsys_diagnose.events.idle.host_gaps import (
 )
 from nsys_diagnose.events.idle.interpreter import collection_pauses, collections, gil_waits
 from nsys_diagnose.events.idle.loading import LoaderThreadWaits
-from nsys_diagnose.events.idle.profiler import MAX_RELEASE_NS, held_by_flushes
+from nsys_diagnose.events.idle.profiler import held_by_flushes
 from nsys_diagnose.events.idle.scheduling import Scheduling
 from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, has_operation
 from nsys_diagnose.model.causes import Reason
@@ -170,11 +170,6 @@ class HostActivity:
         found |= between_loads(self._host_gaps, self._loads)
         return setup.replacing({thread: Spans.overlay([found[thread], setup[thread]]) for thread in found.rows})
 
-    def _held_by_flushes(self, overhead: pl.DataFrame) -> pl.DataFrame:
-        slow = pl.col("end_ns") - pl.col("start_ns") > MAX_RELEASE_NS
-        calls = self._timeline.calls_with_blocking.select("start_ns", "end_ns", "thread", "blocking")
-        return held_by_flushes(overhead, frames.filtered(calls, slow, blocking=False))
-
     def _build_layers(self, host_gaps: KeyedSpans, launch_times_ns: dict[int, Ints]) -> dict[Reason, KeyedSpans]:
         host, calls = self._host, self._host.calls
 
@@ -200,7 +195,7 @@ class HostActivity:
             ),
         )
         return {
-            Reason.PROFILER: layer(overhead, *[self._held_by_flushes(overhead)] if overhead.height else ()),
+            Reason.PROFILER: layer(overhead, held_by_flushes(overhead, self._timeline)),
             # In these three a launching thread could not get on, whatever it was in the middle of.
             Reason.COLLECTING: collection_pauses(collections(host), host_gaps),
             Reason.GIL_WAIT: gil_waits(host, self._timeline.threads.stream_groups),

@@ -79,9 +79,10 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
     if run.lost.share >= MIN_LOST_SHARE:
         yield _Note("Lost records", "", Need.ALL_RECORDS)
     if not window.gpus:
-        no_trace = _Note("No trace", "Only a trace shows idle time, and how much each kernel matters.")
-        if run.kernels.groups or not run.lost.launch_count:  # a process that launched was traced
-            yield no_trace if run.kernels.groups else _Note("No GPU work recorded", "", Need.GPU_WORK)
+        if run.kernels.groups:
+            yield _Note("No trace", "Only a trace shows idle time, and how much each kernel matters.")
+        elif not run.lost.launch_count:  # a process that launched was traced
+            yield _Note("No GPU work recorded", "", Need.GPU_WORK)
         return
     if any(len(gpu.timeline.untraced) for gpu in window.gpus):
         yield _Note("Paused", "CUDA was not traced for some steps. Leave its collection on throughout.")

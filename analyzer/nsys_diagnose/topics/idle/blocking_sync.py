@@ -54,7 +54,6 @@ _OF_A_STREAM = (
     "This waits for one stream, which libraries also do, as when a loader hands over a batch. Find its caller. In "
     "your own code, order streams with `wait_stream`, which does not block."
 )
-_DIRECTIVES = ("OpenACC", "OpenMP")
 _NOT_A_DIRECTIVE = (
     "This copy is made by a library or by CUDA code, and not by a directive: have the result left in GPU memory (in "
     "cuBLAS, `CUBLAS_POINTER_MODE_DEVICE`), and read it later."
@@ -156,7 +155,7 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
         return (*framework.actions(_READBACK), *[_FIND_THEM] * (not has_stacks))
     if not framework.is_python and _share_after(run, calls, catalogue.THRUST_KERNEL, 1) > MAJORITY_SHARE:
         return (_THRUST,)
-    if site["copy"] == OpKind.D2H and framework.name in _DIRECTIVES and site["name"].startswith("cuda"):
+    if site["copy"] == OpKind.D2H and framework.uses_directives and site["name"].startswith("cuda"):
         return (_NOT_A_DIRECTIVE,)  # their runtimes call the driver
     if site["copy"] is not None:
         return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)

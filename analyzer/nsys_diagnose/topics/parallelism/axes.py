@@ -87,8 +87,10 @@ def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKi
         return "unknown" if operation == "broadcast" else "tensor"
     if operation in ("all_gather", "reduce_scatter"):
         # Row-wise shards of an embedding table exchange like this too.
+        if _beside(run, gpu) != "embedding":
+            return "sharded"
         in_update = _launched_in(run, events, catalogue.OPTIMIZER_RANGE).mean() > MAJORITY_SHARE
-        return "embedding" if _beside(run, gpu) == "embedding" and not in_update else "sharded"
+        return "sharded" if in_update else "embedding"
     # Tensor parallelism reduces in the forward pass too.
     has_forward = catalogue.named(run.timeline.host.ranges, "label", catalogue.DDP_FORWARD_RANGE).height
     if has_forward and not _launched_in(run, events, catalogue.DDP_FORWARD_RANGE).any():

@@ -249,8 +249,10 @@ class Projector:
     @cached_property
     def _loader_share(self) -> float:
         """A loader that keeps up today leaves no stall. Ranges that never close may only be waiting for room."""
+        if self._run.loader_limits.stall_share >= MIN_FINDING_SHARE:
+            return 0
         share = loader_thread_share(self._run.window, self._run.timeline)
-        return share if share < MAX_BUSY_SHARE and self._run.loader_limits.stall_share < MIN_FINDING_SHARE else 0
+        return share if share < MAX_BUSY_SHARE else 0
 
     def _scaled_out(self, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
         """`added_share` and `least_share` of a `Rescale`, and what they assume."""

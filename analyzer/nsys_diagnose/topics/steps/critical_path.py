@@ -46,7 +46,7 @@ def path_table(window: Window, path: CriticalPath) -> StepPath | None:
     if not path.by_cause:
         return None
     parts = [own.window for own in window.stretches if own.window.gpus] or [window]
-    whole_ns = sum(own.working_ns / len(own.gpus) for own in parts)
+    whole_ns = sum(own.elapsed_ns for own in parts)
     length_ns = round(window.per_step(window.working_ns) or whole_ns)
     shares = _with_time_switched_out(window, path.by_cause)
     causes = dict(largest(shares, len(shares)))

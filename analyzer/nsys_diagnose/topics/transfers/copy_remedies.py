@@ -122,10 +122,7 @@ def _pin_and_overlap(run: LoaderNeeds, directions: tuple[Direction, ...]) -> Rem
     )
     return Remedy(
         f"Pin and overlap the {nouns}" if unpinned else f"Overlap the {nouns} with compute",
-        (
-            *(list(pinning)[:1] if run.program.framework.name == PLAIN_CUDA else pinning),
-            *run.program.framework.actions(_OVERLAP),
-        ),
+        (*pinning, *run.program.framework.actions(_OVERLAP)),
         tuple(Fix(FixKind.OVERLAP, direction.shrink.value) for direction in directions),
         f"the {nouns} run from pinned memory, beside compute" + (" and each other" if len(directions) > 1 else ""),
     )
@@ -172,16 +169,17 @@ def small_copies(cost: TimeCost, direction: Direction) -> Fact | None:
     return fact("Small copies", value, small_count=small.height, copy_count=copies.height)
 
 
+def _shares_with_graphics(run: LoaderNeeds) -> bool:
+    return catalogue.named(run.timeline.host.calls.select("name"), "name", catalogue.INTEROP_CALL).height > 0
+
+
 def direction_remedy(run: LoaderNeeds, cost: TimeCost, direction: Direction) -> Remedy:
     """The cheapest change that takes away a good part of the cost."""
     window = run.window
     nouns = f"{direction.noun}s"
     if direction == UP and moves_parameters(run.timeline, window.ops(UP.kind)):
         return Remedy("Keep FSDP's parameters on the GPU", _NO_OFFLOAD, (Fix(UP.shrink),), "they fit there, and stay")
-    shares_with_graphics = catalogue.named(
-        run.timeline.host.calls.select("name"), "name", catalogue.INTEROP_CALL
-    ).height
-    if is_integrated(window.gpus[0].device) and not shares_with_graphics:
+    if is_integrated(window.gpus[0].device) and not _shares_with_graphics(run):
         fixes = (Fix(direction.shrink),)
         return Remedy(f"Use zero-copy memory in place of the {nouns}", _SHARE_MEMORY, fixes, f"the {nouns} are gone")
     merged = min(round(window.per_step(window.ops(direction.kind).height) or MAX_MERGED), MAX_MERGED)

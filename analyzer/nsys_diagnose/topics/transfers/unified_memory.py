@@ -152,7 +152,7 @@ def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
     if run.capture.uses_managed_memory and not has_faults and not run.capture.platform.has_windows_driver:
         reason = "The program allocates managed memory, and page faults inside kernels were not recorded."
         # The directives' runtimes allocate some for themselves.
-        is_used = run.program.framework.name not in ("OpenMP", "OpenACC") or run.window.ops(OpKind.MIGRATION).height > 0
+        is_used = not run.program.framework.uses_directives or run.window.ops(OpKind.MIGRATION).height > 0
         return NotCheckable(reason, flag, is_wanted=is_used)
     return None if has_faults else needs_calls(run)
 
