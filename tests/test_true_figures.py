@@ -280,3 +280,10 @@ def test_the_ncu_command_picks_launches_that_are_like_the_rest(trace, first_us, 
     for number in program.steps(20):
         program.run("advance(int*)", time=first_us if number < 4 else 300)
     assert launches in facts(finding(program.diagnose(), "dominant-kernel"))["Command to profile it"]
+
+
+def test_migrations_before_the_loop_are_not_said_to_be_in_its_first_step(trace):
+    trace.out.copy(MIGRATE_IN, 2**21, 0, ns(-20_000), ns(-10), trace.out.place(0))
+    for at in range(0, 120_000, 10_000):
+        trace.kernel(at, at + 10, at + 9900, GEMM)
+    assert "timed step" not in finding(trace.diagnose(window="full"), "unified-memory").why

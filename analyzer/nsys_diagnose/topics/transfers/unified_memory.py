@@ -60,7 +60,7 @@ def _early_steps(window: Window) -> str | None:
         return None
     paging = Spans.merge([gpu.timeline.faults, Spans.cover(gpu.ops_of(OpKind.MIGRATION))])
     reached_ns = paging.covered_between(np.full(gpu.step_count, gpu.edges_ns[0]), gpu.edges_ns[1:])
-    count = int(np.searchsorted(reached_ns, (1 - MIN_FINDING_SHARE) * reached_ns[-1])) + 1
+    count = int(np.searchsorted(reached_ns, (1 - MIN_FINDING_SHARE) * gpu.parts.clip(paging).total_ns)) + 1
     if count > MAX_EARLY_SHARE * gpu.step_count:
         return None
     return "timed step" if count == 1 else f"{count:,} timed steps"
