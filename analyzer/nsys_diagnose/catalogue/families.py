@@ -115,3 +115,9 @@ def tile(name: str) -> tuple[int, int] | None:
     """The output tile of a library's matrix kernel, as in `gemm_128x64`."""
     sizes = re.search(r"(?:_|tilesize)([1-9]\d{1,2})x([1-9]\d{1,2})(?!\d)", name.partition("(")[0])
     return (int(sizes[1]), int(sizes[2])) if sizes and family(name) == Family.MATMUL else None
+
+
+def alignment(name: str) -> int | None:
+    """The values that a CUTLASS product loads at once, as in `gemm_128x64_tn_align1`."""
+    named = re.search(r"gemm\w*_align(\d{1,2})\b", name)
+    return int(named[1]) if named else None

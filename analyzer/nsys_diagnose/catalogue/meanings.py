@@ -44,6 +44,7 @@ TRITON_KERNEL = _FRAMEWORKS.regex("triton")
 OPTIMIZER_RANGE = _FRAMEWORKS.regex("optimizer_step")
 OPTIMIZER_WORK_RANGE = _FRAMEWORKS.regex("optimizer_work")
 PYTHON_THREAD = _FRAMEWORKS.regex("python_thread")
+GRADIENT_OPERATOR = _FRAMEWORKS.regex("gradient_operator")
 DDP_RANGE = _FRAMEWORKS.regex("ddp")
 DDP_FORWARD_RANGE = _FRAMEWORKS.regex("ddp_forward")
 FUSABLE_OPTIMIZERS = frozenset(("Adam", "AdamW", "SGD", "Adagrad"))  # no other in torch.optim takes `fused`
@@ -106,6 +107,7 @@ GRADIENT_SEED_KERNEL = _KERNELS.regex("gradient_seed")
 NAN_TEST_KERNEL = _KERNELS.regex("nan_test")
 ANY_REDUCTION_KERNEL = _KERNELS.regex("any_reduction")
 SCALER_TEST_KERNEL = _KERNELS.regex("scaler_test")
+SCALING_KERNEL = _KERNELS.regex("scaling")
 THRUST_KERNEL = _KERNELS.regex("thrust")
 AWAITED_KERNEL = _KERNELS.regex("awaited")
 SORT_PASS_KERNEL = re.compile(_KERNELS.regex("sort_pass"))
@@ -134,4 +136,4 @@ def is_collective(name: str, user_pattern: str | None = None) -> bool:
 
 def is_library(name: str) -> bool:
     """Whether the kernel is somebody else's, so that the user cannot change its code."""
-    return re.search(_LIBRARY_KERNEL, name) is not None
+    return re.search(_LIBRARY_KERNEL, name) is not None and not re.search(FRAMEWORK_NAMES["Numba"], name)

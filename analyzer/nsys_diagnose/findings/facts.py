@@ -33,9 +33,16 @@ def amount(window: Window, time_ns: int) -> str:
     return f"{for_one_gpu(window, time_ns)}{where} ({units.percent(time_ns / window.total_ns)} of the window)"
 
 
+def a_step(window: Window) -> str:
+    return "a step" + " on the average GPU" * (len(window.gpus) > 1)
+
+
 def how_many(window: Window, count: int) -> str:
     """For one step, if the window is made of steps."""
-    return f"{count:,}" if (each := window.per_step(count)) is None else f"{each:,.0f} a step"
+    if (each := window.per_step(count)) is None:
+        return f"{count:,}"
+    varies = len(window.gpus) == 1 and abs(each - round(each)) > MIN_LISTED_SHARE
+    return f"{each:,.0f} {a_step(window)}" + " on average" * varies
 
 
 def time_fact(label: str, window: Window, time_ns: int, remark: str = "") -> Fact | None:

@@ -33,8 +33,12 @@ class Framework:
         return self.engine_trait.value if self.engine_trait else None
 
     @property
-    def is_python(self) -> bool:
+    def runs_models(self) -> bool:
         return self.name in ("PyTorch", "TensorFlow", "JAX")
+
+    @property
+    def is_python(self) -> bool:
+        return self.runs_models or self.name in ("CuPy", "Numba")
 
     @property
     def uses_directives(self) -> bool:

@@ -192,6 +192,11 @@ class Window:
         """The operations of these kinds in every GPU's window."""
         return frames.stacked([gpu.ops_of(*kinds) for gpu in self.gpus])
 
+    @cached_property
+    def mostly_starts_up(self) -> bool:
+        """Whether most of it is loading and set-up that does not recur."""
+        return 2 * self.time_ns(Cause.INITIALIZATION) > self.total_ns and not self.recurs(Cause.INITIALIZATION)
+
     def faulting_ns(self, within: Spans | None = None) -> int:
         """Time that the ledger gives to compute, during which the GPU was serving page faults."""
         total_ns = 0

@@ -100,7 +100,7 @@ def _mode(run: DescriptionNeeds, groups: list[KernelGroup], framework: Framework
         flag = "--inference" if run.job.inference else "--recompute"
         return Trait(value="inference" if run.job.inference else "training", evidence=f"you gave {flag}")
     # HPC codes have backward substitutions and gradients too, so one name is enough only in a model.
-    is_model = framework.is_python or any(group.family in families.MATRIX_FAMILIES for group in groups)
+    is_model = framework.runs_models or any(group.family in families.MATRIX_FAMILIES for group in groups)
     if is_model and (kernel := next((own.name for own in groups if catalogue.TRAINING_KERNEL.search(own.name)), None)):
         return Trait(value="training", evidence=f"the kernel {names.kernel(kernel)}")
     if is_model and Pass.BACKWARD in evidence:

@@ -113,7 +113,7 @@ def _is_from_the_start(timeline: Timeline, gpu: GpuWindow) -> bool:
 def _usage(run: TraceNeeds, gpu: GpuWindow, in_detail: bool) -> Memory:
     events, held = gpu.timeline.memory, _held(gpu.timeline.memory)
     peak, (least, most), has_tensors = int(held.argmax()), _by_step(gpu), not events["allocated_bytes"].has_nulls()
-    shows_steps = len(least) and (has_tensors or not run.program.framework.is_python)
+    shows_steps = len(least) and (has_tensors or not run.program.framework.runs_models)
     return Memory(
         capacity_bytes=gpu.device.memory_bytes,
         peak_reserved_bytes=int(column(events, "reserved_bytes").max()),
