@@ -107,7 +107,9 @@ def _structure(
     ledger, all_ranges = ledgers[gpu.index], timeline.host.ranges
     sequence = launch_sequence(gpu.ops_in(span), timeline.host.calls, timeline.syncs)
     # A window of the user's own may begin mid-run, where the first step is as good as any.
-    finder = LoopFinder(sequence, sequence.process_ranges(all_ranges), ledger, span.start_ns == gpu.extent.start_ns)
+    finder = LoopFinder(
+        sequence, sequence.process_ranges(all_ranges), ledger, gpu.faults, span.start_ns == gpu.extent.start_ns
+    )
     steps = engine_steps(sequence, all_ranges)
     if step_marker is None and lost_in_trace(timeline).events:  # what repeats in the scraps is no step
         return _Structure(gpu, ledger, span, sequence, [RunSegment(Kind.PASS, span, None, sequence.busy_ns)], steps)

@@ -4,6 +4,7 @@ import numpy as np
 
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.program.repeats import (
@@ -87,8 +88,8 @@ def shape_changes(sequence: LaunchSequence, firsts: Ints, ends: Ints) -> list[in
     ]
 
 
-def cold_steps(ledger: Ledger, starts_ns: Ints) -> int:
-    """The first step, and any right after it that are slow because they still load, allocate or connect to peers."""
+def cold_steps(ledger: Ledger, faults: Spans, starts_ns: Ints) -> int:
+    """The first step, and any right after it that are slow because they still load, allocate, connect or page in."""
     if not len(lengths_ns := np.diff(starts_ns[1:])):
         return 0  # no step would be left to time
     usual_ns = np.quantile(lengths_ns, 0.5, method="lower")
@@ -96,6 +97,7 @@ def cold_steps(ledger: Ledger, starts_ns: Ints) -> int:
         return 1
     times_ns = ledger.between(starts_ns[1:])
     setup_ns = np.sum([times_ns[cause] for cause in _SET_UP], axis=0)
+    setup_ns += faults.covered_between(starts_ns[1:-1], starts_ns[2:])
     cold = (lengths_ns > COLD_RATIO * usual_ns) & (
         setup_ns - np.median(setup_ns) > MIN_PART_SHARE * (lengths_ns - usual_ns)
     )

@@ -197,6 +197,10 @@ class Labeller:
         idle_ns = tail.start_ns[1:] - np.maximum.accumulate(tail.end_ns)[:-1]
         pauses = np.flatnonzero(idle_ns >= PAUSE_STEPS * loop.step_ns)
         count = int(pauses[0]) if len(pauses) else 0
+        if not len(pauses) and limit == len(self._sequence) and 0 < limit - loop.end < len(step):
+            # Steps can differ, as when every other one updates: this is then the rest of the last.
+            own = blocks.distinct(self._sequence[loop.first : loop.end].shapes)
+            return limit if np.isin(self._sequence[loop.end :].shapes, own).all() else loop.end
         return loop.end + count if np.isin(tail.shapes[1 : count + 1], step.shapes).all() else loop.end
 
     def _of_loop(self, loop: Loop, first: int, end: int) -> Iterator[Piece]:

@@ -108,7 +108,10 @@ def _starts_ns(sequence: LaunchSequence, repeat: Repeat) -> Ints:
 class LoopFinder:
     """`ranges` are those of the sequence's process. With `cold_start`, the sequence begins where the program does."""
 
-    def __init__(self, sequence: LaunchSequence, ranges: pl.DataFrame, ledger: Ledger, cold_start: bool) -> None:
+    def __init__(
+        self, sequence: LaunchSequence, ranges: pl.DataFrame, ledger: Ledger, faults: Spans, cold_start: bool
+    ) -> None:
+        self._faults = faults
         self._sequence, self._ranges, self._ledger, self._cold_start = sequence, ranges, ledger, cold_start
         self.warm_up = sequence.launched_in(catalogue.named(ranges, "label", catalogue.WARM_UP_RANGE))
         """The positions that the program itself calls warm-up."""
@@ -138,7 +141,7 @@ class LoopFinder:
         if tokens and len(tokens.prefills) > 1:
             yield self._loop(repeat, starts_ns, slice(count), 0, tokens)
             return
-        cold_count = cold_steps(self._ledger, starts_ns) if self._cold_start or earliest else 0
+        cold_count = cold_steps(self._ledger, self._faults, starts_ns) if self._cold_start or earliest else 0
         steady = replace(repeat, firsts=repeat.firsts[cold_count:], ends=repeat.ends[cold_count:])
         cuts = [cold_count + row for row in interruptions(self._sequence, steady, starts_ns[cold_count:], self._ledger)]
         if cold_count and (early := [row for row in cuts if row <= MIN_REPEATS]):
@@ -233,6 +236,6 @@ class LoopFinder:
                 anchor=lambda _: firsts,
             )
             starts_ns = _starts_ns(self._sequence, repeat)
-            cold_count = cold_steps(self._ledger, starts_ns) if self._cold_start else 0
+            cold_count = cold_steps(self._ledger, self._faults, starts_ns) if self._cold_start else 0
             loops.append(self._loop(repeat, starts_ns, slice(None), cold_count, None))
         return list(filter(None, loops))
