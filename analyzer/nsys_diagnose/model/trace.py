@@ -289,10 +289,13 @@ class CaptureInfo:
     platform: Platform = Platform.LINUX
     recorded_pids: Mapping[int, int] = field(default_factory=dict)
     """For processes that were renumbered when files were joined."""
+    marks_operators: bool = False
+    """Whether PyTorch opened an NVTX range for each operator."""
 
     @property
     def slowing_options(self) -> list[str]:
-        return [option for option in SLOWING_OPTIONS if option in (self.profiler_options or ())]
+        options = [option for option in SLOWING_OPTIONS if option in (self.profiler_options or ())]
+        return options + ["an NVTX range for each operator"] * self.marks_operators
 
     def recorded_pid(self, pid: int) -> int:
         """The pid as the process's own file has it."""

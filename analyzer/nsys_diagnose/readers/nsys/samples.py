@@ -21,6 +21,15 @@ from nsys_diagnose.readers.tables import Columns
 _PYTHON_SAMPLE = "Python Periodic Sampling"
 _OPENACC = [f"CUPTI_ACTIVITY_KIND_OPENACC_{kind}" for kind in ("LAUNCH", "DATA", "OTHER")]
 _START: Columns = {"start_ns": ("start", pl.Int64)}
+_RUNTIME_CALL = re.compile(r"cuda[A-Z][A-Za-z0-9]*")
+MAX_MISFIT_SHARE = 0.1
+
+
+def _is_chain_of(call: str, chain: Stack) -> bool:
+    """Some versions of nsys give each call the chain of the call before it."""
+    called = _RUNTIME_CALL.match(call)
+    named = [own[0] for frame in chain if (own := _RUNTIME_CALL.match(frame.function))]
+    return not (called and named) or any(called[0].startswith(own) or own.startswith(called[0]) for own in named)
 
 
 class ExportStacks:
@@ -117,9 +126,15 @@ class ExportStacks:
             **THREAD,
             "correlation": ("correlationId", pl.UInt32),
             "stack": ("callchainId", pl.Int64),
+            "name": ("nameId", pl.Int64),
         }
         rows = unpack_ids(file.lookup(CALLS, wanted, "correlationId", calls["correlation"].to_list()))
         rows = rows.sort("stack", "start_ns", nulls_last=True).unique(keys, keep="first")
         rows = calls.select(keys).join(rows, on=keys, how="left", maintain_order="left").fill_null(NO_ID)
         chains = self._chains("CUDA_CALLCHAINS", rows["stack"].to_list())
+        names = self._texts(list(rows["name"]))
+        fits = [_is_chain_of(names.get(name, ""), chain) for name, chain in zip(rows["name"], chains, strict=True)]
+        if sum(not own for own in fits) > MAX_MISFIT_SHARE * sum(map(bool, chains)):
+            fits = [False] * len(fits)  # the rest fit only because the call before has the same name
+        chains = [chain if own else () for chain, own in zip(chains, fits, strict=True)]
         return [directive or chain for directive, chain in zip(self._directives(rows), chains, strict=True)]

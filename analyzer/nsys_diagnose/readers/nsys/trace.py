@@ -1,5 +1,7 @@
 """Read an Nsight Systems export into a `Trace`."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from nsys_diagnose.core import parallel
@@ -63,4 +65,5 @@ def read_trace(tables: Tables) -> Trace:
         **read_mpi(export, ranges, ranks),
         **empty_frames("untraced"),
     )
-    return Trace(gpus.with_ranks(ranks), gpu_events, host_events, read_capture(export, calls))
+    capture = replace(read_capture(export, calls), marks_operators=operators.height > 0)
+    return Trace(gpus.with_ranks(ranks), gpu_events, host_events, capture)
