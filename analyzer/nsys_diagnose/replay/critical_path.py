@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import frames
-from nsys_diagnose.core.arrays import Floats, Ints, column, columns
+from nsys_diagnose.core.arrays import Floats, Ints, column, columns, groups
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.core.mappings import sums
 from nsys_diagnose.events.build import Timeline
@@ -17,7 +17,7 @@ from nsys_diagnose.events.launches import NO_THREAD
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.detail import ON_HOST, PATH_SCHEMA
-from nsys_diagnose.model.trace import THREADS_PER_PID, OpKind
+from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, OpKind
 from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, RECORDED, START_DELAY, EdgeKind
 from nsys_diagnose.replay.graph import Graph
@@ -88,6 +88,22 @@ class Walk:
         self._in_mpi = mpi.contains(graph.node_ns[target[self._path]])
 
     @cached_property
+    def _beside_kernels(self) -> Floats:
+        """Of each gap between two operations of a stream, the share in which other kernels of the GPU ran.
+
+        The later one was then waiting for those, as at the join of a graph's branches, which has no record.
+        """
+        ops, edges = self._graph.sample.ops, self._graph.edges
+        shares, rows = np.zeros(len(self._path)), np.flatnonzero(column(edges, "kind")[self._path] == EdgeKind.STREAM)
+        before, target = (column(edges, name)[self._path[rows]] for name in ("op", "target"))
+        from_ns, to_ns = column(ops, "end_ns")[before], self._graph.node_ns[target]
+        for gpu, own in groups(column(ops, "gpu")[before]):
+            running = Spans.cover(ops.filter(pl.col("kind").is_in(COMPUTE_KINDS), gpu=gpu))
+            begun_ns = np.minimum(from_ns[own], to_ns[own])
+            shares[rows[own]] = running.covered_between(begun_ns, to_ns[own]) / np.maximum(to_ns[own] - begun_ns, 1)
+        return shares
+
+    @cached_property
     def _delays_ns(self) -> dict[Cause, Floats]:
         """For each edge. As in the ledger, the small copies and syncs that MPI makes are part of communicating."""
         delays_ns = {cause: np.zeros(len(self._path)) for cause in Cause}
@@ -97,6 +113,9 @@ class Walk:
             if cause == Cause.DEVICE_WAIT:  # the GPU is done, and the call has yet to return
                 delays_ns[Cause.SYNC] += part_ns * (returns & ~self._in_mpi)
                 part_ns = part_ns * (~returns | self._in_mpi)
+            if part == START_DELAY:
+                delays_ns[Cause.COMPUTE] += part_ns * self._beside_kernels * ~self._in_mpi
+                part_ns = part_ns * (1 - self._beside_kernels * ~self._in_mpi)
             delays_ns[cause] += part_ns * ~self._in_mpi
             delays_ns[Cause.COMMUNICATION] += part_ns * self._in_mpi
         return delays_ns
@@ -129,6 +148,11 @@ class Walk:
         thread, end_ns = graph.node_thread[target], graph.node_ns[target] - 1
         in_gap = np.isin(column(edges, "kind")[self._path], (EdgeKind.HOST, EdgeKind.ARRIVAL))
         start_ns = np.where(in_gap, previous_ns[target], end_ns)
+        helps = column(edges, "kind")[self._path] == EdgeKind.HELPER
+        thread[helps], start_ns[helps] = (
+            column(edges, "chain")[self._path][helps],
+            graph.node_ns[source[self._path][helps]],
+        )
         # The rest of the gap is spent inside the next call, waiting for the GPU.
         gap_ns = sum(edges[part].to_numpy()[self._path] for part in PARTS)
         end_ns = np.minimum(end_ns, start_ns + np.asarray(gap_ns).astype(np.int64))

@@ -58,7 +58,8 @@ class Cuts:
         own_ns = edges.select(pl.sum_horizontal(PARTS)).to_series().to_numpy().astype(np.int64)
         start_ns = np.where(on_host, source_ns, np.minimum(ready_ns[self._target], target_ns))
         end_ns = np.where(on_host, source_ns + np.maximum(own_ns, 0), target_ns)
-        return start_ns, np.where(among(self._kind, (EdgeKind.FIXED, EdgeKind.ARRIVAL)), start_ns, end_ns)
+        elsewhere = among(self._kind, (EdgeKind.FIXED, EdgeKind.ARRIVAL, EdgeKind.HELPER))
+        return start_ns, np.where(elsewhere, start_ns, end_ns)
 
     @cached_property
     def _node_gpu(self) -> Ints:

@@ -33,6 +33,7 @@ class EdgeKind(IntEnum):
     QUEUE = 9  # a launch after there is room in the queue
     RELEASE = 10  # one rank's transfer after the rendezvous
     READY = 11  # one rank's transfer after its own start
+    HELPER = 12  # a host event after the work of a thread that launches nothing, which an earlier event began
 
 
 START_DELAY = "start_delay"  # the usual delay between a dependency and the start of what waits for it

@@ -59,7 +59,7 @@ def speedup_range(replay: Replay, fixes: tuple[Change, ...], made: tuple[Change,
         gains = [max(gain, 1) for gain in gains]
     expected, error = gains[1], FACTOR_ERROR if max(factors) < math.inf else FIX_ERROR
     width = (error + abs(replay.error) + max(replay.carried_share, 0) / 2) * min(abs(1 - 1 / expected), 1) + RUN_NOISE
-    bound = math.inf if made else (1 + RUN_NOISE) / replay.least_left(fixes)
+    bound = math.inf if made else 1 / replay.least_left(fixes)
     low, high = _widened(expected, min(gains), max(gains), width, bound)
     low = max(low, 1 - RUN_NOISE) if only_removes else low
     most = fixes[0].most_speedup if len(fixes) == 1 and isinstance(fixes[0], Rescale) else math.inf

@@ -14,6 +14,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.replay.edges import HELD_UP, ORIGIN, PARTS, RECORDED, EdgeKind, edges, op_node
+from nsys_diagnose.replay.helper_work import helper_waits
 
 MIN_ARRIVALS = 3  # fewer waits for workers are restarts of the loader, not a sign that it runs flat out
 SATURATED_WAIT_SHARE = 0.05  # of a thread's time; less can be the delivery of batches that were long ready
@@ -107,7 +108,11 @@ class ProgramOrder:
         first = node[:1][node[:1] >= chain["first_event"][0]]
         arrival_ns = end_ns[arrivals] - self._origin_ns
         values = {"capturable": launch[:-1] & launch[1:], "waiting": waiting_ns, "chain": chain["leader"][0]}
+        gap, starter, helper, waited_ns = helper_waits(self._timeline, thread, time_ns, end_ns, parts[Cause.HOST_CODE])
+        parts[Cause.HOST_CODE][gap] -= waited_ns
+        work = {Cause.HOST_CODE.value: end_ns[gap] - time_ns[starter]}
         return [
+            edges(EdgeKind.HELPER, node[starter], node[gap + 1], work, chain=helper),
             edges(EdgeKind.FIXED, ORIGIN, first, {RECORDED: time_ns[0] - self._origin_ns}),
             edges(EdgeKind.HOST, node[:-1], node[1:], parts, sure=sure, **values),
             edges(EdgeKind.ARRIVAL, ORIGIN, node[1:][arrivals], {Cause.DATA_STALL: arrival_ns}, sure=sure),
