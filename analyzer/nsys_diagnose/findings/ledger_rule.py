@@ -29,6 +29,8 @@ from nsys_diagnose.program.window import Window
 MIN_ONE_RANK_SHARE = 0.05  # of one GPU's window; less is within the jitter between ranks
 ONE_GPU_SHARE = 0.75  # of a cost; the average over all GPUs then describes none of them
 UNEVEN_RATIO = 1.25  # of the average; like ranks differ by less
+_FIRST_CALL_CAUSES = (Cause.HOST_CODE, Cause.ALLOCATION, Cause.SYNC)
+_COLD = NotCheckable("In a first pass that mostly loads and sets up, this time cannot be told from start-up.")
 
 
 class Costs(NamedTuple):
@@ -87,7 +89,7 @@ def _with_worst_gpu(proposed: Recommendation, cost: TimeCost) -> Recommendation:
     """Names the GPU that suffers most, if the average hides it."""
     gpu = max(cost.window.gpus, key=lambda gpu: cost.gpu_share(gpu, *cost.causes))
     alone, time_ns, share = Window([gpu]), cost.on_gpu_ns(gpu, *cost.causes), cost.gpu_share(gpu, *cost.causes)
-    if share <= UNEVEN_RATIO * cost.share(*cost.causes):
+    if share <= max(UNEVEN_RATIO * cost.share(*cost.causes), MIN_FINDING_SHARE):
         return proposed
     value = f"{gpu.device.key}, with {for_one_gpu(alone, time_ns)} ({units.percent(share)} of its window)"
     worst = fact("Most affected GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)
@@ -136,7 +138,8 @@ class LedgerRule(Rule[OwnNeeds]):
 
     def _detection(self, run: OwnNeeds, cost: TimeCost, cost_ns: int) -> Detection:
         proposed = _with_worst_gpu(self.recommend(run, cost), cost)
-        longest = run.evidence.worst_instances(cost, reasons_of(cost.causes))
+        is_notable = _is_notable(run, cost, cost_ns - cost.total_ns)  # if not, its gaps are not what it is about
+        longest = run.evidence.worst_instances(cost, reasons_of(cost.causes)) if is_notable else ()
         cause = max(cost.causes, key=cost.time_ns, default=self.cause)
         instances = (*proposed.instances, *longest)[:INSTANCES]
         detection = Detection(self.id, cause, cost_ns, proposed, instances, cost=cost if cost.total_ns else None)
@@ -151,6 +154,11 @@ class LedgerRule(Rule[OwnNeeds]):
         inside_ns = self.inside_kernels_ns(run)
         cost_ns = cost.total_ns + inside_ns
         share = f"{units.percent(cost_ns / max(run.window.total_ns, 1))} of the window."
+        missing = Cause.DEVICE_WAIT if run.lost.lacks_graph_nodes else Cause.UNEXPLAINED
+        if (run.lost.wholesale or run.lost.lacks_graph_nodes) and run.window.gpus and self.cause != missing:
+            return self.unchecked(LOST_RECORDS, cost_ns)  # what is left may wait for what is lost, or run beside it
+        if self.is_general and self.cause in _FIRST_CALL_CAUSES and run.window.is_cold and run.window.mostly_starts_up:
+            return self.unchecked(_COLD, cost_ns)
         if _is_notable(run, cost, inside_ns) or self.sets_the_pace(run, cost):
             return self.found(share, self._detection(run, cost, cost_ns))
         if obstacle := self._obstacle(run):

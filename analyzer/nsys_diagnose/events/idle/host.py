@@ -21,6 +21,7 @@ from nsys_diagnose.events.idle.host_gaps import (
     DOUBTFUL_GAP_NS,
     ThreadGaps,
     between_loads,
+    beyond_dispatch,
     compilations,
     first_calls,
     longer_than,
@@ -104,9 +105,10 @@ class HostActivity:
             self._line_ns = {thread: gaps.dispatch_line_ns() for thread, gaps in between_calls.items()}
             """By thread, the gap between two calls beyond which it is no longer dispatching."""
             long_gaps, not_launching, doubtful = {}, {}, {}
+            waits = KeyedSpans.cover(frames.taken(calls.select("start_ns", "end_ns", "thread"), timeline.blocking))
             for thread, line_ns in self._line_ns.items():
                 long = between_calls.pop(thread).long()
-                long_gaps[thread] = longer_than(long, line_ns)
+                long_gaps[thread] = beyond_dispatch(long, line_ns, waits[thread].start_ns)
                 doubtful[thread] = long[long.end_ns - DOUBTFUL_GAP_NS[1] <= long.start_ns]
                 not_launching[thread] = longer_than(between_launches.pop(thread).long(), line_ns)
             self._host_gaps, self._not_launching = KeyedSpans.of(long_gaps), KeyedSpans.of(not_launching)

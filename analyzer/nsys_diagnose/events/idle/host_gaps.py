@@ -50,6 +50,12 @@ def longer_than(gaps: Spans, length_ns: int) -> Spans:
     return gaps[gaps.end_ns - length_ns > gaps.start_ns]  # an endless gap's length would overflow
 
 
+def beyond_dispatch(gaps: Spans, line_ns: int, blocked_ns: Ints) -> Spans:
+    """A gap that ends as the thread blocks leads up to no launch, so a slow host does not excuse it."""
+    limit_ns = np.where(np.isin(gaps.end_ns, blocked_ns), DISPATCH_LINE_NS[0], line_ns)
+    return gaps[gaps.end_ns - limit_ns > gaps.start_ns]
+
+
 def bounded(host_gaps: KeyedSpans) -> KeyedSpans:
     """Without the time before each thread's first call and after its last."""
     return host_gaps.where((host_gaps.start_ns > -FOREVER_NS) & (host_gaps.end_ns < FOREVER_NS))

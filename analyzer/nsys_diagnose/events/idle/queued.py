@@ -31,6 +31,7 @@ class Awaited(Enum):
     OTHER_GPU = auto()
     UNRECORDED_NODES = auto()
     GRAPH_LAUNCH = auto()
+    OTHER_PROCESS = auto()
     COPY_ENGINE = auto()
     UNKNOWN = auto()
 
@@ -62,7 +63,7 @@ def queued_time(timeline: Timeline, gpu: GpuTimeline, waits: Spans) -> Counter[A
     if not len(waits):
         return times_ns
     rows = waits.tag.astype(np.int64)
-    call = column(gpu.ops, "call")[rows]
+    call, pid = column(gpu.ops, "call")[rows], column(gpu.ops, "pid")
     launches = timeline.host.calls[np.maximum(call, 0)]
     by_graph = launches.select(catalogue.matches("name", GRAPH_LAUNCH_CALL)).to_series().to_numpy()
     by_graph = by_graph & (call != NO_CALL)
@@ -72,6 +73,7 @@ def queued_time(timeline: Timeline, gpu: GpuTimeline, waits: Spans) -> Counter[A
         Awaited.OTHER_GPU: _after_other_gpu(timeline, gpu, waits),
         Awaited.UNRECORDED_NODES: by_graph & launched_ahead & (waits.length_ns > MAX_GRAPH_START_NS),
         Awaited.GRAPH_LAUNCH: by_graph,
+        Awaited.OTHER_PROCESS: pid[rows] != pid[np.maximum(rows - 1, 0)],
         Awaited.COPY_ENGINE: among(column(gpu.ops, "kind")[rows], HOST_COPY_KINDS),
         Awaited.UNKNOWN: np.ones(len(rows), dtype=np.bool_),
     }

@@ -8,6 +8,7 @@ from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Capture, Fact
 from nsys_diagnose.model.trace import CallKind, Profiler
+from nsys_diagnose.program.graphs import runs_in_graphs
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.loader_limits import worker_count
 from nsys_diagnose.topics.capture import nsys, pytorch
@@ -38,7 +39,9 @@ def _length_notes(window: Window) -> Iterator[_Note]:
         yield _Note("No loop", "Start-up cannot be told from steady work. If there is a loop:", Need.WARM_STEPS)
     else:
         if short := gpu.step_count < MIN_STEADY_STEPS:
-            yield _Note("Too short", f"It holds only {units.count(gpu.step_count, 'steady step')}.", Need.WARM_STEPS)
+            yield _Note(
+                "Too short", f"Only {units.count(gpu.step_count, 'steady step')} can be timed.", Need.WARM_STEPS
+            )
         extent = gpu.timeline.extent
         steady_ns = min([gpu.edges_ns[0], *(segment.span.start_ns for segment in gpu.segments if segment.loop)])
         if (before := (steady_ns - extent.start_ns) / extent.length_ns) > 1 - MIN_STEADY_SHARE:
@@ -98,6 +101,8 @@ def _notes(run: CaptureNeeds) -> Iterator[_Note]:
     if run.program.framework.name == "PyTorch" and not run.operators.has_shapes and window.time_ns(Cause.COMPUTE):
         gives = "They would give each operator's FLOPs and bytes, a roofline and MFU."
         slows = " Recording them slows the host, so take idle time from this capture."
+        if runs_in_graphs(window.gpus[0].timeline, run.timeline.host.calls, window.gpus[0].parts):
+            gives += " A CUDA graph's replay runs no operators, so record them with graphs turned off."
         message = gives + slows * (not host_is_slowed(window, run.capture))
         yield _Note("No operator shapes", message, Need.SHAPES)
     # An engine takes most of the memory for its cache whatever it needs, so its peak tells nothing.
@@ -113,7 +118,7 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
     """What the capture's profiler cannot record is not held against it."""
     capture = run.capture
     is_nsys = capture.profiler == Profiler.NSYS
-    remedies = nsys.remedies(capture) if is_nsys else pytorch.remedies(run.program)
+    remedies = nsys.remedies(capture, run.timeline) if is_nsys else pytorch.remedies(run.program)
     advised = [(note, remedy) for note in _notes(run) if (remedy := remedies.get(note.need) if note.need else Remedy())]
     # An option that was on, and recorded nothing, would record nothing again: the work is in a graph.
     was_on = set(capture.slowing_options)

@@ -22,7 +22,10 @@ _CALL_CHAINS = "--cudabacktrace=all:1000"  # in nanoseconds; the default of 80 u
 _MEMORY = "--cuda-memory-usage=true"
 _CAUTIONS = {
     _MEMORY: "`--cuda-memory-usage` slows allocations, and misses those made before the capture begins.",
-    _CALL_CHAINS: "`--cudabacktrace` slows every CUDA call, so take idle time from this capture.",
+    _CALL_CHAINS: (
+        "`--cudabacktrace` slows every CUDA call, so take idle time from this capture. It needs CPU sampling: "
+        "`nsys status --environment` says whether the system allows that."
+    ),
     CAPTURE_RANGE[0]: "With `--capture-range`, nsys records nothing unless the program calls `cudaProfilerStart()`.",
     "--cuda-graph-trace=node": "`--cuda-graph-trace=node` slows the launch of a graph, which can widen its gaps.",
     "--cuda-um-gpu-page-faults=true": (
@@ -75,9 +78,15 @@ def _shapes(exporter_version: str | None) -> Remedy:
     return Remedy(text.format(f"Leave out --pytorch unless you have {newer}."), (SHAPES,))
 
 
-def remedies(capture: CaptureInfo) -> dict[Need, Remedy]:
+def _starts_profiler(timeline: Timeline) -> bool:
+    return any(name.endswith("ProfilerStart") for name in categories(timeline.host.calls["name"]))
+
+
+def remedies(capture: CaptureInfo, timeline: Timeline) -> dict[Need, Remedy]:
+    moved = Remedy("The program starts the profiler itself: have that cover 20 or more warm steps.", CAPTURE_RANGE)
+    warm = {Need.WARM_STEPS: moved} if _starts_profiler(timeline) else {}
     os_calls = {} if capture.platform == Platform.WINDOWS else {Need.OS_CALLS: Remedy()}
-    return _REMEDIES | os_calls | {Need.SHAPES: _shapes(capture.exporter_version)}
+    return _REMEDIES | warm | os_calls | {Need.SHAPES: _shapes(capture.exporter_version)}
 
 
 def _seen_in(timeline: Timeline, capture: CaptureInfo, has_shapes: bool) -> dict[str, bool]:

@@ -56,12 +56,13 @@ def _lost(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     share = f"{whole.count:,} of {whole.launch_count:,} launches finished but have no GPU record."
     if whole.events:
         counts = f"Nsight Systems collected {whole.events.collected:,} of the {whole.events.produced:,} CUDA events"
-        yield "lost_events", f"{counts} produced. What looks like idle time may be work whose records are lost."
+        yield "lost_events", f"{counts} produced. The figures are of those alone, and idle time may be lost work."
     elif not lost.count:
         yield "lost_events", f"{share} All of them lie outside the window, and do not affect its figures."
     else:
         inside = f" The window holds {lost.count:,} of them." if lost.count < whole.count else ""
-        yield "lost_events", f"{share}{inside} Time around them counts as unexplained, not idle."
+        counted = " Time around them counts as unexplained, not idle." * bool(run.window.time_ns(Reason.LOST_RECORD))
+        yield "lost_events", f"{share}{inside}{counted}"
     if version := run.capture.unsupported_driver:
         cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
         yield "unsupported_driver", f"{cause} Capture again with an nsys that is as new as the driver."

@@ -79,7 +79,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
             workers_needed(limits, more_cores=True),
             run.evidence.by_range(cost, *Cause.DATA_STALL.reasons),
-            between,
+            between or restarts.first_batches(run),
         ),
         actions=(
             _ALLOCATE if limits.confined else _LARGER_MACHINE,

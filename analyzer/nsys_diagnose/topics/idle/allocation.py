@@ -6,7 +6,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact, leading
+from nsys_diagnose.findings.facts import a_step, fact, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
@@ -22,6 +22,7 @@ _EMPTYING = (
     "PyTorch frees device memory only when asked or when it runs out: take `torch.cuda.empty_cache()` out of the loop."
 )
 _PINNING = "Much of it pins host memory: allocate the pinned buffers once, and reuse them."
+_PINNING_ONCE = "Some of it pins host memory: pin one block beforehand, and hand out parts of it."
 _ON_DEVICE = {
     "RAPIDS": ("Give RMM a pool before the first allocation: `rmm.reinitialize(pool_allocator=True)`.",),
     "JAX": ("XLA allocates once unless told not to: leave its preallocation on, and avoid the `platform` allocator.",),
@@ -63,15 +64,17 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = frames.filtered(run.timeline.host.calls, pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))
     inside = calls.filter(run.window.gpus[0].parts.hold_start)
     each = run.window.per_step(inside.height)
-    often = f"{each:,.3g} a step" if each is not None else f"{inside.height:,} in the window"
+    often = f"{each:,.3g} {a_step(run.window)}" if each is not None else f"{inside.height:,} in the window"
     by_name = run.evidence.by_event(cost, "Calls", calls, Reason.ALLOCATION)
     pins = catalogue.matches("name", "Host")
     pinning = run.evidence.share_in(cost, inside.filter(pins), Reason.ALLOCATION)
     on_device = _on_device(run, inside.filter(~pins)) if 1 - pinning >= MIN_ACTION_SHARE else ()
+    frees, name = (inside["kind"] == CallKind.FREE).any(), leading(by_name)
+    title = f"{name}: reuse memory instead" if name else "Reuse memory instead of allocating it"
+    if _NEVER_FREED in on_device:
+        title = f"{name}: allocate one block instead" if name else "Allocate one block instead of many"
     return Recommendation(
-        title=f"{name}: reuse memory instead"
-        if (name := leading(by_name))
-        else "Reuse memory instead of allocating it",
+        title=title,
         seen=f"The GPU waited for allocations for {cost.in_words}.",
         why="With nothing queued, the launching thread was inside a call that allocates, frees or pins memory.",
         facts=(
@@ -81,10 +84,10 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             run.evidence.by_range(cost, Reason.ALLOCATION),
         ),
         frames=run.hot_frames.calling(inside),
-        actions=(*on_device, *[_PINNING] * (pinning >= MIN_ACTION_SHARE)),
+        actions=(*on_device, *[_PINNING if frees else _PINNING_ONCE] * (pinning >= MIN_ACTION_SHARE)),
         confirm="In a new trace, no allocation or free should appear once the program is warm.",
         fixes=(Fix(FixKind.ALLOC),),
-        assumption="allocations come from a cache, and frees no longer wait for the GPU",
+        assumption="allocations come from a cache" + ", and frees no longer wait for the GPU" * frees,
     )
 
 

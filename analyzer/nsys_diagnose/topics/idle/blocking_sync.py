@@ -31,6 +31,8 @@ _READBACK: Advice = {
         "Keep these values on the GPU, and read them back (`.item()`, `.cpu()`, `if tensor:`) less often, or later.",
     ),
     "JAX": ("Dispatch the next step before reading the last one's results (`float`, `np.asarray`, `print`).",),
+    "CuPy": ("Keep these values on the GPU, and read them back (`float`, `.get()`, `if array:`) less often.",),
+    "Numba": ("Pass device arrays, since a NumPy array is copied back each time, and `copy_to_host` less often.",),
     "TensorFlow": ("Keep metrics in `tf.Variable`s, and call `.numpy()` once every N steps.",),
     "OpenACC": ("Put `async` on the `update self`, and `wait` only where the host reads the values.",),
     "OpenMP": ("Put `nowait` on the `target update`, and `taskwait` only where the host reads the values.",),
@@ -58,6 +60,10 @@ _NOT_A_DIRECTIVE = (
     "This copy is made by a library or by CUDA code, and not by a directive: have the result left in GPU memory (in "
     "cuBLAS, `CUBLAS_POINTER_MODE_DEVICE`), and read it later."
 )
+_EXCHANGED = (
+    "The host reads what an exchange has just delivered, such as the sizes of the next one. If it needs that, make "
+    "this exchange a batch ahead, on a stream of its own."
+)
 RARE_PER_STEP = 0.5
 LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose result it wants
 MAX_LOOKED_AT = 500  # blocking calls of one site
@@ -69,9 +75,11 @@ _UPLOAD = {
     "PyTorch": (
         "Upload with `.to(device, non_blocking=True)` from pinned memory, or create the tensor on the GPU (`device=`).",
     ),
+    "CuPy": ("Create the array on the GPU, or upload it once before the loop.",),
+    "Numba": ("Upload from a `cuda.pinned_array`, and give `to_device` a `stream`.",),
     "OpenACC": ("Put `async` on the `update device`, in the queue of the loops that use the values.",),
     "OpenMP": ("Put `nowait` and `depend` on the `target update`.",),
-    PLAIN_CUDA: ("Upload with `cudaMemcpyAsync` from pinned memory, with no sync after it.",),
+    PLAIN_CUDA: ("Upload with `cudaMemcpyAsync` from memory that is pinned once, with no sync after it.",),
 }
 _EXPLICIT = {
     "PyTorch": ("Take out this `synchronize()`; if it is there for timing, use `torch.cuda.Event` instead.",),
@@ -113,17 +121,18 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
 
 def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
     each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
-    often = units.count(stops, "call")
+    often = f"{stops:,} times" if stops > 1 else "once"
     if each and round(each) and abs(each - round(each)) * stops / each < len(window.gpus) + 0.5:
         each = round(each)  # the call that returns as the window begins is one more
     if each:
-        often = f"{each:,.3g} a step" if each >= RARE_PER_STEP else f"one in {1 / each:,.0f} steps"
-    value = f"{often}; {'on average each' if stops > 1 else 'it'} blocks for {units.duration(wait_ns)}, "
-    value += f"and is charged with {units.duration(idle_ns)} of the idle time after it"
+        often = f"{each:,.3g} times a step" if each >= RARE_PER_STEP else f"once in {1 / each:,.0f} steps"
+        often = "once a step" if each == 1 else often
+    value = f"stops the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
+    value += f"which is charged with {units.duration(idle_ns)} of idle time"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
-def _share_after(run: Needs, calls: pl.DataFrame, pattern: str, count: int) -> float:
+def _share_after(run: Needs, calls: pl.DataFrame, pattern: str | catalogue.NamePattern, count: int) -> float:
     """The share of these blocking calls that have such a kernel among the last few to end before they return."""
     gpu = run.window.leader or run.window.gpus[0]
     kernels = gpu.ops_of(*KERNEL_KINDS).select("start_ns", "name")
@@ -147,6 +156,8 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
         return (_OF_MPI,)
     if framework.serves_tokens or (run.window.generator and site["copy"] == OpKind.D2H):
         return (framework.setting("overlap"),)
+    if site["copy"] == OpKind.D2H and _share_after(run, calls, catalogue.POINT_TO_POINT_KERNEL, 1) > MAJORITY_SHARE:
+        return (_EXCHANGED,)
     if site["copy"] == OpKind.D2H and framework.name == "PyTorch":
         each = run.window.per_step(site["stops"]) or math.inf
         scaling = _share_after(run, calls, catalogue.SCALER_TEST_KERNEL, LOOK_BACK)
@@ -200,8 +211,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         title=title,
         seen=f"Blocking calls left the GPU idle for {cost.in_words}.",
         why=(
-            "A wait costs nothing while the GPU is busy. But it empties the queue, so the host work that "
-            "follows, which queued work would have hidden, now leaves the GPU idle."
+            "A wait costs nothing while the GPU is busy. But it empties the queue, so the GPU idles until the call has "
+            "returned and the host has done the work that follows, which queued work would have hidden."
         ),
         confidence="likely",
         facts=tuple(

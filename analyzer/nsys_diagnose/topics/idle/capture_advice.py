@@ -18,6 +18,7 @@ _CAPTURE = {
     "TensorFlow": (
         "Wrap the step in `tf.function(jit_compile=True)`, or under Keras's `fit` raise `steps_per_execution`.",
     ),
+    "CuPy": ("Capture the launches with a stream's `begin_capture` and `end_capture`, and `launch` that graph.",),
     "OpenACC": (
         "With the loops in one `async` queue, capture that queue's stream (`acc_get_cuda_stream`) with "
         "`cudaStreamBeginCapture`.",
@@ -29,6 +30,7 @@ _CAPTURE = {
 }
 _CAPTURE_THE_REST = {
     **_CAPTURE,
+    PLAIN_CUDA: ("Part of the work runs as CUDA graphs already. Capture the rest in the same way.",),
     "PyTorch": (
         "Part of the work runs as CUDA graphs already. Bring the rest in: find what `torch.compile` leaves out with "
         "`TORCH_LOGS=graph_breaks,perf_hints`, or capture it with `torch.cuda.graph`, which needs fixed shapes.",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.core.frames import filtered
@@ -65,6 +66,13 @@ _WORDS = {
         "Keep host nodes out of it.",
         "Capture with `nsys profile --cuda-graph-trace=graph`: tracing each node slows a graph's launch.",
     ),
+    Awaited.OTHER_PROCESS: _Words(
+        "a switch from another traced process",
+        "Let the processes share the GPU under MPS",
+        "The waits come where the GPU passes from one process's work to another's, as at a context switch.",
+        "Run them under MPS (`nvidia-cuda-mps-control -d`), or give each process a GPU of its own.",
+        "Capture with `nsys profile --gpuctxsw=true`, which shows each switch.",
+    ),
     Awaited.COPY_ENGINE: _Words(
         "a copy to start",
         "Find what queued copies are waiting for",
@@ -87,6 +95,15 @@ _UNMAPPING = _Words(
     "The waits coincide with calls that give host memory back to the system, which may be what holds them up.",
     "Allocate the large host buffers once, pinned, and reuse them.",
 )
+_GRAPHICS = _Words(
+    "graphics work on shared buffers",
+    "Stop waiting for graphics work on shared buffers",
+    "The waiting work follows calls that map OpenGL or Direct3D buffers. CUDA may use those only once earlier graphics "
+    "work is done, which this trace does not show.",
+    "Use two sets of graphics buffers, and map the one that was drawn a frame earlier.",
+    "Capture with `nsys profile --trace=cuda,opengl`, or `dx11` or `dx12`, which shows the graphics work.",
+)
+MAX_CALLS_AFTER_MAPPING = 8  # to get the pointers and set up the copy
 _UNTRACED_RANKS = (
     "Other ranks of this job are untraced, so the work may be waiting for a collective that has no record: check that "
     "each collective call here has its kernel, and trace all ranks."
@@ -105,6 +122,17 @@ def _unmapping_ns(run: Needs, cost: TimeCost) -> int:
     if waits[waits.length_ns <= like_ns].total_ns > MAJORITY_SHARE * waits.total_ns:
         return 0
     return sum((own & unmapping).total_ns for own in cost.spans(Reason.QUEUED).values())
+
+
+def _after_mapping_ns(run: Needs, cost: TimeCost) -> int:
+    """The waiting of work that was launched just after a graphics buffer was mapped."""
+    calls = run.timeline.host.calls
+    maps = np.flatnonzero(calls.select(catalogue.matches("name", catalogue.INTEROP_CALL)).to_series().to_numpy())
+    follows, time_ns = Spans.union(maps, maps + MAX_CALLS_AFTER_MAPPING + 1), 0
+    for gpu in run.window.gpus if len(maps) else ():
+        waits = cost.pieces(gpu, Reason.QUEUED)
+        time_ns += waits[follows.contains(gpu.ledger.calls_behind(Reason.QUEUED, waits, gpu.timeline.ops))].total_ns
+    return time_ns
 
 
 def _held_up_kernels(run: Needs) -> Fact | None:
@@ -134,6 +162,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     is_open = main in (Awaited.COPY_ENGINE, Awaited.UNKNOWN)
     unmapping_ns = _unmapping_ns(run, cost) if is_open else 0
     words = _UNMAPPING if unmapping_ns > MAJORITY_SHARE * cost_ns else _WORDS[main]
+    if is_open and _after_mapping_ns(run, cost) > MAJORITY_SHARE * cost_ns:
+        words = _GRAPHICS
     lacks_ranks = words is _WORDS[Awaited.UNKNOWN] and (run.capture.world_size or 0) > len(run.timeline.gpus)
     batched = run.capture.platform.has_windows_driver and main not in (Awaited.HOST_CALLBACK, Awaited.OTHER_GPU)
     return Recommendation(
@@ -148,7 +178,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         actions=(*[_WINDOWS] * batched, *[_UNTRACED_RANKS] * lacks_ranks, words.action),
         confirm=words.confirm,
-        confidence="inferred" if main == Awaited.UNRECORDED_NODES or words is _UNMAPPING else "measured",
+        confidence="inferred"
+        if main in (Awaited.UNRECORDED_NODES, Awaited.OTHER_PROCESS) or words in (_UNMAPPING, _GRAPHICS)
+        else "measured",
         fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="queued work starts at once",

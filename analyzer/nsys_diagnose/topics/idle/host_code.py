@@ -34,8 +34,8 @@ _IF_HALVED = "this work takes half the time"
 _OVERLAP = "Launch the next GPU work first and do this work while it runs, or move it to another thread or process."
 _SHORTEN = "Make this code faster, or run it on several threads: the GPU has too little work to hide it behind."
 _ON_THE_PATH = "Make this code faster, or run it on several threads."
-_PREFETCH = "Prefetch the results to the host with `cudaMemPrefetchAsync` before reading them"
-_COPY_BACK = "Copy the results to the host with one `cudaMemcpy` before reading them"
+_PREFETCH = "prefetch them to the host with `cudaMemPrefetchAsync` before reading them"
+_COPY_BACK = "copy them to the host with one `cudaMemcpy` before reading them"
 _ONLY_A_CHECK = (
     "If this is a check that real runs leave out, it needs no fix: choose the part before it with `--window`."
 )
@@ -70,7 +70,7 @@ def _on_the_path(path: CriticalPath) -> Fact | None:
     ranges = {label: part for (label, cause), part in path.by_range.items() if label and cause == Cause.HOST_CODE}
     listed = ", ".join(f"\u201c{names.range(label)}\u201d" for label, _ in largest(ranges, LISTED))
     value = f"{units.percent(share)} of its length{f', in {listed}' if listed else ''}"
-    return fact("On the critical path", value, share=share)
+    return fact("All host code on the critical path", value, share=share)
 
 
 def _rare_gaps(window: Window, gaps: Spans) -> Fact | None:
@@ -158,7 +158,10 @@ def _after_last_launch(run: Needs, cost: TimeCost, proposed: Recommendation) -> 
             "The program went on reading managed memory, which the GPU only served. The trace does not show how "
             "much of that time is page faults, and how much the host's own work."
         ),
-        actions=(f"{fetch}, or reduce them on the GPU and read only the outcome.", _ONLY_A_CHECK),
+        actions=(
+            f"Reduce the results on the GPU, and read only the outcome. Or {fetch}, which saves only the faults.",
+            _ONLY_A_CHECK,
+        ),
         fixes=(),
         assumption=None,
     )

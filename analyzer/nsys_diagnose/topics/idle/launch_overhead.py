@@ -33,19 +33,22 @@ from nsys_diagnose.topics.loading.advice import VIDEO
 _FEWER_COPIES = "Pack neighbouring buffers into one, and copy or clear that with one call."
 _NEEDLESS_SYNCS = {
     "OpenACC": (
-        "Syncs on an idle queue come with data clauses and regions: put one `data` region around the whole loop, and "
-        "leave none inside it.",
+        "Syncs on an idle queue come with the data clauses and regions inside the loop. Take those out, so that only "
+        "a `data` region around the loop moves data.",
     ),
     PLAIN_CUDA: ("Take out the syncs that have nothing to wait for.",),
 }
+_DOUBLE = "Double the batch or the problem size: a launch-bound step takes far less than twice as long."
+_TIME_A_PART = "Make the change for one run of launches first: a new trace should show shorter gaps between them."
 MIN_NEEDLESS_SHARE = 0.05  # of the window
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
+_SYNCS_BETWEEN = "Blocking calls or allocations split each step: take them out, or capture the runs between them."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 _MOVES = (OpKind.H2D, OpKind.D2H, OpKind.DEVICE_COPY, OpKind.MEMSET)
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
 _MANY_TENSORS = {
-    "step": "update all tensors at once (`foreach=True` or `fused=True` on the optimizer, in PyTorch 2)",
+    "step": "update all tensors at once (`foreach=True` on the optimizer, in PyTorch 2)",
     "zero_grad": "call `zero_grad(set_to_none=True)`",
 }
 _ONE_KERNEL = (
@@ -199,7 +202,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     host_late = cost.is_mostly(Reason.DISPATCH)
     each = home.per_step(count)
     median_ns, pace = blocks.median(durations_ns) if count else None, None
-    if len(spacings_ns) and not in_graphs:
+    if len(spacings_ns) and host_late and not in_graphs:  # a host that is ahead is paced by its full queue
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
         shorter = float((durations_ns < spacing_ns).mean())
         value = f"one kernel launch every {units.duration(spacing_ns)} "
@@ -208,6 +211,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
+    is_split = runs is not None and runs.numbers["longest_run_launches"] < (1 - MIN_ACTION_SHARE) * (each or 0)
     updating, fewer = (None, ()) if in_graphs else _optimizer_launches(run, launches[0])
     needless = _needless_syncs(run, home)
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
@@ -216,10 +220,11 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
         why=(
-            "The queue was empty while the launching thread issued closely spaced launches. "
+            "The queue was empty while the launching thread was in a launch, or in a short gap between two calls. "
             "Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
-            else "Each operation takes microseconds to start after its launch, and there are many."
+            else "The host was seldom late. But there are many operations, and each takes microseconds to start once "
+            "it is launched and the one before has ended."
         ),
         facts=(
             fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),
@@ -237,11 +242,11 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         actions=(
             *(run.program.framework.actions(_NEEDLESS_SYNCS) if needless else ()),
             *[_ONLY_IF_REPEATED] * (home.leader is None),
-            *[_SYNCS_FIRST] * is_chopped,
+            *[_SYNCS_FIRST if is_chopped else _SYNCS_BETWEEN] * (is_chopped or is_split),
             *capture_actions(run),
             *fewer,
         ),
-        confirm="Double the batch or the problem size: a launch-bound step takes far less than twice as long.",
+        confirm=_DOUBLE if host_late and home.share(Cause.COMPUTE) < MAJORITY_SHARE else _TIME_A_PART,
         fixes=(Fix(FixKind.GRAPH),),
         is_large=True,
         assumption="each run of launches becomes one graph launch",
@@ -266,7 +271,9 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             proposed,
             title="Overlap the decoder's own launches",
             why="The launching thread was inside a video decoder, whose launches the program cannot capture.",
+            facts=(run.evidence.by_range(cost, Reason.DISPATCH),),
             actions=(VIDEO.more_workers,),
+            counted_under=(Cause.HOST_CODE, Cause.DATA_STALL),
             confirm="With two decoders, the frames should come faster.",
             fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
             basis=Basis.BOUNDED,

@@ -176,7 +176,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             *(() if is_outside else _rates(run.window, limits, inline)),
             workers_needed(limits, inline=inline) if limits.speedup() > 1 and not is_outside else None,
             _next_limit(limits),
-            between,
+            between or restarts.first_batches(run),
         ),
         frames=run.hot_frames.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
         actions=(*_actions(run, cost, stalls, kind), *keep_alive),

@@ -8,7 +8,7 @@ from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import Needs
 from nsys_diagnose.findings.rule import MIN_ACTION_SHARE
-from nsys_diagnose.model.causes import Reason
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.result import Fact
 
 TITLE = "Keep the loader's workers alive between epochs"
@@ -16,7 +16,7 @@ ACTION = (
     "The thread starts or reaps processes during these gaps, as a `DataLoader` does for each epoch: give it "
     "`persistent_workers=True`. More workers would take longer to start."
 )
-BETWEEN_LOOPS = "Also give each `DataLoader` `persistent_workers=True`, so that its workers start only once."
+BETWEEN_LOOPS = "If real runs have several epochs, `persistent_workers=True` starts each loader's workers only once."
 
 
 def restart_share(run: Needs, cost: TimeCost, *reasons: Reason) -> float:
@@ -25,6 +25,18 @@ def restart_share(run: Needs, cost: TimeCost, *reasons: Reason) -> float:
         return 0
     forks = catalogue.named(run.timeline.host.os_calls, "name", catalogue.CHILD_PROCESS_CALL)
     return run.evidence.share_around(cost, forks, *reasons)
+
+
+def first_batches(run: Needs) -> Fact | None:
+    """A loop's wait for its first batch lies in its warm-up, and comes again with each epoch."""
+    if (gpu := run.window.leader) is None:
+        return None
+    inside_ns = gpu.by_cause[Cause.DATA_STALL]
+    time_ns = gpu.ledger.by_cause(Span(gpu.timeline.extent.start_ns, gpu.span.end_ns))[Cause.DATA_STALL] - inside_ns
+    if time_ns < MIN_ACTION_SHARE * (gpu.parts.total_ns - inside_ns):
+        return None
+    value = f"the GPU waits {units.duration(time_ns)} more for input in warm-up. The gain leaves that out"
+    return fact("First batches", value, time_ns=time_ns)
 
 
 def outside_the_window(run: Needs) -> Fact | None:
