@@ -208,3 +208,21 @@ def test_the_decoding_roof_is_the_user_s_peak_bandwidth(trace):
         trace.kernel(start, start + 10, start + 10_010, "void mul_mat_vec_q<(ggml_type)12>(const void *)")
     found = trace.diagnose(window="auto", job=Job(peak_gb_per_s=2000)).findings[0]
     assert numbers(found)["roof_share"] == pytest.approx(0.7, abs=0.01)
+
+
+@pytest.mark.parametrize(("values", "is_misaligned"), [(1, True), (2, True), (4, False), (8, False)])
+def test_a_16_bit_product_that_loads_4_bytes_or_fewer_is_told_to_pad(trace, values, is_misaligned):
+    product = f"cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_256x128_tn_align{values}>(T1)"
+    assert ("misaligned-matmul" in ids(run(trace, [product, pointwise("AddFunctor")]))) == is_misaligned
+
+
+def test_only_the_norms_that_follow_a_convolution_are_folded(trace):
+    joined = "void at::native::CatArrayBatchedCopy<float>(T1)"
+    assert "unfolded-batch-norm" not in ids(run(trace, [CONVOLUTION, joined, INFERENCE_NORM, pointwise("ReluFunctor")]))
+
+
+def test_cupy_is_told_of_its_own_fusion(trace):
+    found = finding(
+        run(trace, ["cupy_multiply__float64_float64_float64", "cupy_add__float64_float64_float64"]), "fusable-chain"
+    )
+    assert "cupy.fuse" in found.actions[0]

@@ -1,6 +1,7 @@
-"""Runs of launches that one fused kernel would replace: attention in pieces, and an optimizer's update by tensor."""
+"""Runs of launches that one fused kernel would replace: attention in pieces, an update by tensor, a norm."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -24,6 +25,8 @@ GroupKey = tuple[str, int, int]
 # softmax, and PyTorch splits each into several launches for a tensor of over 2 GB.
 _ATTENTION = re.compile(r"(?=(M[pr]{0,32}(?:s+|e+p{0,8}r+)p{0,32}M))")
 _UPDATE = re.compile(r"p{0,8}q(?:p{0,16}q){3,}p{0,8}")
+# Here C is a convolution or a product in its place, n a norm, and p what finishes the one or prepares the other.
+_CONVOLVED = re.compile(r"Cp{0,4}(n)")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Chains:
 
     attention: dict[GroupKey, float]
     update: dict[GroupKey, float]
+    after_convolution: dict[GroupKey, float]
 
 
 @cache
@@ -48,6 +52,20 @@ def _letter(name: str) -> str:
     return "r" if kind == Family.REDUCTION else "-"
 
 
+def _convnet_letter(name: str) -> str:
+    kind = family(name)
+    if kind in (Family.CONVOLUTION, Family.MATMUL, Family.MATRIX_VECTOR, Family.FFT):
+        return "C"
+    if kind in (Family.POINTWISE, Family.REDUCTION) or catalogue.LAYOUT_KERNEL.search(name):
+        return "p"
+    return "n" if kind == Family.NORMALISATION else "-"
+
+
+def _spelled(launches: pl.DataFrame, letter: Callable[[str], str]) -> str:
+    letters = {name: letter(name) for name in launches["name"].unique()}
+    return "".join(launches["name"].cast(pl.String).replace_strict(letters, return_dtype=pl.String))
+
+
 def _shares(launches: pl.DataFrame, runs: list[tuple[int, int]]) -> dict[GroupKey, float]:
     inside = np.zeros(launches.height, dtype=np.bool_)
     for first, end in runs:
@@ -59,14 +77,14 @@ def _shares(launches: pl.DataFrame, runs: list[tuple[int, int]]) -> dict[GroupKe
 
 def find_chains(window: Window) -> Chains:
     if not window.gpus:
-        return Chains({}, {})
+        return Chains({}, {}, {})
     gpu = window.leader or window.gpus[0]
     examined = gpu.ops.head(EXAMINED_LAUNCHES)
     launches = examined.filter(kind=int(OpKind.KERNEL)).sort("pid", "stream", maintain_order=True)
-    letters = {name: _letter(name) for name in launches["name"].unique()}
-    spelled = "".join(launches["name"].cast(pl.String).replace_strict(letters, return_dtype=pl.String))
+    spelled = _spelled(launches, _letter)
     steps = max(gpu.step_count * examined.height / max(gpu.ops.height, 1), 1)
     layers = [match.span(1) for match in _ATTENTION.finditer(spelled)]
     attention = layers if len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE) else []
     updates = [match.span() for match in _UPDATE.finditer(spelled)]
-    return Chains(_shares(launches, attention), _shares(launches, updates))
+    norms = [match.span(1) for match in _CONVOLVED.finditer(_spelled(launches, _convnet_letter))]
+    return Chains(*(_shares(launches, runs) for runs in (attention, updates, norms)))

@@ -159,7 +159,11 @@ class KernelRule(Rule[KernelNeeds]):
             for group, loss in losses
         )
         basis = losses[0][1].basis
-        advice = (shapes[0][1].advice or self.advice for shapes in worst)
+        stakes_ns = [sum(loss.share * kernels.weight_ns(group) for group, loss in shapes) for shapes in worst]
+        main = (
+            own for own, time_ns in zip(worst, stakes_ns, strict=True) if time_ns >= MIN_ACTION_SHARE * max(stakes_ns)
+        )
+        advice = (shapes[0][1].advice or self.advice for shapes in main)
         actions = (own if isinstance(own, tuple) else run.program.framework.actions(own) for own in advice)
         cost_ns = min(round(lost_ns), busy_ns)
         share = cost_ns / kernels.analysed_ns

@@ -1,12 +1,14 @@
 """One kernel takes much of the time, and nothing in the trace says why."""
 
+from dataclasses import replace
 from typing import Protocol
 
 import polars as pl
 
-from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family
+from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family, precision
 from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import frames, units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.facts import amount, fact, how_many
@@ -30,7 +32,7 @@ from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.ncu_command import command_for
-from nsys_diagnose.topics.kernels.rules.base import KernelNeeds
+from nsys_diagnose.topics.kernels.rules.base import SHORTEST_KERNEL_NS, KernelNeeds
 
 DOMINANT_SHARE = 0.25  # of the window
 MIN_SHARE = 0.05  # of the window: enough on a busy GPU for which no other finding has as much to offer
@@ -38,7 +40,9 @@ EXPLAINED_SHARE = 0.25  # of the kernel's time; a finding that could save this m
 MAX_LIKE_RATIO = 3  # between two grids' launches; further apart, their mean describes neither
 MAX_TYPICAL_RATIO, MIN_TYPICAL_LAUNCHES = 1.5, 10  # first launches that differ by more do other work
 _PROFILE = "Profile it with Nsight Compute, and give the CSV to this tool with the trace: it then says what bounds it."
-_MORE_WORK = "It leaves most SMs without a block: give each launch more work, such as a larger problem or batch."
+_PROFILE_BOTH = "Profile both with Nsight Compute, and give the CSV to this tool with the trace."
+_NO_NCU = "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`."
+_MORE_WORK = "It leaves most SMs without a block: split it into smaller blocks, or give each launch more work."
 _NOT_YOURS = {
     Family.ATTENTION: "It is a library's attention kernel. Try the other back ends, which differ by GPU and head size; "
     "its work grows with the square of the sequence length.",
@@ -52,6 +56,12 @@ _ANY_LIBRARY = "Its name is that of a library's kernel, so change what it is giv
 class DominantNeeds(KernelNeeds, Protocol):
     other_detections: list[Detection]
     roof_shares: dict[str, float]
+
+
+def _for_a_library(group: KernelGroup) -> str:
+    if group.family == Family.MATMUL and precision(group.name) in ("fp8", "fp4", "int8"):
+        return "It is a matrix product in 8 bits or fewer already, so what is left to change is its shapes."
+    return _NOT_YOURS.get(group.family, _ANY_LIBRARY)
 
 
 def _faster(groups: list[KernelGroup], factor: float, roof_share: float) -> tuple[FasterKernels]:
@@ -81,6 +91,34 @@ def _typical_launch(run: DominantNeeds, groups: list[KernelGroup]) -> int:
     middle = launches.height // 2
     first_ns, middle_ns = (launches[row : row + 2].select(DURATION_NS.mean()).item() for row in (0, middle))
     return middle + 1 if max(first_ns, middle_ns) > MAX_TYPICAL_RATIO * min(first_ns, middle_ns) else 1
+
+
+def _runs_beside(run: DominantNeeds, groups: list[KernelGroup], second: list[KernelGroup]) -> bool:
+    """Whether two kernels run at once for most of the longer one's time, so that each hides the other."""
+    ops = run.window.gpus[0].ops.select("name", "start_ns", "end_ns")
+    first, other = (Spans.cover(frames.filtered(ops, pl.col("name") == own[0].name)) for own in (groups, second))
+    return (first & other).total_ns > MAJORITY_SHARE * max(first.total_ns, other.total_ns)
+
+
+def _with_partner(
+    run: DominantNeeds, alone: Detection, groups: list[KernelGroup], second: list[KernelGroup], time_ns: int
+) -> Detection:
+    proposed, both = alone.recommendation, groups + second
+    command = command_for(both, run.kernels, run.capture.platform, 1)
+    proposed = replace(
+        proposed,
+        title=f"Speed up the kernels {names.kernel(groups[0].name)} and {names.kernel(second[0].name)}",
+        seen=f"These two kernels account for {amount(run.window, time_ns)}.",
+        why="They run side by side, so speeding up only one gains little.",
+        facts=(fact("Command to profile them", command),),
+        actions=(_PROFILE_BOTH if command else _NO_NCU,),
+        confirm="Leave both out for one run: the time should shrink by their cost.",
+        fixes=_faster(both, 2, 0),
+        assumption="both run twice as fast",
+        variants=(Variant("Running 1.5 times as fast", _faster(both, 1.5, 0), Basis.ASSUMED),),
+        kernels=(groups[0].name, second[0].name),
+    )
+    return replace(alone, cost_ns=time_ns, recommendation=proposed)
 
 
 def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> Detection:
@@ -113,8 +151,8 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
         ),
         actions=(
             *[_MORE_WORK] * is_small,
-            _PROFILE if command else "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`.",
-            *[_NOT_YOURS.get(main.family, _ANY_LIBRARY)] * is_library(main.name),
+            _PROFILE if command else _NO_NCU,
+            *[_for_a_library(main)] * is_library(main.name),
         ),
         confirm="Launch it twice in each place for one run: the time should grow by its cost.",
         fixes=_faster(groups, factor, roof_share or 0),
@@ -136,14 +174,15 @@ class _DominantKernel(Rule[DominantNeeds]):
             return self.unchecked(LOST_RECORDS if window.gpus else NotCheckable("It needs a trace with GPU work."), 0)
         named = (own for own in kernels.groups if own.count and own.family not in UNTUNABLE_FAMILIES)
         by_name = grouped((own.name, own) for own in named if own.name != UNNAMED).values()
-        groups = max(by_name, key=lambda groups: sum(own.total_ns for own in groups), default=[])
+        groups, second = [*sorted(by_name, key=lambda groups: -sum(own.total_ns for own in groups)), [], []][:2]
         # Kernels that overlap add up to more than the time for which any ran.
         all_ns, compute_ns = (
             sum(own.total_ns for own in kernels.groups if own.family != Family.COLLECTIVE),
             window.time_ns(Cause.COMPUTE),
         )
         own_ns = sum(own.total_ns for own in groups)
-        time_ns = round(own_ns * min(compute_ns / max(all_ns, 1), 1))
+        unshared = min(compute_ns / max(all_ns, 1), 1)
+        time_ns = round(own_ns * unshared)
         if kernels.opaque_graph_ns > own_ns:
             return self.unchecked(OPAQUE_GRAPHS, 0)
         share, others = time_ns / max(window.working_ns, 1), run.other_detections
@@ -152,11 +191,17 @@ class _DominantKernel(Rule[DominantNeeds]):
         is_busy = compute_ns >= BOUND_COMPUTE_SHARE * window.working_ns and offered_ns < MIN_SHARE * window.working_ns
         if share < (MIN_SHARE if is_busy else DOMINANT_SHARE):
             return self.clear(f"{largest}.", time_ns)
+        if own_ns < SHORTEST_KERNEL_NS * sum(own.count for own in groups):
+            return self.clear(f"{largest}, and its launches are as short as any kernel's.", time_ns)
         if any(own.profiles for own in groups):
             return self.clear(f"{largest}, and its counters say what bounds it.", time_ns)
         if any(_at_stake_ns(own, groups) >= EXPLAINED_SHARE * own_ns for own in others):
             return self.clear(f"{largest}, and another finding deals with it.", time_ns)
-        return self.found(f"{largest}.", _detection(run, groups, time_ns))
+        detection = _detection(run, groups, time_ns)
+        if unshared < SHARED_BELOW and second and _runs_beside(run, groups, second):
+            both_ns = time_ns + round(sum(own.total_ns for own in second) * unshared)
+            detection = _with_partner(run, detection, groups, second, both_ns)
+        return self.found(f"{largest}.", detection)
 
 
 RULE = _DominantKernel("dominant-kernel", "A dominant kernel")

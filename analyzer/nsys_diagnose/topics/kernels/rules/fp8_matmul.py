@@ -20,7 +20,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     # Decoding is bound by reading the weights, and has a finding of its own.
     if (
         group.family != Family.MATMUL
-        or not program.framework.is_python
+        or not program.framework.runs_models
         or not program.precision
         or run.window.generator
     ):

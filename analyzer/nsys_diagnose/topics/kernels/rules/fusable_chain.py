@@ -1,9 +1,13 @@
 """Pointwise kernels in a row each read and write the whole tensor."""
 
+import re
+
+from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.meanings import INDUCTOR_PREFIX
 from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.program.ddp import reducing_threads
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels import roofline
@@ -18,6 +22,14 @@ _LEFT_OUT = (
 )
 
 
+def _fills_buckets(group: KernelGroup, run: KernelNeeds) -> bool:
+    """DDP scales each gradient into its bucket, outside the module and so out of a compiler's reach."""
+    if group.longest is None or not re.search(catalogue.SCALING_KERNEL, group.name):
+        return False
+    index, row = group.longest
+    return run.timeline.gpus[index].ops["thread"][row] in reducing_threads(run.timeline)
+
+
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if group.gpu is None:
         return None  # only a trace shows the order
@@ -26,7 +38,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         return NO_HEADROOM
     key = (group.name, *group.packed)
     share = group.chained_ns / group.total_ns - run.chains.attention.get(key, 0) - run.chains.update.get(key, 0)
-    if share <= 0 or INDUCTOR_PREFIX.match(group.name):  # the compiler has fused what it could
+    # In a kernel of its own, the compiler has fused what it could.
+    if share <= 0 or INDUCTOR_PREFIX.match(group.name) or _fills_buckets(group, run):
         return NO_HEADROOM
     note = f"{units.percent(share)} of its time directly follows another pointwise kernel"
     left_out = _LEFT_OUT if run.traits.is_compiled and not run.program.framework.engine else None
@@ -50,6 +63,7 @@ RULE = KernelRule(
         ),
         VLLM: ("Leave `enforce_eager` off, so that vLLM compiles the model and fuses such chains.",),
         "JAX": ("Bring the operations under one `jax.jit`, so that XLA can fuse them.",),
+        "CuPy": ("Write the chain as one function under `cupy.fuse`, or as one `ElementwiseKernel`.",),
         "TensorFlow": ("Use `tf.function(jit_compile=True)`, so that XLA can fuse them.",),
         PLAIN_CUDA: ("Merge the kernels, and keep intermediate values in registers.",),
     },

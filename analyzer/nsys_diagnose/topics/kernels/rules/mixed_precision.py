@@ -34,9 +34,9 @@ _FP16: Advice = {
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     """The few 32-bit kernels of a model that is in mixed precision already are there on purpose."""
     is_untold = group.family in MATRIX_FAMILIES and not is_single(group) and not families.precision(group.name)
-    if run.program.framework.is_python and is_untold and run.traits.narrow_share <= MAX_NARROW_SHARE:
+    if run.program.framework.runs_models and is_untold and run.traits.narrow_share <= MAX_NARROW_SHARE:
         return None
-    if not run.program.framework.is_python or not run.traits.computes_in_single or not is_single(group):
+    if not run.program.framework.runs_models or not run.traits.computes_in_single or not is_single(group):
         return NO_HEADROOM
     if not (rates := group.rates):
         return None
@@ -51,6 +51,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     left = at_this_size(left, group)
     now = (families.precision(group.name) or "fp32").upper()
     note = f"{group.family} in {now}, about {units.factor(1 / left.expected)} as fast in 16 bits"
+    if group.family not in MATRIX_FAMILIES:
+        note = f"{group.family} in {now}, which gains only on those of its tensors that become 16 bits"
     headroom = Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
     has_bf16 = "tensor_bf16" in rates
     advice = _BF16 if has_bf16 else _FP16

@@ -80,7 +80,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         poor = _POOR_CONVOLUTION if group.family == Family.CONVOLUTION else _POOR_ALGORITHM
         advice = poor if catalogue.is_library(group.name) else advice
     else:
-        return _from_fp32(group, rates, run.program.framework.is_python and run.traits.computes_in_single)
+        return _from_fp32(group, rates, run.program.framework.runs_models and run.traits.computes_in_single)
     if speed <= 1:
         return NO_HEADROOM
     note = f"tensor cores have {units.factor(speed)} the peak"

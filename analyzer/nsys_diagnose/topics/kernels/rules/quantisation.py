@@ -5,6 +5,7 @@ import re
 
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
+from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_THREAD
@@ -15,6 +16,11 @@ MIN_WASTE = 0.15  # blocks never take exactly equal time, which fills in smaller
 # These wait for DRAM, which all SMs share, so a partial wave runs faster than a full one.
 _STREAMING = (Family.OPTIMIZER, Family.POINTWISE, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.POOLING)
 _WHOLE_WAVES = ("Make the number of blocks a multiple of the SM count, or many times it.",)
+_WAVES_OF_TILES = (
+    "The library launches a block for each tile of the result: choose sizes, or a batch, that make the number of "
+    "blocks a multiple of the SM count, or many times it.",
+)
+_WHOLE_TILES = ("Make the result's dimensions multiples of the tile.",)
 # PyTorch's emit_nvtx(record_shapes=True) gives the operands: the last two are [..., m, k] and [..., k, n].
 _OPERANDS = re.compile(r"^aten::(?:add|b|badd)?b?mm\b.*\[(?:\d+, )?(\d+), (\d+)\], \[(?:\d+, )?\2, (\d+)\]")
 
@@ -32,13 +38,15 @@ def _tile_loss(group: KernelGroup, timeline: Timeline) -> Headroom:
     padded = min(math.ceil(rows / a) * a * math.ceil(columns / b) * b for a, b in (tile, tile[::-1]))
     waste = 1 - rows * columns / max(padded, 1)
     tiled = f"a {rows} by {columns} result in tiles of {tile[0]} by {tile[1]}"
-    return Headroom(waste, f"{tiled}: {units.percent(waste)} of the work is padding", {"padding_share": waste})
+    note = f"{tiled}: {units.percent(waste)} of the work is padding"
+    return Headroom(waste, note, {"padding_share": waste}, advice=_WHOLE_TILES)
 
 
 def _wave_loss(group: KernelGroup) -> Headroom:
     if not group.blocks or not group.sm_count or group.blocks <= group.sm_count or group.family in _STREAMING:
         return NO_HEADROOM
-    if group.family not in families.MATRIX_FAMILIES and (group.waves or 2) <= 1:
+    is_tuned = group.family in families.MATRIX_FAMILIES and is_library(group.name)
+    if not is_tuned and (group.waves or 2) <= 1:
         return NO_HEADROOM  # all its blocks are resident at once, and rarely keep an SM busy alone
     # Blocks on one SM share its units, so what counts is how many more the fullest SM gets than the average one.
     each = group.blocks / group.sm_count
@@ -48,7 +56,7 @@ def _wave_loss(group: KernelGroup) -> Headroom:
         f"{group.blocks:,} blocks on {group.sm_count} SMs: the fullest SM gets {math.ceil(each):,} and the average "
         f"one {each:,.2f}, which wastes {units.percent(waste)} of SM time",
         {"block_count": group.blocks, "sm_count": group.sm_count, "unused_share": waste},
-        advice=None if group.family in families.MATRIX_FAMILIES else _WHOLE_WAVES,
+        advice=_WAVES_OF_TILES if is_tuned else None,
     )
 
 
@@ -65,10 +73,7 @@ RULE = KernelRule(
     title="Avoid wave and tile quantisation",
     seen="with blocks that divide unevenly among the SMs, or partly empty edge tiles",
     why="A kernel lasts until its fullest SM is done, and a partial tile takes as long as a whole one.",
-    advice=(
-        "Make matrix dimensions and the batch multiples of the tile (64 or 128), and the number of blocks a "
-        "multiple of the SM count, or many times it.",
-    ),
+    advice=_WHOLE_WAVES,
     confirm="Grow the size to the next multiple: the kernel should take no longer, and do more.",
     headroom=_headroom,
 )

@@ -30,10 +30,10 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if 0 < threads < room:
         fill, note = fill * threads / room, f"{note}, of {units.count(threads, 'thread')} where an SM holds {room:,}"
     share = min(1 - fill, roofline.headroom(group.profile))
-    advice = _OF_A_LIBRARY if is_library(group.name) and not run.program.framework.is_python else None
+    advice = _OF_A_LIBRARY if is_library(group.name) and not run.program.framework.runs_models else None
     if run.program.framework.name == "PyTorch" and WEIGHT_REDUCTION_KERNEL.search(group.name):
         advice = _BY_WIDTH
-    if 0 < threads < FULL_BLOCK_THREADS and not run.program.framework.is_python:
+    if 0 < threads < FULL_BLOCK_THREADS and not run.program.framework.runs_models:
         advice = _MORE_THREADS
     return Headroom(share, note, {"block_count": group.blocks or 0, "sm_count": group.sm_count or 0}, advice=advice)
 

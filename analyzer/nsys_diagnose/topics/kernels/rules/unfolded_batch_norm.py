@@ -2,10 +2,11 @@
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.kernel_names import qualified_name
+from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
 
 # Folding leaves a bias, which eager PyTorch adds in a kernel of its own.
 LEFT = ByScenario(pessimistic=0.8, expected=0.3, optimistic=0)
@@ -14,7 +15,12 @@ LEFT = ByScenario(pessimistic=0.8, expected=0.3, optimistic=0)
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
     is_convnet_inference = run.traits.convolves and not run.program.trains
     is_foldable = is_convnet_inference and catalogue.INFERENCE_NORM_KERNEL.search(qualified_name(group.name))
-    return Headroom.leaving(LEFT, "its statistics are fixed") if is_foldable else NO_HEADROOM
+    if not is_foldable:
+        return NO_HEADROOM
+    # DenseNet and others also normalise what they have joined or pooled, which no filter can take over.
+    share = run.chains.after_convolution.get((group.name, *group.packed), 0) if group.gpu else 1
+    note = "its statistics are fixed" + f", and {units.percent(share)} of its time follows a convolution" * (share < 1)
+    return Headroom.leaving(left_of_whole(LEFT, share), note)
 
 
 RULE = KernelRule(
