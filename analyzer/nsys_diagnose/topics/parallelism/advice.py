@@ -29,8 +29,8 @@ _SHRINK = {
     ),
 }
 _PIPELINED = (
-    "The next batch's ids are distributed ahead already. Run the dense layers that need no embedding before waiting "
-    "for the pooled ones."
+    "The next batch's ids are distributed ahead already. Move more of the work that needs no embedding to between "
+    "the start of the pooled embeddings' exchange and the wait for it."
 )
 _FEWER = "Each exchange takes little more than its latency, so fewer bytes would gain nothing: exchange less often."
 _USE_DDP = "Let `DistributedDataParallel` reduce the gradients during the backward pass, in buckets."

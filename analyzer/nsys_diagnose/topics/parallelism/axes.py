@@ -1,6 +1,7 @@
 """Which kind of parallelism each collective and each MPI call serves, and what each kind costs."""
 
 import re
+from collections import Counter
 from typing import cast
 
 import numpy as np
@@ -57,11 +58,14 @@ def _lies_in_layers(gpu: GpuWindow, events: pl.DataFrame) -> bool:
     return bool((follows & alone[:-1]).mean() >= MIN_SERIAL_SHARE)
 
 
+MIN_SWAPPED_SHARE = 0.75  # of a rank's messages; the window's ends cut some exchanges in two
+
+
 def _is_one_way(run: TraceNeeds) -> bool:
-    """Neighbours swap their halos. A root that hands out work, or gathers it, only sends or only receives."""
+    """Neighbours swap their halos. A root that hands out work, or gathers it, does more of the one."""
     calls = run.collectives.mpi_calls
-    senders, receivers = (set(catalogue.named(calls, "name", own)["gpu"]) for own in ("(?i)send", "(?i)recv"))
-    return bool(senders and receivers) and not senders & receivers
+    sent, received = (Counter(catalogue.named(calls, "name", own)["gpu"]) for own in ("(?i)send", "(?i)recv"))
+    return bool(sent and received) and (sent & received).total() < MIN_SWAPPED_SHARE * (sent | received).total()
 
 
 def _beside(run: TraceNeeds, gpu: GpuWindow) -> AxisKind:
@@ -78,7 +82,7 @@ def _by_pattern(run: TraceNeeds, operation: str, events: pl.DataFrame) -> AxisKi
     if operation == "send_receive":
         if events.height < MIN_REPEATS:
             return "unknown"
-        if program.mode or program.framework.is_python:
+        if program.mode or program.framework.runs_models:
             return "pipeline"
         return "unknown" if _is_one_way(run) else "halo"
     if not program.mode or operation == "other":

@@ -35,11 +35,15 @@ def _rows(run: TraceNeeds, events: pl.DataFrame) -> Iterator[MessageSize]:
         pl.len(),
         usual_ns=pl.coalesce(transfer_ns.filter(matched).median(), transfer_ns.quantile(FASTEST_SHARE, "lower")),
         all_ns=transfer_ns.sum(),
+        matched_count=matched.sum(),
     )
-    for operation, axis, ranks, size_bytes, count, usual_ns, _ in totals.sort("all_ns", *KEYS, descending=True).rows():
+    totals = totals.sort("all_ns", *KEYS, descending=True).drop("all_ns")
+    for operation, axis, ranks, size_bytes, count, usual_ns, matched_count in totals.rows():
         rate = size_bytes / max(usual_ns, 1) * SECOND if size_bytes else None
         link = peer_link(run.window.gpus[0].device.name, ranks) if 1 < (ranks or 0) <= MACHINE_GPUS else None
-        is_large = (size_bytes or 0) >= MIN_LARGE_BYTES
+        # A few calls that wait for untraced ranks can be slow at any bandwidth.
+        is_timed = count * FASTEST_SHARE >= 1 or (matched_count and (ranks or 0) <= len(run.timeline.gpus))
+        is_large = is_timed and (size_bytes or 0) >= MIN_LARGE_BYTES
         yield MessageSize(
             operation=operation,
             axis=axis,

@@ -49,7 +49,7 @@ _POST_AT_ONCE = (
     "A rank makes {} blocking sends in a row, so each receiver waits for those before it. Post them together with "
     "`MPI_Isend`, or use one collective such as `MPI_Scatter` or `MPI_Bcast`."
 )
-_ONLY_ONE = "The window has a single exchange, and a first one also connects the ranks: capture several."
+_ONLY_ONE = "The window has a single exchange, which need not be typical: capture several."
 _TRACE_ALL_RANKS = (
     "Diagnose all ranks' traces together: this time includes waiting for the slowest, which they would show."
 )
@@ -129,7 +129,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         return replace(proposed, facts=(*proposed.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
     if run.collectives.exchanges.height == 1 and not window.time_ns(Cause.COMPUTE):
         # It could all be a wait, or the making of connections.
-        return replace(proposed, title="Trace the other ranks too", actions=(_TRACE_ALL_RANKS, _ONLY_ONE))
+        return replace(proposed, title="Trace the other ranks too", actions=(_TRACE_ALL_RANKS, _ONLY_ONE), fixes=())
     return replace(proposed, actions=(*proposed.actions, _TRACE_ALL_RANKS))
 
 

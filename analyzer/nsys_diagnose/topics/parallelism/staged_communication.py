@@ -53,7 +53,7 @@ class Stager(IntEnum):
 
 _DIRECT_MPI = (
     "Use an MPI built for direct GPU transfers (CUDA IPC within a node, GPUDirect RDMA between nodes): with Open MPI, "
-    "`--mca pml ucx` and a UCX whose `ucx_info -d` lists `cuda_ipc`. Let each rank see all the node's GPUs."
+    "`--mca pml ucx` and a UCX whose `ucx_info -d` lists `cuda_ipc`."
 )
 _NCCL = "Or exchange with `ncclSend` and `ncclRecv`, which stay on the stream."
 _FRAMEWORK_PEERS = (

@@ -24,6 +24,7 @@ from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.model.trace import Gpu, OpKind
 from nsys_diagnose.program.copies import DURATION_NS, moves_parameters
+from nsys_diagnose.program.graphs import runs_in_graphs
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.replay.gains import DIGITS, MAX_RANGE_RATIO, speedup_range
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED, MAX_BUSY_SHARE, LoaderLimits, loader_thread_share
@@ -157,7 +158,7 @@ class Projector:
     def _role(self, group: KernelGroup) -> Role:
         program = self._run.program
         return Role(
-            is_model=program.mode is not None or program.framework.is_python,
+            is_model=program.mode is not None or program.framework.runs_models,
             precision=program.precision.value if program.precision else "fp32",
             optimizer_share=self._passes.get((group.name, Pass.OPTIMIZER), 0),
             tokens=None,
@@ -228,6 +229,8 @@ class Projector:
         issued = run.timeline.host.messages.filter(run.window.gpus[0].parts.hold_start, group_size=1)
         if size_bytes := run.window.per_step(int(issued["size_bytes"].sum())):
             return ByScenario(size_bytes, size_bytes, size_bytes), "going by the collectives that it issues alone"
+        if count := run.window.per_step(scale_out.accumulated_values(run.timeline.host, run.window.gpus[0].parts)):
+            return scale_out.GRADIENT_BYTES.times(count), "going by the shapes of those that autograd accumulates"
         updates = (
             own
             for own in self._groups
@@ -319,7 +322,7 @@ class Projector:
             if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
                 notes.append("Copies keep today's rate. Its link to the host differs: h2d=N and d2h=N try others.")
             if run.capture.slowing_options:
-                notes.append("Stacks, shapes or memory records slowed the host, so a gain that it limits is too low.")
+                notes.append("Recording each operator slowed the host, so a gain that it limits is too low.")
         if target.batch != 1 and run.program.trains:
             notes.append("Another batch size changes the optimisation: tune the learning rate, and check convergence.")
         if target.batch > 1 and run.window.generator:
@@ -345,7 +348,7 @@ class Projector:
             kernels, mean, known_share = self._kernels(target)
             added, least, assumed = self._scaled_out(target, mean.expected)
             if target.gpu and not target.gpus and (share := self._loader_share * target.batch) > mean.optimistic:
-                least = ByScenario(share, share, share * BUSY_SPEED.expected)
+                least = ByScenario(share, share, share)
                 busy = units.percent(self._loader_share)
                 assumed = [f"A thread of the loader is busy {busy} of the time now, which bounds the gain."]
             # The host's work may be for each sample, but most of it is for each launch.
@@ -367,7 +370,10 @@ class Projector:
             shapes = (
                 "operators' shapes" if self._run.program.framework.name == "PyTorch" else "Nsight Compute's counters"
             )
-            if self._run.kernels.opaque_graph_ns > MAJORITY_SHARE * self._run.kernels.all_ns:
+            gpu = self._run.window.gpus[0]
+            if "shapes" in shapes and runs_in_graphs(gpu.timeline, self._run.timeline.host.calls, gpu.parts):
+                shapes += ", recorded with CUDA graphs turned off,"
+            elif self._run.kernels.opaque_graph_ns > MAJORITY_SHARE * self._run.kernels.all_ns:
                 shapes = "tracing the graphs' nodes"
             remedy = f": the kernels' work is not known, and {shapes} would give it" * (
                 projection.known_share < MAJORITY_SHARE

@@ -1,14 +1,19 @@
 """Data parallelism over more GPUs: the gradients' all-reduce, and the CPUs that the GPUs of a machine share."""
 
+import math
 import re
 from typing import NamedTuple
 
-from nsys_diagnose.core import units
+import polars as pl
+
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import frames, units
+from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware.gpus import link_bytes_per_s
 from nsys_diagnose.hardware.links import MACHINE_GPUS, bus_factor, peer_link
 from nsys_diagnose.model.fixes import ByScenario
-from nsys_diagnose.model.trace import Gpu
+from nsys_diagnose.model.trace import Gpu, HostEvents
 from nsys_diagnose.replay.scenarios import EXPOSED_COLLECTIVE
 
 NETWORK_BYTES_PER_S = 45e9  # one 400 Gb/s port for each machine, less its protocol's share
@@ -38,7 +43,7 @@ def ring_of(gpu: Gpu, ranks: int, traced_ranks: int = 1) -> Ring:
     """A job that has a link already keeps its rate, unless that model's was measured for each size."""
     like = (
         _NVLINK_MODEL
-        if re.search(r"SXM|\bH[28]00?\b|\bH100$", gpu.name or "") and "PCIe" not in str(gpu.name)
+        if re.search(r"SXM|DGXS|\bH[28]00?\b|\bH100$", gpu.name or "") and "PCIe" not in str(gpu.name)
         else _PCIE_MODEL
     )
     measured, keeps_rate = peer_link(gpu.name, ranks), traced_ranks > 1
@@ -61,3 +66,13 @@ def exposed_ns(ring: Ring, gradient_bytes: ByScenario, backward_ns: float) -> By
     times_ns = (ring.all_reduce_ns(size) * doubt for size, doubt in zip(gradient_bytes, LINK_DOUBT, strict=True))
     pairs = zip(times_ns, EXPOSED_COLLECTIVE, strict=True)
     return ByScenario(*(max(time_ns * last, time_ns - backward_ns) for time_ns, last in pairs))
+
+
+def accumulated_values(host: HostEvents, parts: Parts) -> int:
+    """The values in the gradients that autograd hands to parameters, where the trace has their shapes."""
+    gradients = catalogue.named(host.signatures, "name", catalogue.GRADIENT_OPERATOR).drop_nulls("shapes")
+    sizes = {signature: math.prod(shapes[0]) for signature, shapes in gradients["signature", "shapes"].rows() if shapes}
+    calls = frames.filtered(
+        host.operators, parts.hold_start, pl.col("signature").is_in(gradients["signature"].implode())
+    )
+    return sum(sizes.get(signature, 0) * count for signature, count in frames.counts(calls, "signature").rows())

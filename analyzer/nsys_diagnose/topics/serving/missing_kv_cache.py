@@ -11,6 +11,7 @@ from nsys_diagnose.hardware.peaks import peak_bytes_per_s
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.operators import TYPE_BYTES, OperatorFamily
+from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -62,7 +63,11 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         facts=(fact("Weights", units.size(size_bytes) if size_bytes else None, weight_bytes=size_bytes),),
         actions=run.program.framework.actions(_ACTIONS),
         confirm="In a new trace, the model's input should be one position long in every step but the first.",
-        fixes=(Shorten(decoding, won, least_left=LEFT_BY_PRECISION),),
+        # A cache removes no launch. Only at best does the host's time beside the kernels shrink with them.
+        fixes=(
+            Shorten(decoding, won._replace(optimistic=0), only=COMPUTE_KINDS, least_left=LEFT_BY_PRECISION),
+            Shorten(decoding, ByScenario(0, 0, won.optimistic), least_left=LEFT_BY_PRECISION),
+        ),
         basis=Basis.BOUNDED,
         assumption="each step works on one position, and the cache's own launches cost nothing",
     )

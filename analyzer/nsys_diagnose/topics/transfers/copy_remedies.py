@@ -43,6 +43,7 @@ _PINNED_BY_COMPILER = dict.fromkeys(
     ("Allocate host arrays in pinned memory; with NVIDIA's compilers, `-gpu=mem:separate:pinnedalloc`.",),
 )
 _PIN_IN_CUDA = "Allocate the host buffers once with `cudaMallocHost`, or pin them with `cudaHostRegister`."
+_PIN_IN_NUMBA = "Allocate the host arrays once with `cuda.pinned_array`, and copy to and from those."
 _PIN = {
     UP: {
         "PyTorch": (
@@ -51,13 +52,18 @@ _PIN = {
         ),
         **_PINNED_BY_COMPILER,
         "JAX": ("Stage batches in `pinned_host` memory, and call `jax.device_put` one batch ahead.",),
+        "CuPy": ("Keep the host arrays in pinned memory, from `cupyx.empty_pinned`.",),
+        "Numba": (_PIN_IN_NUMBA,),
         "RAPIDS": ("The library makes these copies: hand it data in pinned memory (`cupyx.empty_pinned`).",),
         PLAIN_CUDA: (_PIN_IN_CUDA,),
     },
     DOWN: {
         "PyTorch": ("Copy into one reused buffer from `torch.empty(..., pin_memory=True)`, not with `.cpu()`.",),
         **_PINNED_BY_COMPILER,
-        "RAPIDS": ("Copy into one reused buffer from `cupyx.empty_pinned`, with CuPy's `get(out=...)`.",),
+        **dict.fromkeys(
+            ("CuPy", "RAPIDS"), ("Copy into one reused buffer from `cupyx.empty_pinned`, with CuPy's `get(out=...)`.",)
+        ),
+        "Numba": (_PIN_IN_NUMBA,),
         PLAIN_CUDA: (_PIN_IN_CUDA,),
     },
 }
@@ -67,6 +73,8 @@ _OVERLAP = {
         "`non_blocking=True`, and join with `wait_stream`.",
     ),
     "JAX": ("Start the next transfer (`jax.device_put`, `copy_to_host_async`) before the current step is awaited.",),
+    "CuPy": ("Copy the next chunk on a `cupy.cuda.Stream(non_blocking=True)` of its own while this one computes.",),
+    "Numba": ("Split the work into chunks, and give each chunk's copies and kernels a `cuda.stream()` of its own.",),
     "TensorFlow": ("End the input pipeline with `tf.data.experimental.prefetch_to_device`.",),
     "OpenACC": ("Split the work into chunks, and give each chunk's `update` and loops an `async` queue of its own.",),
     "OpenMP": (
@@ -133,7 +141,8 @@ def _pin(framework: Framework, direction: Direction) -> Remedy:
         f"Use pinned memory for {direction.noun}s",
         (*framework.actions(_PIN[direction]), _PIN_ONCE),
         (Fix(FixKind.PIN, direction.shrink.value),),
-        f"the {direction.noun}s run at the link's pinned rate",
+        f"the {direction.noun}s run at the link's pinned rate"
+        + ", and the host does not wait for them" * (direction == UP),
     )
 
 

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from nsys_diagnose import catalogue
+from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
-from nsys_diagnose.core.arrays import among, column
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
@@ -13,10 +13,11 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recomm
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import FixKind, halved
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
+from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS, moves_parameters, total_bytes
+from nsys_diagnose.program.ddp import has_ddp_ranges, reducing_threads
 from nsys_diagnose.program.description import PLAIN_CUDA
-from nsys_diagnose.program.graphs import in_graphs
+from nsys_diagnose.program.graphs import in_graphs, runs_in_graphs
 from nsys_diagnose.replay.gains import Basis
 
 _COPIES = {
@@ -34,6 +35,23 @@ _STATIC_INPUTS = (
     "write straight into those tensors."
 )
 _MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."
+_OF_A_LIBRARY = (
+    "Most memsets come just before a library's kernels, which clear their own buffers: only fewer, larger calls to it "
+    "make fewer."
+)
+EXAMINED_OPS = 60_000  # some steps of the largest eager models
+
+
+def _library_clears(run: Needs) -> bool:
+    """Whether most of the memsets' time is followed, on its stream, by a library's kernel."""
+    ops = run.window.gpus[0].ops.head(EXAMINED_OPS)
+    is_memset = pl.col("kind") == OpKind.MEMSET
+    kernel = pl.when(pl.col("kind") == OpKind.KERNEL).then(pl.col("name").cast(pl.String))
+    following = pl.when(~is_memset).then(kernel.fill_null("")).backward_fill().over("pid", "stream")
+    memsets = ops.select(is_memset, time_ns=DURATION_NS, following=following).filter("kind")
+    times_ns = memsets.drop_nulls().group_by("following").agg(pl.col("time_ns").sum())
+    own_ns = sum(time_ns for name, time_ns in times_ns.iter_rows() if is_library(name))
+    return bool(own_ns > MAJORITY_SHARE * column(memsets, "time_ns").sum())
 
 
 def _what_counts(run: Needs) -> tuple[bool, bool]:
@@ -47,22 +65,18 @@ def _what_counts(run: Needs) -> tuple[bool, bool]:
 
 def _has_ddp(run: Needs) -> bool:
     """By its range or, in PyTorch, by copies that the backward thread makes beside its all-reduces."""
-    timeline, copies = run.timeline, run.window.ops(OpKind.DEVICE_COPY)
-    if catalogue.named(timeline.host.ranges, "label", catalogue.DDP_RANGE).height:
+    if has_ddp_ranges(run.timeline):
         return True
-    leaders = timeline.threads.group_leaders
-    reducing = {*timeline.host.messages["thread"], *run.window.ops(OpKind.COLLECTIVE)["thread"].unique()}
-    backward = [thread for thread in reducing if leaders.get(thread, thread) != thread]
-    own_bytes = total_bytes(copies.filter(pl.col("thread").is_in(backward)))
+    copies = run.window.ops(OpKind.DEVICE_COPY)
+    own_bytes = total_bytes(copies.filter(pl.col("thread").is_in(reducing_threads(run.timeline))))
     return run.program.framework.name == "PyTorch" and own_bytes > MAJORITY_SHARE * total_bytes(copies)
 
 
 def _fill_graph_inputs(run: Needs) -> bool:
     """Whether the copies are made outside the CUDA graphs that run most kernels."""
-    gpu = run.window.gpus[0].timeline
-    kind, captured = column(gpu.ops, "kind"), in_graphs(gpu, run.timeline.host.calls)
-    copies, kernels = (captured[among(kind, own)] for own in ([OpKind.DEVICE_COPY], COMPUTE_KINDS))
-    return 2 * int(kernels.sum()) > len(kernels) and 2 * int(copies.sum()) < len(copies)
+    gpu, calls = run.window.gpus[0], run.timeline.host.calls
+    copies = in_graphs(gpu.timeline, calls)[column(gpu.timeline.ops, "kind") == OpKind.DEVICE_COPY]
+    return 2 * int(copies.sum()) < len(copies) and runs_in_graphs(gpu.timeline, calls, gpu.parts)
 
 
 def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
@@ -72,7 +86,8 @@ def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
         for_copies = (_OF_FSDP,)
     elif run.program.framework.name == "PyTorch" and _fill_graph_inputs(run):
         for_copies = (_STATIC_INPUTS,)
-    return (*(for_copies if copies else ()), *[_MEMSETS] * memsets)
+    for_memsets = (_OF_A_LIBRARY if _library_clears(run) else _MEMSETS,) if memsets else ()
+    return (*(for_copies if copies else ()), *for_memsets)
 
 
 def _volume(label: str, ops: pl.DataFrame, cost_ns: int) -> Fact | None:

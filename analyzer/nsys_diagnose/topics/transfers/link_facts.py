@@ -3,7 +3,7 @@
 import polars as pl
 
 from nsys_diagnose.core import units
-from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.facts import a_step, fact
 from nsys_diagnose.hardware.gpus import host_link
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.program.copies import large_copy_rate, total_bytes
@@ -18,7 +18,7 @@ def moved_fact(label: str, window: Window, copies: pl.DataFrame, **numbers: floa
     """The volume of `copies`, as in "400 MB in 2 copies a step"."""
     each, size_bytes = window.per_step(1), total_bytes(copies)
     counted = units.count(max(copies.height * (each or 1), 1), "copy", "copies")
-    moved = f"{units.size(size_bytes * (each or 1))} in {counted}{' a step' if each else ''}"
+    moved = f"{units.size(size_bytes * (each or 1))} in {counted}{f' {a_step(window)}' if each else ''}"
     volume = {"size_bytes": size_bytes, "copy_count": copies.height, "bytes_per_step": window.per_step(size_bytes)}
     return fact(label, moved, **volume, **numbers)
 

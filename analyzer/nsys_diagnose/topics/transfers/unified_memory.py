@@ -12,7 +12,13 @@ from nsys_diagnose.events.interruptions import ON_DEMAND
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, needs_calls
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_FINDING_SHARE, NotCheckable, Recommendation
+from nsys_diagnose.findings.rule import (
+    MAJORITY_SHARE,
+    MIN_ACTION_SHARE,
+    MIN_FINDING_SHARE,
+    NotCheckable,
+    Recommendation,
+)
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
 from nsys_diagnose.model.trace import MigrationReason, OpKind, Profiler
@@ -28,7 +34,8 @@ MAX_EARLY_SHARE = 1 / 3  # of the steps; the rest then show that the faults do n
 _PREFETCH = "Call `cudaMemPrefetchAsync` before the kernels, or the host code, that will touch the data."
 _EARLIER = "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
 _NOTHING_TO_HIDE = "The program prefetches already, and has too little compute to hide that behind."
-_FEWER_PAGES = "Touch the data from the host less often, and use `cudaMalloc` for what only the GPU needs."
+_FEWER_PAGES = "Pages that went to the host come back: touch the data from the host less often."
+_UNMANAGED = "Use `cudaMalloc` for what only the GPU needs."
 _EXPLICIT = (
     "Allocate with `cudaMalloc`, and copy from pinned memory only what each side needs. Windows' driver, which also "
     "serves WSL, moves managed memory at launches and syncs, and takes no hints."
@@ -66,11 +73,21 @@ def _early_steps(window: Window) -> str | None:
     return "timed step" if count == 1 else f"{count:,} timed steps"
 
 
+def _bounces(gpu: GpuWindow) -> bool:
+    """Whether much of what moves to the GPU does so after pages have begun to leave it."""
+    moves = gpu.timeline.migrations.filter(gpu.parts.hold_start)
+    inbound = moves.filter("inbound")
+    left_ns = moves.filter(~pl.col("inbound"))["start_ns"].min()
+    later_bytes = total_bytes(inbound.filter(pl.col("start_ns") > left_ns)) if left_ns is not None else 0
+    return later_bytes > MIN_ACTION_SHARE * total_bytes(inbound)
+
+
 def _actions(run: TraitNeeds, cost_ns: int) -> tuple[str, ...]:
+    fewer = (*[_FEWER_PAGES] * any(map(_bounces, run.window.gpus)), _UNMANAGED)
     if not run.capture.prefetches_managed_memory:
-        return _PREFETCH, _FEWER_PAGES
+        return _PREFETCH, *fewer
     can_hide = run.window.time_ns(Cause.COMPUTE) >= MAJORITY_SHARE * cost_ns
-    return _EARLIER if can_hide else _NOTHING_TO_HIDE, _FEWER_PAGES
+    return _EARLIER if can_hide else _NOTHING_TO_HIDE, *fewer
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
@@ -90,15 +107,15 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     proposed = Recommendation(
         title="Reduce page migrations of managed memory",
         seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.{inside if inside_ns else ''}",
-        why="Pages moved while no kernel ran, or kernels stalled on page faults.",
+        why="Pages moved, or waited to be moved, while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
             fact("Evicted", units.size(evicted_bytes) if evicted_bytes else None, size_bytes=evicted_bytes),
-            time_fact("Faults inside kernels", window, inside_ns, ", which is counted as compute"),
+            time_fact("Faults inside kernels", window, inside_ns, ", as far as recorded, which is counted as compute"),
             *(own.as_fact() for own in slowed),
         ),
         actions=_actions(run, cost_ns),
-        confirm="In a new trace, migrations should be few and large"
+        confirm="In a new trace, migrations should hold up the GPU for less time"
         + (", and the kernels that faulted shorter." if inside_ns else "."),
         fixes=(Shorten(stalls, UNKNOWN_WON),),
         basis=Basis.BOUNDED,
