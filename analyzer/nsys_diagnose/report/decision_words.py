@@ -82,7 +82,7 @@ def _known(share: float | None) -> str:
     if share is None:
         return ""
     if not share:
-        return "No kernel's work is known, so each goes by its family and its grid."
+        return "These rest on no kernel's FLOPs or bytes, only on its family and its grid where the trace shows them."
     return f"Work is known for {units.percent(share)} of the kernels' time."
 
 
@@ -121,7 +121,8 @@ def rows(diagnosis: DiagnosisFields, decision: Decision) -> list[Row]:
             return plan_words.rows(diagnosis)[-1].so_far
         if option.speedup is None:
             return "not predicted"
-        return f"{units.factor(option.speedup.expected)} ({finding_words.gain_range(option.speedup)})"
+        further = "a further " * option.after_plan
+        return f"{further}{units.factor(option.speedup.expected)} ({finding_words.gain_range(option.speedup)})"
 
     return [
         Row(
@@ -148,6 +149,11 @@ def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     )
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
+    is_rough = any(step.speedup.method in BOUNDING_METHODS for step in diagnosis.plan)
+    if is_rough and any(own.after_plan and own.speedup for own in decision.options):
+        lines.append(
+            "\u201cOn top of the plan\u201d counts only the fixes with a predicted range, and no what-if or ceiling."
+        )
     if decision.largest_batch and decision.largest_batch >= 1:
         is_split = any(own.memory and own.memory.persistent_bytes is not None for own in diagnosis.devices)
         about = "about" if is_split else "at least"

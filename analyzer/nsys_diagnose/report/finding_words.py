@@ -5,8 +5,9 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.fixes import predicted_factor
 from nsys_diagnose.model.lines import CodePlace
-from nsys_diagnose.model.result import DiagnosisFields, Finding, Instance
+from nsys_diagnose.model.result import DiagnosisFields, Fact, Finding, Instance
 from nsys_diagnose.model.speedup import Speedup
+from nsys_diagnose.model.trace import Profiler
 from nsys_diagnose.report.assets import label
 from nsys_diagnose.report.words import main_loop
 
@@ -122,14 +123,24 @@ def condition(finding: Finding) -> str:
 def instance_label(finding: Finding) -> str:
     """What the first instance is. A kernel that faults is longer than its faults, and a sync leaves several gaps."""
     if finding.cause == Cause.COMPUTE:
-        return "Longest launch of those named"
+        return "Longest launch that this applies to"
     if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
         return "Most affected launch"
-    return "Longest single gap, with the place of its call" if finding.id == "blocking-sync" else "Worst instance"
+    return "Longest single gap, with the place of its call" if finding.id == "blocking-sync" else "Longest stall"
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
     return (" " if finding.speedup else ": ").join(headline_gain(diagnosis, finding))
+
+
+def ranges_note(diagnosis: DiagnosisFields) -> str:
+    """Why a range can reach past what taking away the whole cost would give."""
+    if not any(own.speedup and own.speedup.method == "replay" for own in first_findings(diagnosis)):
+        return ""
+    return (
+        "A range also allows for how far real reruns have been from such predictions, so its top can exceed what the "
+        "stated cost alone would give."
+    )
 
 
 def few_steps(diagnosis: DiagnosisFields) -> str:
@@ -163,6 +174,13 @@ def code_place(place: CodePlace) -> str:
 
 def places(finding: Finding) -> str:
     return "; ".join(f"{code_place(own.place)} ({units.percent(own.share)})" for own in finding.places)
+
+
+def facts(diagnosis: DiagnosisFields, finding: Finding) -> list[Fact]:
+    """Where its places are ranges, a second split by range, of only the host's part, would seem to contradict them."""
+    by_range = f"{Profiler(diagnosis.capture.profiler).range_name}s".lower()
+    is_told = finding.places and all(own.place.origin == "range" for own in finding.places)
+    return [fact for fact in finding.facts if not (is_told and fact.label.lower() == by_range)]
 
 
 def own_code(finding: Finding) -> str:

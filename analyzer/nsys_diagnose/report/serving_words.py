@@ -43,7 +43,9 @@ def _prefill(generation: Generation | None, serving: Serving | None) -> str:
     if generation and generation.first_token_ns and generation.first_token_max_ns:
         mean, worst = map(units.duration, (generation.first_token_ns, generation.first_token_max_ns))
         if not parts:
-            parts.append(f"{mean} to the first token{f' (at worst {worst})' * (worst != mean)}, not counting any queue")
+            parts.append(
+                f"{mean} to the first token{f' (at worst {worst})' * (worst != mean)}, from the prefill's first launch"
+            )
         elif generation.first_token_max_ns > 2 * generation.first_token_ns:
             parts.append(f"such steps run back to back for up to {worst}")
         parts.append(f"{units.percent(generation.prefill_share or 0)} of the generation time")

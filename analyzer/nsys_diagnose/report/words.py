@@ -82,9 +82,14 @@ def segment_name(diagnosis: DiagnosisFields, segment: Segment) -> str:
 
 
 def segment_verdict(segment: Segment) -> str:
-    """A loss has its share, since a segment that mostly computes is still named after it."""
-    shares = {own.cause: f", {units.percent(own.share)}" for own in parts(segment.ledger_ns)}
-    return label(segment.bottleneck) + shares.get(segment.bottleneck, "")
+    """A segment that mostly computes is still named after its largest loss. No work waits for a teardown's."""
+    if segment.kind == "teardown":
+        return ""
+    shares = {own.cause: own.share for own in parts(segment.ledger_ns)}
+    if (lost := shares.get(segment.bottleneck)) is None:
+        return label(segment.bottleneck)
+    compute = f" (compute {units.percent(computing)})" if (computing := shares.get(Cause.COMPUTE, 0)) > lost else ""
+    return f"{label(segment.bottleneck)}, {units.percent(lost)}{compute}"
 
 
 def segment_steps(diagnosis: DiagnosisFields, segment: Segment) -> str:
@@ -197,5 +202,5 @@ def path_note(diagnosis: DiagnosisFields) -> str | None:
     if 2 * on_path.get(Cause.COMPUTE, 0) < diagnosis.verdict.compute_share:
         return "Most kernels are not on it, since they run beside the work that sets the pace."
     if any(on_path.get(own, 0) > in_window.get(own, 0) + MIN_PATH_EXCESS for own in _HOST_CAUSES):
-        return "It also counts the host time that GPU work runs beside, or that the table lists under synchronisation."
+        return "It also counts delays that other GPU work hides, or that the table lists under synchronisation."
     return None

@@ -26,12 +26,13 @@ from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.loader_limits import worker_count
 
 TELLING_SHARE = 0.5  # of the excess: a range, kernel or OS call that covers this much names it
+MIN_WRITING_SHARE = 0.05  # of the excess; a shorter write is a line of the log, and explains nothing
 MIN_EPOCH_STEPS = 33  # few loaders have more than 32 workers, so a rarer stall is not their rhythm
 MIN_OVERLAP = 0.25  # of the compute, beyond a usual step's
 MAX_COMPARED_STEPS = 200  # on each side, to find the kernel that differs
 
 _LOOKS_LIKE = {
-    Cause.DATA_STALL: "a batch was late",
+    Cause.DATA_STALL: "the GPU waited longer for its batch",
     Cause.COMMUNICATION: "a late rank, or a slow exchange",
     Cause.ALLOCATION: "the allocator's cache missed",
     Cause.INITIALIZATION: "a new kernel or shape was loaded or compiled",
@@ -91,6 +92,17 @@ def _extra_kernels(gpu: GpuWindow, slow: Ints, others: Ints) -> list[str]:
     return sorted(slow_ns.keys() - usual_ns.keys(), key=lambda name: (-slow_ns[name], name)) if usual_ns else []
 
 
+def _is_step(gpu: GpuWindow, label: str) -> bool:
+    """A range that merely opens each step, such as a decoder's call, still says what the host did."""
+    return gpu.loop is not None and label == gpu.loop.label and bool(catalogue.STEP_RANGE.search(label))
+
+
+def _is_one_gap(gpu: GpuWindow, steps: Spans, excess_ns: int) -> bool:
+    """Whether each step's excess is mostly a single gap, which the ledger takes for dispatch by its length alone."""
+    gaps = gpu.ledger.pieces[Reason.DISPATCH] & steps
+    return gaps.longest(len(steps)).total_ns >= TELLING_SHARE * excess_ns > 0
+
+
 def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, excess_ns: int, every: int | None) -> str:
     timeline = run.timeline
     if cause == Cause.DATA_STALL and every:
@@ -123,7 +135,7 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
     if cause in (Cause.HOST_CODE, Cause.SYNC):
         idle = Spans.merge(gpu.ledger.pieces[reason] & steps for reason in _HOST_WORK)
         for times_ns in timeline.threads.time_by_group(idle):
-            named_ns = {label: time_ns for label, time_ns in times_ns.items() if gpu.loop and label != gpu.loop.label}
+            named_ns = {label: time_ns for label, time_ns in times_ns.items() if not _is_step(gpu, label)}
             if sum(named_ns.values()) >= TELLING_SHARE * excess_ns > 0:
                 [(label, time_ns)] = largest(named_ns, 1)
                 others = " and other ranges" * (time_ns < TELLING_SHARE * excess_ns)
@@ -133,9 +145,12 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
     if cause == Cause.HOST_CODE:
         writes = frames.filtered(timeline.host.os_calls, kind=int(OsKind.WRITE))
         gaps = (run.activity.host_gaps(group[0]) & steps for group in timeline.threads.stream_groups)
-        if sum(own[own.touches(Spans.cover(writes))].total_ns for own in gaps) >= TELLING_SHARE * excess_ns:
+        around_ns = sum(own[own.touches(Spans.cover(writes))].total_ns for own in gaps)
+        if around_ns >= TELLING_SHARE * excess_ns and writing_ns >= MIN_WRITING_SHARE * excess_ns:
             return "host code that also writes to a file"
-        return "unnamed host code" + (", as for garbage collection or logging" if every else "")
+        return "host code that no range of its own names"
+    if cause == Cause.LAUNCH_OVERHEAD and _is_one_gap(gpu, steps, excess_ns):
+        return "one short pause of the host, which may be the program's own work"
     return _LOOKS_LIKE.get(cause, "periodic work" if every else _ONE_OFF)
 
 

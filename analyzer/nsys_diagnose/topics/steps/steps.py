@@ -84,7 +84,7 @@ def _tree(branch: Branch, has_copies: bool, holds_layers: bool) -> LoopTree:
             return f"a group of {round(1 / level.per_step):,} steps"
         return f"a run of {launches} that repeats {round(level.per_step):,} times in it"
 
-    summary = f"A step is {units.count(levels[step].launches, 'launch', 'launches')}"
+    summary = f"A typical step is {units.count(levels[step].launches, 'launch', 'launches')}"
     summary += " of kernels or of copies to or from the host" * has_copies
     summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:

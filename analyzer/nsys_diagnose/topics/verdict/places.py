@@ -82,6 +82,6 @@ def place_of(window: Window, detection: Detection) -> Place:
     if shares[0][1] > 1 - MIN_NAMED_SHARE:
         where = f"It is {'' if shares[0][1] == 1 else 'nearly all '}in {shares[0][0]}."
     else:
-        listed = (f"{units.percent(share)} in {name}" for name, share in shares)
-        where = f"It is {' and '.join(listed)}."
+        listed = (f"{units.percent(share)} is in {name}" for name, share in shares)
+        where = f"Of that time, {' and '.join(listed)}."
     return Place(loop or None, f" {where}{once}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations, permutations
 
 from nsys_diagnose.findings.rule import Detection
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.figures import running_gain
 from nsys_diagnose.model.fixes import WORTHWHILE, Change
 from nsys_diagnose.model.result import PlanStep
@@ -47,7 +48,12 @@ def choose_plan(window: Window, replay: Replay, detections: Sequence[Detection])
         return max(1 - replay.time_left(own.recommendation.fixes), own.cost_ns / max(window.working_ns, 1) / 2)
 
     chosen = _best_set(replay, sorted(detections, key=promise, reverse=True)[:MAX_CANDIDATES])
-    return sorted(chosen, key=lambda own: (_earned(replay, chosen, own), added_gain(replay, (), own)), reverse=True)
+    order = sorted(chosen, key=lambda own: (_earned(replay, chosen, own), added_gain(replay, (), own)), reverse=True)
+    for place in range(1, len(order) - 1):  # faster kernels wait until the host lets them show
+        made, (own, later) = order[:place], order[place : place + 2]
+        if own.cause == Cause.COMPUTE and added_gain(replay, made, own) < WORTHWHILE <= added_gain(replay, made, later):
+            order[place : place + 2] = later, own
+    return order
 
 
 def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> list[PlanStep]:

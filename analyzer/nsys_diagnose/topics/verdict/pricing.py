@@ -59,7 +59,9 @@ def _is_sampled(window: Window, replay: Replay, detection: Detection) -> bool:
 
 def _alone(run: GainNeeds, detection: Detection) -> Priced:
     window, replay, proposed = run.window, run.replay, detection.recommendation
-    if not proposed.fixes or run.lost.too_many or (window.is_cold and detection.cause in START_UP_CAUSES):
+    # Beside start-up, any other gain would look far smaller than it is in a warm run.
+    is_cold = window.is_cold and (detection.cause in START_UP_CAUSES or window.mostly_starts_up)
+    if not proposed.fixes or run.lost.too_many or is_cold:
         return Priced(detection)
     if replay and replay.reproduces and _is_sampled(window, replay, detection):
         # With much of its path unexplained, a replay is believed only where it agrees with the ledger.
@@ -106,13 +108,15 @@ def _variant_fact(run: GainNeeds, variant: Variant) -> Fact | None:
     return fact(variant.label, value, speedup=gain.expected, low_speedup=gain.low, high_speedup=gain.high)
 
 
-def gain_facts(run: GainNeeds, priced: Priced) -> list[Fact | None]:
+def gain_facts(run: GainNeeds, priced: Priced, every: list[Priced]) -> list[Fact | None]:
     """What the change's other forms would give, and why a gain is more than its cost."""
     if not priced.is_replayed:
         return []
     proposed = priced.detection.recommendation
     facts = [_variant_fact(run, variant) for variant in proposed.variants]
-    if work_of(proposed.fixes) != 1 or priced.saved_share <= SURPRISING_GAIN_RATIO * _cost_share(run, priced.detection):
+    covered = (own.detection for own in every if own.counted_under == priced.detection.id)
+    cost_share = sum(_cost_share(run, own) for own in (priced.detection, *covered))
+    if work_of(proposed.fixes) != 1 or priced.saved_share <= SURPRISING_GAIN_RATIO * cost_share:
         return facts
     why = "The same change also removes or hides time that is listed under other causes."
     if any(saving.launches_go for saving in savings_of(proposed.fixes)):

@@ -70,7 +70,7 @@ def _saving_per_hour(window: Window, price: float | None, speedup: Speedup | Non
     return round(price * len(window.gpus) * window.working_ns / window.total_ns * (1 - 1 / speedup.expected), DIGITS)
 
 
-def _finding(run: GainNeeds, priced: Priced, plan: list[PlanStep]) -> Finding:
+def _finding(run: GainNeeds, priced: Priced, every: list[Priced], plan: list[PlanStep]) -> Finding:
     window, detection, speedup = run.window, priced.detection, priced.speedup
     proposed, share = detection.recommendation, round(detection.cost_ns / run.kernels.analysed_ns, figures.DIGITS)
     assumption, place = proposed.assumption if speedup else None, place_of(window, detection)
@@ -92,7 +92,7 @@ def _finding(run: GainNeeds, priced: Priced, plan: list[PlanStep]) -> Finding:
         saving_per_hour=_saving_per_hour(window, run.job.gpu_hour_price, speedup),
         assumption=assumption,
         worth_fixing=is_planned or proposed.is_the_limit or bool(speedup and speedup.expected >= WORTHWHILE),
-        facts=tuple(filter(None, (*proposed.facts, *gain_facts(run, priced)))),
+        facts=tuple(filter(None, (*proposed.facts, *gain_facts(run, priced, every)))),
         instances=detection.instances,
         frames=proposed.frames,
         places=run.line_costs.behind(detection) if run.line_costs else (),
@@ -118,7 +118,8 @@ def _dismissed(
 def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made: tuple[Change, ...]) -> Iterator[Fact]:
     """In every report, these are the changes outside the plan that would give under WORTHWHILE now."""
     window, replay, doubled = run.window, run.replay, (Fix(FixKind.KERNELS, factor=2),)
-    computes = window.time_ns(Cause.COMPUTE) and not run.lost.too_many
+    starts_up = window.is_cold or window.mostly_starts_up
+    computes = window.time_ns(Cause.COMPUTE) and not run.lost.too_many and not starts_up
     if computes and replay and replay.trusted and (speedup := max(1 / replay.time_left(doubled), 1)) < WORTHWHILE:
         limit = replay.bottleneck_after(doubled).label
         now = f"Kernels twice as fast would give {predicted_factor(speedup)}, with {limit} as the limit"
@@ -142,7 +143,7 @@ def rank(run: GainNeeds) -> Gains:
         planned = choose_plan(run.window, replay, [own for own in replayed if work_of(own.recommendation.fixes) == 1])
         plan = plan_steps(run.window, replay, planned)
     plan_saves, made = 1 - 1 / plan[-1].expected_so_far if plan else 0, fixes_of(planned)
-    ranked = [(own, _finding(run, own, plan)) for own in _in_order(run, every, planned, plan_saves)]
+    ranked = [(own, _finding(run, own, every, plan)) for own in _in_order(run, every, planned, plan_saves)]
     findings = tuple(finding for _, finding in ranked)
     sure = fixes_of(own for own in planned if own.recommendation.basis == Basis.PREDICTED)
     return Gains(findings, tuple(plan), made, sure, tuple(_not_worth_doing(run, ranked, made)))

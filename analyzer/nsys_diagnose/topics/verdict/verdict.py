@@ -6,7 +6,7 @@ import numpy as np
 
 from nsys_diagnose.core import units
 from nsys_diagnose.core.arrays import column
-from nsys_diagnose.core.intervals import Spans
+from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.mappings import grouped, largest, sums
 from nsys_diagnose.core.once import once
 from nsys_diagnose.core.text import sentence_case
@@ -183,6 +183,8 @@ def _summary(run: VerdictNeeds, bottleneck: str, is_masked: bool) -> str:
         holds_up = f"{sentence_case(name)} {cause.phrase} {own_share} of the time, and the others wait for it."
         return f"{holds_up} {subject} computes {compute} of the time."
     summary = f"{subject} {cause.phrase} {share} of the time, and computes {compute} of it."
+    if window.faulting_ns() > MAJORITY_SHARE * window.time_ns(Cause.COMPUTE):
+        summary += " Most of the kernels' time is page faults."
     if loss in CAUSES and loss != cause:
         larger = f"It {CAUSES[loss].phrase} for longer ({units.percent(window.share(CAUSES[loss]))})"
         return f"{summary} {larger}, but less of that is on the critical path."
@@ -228,13 +230,23 @@ def _afterwards(run: VerdictNeeds) -> str:
     return f" That leaves out the {rest} for which the host runs on after the last GPU operation{where}."
 
 
+def _paging_before(window: Window) -> str:
+    """Paging that ends with the warm-up is in no finding, and can take longer than all that follows."""
+    if not window.gpus or window.gpus[0].chosen:
+        return ""
+    gpu = window.leader or window.gpus[0]
+    time_ns = gpu.timeline.faults.time_in(Span(gpu.timeline.extent.start_ns, gpu.span.start_ns))
+    paging = f" Before the window, page faults on managed memory take {units.duration(time_ns)}."
+    return paging * (time_ns > MAJORITY_SHARE * gpu.parts.total_ns)
+
+
 def verdict_on(run: VerdictNeeds) -> Verdict:
     window = run.window
     bottleneck, summary = _bottleneck_and_summary(run)
     if cause := Cause.COMPUTE if bottleneck == GPU_BOUND else CAUSES.get(bottleneck):
         summary += _behind(window, cause, run.detections)
     summary += _where(window, CAUSES[bottleneck]) if bottleneck in CAUSES else ""
-    summary += _afterwards(run)
+    summary += _paging_before(window) + _afterwards(run)
     serves = window.share(Cause.WAITING_FOR_REQUESTS) >= MIN_FINDING_SHARE and not run.lost.too_many
     return Verdict(
         bottleneck=bottleneck,

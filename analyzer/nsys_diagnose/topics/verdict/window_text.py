@@ -16,8 +16,10 @@ def _stretches_text(window: Window) -> str:
     loops = [segment.loop for segment in segments if segment.loop]
     steps = units.count(sum(len(loop.edges_ns) - 1 for loop in loops), "step")
     counts = {kind: sum(segment.kind == kind for segment in segments) for kind in (Kind.PASS, Kind.PAUSE)}
+    distinct = len({segment.number for segment in segments if segment.loop})
+    runs = f"{len(loops):,} runs of " * (len(loops) > distinct)
     listed = [
-        f"{steps} in {units.count(len({segment.number for segment in segments if segment.loop}), 'loop')}",
+        f"{steps} in {runs}{units.count(distinct, 'loop')}",
         *[units.count(counts[Kind.PASS], "single pass", "single passes")] * bool(counts[Kind.PASS]),
         *[units.count(counts[Kind.PAUSE], "pause")] * bool(counts[Kind.PAUSE]),
     ]
@@ -38,6 +40,8 @@ def _workload_text(window: Window, gpu: GpuWindow) -> str:
     length, whole_ns = units.duration(gpu.parts.total_ns), gpu.timeline.extent.length_ns
     whose = "the GPU" if len(window.gpus) == 1 else gpu.device.label
     part = f"{length} of {whose}'s {units.duration(whole_ns)}"
+    if abs((mean_ns := window.total_ns / len(window.gpus)) - gpu.parts.total_ns) > MINOR_SHARE / 2 * mean_ns:
+        part += f" ({units.duration(mean_ns)} on the average GPU)"
     # A loop's last step has no end to be timed by, and is workload all the same.
     work_ns = sum(segment.span.length_ns for segment in gpu.segments if gpu.parts.overlap_ns(segment.span))
     if 2 * work_ns < whole_ns:
