@@ -287,3 +287,61 @@ def test_migrations_before_the_loop_are_not_said_to_be_in_its_first_step(trace):
     for at in range(0, 120_000, 10_000):
         trace.kernel(at, at + 10, at + 9900, GEMM)
     assert "timed step" not in finding(trace.diagnose(window="full"), "unified-memory").why
+
+
+def test_steps_that_still_page_in_are_warm_up(trace):
+    program = Program(trace)
+    for number in program.steps(20):
+        began = program.gpu
+        program.run("stencil", "residual", time=5000 if number < 3 else 500)
+        if number < 3:
+            faults = {"start": ns(began + 100), "end": ns(began + 9000), "globalPid": global_tid(PID, 0), "deviceId": 0}
+            trace.out.add("CUDA_UM_GPU_PAGE_FAULT_EVENTS", **faults)
+    diagnosis = program.diagnose()
+    assert diagnosis.steps.mean_ns == pytest.approx(1_000_000, rel=0.01)
+    assert "Before the window, page faults" in diagnosis.verdict.summary
+
+
+def test_faster_kernels_do_not_shorten_a_helper_thread_s_work(trace):
+    """The helper works for 9 of each 10 ms, first beside the kernel and then while the main thread waits for it."""
+    for at in range(0, 200_000, 10_000):
+        trace.kernel(at, at + 10, at + 6000, GEMM)
+        trace.range("prepare", at + 20, at + 9900, tid=PID + 1)
+        trace.sync(at + 30, at + 6005)
+        trace.os_call("pthread_cond_wait", at + 6010, at + 9950)
+    assert trace.diagnose(window="auto").predict("kernels=4").speedup.expected == pytest.approx(1, abs=0.02)
+
+
+def test_two_kernels_that_run_side_by_side_are_one_finding(trace):
+    for at in range(0, 100_000, 5000):
+        trace.kernel(at, at + 20, at + 4900, "left(float*)", stream=7)
+        trace.kernel(at + 6, at + 20, at + 4890, "right(float*)", stream=8)
+        trace.sync(at + 20, at + 4910, "cudaDeviceSynchronize")
+    found = finding(trace.diagnose(window="auto"), "dominant-kernel")
+    assert "left and right" in found.title
+    assert found.speedup.expected == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize(("in_chain", "is_named"), [("cudaDeviceSynchronize", True), ("cudaLaunchKernel", False)])
+def test_a_call_chain_of_another_call_names_no_place(trace, in_chain, is_named):
+    for depth, symbol in enumerate((in_chain, "check_residual")):
+        names = {"symbol": trace.out.intern(symbol), "module": trace.out.intern("/opt/solver")}
+        trace.out.add("CUDA_CALLCHAINS", id=1, stackDepth=depth, **names)
+    for at in range(0, 20_000, 2200):
+        trace.kernel(at, at + 10, at + 2000)
+        trace.sync(at + 10, at + 2100, "cudaDeviceSynchronize")
+        trace.last_call["callchainId"] = 1
+    assert ("check_residual" in trace.diagnose().to_json()) == is_named
+
+
+def test_waits_between_two_processes_work_are_told_of_mps(trace):
+    for number, at in enumerate(range(0, 100_000, 2000)):
+        trace.kernel(at - 1500, at, at + 1500, pid=PID + number % 2)
+    assert "MPS" in finding(trace.diagnose(), "device-wait").title
+
+
+def test_work_that_waits_after_a_graphics_buffer_is_mapped_waits_for_graphics(trace):
+    for at in range(0, 100_000, 5000):
+        trace.call("cudaGraphicsMapResources", at - 50, at - 10)
+        trace.kernel(at, at + 3000, at + 4900)
+    assert "graphics" in finding(trace.diagnose(), "device-wait").title
