@@ -57,7 +57,8 @@ def test_only_a_collective_that_the_program_calls_can_be_made_asynchronous(trace
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("ampere_sgemm_128x64_nn", "matrix dimensions"), ("stencil", "Make the number"), (ADAM, None)]
+    ("name", "said"),
+    [("ampere_sgemm_128x64_nn", "each tile of the result"), ("stencil", "Make the number"), (ADAM, None)],
 )
 def test_a_partial_wave_gets_advice_that_fits_its_kernel(trace, name, said):
     trace.out.gpu()

@@ -132,7 +132,8 @@ def test_a_loader_that_is_always_late_gets_more_workers_and_no_word_of_restarts(
         (("cudaFree", "cudaMalloc"), False, "empty_cache"),
         (("cudaFree", "cudaMalloc"), True, "Hold less at once"),
         (("cudaMalloc",), False, "pad to a few sizes"),
-        (("cudaHostAlloc",), False, "pinned buffers"),
+        (("cudaHostAlloc",), False, "pin one block beforehand"),
+        (("cudaFreeHost", "cudaHostAlloc"), False, "pinned buffers"),
     ],
 )
 def test_the_calls_choose_the_action_on_allocations(trace, calls, fails, words):

@@ -16,7 +16,7 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Fix, FixKind, Shorten, halved
+from nsys_diagnose.model.fixes import UNKNOWN_WON, WORTHWHILE, ByScenario, Fix, FixKind, Shorten, halved
 from nsys_diagnose.model.parallelism import Axis, MessageSize
 from nsys_diagnose.model.result import Fact, Straggler
 from nsys_diagnose.model.trace import OpKind
@@ -129,7 +129,14 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         return replace(proposed, facts=(*proposed.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
     if run.collectives.exchanges.height == 1 and not window.time_ns(Cause.COMPUTE):
         # It could all be a wait, or the making of connections.
-        return replace(proposed, title="Trace the other ranks too", actions=(_TRACE_ALL_RANKS, _ONLY_ONE), fixes=())
+        gains_elsewhere = window.share(Cause.COMMUNICATION) * WORTHWHILE <= 1
+        return replace(
+            proposed,
+            title="Trace the other ranks too",
+            actions=(_TRACE_ALL_RANKS, _ONLY_ONE),
+            fixes=(),
+            is_the_limit=not gains_elsewhere,
+        )
     return replace(proposed, actions=(*proposed.actions, _TRACE_ALL_RANKS))
 
 
