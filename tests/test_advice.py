@@ -3,7 +3,7 @@
 import pytest
 
 from builders import facts, finding, ns
-from sample_traces.simulator.recording import Shape
+from sample_traces.simulator.recording import D2D, Shape
 
 ADD = "void at::native::vectorized_elementwise_kernel<(int)4, at::native::CUDAFunctor_add<float>>(int, T2)"
 ADAM = "void at::native::multi_tensor_apply_kernel<FusedAdamMathFunctor<float>>(T1)"
@@ -54,6 +54,14 @@ def test_only_a_collective_that_the_program_calls_can_be_made_asynchronous(trace
     assert said in text and ("async_op" in text) == (said == "async_op")
     ranges = facts(found)["NVTX ranges"]
     assert ranges.startswith(f"\u201c{around[:20]}") and ranges.endswith("100% of the exposed time")
+
+
+@pytest.mark.parametrize(("end", "is_the_limit"), [(10_010, True), (14_000, False)])
+def test_a_lone_exchange_has_no_gain_and_is_the_limit_only_if_it_fills_the_window(trace, end, is_the_limit):
+    trace.kernel(0, 10, 10_000, ALL_REDUCE)
+    trace.copy(D2D, 1000, (10, 15), (10_001, end))
+    found = finding(trace.diagnose(), "communication")
+    assert (found.title, found.speedup, found.worth_fixing) == ("Trace the other ranks too", None, is_the_limit)
 
 
 @pytest.mark.parametrize(
