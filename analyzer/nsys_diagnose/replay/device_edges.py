@@ -15,6 +15,7 @@ from nsys_diagnose.model.trace import CallKind, OpKind
 from nsys_diagnose.replay.edges import CAPTURABLE_KINDS, ORIGIN, START_DELAY, EdgeKind, edges, op_node
 
 MAX_LATENCY_NS = 20 * US  # an operation starts within this of its last dependency; later, we have missed one
+MAX_NODE_LATENCY_NS = 3 * US  # the same within a CUDA graph, whose nodes need no host to start them
 QUEUED_GAP_NS = 1_400  # between two queued kernels on recent GPUs; for a trace in which none is ever queued
 MAX_GUESSED_STREAMS = 8  # the busiest streams of a process, which a wait without a record may have meant
 
@@ -58,6 +59,24 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
     return np.where((before >= 0) & (start_ns - end_ns[before] <= MAX_LATENCY_NS), order[before], NO_OP)
 
 
+def _joined_in_graph(ops: pl.DataFrame, waiting: Ints) -> Ints:
+    """For each of `waiting`, the node of the same graph launch that ended as it began. No edge of a graph is recorded.
+
+    A programmatic dependent launch begins a little before that end.
+    """
+    call, end_ns = columns(ops, "call", "end_ns")
+    asks = ops.select("call", "start_ns")[waiting].with_row_index("ask").sort("start_ns")
+    rows = np.flatnonzero((call != NO_CALL) & np.isin(call, call[waiting]))
+    ends = pl.DataFrame({"call": call[rows], "start_ns": end_ns[rows], "op": rows}).sort("start_ns")
+    before, after = (
+        asks.join_asof(
+            ends, on="start_ns", by="call", strategy=way, tolerance=MAX_NODE_LATENCY_NS, check_sortedness=False
+        )
+        for way in ("backward", "forward")
+    )
+    return column(before.with_columns(pl.coalesce("op", after["op"], NO_OP)).sort("ask"), "op")
+
+
 def _dependencies(
     timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -68,25 +87,28 @@ def _dependencies(
         kinds = np.full(len(source), kind, np.int64)
         return pl.DataFrame({"source": source, "target": target, "op": op, "ready_ns": ready_ns, "kind": kinds})
 
-    def after(kind: EdgeKind, source: Ints, target: Ints) -> pl.DataFrame:
+    def after(kind: EdgeKind, source: Ints, target: Ints, may_overlap: bool = False) -> pl.DataFrame:
         real = (source != NO_OP) & (target != NO_OP) & (source < target)
-        if kind != EdgeKind.STREAM:  # kernels of one stream can overlap by design; across streams it refutes the edge
+        if not may_overlap:  # kernels of one stream or graph can by design; elsewhere it refutes the edge
             real &= end_ns[source] <= start_ns[target] + US
         return into(kind, op_node(source[real]), target[real], source[real], end_ns[source[real]])
 
     launched = np.flatnonzero(issue_node != ORIGIN)
     issues = issue_node[launched]
     frames = [into(EdgeKind.LAUNCH, issues, launched, np.full(len(launched), NO_OP), node_ns[issues])]
-    frames += [after(EdgeKind.STREAM, rows[:-1], rows[1:]) for rows in streams_of(ops)]
+    frames += [after(EdgeKind.STREAM, rows[:-1], rows[1:], may_overlap=True) for rows in streams_of(ops)]
     frames.append(after(EdgeKind.EVENT, *implicit_waits(ops, timeline.blocking_streams)))
     source, target, guessed_source, guessed_target = _event_waits(timeline, ops)
     known = pl.concat([*frames, after(EdgeKind.EVENT, source, target)])
 
     ready_ns = np.full(ops.height, -FOREVER_NS)
     np.maximum.at(ready_ns, column(known, "target"), column(known, "ready_ns"))
+    waiting = np.flatnonzero(start_ns - MAX_NODE_LATENCY_NS > ready_ns)
+    joins = after(EdgeKind.EVENT, _joined_in_graph(ops, waiting), waiting, may_overlap=True)
+    np.maximum.at(ready_ns, column(joins, "target"), column(joins, "ready_ns"))
     waiting = np.flatnonzero(start_ns - MAX_LATENCY_NS > ready_ns)
     inferred = after(EdgeKind.EVENT, _just_finished(ops, waiting), waiting)
-    return pl.concat([known, inferred]), after(EdgeKind.GUESS, guessed_source, guessed_target)
+    return pl.concat([known, joins, inferred]), after(EdgeKind.GUESS, guessed_source, guessed_target)
 
 
 def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints) -> list[pl.DataFrame]:
@@ -102,9 +124,14 @@ def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_n
     binding[order] = run_starts(target[order])  # the first of those that were met last
     known = known.hstack(targets).with_columns(binding=binding, source_kind=ops["kind"].gather(known["op"].clip(0)))
     known = known.with_columns(pl.when(pl.col("op") != NO_OP).then("source_kind"))
+    # Nodes of one graph follow each other faster than launches do.
+    call = column(ops, "call")
+    known = known.with_columns(in_graph=(pl.col("op") != NO_OP) & pl.Series(call[known["op"]] == call[target]))
     usual = delay_ns.filter(pl.col("binding") & delay_ns.is_between(0, MAX_LATENCY_NS)).mean()
     unseen = pl.when(pl.col("kind") == EdgeKind.LAUNCH).then(0.0).otherwise(delay_ns.clip(upper_bound=QUEUED_GAP_NS))
-    latency = pl.coalesce(usual.over("gpu", "kind", "op_kind", "source_kind"), usual.over("gpu", "kind"), unseen)
+    latency = pl.coalesce(
+        usual.over("gpu", "kind", "op_kind", "source_kind", "in_graph"), usual.over("gpu", "kind"), unseen
+    )
     known = known.with_columns(latency=pl.when(delay_ns < 0).then(delay_ns).otherwise(latency))
     extra = pl.when(pl.col("binding") & (delay_ns > MAX_LATENCY_NS)).then(delay_ns - pl.col("latency")).otherwise(0.0)
     extra_ns = known.select(extra).to_series().to_numpy()
