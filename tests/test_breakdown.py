@@ -267,3 +267,19 @@ def test_the_tree_folds_and_the_chart_zooms(show):
         cell.click()
         assert cell.bounding_box()["width"] == pytest.approx(page.locator("#icicle").bounding_box()["width"], abs=1)
         assert "backward" in page.locator("#range-tree .chosen:visible").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("mangled", "short"),
+    [
+        (
+            "_ZN7cutlass13device_kernelINS_4gemm6kernel13GemmUniversalIN4cute5tupleIJiiEEEEEvNT_6ParamsE",
+            "device_kernel<GemmUniversal>",
+        ),
+        ("_ZN4vllm26cross_device_reduce_1stageI6__halfLi2EEEvPNS_8RankDataE", "cross_device_reduce_1stage"),
+        ("_Z4ringi", "ring"),
+        ("_Z9", "_Z9"),
+    ],
+)
+def test_a_name_that_was_left_mangled_is_shortened_like_any_other(mangled, short):
+    assert short_names([mangled]) == {mangled: short}

@@ -44,6 +44,13 @@ def test_python_s_checks_are_clear_only_for_another_program(trace, program, stat
     assert {"gil-contention", "garbage-collection"} <= with_status(diagnose(trace.path), status)
 
 
+def test_the_name_of_its_thread_tells_pytorch_where_no_kernel_does(trace):
+    trace.kernel(0, 10, 100)
+    name_id = trace.out.intern("pt_main_thread")
+    add_table(trace.write(), "ThreadNames", "nameId globalTid", [(name_id, global_tid(PID, PID))])
+    assert diagnose(trace.path).program.framework.value == "PyTorch"
+
+
 def test_whole_graphs_hide_what_can_be_inside_them(simulated):
     hidden = {"launch-overhead", "device-wait", "device-memory", "communication", "d2h-transfer", "no-tensor-cores"}
     assert not hidden & with_status(simulated(Workload(graph=True, graph_nodes=False)), "clear")

@@ -345,3 +345,29 @@ def test_work_that_waits_after_a_graphics_buffer_is_mapped_waits_for_graphics(tr
         trace.call("cudaGraphicsMapResources", at - 50, at - 10)
         trace.kernel(at, at + 3000, at + 4900)
     assert "graphics" in finding(trace.diagnose(), "device-wait").title
+
+
+@pytest.mark.parametrize("lead_us", [-1, 1.5])
+def test_a_graph_s_node_waits_for_the_branch_that_ends_as_it_begins(trace, lead_us):
+    for at in range(0, 2000, 100):
+        launch = trace.call("cudaGraphLaunch", at - 60, at - 55)
+        nodes = (("branch", 7, 0, 65), ("branch", 8, 0, 80), ("join", 7, 80 - lead_us, 99))
+        for name, stream, start, end in nodes:
+            trace.out.kernel(name, ns(at + start), ns(at + end), trace.out.place(launch, stream=stream))
+    (halved,) = trace.diagnose(what_if=["kernels:branch=2"]).what_ifs
+    assert halved.speedup.expected == pytest.approx(100 / 60, rel=0.02)
+
+
+def test_a_step_s_launches_are_said_to_be_of_one_process_where_two_share_the_gpu(trace):
+    for at in range(0, 20_000, 1000):
+        trace.kernel(at, at + 10, at + 400, "first")
+        trace.kernel(at + 10, at + 400, at + 800, "second")
+        trace.kernel(at + 20, at + 800, at + 900, "other", pid=PID + 1)
+    assert "2 launches in the process that uses this GPU most" in trace.diagnose(window="auto").steps.tree.summary
+
+
+def test_pages_that_only_come_in_are_not_said_to_go_to_the_host(trace):
+    trace.call("cudaMemPrefetchAsync", 0, 5)
+    trace.out.copy(MIGRATE_IN, 10**8, 0, ns(10), ns(9000), trace.out.place(0))
+    trace.kernel(5, 9000, 9500)
+    assert [own[:23] for own in finding(trace.diagnose(), "unified-memory").actions[1:]] == ["100 MB moves to the GPU"]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from nsys_diagnose.catalogue.table import load
@@ -53,7 +53,19 @@ def _clipped(name: str) -> str:
     return name[:MAX_SHORT_CHARS]
 
 
+def _source_names(mangled: str) -> Iterator[str]:
+    """The identifiers of a mangled name, each after its length. One that another follows at once is a namespace."""
+    while length := re.search(r"(?<![\dS])(?<!L[a-z])[1-9]\d{0,3}(?=[A-Za-z_])", mangled):
+        end = length.end() + int(length[0])
+        word, mangled = mangled[length.end() : end], mangled[end:]
+        if not mangled[:1].isdigit():
+            yield word
+
+
 def _short(full: str) -> str:
+    if re.match(r"_ZN?L?\d", full):  # the profiler could not demangle it
+        words = [*_source_names(full)]
+        return _short(f"void {words[0]}<{', '.join(words[1:])}>()") if words else _clipped(full)
     if not re.match(r"(void |std::enable_if<)|[\w:]+(<.*>)?\(.*\)$", full):
         return _clipped(full)
     *namespaces, name = function_name(full).split("::")

@@ -111,5 +111,7 @@ def facts(serving: Serving) -> dict[str, str]:
     if serving.host_ns:
         each_ns = sum(serving.host_ns.values()) / sum(row.count for row in serving.kinds)
         parts = main_parts(serving.host_ns, labelled=False)
-        found["Waiting for the host"] = f"{units.duration(each_ns)} in the mean step: {parts}."
+        found["Waiting for the host"] = (
+            f"{units.duration(each_ns)} in the mean step, allocation and initialisation aside: {parts}."
+        )
     return found

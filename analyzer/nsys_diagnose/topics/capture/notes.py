@@ -74,7 +74,9 @@ def _host_notes(run: CaptureNeeds) -> Iterator[_Note]:
     elif host_matters and timeline.cpu_samples.is_empty() and timeline.python_samples.is_empty():
         yield _Note("No CPU samples", "They would name the functions that ran in the gaps.", Need.NATIVE_STACKS)
     elif run.line_costs and not run.line_costs.has_code:
-        yield _Note("No call chains", "They would name the functions of yours behind the findings.", Need.CALL_CHAINS)
+        yield _Note(
+            "No call chains", "Those of CUDA calls would name your functions behind the findings.", Need.CALL_CHAINS
+        )
 
 
 def _notes(run: CaptureNeeds) -> Iterator[_Note]:

@@ -130,7 +130,8 @@ def next_capture(
     has_metrics = has_gpu_metrics(gpu.device for gpu in timeline.gpus)
     added = [option for option in singly(lacking) if option not in had and (has_metrics or option != _METRICS)]
     # Sampling is on by default, and slows the host.
-    unsampled = capture.profiler_options is not None and not any(option.startswith("--sample") for option in had)
+    unsampled = capture.profiler_options is not None and timeline.cpu_samples.is_empty()
+    unsampled &= not any(option.startswith("--sample") for option in had)
     options = merged([usual_trace(capture), *had, *(["--sample=none"] if unsampled else []), *added])
     by_rank = capture.file_count > 1 or is_lone_rank(timeline)
     needs_json = PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()

@@ -76,7 +76,11 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         confidence="likely",
         facts=(
             _cpus_fact(limits.cpus, limits.load, run.capture.cpu_cores),
-            fact("Logical CPUs to close the gap", f"about {needed}", cpus_needed=needed),
+            fact(
+                "Logical CPUs to close the gap",
+                f"about {needed}, and more if other fixes shorten the step",
+                cpus_needed=needed,
+            ),
             workers_needed(limits, more_cores=True),
             run.evidence.by_range(cost, *Cause.DATA_STALL.reasons),
             between or restarts.first_batches(run),
@@ -90,7 +94,7 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         confirm="Double the CPUs and the workers for one run: the step should take little more than half as long.",
         fixes=(*limits.fixes(more_cores=True), Fix(FixKind.HOST, HostTime.PREEMPTED)),
         variants=(Variant("More workers alone, on the CPUs that it has", limits.fixes()),),
-        assumption=f"the job gets about {needed} logical CPUs, and workers to use them",
+        assumption=f"the job gets the CPUs and workers to keep up: about {needed} logical CPUs, with no other fix",
     )
 
 

@@ -67,13 +67,9 @@ class _Names:
         found = catalogue.named(self.labels, "name", pattern)
         return f"the range \u201c{names.range(found['name'][0])}\u201d" if found.height else None
 
-    def engine_of_threads(self) -> Trait | None:
-        """For a capture that names no kernel, as when graphs are traced whole."""
-        found = (
-            own
-            for own, pattern in catalogue.ENGINE_THREADS.items()
-            if catalogue.named(self.threads, "name", pattern).height
-        )
+    def of_threads(self, patterns: dict[str, str]) -> Trait | None:
+        """For a capture whose kernels do not tell, as when graphs are traced whole."""
+        found = (own for own, pattern in patterns.items() if catalogue.named(self.threads, "name", pattern).height)
         return next((Trait(value=own, evidence="the name of a thread that launches") for own in found), None)
 
     def first_of(self, patterns: dict[str, str]) -> Trait | None:
@@ -83,12 +79,13 @@ class _Names:
 
 def _framework(seen: _Names, capture: CaptureInfo) -> Framework:
     profiled = Trait(value="PyTorch", evidence="its profiler made the trace")
-    trait = profiled if capture.profiler == Profiler.PYTORCH else seen.first_of(catalogue.FRAMEWORK_NAMES)
+    named = seen.first_of(catalogue.FRAMEWORK_NAMES) or seen.of_threads(catalogue.FRAMEWORK_THREADS)
+    trait = profiled if capture.profiler == Profiler.PYTORCH else named
     name = trait.value if trait else PLAIN_CUDA
     on_windows = name == "PyTorch" and capture.platform == Platform.WINDOWS
     return Framework(
         trait,
-        engine_trait=seen.first_of(catalogue.ENGINE_NAMES) or seen.engine_of_threads(),
+        engine_trait=seen.first_of(catalogue.ENGINE_NAMES) or seen.of_threads(catalogue.ENGINE_THREADS),
         lacks_triton=on_windows and not seen.showing(catalogue.TRITON_KERNEL),
         optimizers=frozenset(seen.labels["name"].str.extract(catalogue.OPTIMIZER_RANGE).drop_nulls()),
     )

@@ -96,7 +96,7 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
     listed = ", ".join(f"{length:,} ({units.count(count, 'time')})" for length, count in longest)
     return fact(
         label,
-        f"launches between blocking calls: {listed}",
+        f"launches between blocking calls or allocations: {listed}",
         longest_run_launches=runs.max(),
         mean_run_launches=runs[runs > 0].mean(),
     )

@@ -134,6 +134,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             proposed,
             title="Trace the other ranks too",
             actions=(_TRACE_ALL_RANKS, _ONLY_ONE),
+            confirm="In a report on all ranks, this time should be split into waiting and transfer.",
             fixes=(),
             is_the_limit=not gains_elsewhere,
         )

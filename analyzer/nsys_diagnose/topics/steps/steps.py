@@ -64,7 +64,7 @@ def _reasons(branch: Branch, step: int) -> list[str]:
     return list(dict.fromkeys(words for odds, words in sorted(found, reverse=True) if odds >= 1))[:2]
 
 
-def _tree(branch: Branch, has_copies: bool, holds_layers: bool) -> LoopTree:
+def _tree(branch: Branch, has_copies: bool, is_shared: bool, holds_layers: bool) -> LoopTree:
     step, other = branch.ranking[:2]
     counts = np.cumprod([float(level.count) for level in branch.levels])
     levels = [
@@ -86,6 +86,7 @@ def _tree(branch: Branch, has_copies: bool, holds_layers: bool) -> LoopTree:
 
     summary = f"A typical step is {units.count(levels[step].launches, 'launch', 'launches')}"
     summary += " of kernels or of copies to or from the host" * has_copies
+    summary += " in the process that uses this GPU most" * is_shared
     summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
@@ -110,6 +111,7 @@ def step_table(run: StepNeeds) -> Steps | None:
     slow = [explained(run, gpu, steps, group) for group in find_slow_steps(steps)]
     slowest = slowest_step(steps)
     has_copies = gpu.ops_of(*HOST_COPY_KINDS, OpKind.DEVICE_COPY, OpKind.MEMSET).height > 0
+    is_shared = len(gpu.timeline.pids) > 1
     return Steps(
         count=len(steps.duration_ns),
         mean_ns=round(float(steps.duration_ns.mean())),
@@ -123,5 +125,5 @@ def step_table(run: StepNeeds) -> Steps | None:
         slow=tuple(sorted(slow, key=lambda slow_steps: -slow_steps.excess_ns)),
         slowest=slowest and explained(run, gpu, steps, slowest),
         drift=drift(gpu, steps),
-        tree=_tree(gpu.loop.branch, has_copies, _holds_layers(run, gpu)) if gpu.loop.branch else None,
+        tree=_tree(gpu.loop.branch, has_copies, is_shared, _holds_layers(run, gpu)) if gpu.loop.branch else None,
     )

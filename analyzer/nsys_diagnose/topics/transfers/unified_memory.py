@@ -1,5 +1,6 @@
 """Managed memory migrates on demand, and the GPU waits for the pages."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -35,7 +36,8 @@ _PREFETCH = "Call `cudaMemPrefetchAsync` before the kernels, or the host code, t
 _EARLIER = "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
 _NOTHING_TO_HIDE = "The program prefetches already, and has too little compute to hide that behind."
 _FEWER_PAGES = "Pages that went to the host come back: touch the data from the host less often."
-_UNMANAGED = "Use `cudaMalloc` for what only the GPU needs."
+_FILL_THERE = "{} moves to the GPU: whatever of it the host only initialises, fill with a kernel instead."
+_READ_LESS = "{} moves to the host: reduce or check results on the GPU, and read only what the host needs."
 _EXPLICIT = (
     "Allocate with `cudaMalloc`, and copy from pinned memory only what each side needs. Windows' driver, which also "
     "serves WSL, moves managed memory at launches and syncs, and takes no hints."
@@ -82,8 +84,18 @@ def _bounces(gpu: GpuWindow) -> bool:
     return later_bytes > MIN_ACTION_SHARE * total_bytes(inbound)
 
 
+def _move_less(window: Window) -> Iterator[str]:
+    if any(map(_bounces, window.gpus)):
+        yield _FEWER_PAGES
+        return
+    sizes_bytes = [sum(_moved_bytes(gpu, pl.col("inbound") == way) for gpu in window.gpus) for way in (True, False)]
+    for action, size_bytes in zip((_FILL_THERE, _READ_LESS), sizes_bytes, strict=True):
+        if size_bytes > MIN_ACTION_SHARE * sum(sizes_bytes):
+            yield action.format(units.size(size_bytes))
+
+
 def _actions(run: TraitNeeds, cost_ns: int) -> tuple[str, ...]:
-    fewer = (*[_FEWER_PAGES] * any(map(_bounces, run.window.gpus)), _UNMANAGED)
+    fewer = _move_less(run.window)
     if not run.capture.prefetches_managed_memory:
         return _PREFETCH, *fewer
     can_hide = run.window.time_ns(Cause.COMPUTE) >= MAJORITY_SHARE * cost_ns
