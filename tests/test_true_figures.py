@@ -350,11 +350,11 @@ def test_work_that_waits_after_a_graphics_buffer_is_mapped_waits_for_graphics(tr
 @pytest.mark.parametrize("lead_us", [-1, 1.5])
 def test_a_graph_s_node_waits_for_the_branch_that_ends_as_it_begins(trace, lead_us):
     for at in range(0, 2000, 100):
-        launch = trace.call("cudaGraphLaunch", at - 60, at - 55)
+        launch = trace.call("cudaGraphLaunch", at / 10 - 20, at / 10 - 15)
         nodes = (("branch", 7, 0, 65), ("branch", 8, 0, 80), ("join", 7, 80 - lead_us, 99))
         for name, stream, start, end in nodes:
             trace.out.kernel(name, ns(at + start), ns(at + end), trace.out.place(launch, stream=stream))
-    (halved,) = trace.diagnose(what_if=["kernels:branch=2"]).what_ifs
+    halved = trace.diagnose(what_if=["kernels:branch=2"]).what_if
     assert halved.speedup.expected == pytest.approx(100 / 60, rel=0.02)
 
 
@@ -371,3 +371,25 @@ def test_pages_that_only_come_in_are_not_said_to_go_to_the_host(trace):
     trace.out.copy(MIGRATE_IN, 10**8, 0, ns(10), ns(9000), trace.out.place(0))
     trace.kernel(5, 9000, 9500)
     assert [own[:23] for own in finding(trace.diagnose(), "unified-memory").actions[1:]] == ["100 MB moves to the GPU"]
+
+
+def test_a_host_that_a_full_queue_held_back_still_limits_a_faster_gpu(trace):
+    # The host needs 25 us for a launch, and gets 300 launches ahead of kernels that take 100 us.
+    called = 0
+    for number in range(2000):
+        returned = max(called + 5, 100 * (number - 300))
+        launch = trace.call("cudaLaunchKernel", called, returned)
+        name, start = f"layer{number % 400}", 10 + 100 * number
+        trace.out.kernel(name, ns(start), ns(start + 99), trace.out.place(launch))
+        called = returned + 20
+    faster = trace.diagnose(window="auto", what_if=["kernels=100"]).what_if
+    assert faster.speedup.expected == pytest.approx(4, rel=0.05)
+
+
+def test_a_product_that_is_longer_at_one_place_in_the_model_is_no_sign_of_a_shared_gpu(trace):
+    at = 0
+    for number in range(400):
+        name, time_us = (("norm", 50), (GEMM, 200), ("mix", 50), (GEMM, 200), ("gate", 50), (GEMM, 900))[number % 6]
+        trace.kernel(at - 9, at, at + time_us, name)
+        at += time_us + 2
+    assert "--gpuctxsw" not in trace.diagnose().capture.command

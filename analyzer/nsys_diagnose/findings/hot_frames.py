@@ -120,7 +120,7 @@ class HotFrames:
         """Where these CUDA calls were made, if the trace has their call chains or sampled the thread inside them."""
         chains = self._timeline.host.stacks.call_stacks(_spread(calls).select("thread", "correlation"))
         by_thread = KeyedSpans.cover(calls)
-        source = "Python stacks" if self._profiler == Profiler.PYTORCH else "the call sites on record"
+        source = "Python stacks" if self._profiler == Profiler.PYTORCH else "call sites on record"
         if recorded := _hottest(chains, source):
             return recorded
         sampled = self.during((thread, by_thread[thread]) for thread in by_thread.rows)

@@ -32,6 +32,7 @@ def lengthening(gpu: GpuWindow) -> float:
 def stretched_share(gpu: GpuWindow) -> float:
     """The share of kernel time by which some launches outlast their like by a time slice, and at least twofold."""
     ops, time_ns = pl.concat(_ends(gpu)), pl.col("time_ns")
-    usual_ns = time_ns.median().over(LIKE)
+    # A product's grid does not show its inner dimension, but its place in the model does.
+    usual_ns = time_ns.median().over(*LIKE, pl.col("name").shift().alias("after"))
     excess_ns = (time_ns - usual_ns).filter(time_ns - usual_ns > usual_ns.clip(lower_bound=TIME_SLICE_NS))
     return float(ops.select(excess_ns.sum()).item() / max(ops["time_ns"].sum(), 1))

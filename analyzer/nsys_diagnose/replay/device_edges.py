@@ -60,21 +60,21 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
 
 
 def _joined_in_graph(ops: pl.DataFrame, waiting: Ints) -> Ints:
-    """For each of `waiting`, the node of the same graph launch that ended as it began. No edge of a graph is recorded.
+    """For each of `waiting` that is a graph's node, the node that ended as it began. No edge of a graph is recorded.
 
-    A programmatic dependent launch begins a little before that end.
+    That can be the last of the graph before. A programmatic dependent launch begins a little before that end.
     """
-    call, end_ns = columns(ops, "call", "end_ns")
-    asks = ops.select("call", "start_ns")[waiting].with_row_index("ask").sort("start_ns")
-    rows = np.flatnonzero((call != NO_CALL) & np.isin(call, call[waiting]))
-    ends = pl.DataFrame({"call": call[rows], "start_ns": end_ns[rows], "op": rows}).sort("start_ns")
-    before, after = (
-        asks.join_asof(
-            ends, on="start_ns", by="call", strategy=way, tolerance=MAX_NODE_LATENCY_NS, check_sortedness=False
-        )
-        for way in ("backward", "forward")
-    )
-    return column(before.with_columns(pl.coalesce("op", after["op"], NO_OP)).sort("ask"), "op")
+    numbered = ops.select("gpu", "pid", "call", "start_ns", "end_ns", op=pl.int_range(pl.len()))
+    nodes = numbered.filter(pl.col("call") != NO_CALL, pl.col("call").is_duplicated())
+    asks = nodes.filter(pl.col("op").is_in(pl.Series(waiting).implode())).select("gpu", "pid", "start_ns", target="op")
+    ends = nodes.select("gpu", "pid", "op", start_ns="end_ns").sort("start_ns")
+    source = np.full(ops.height, NO_OP)
+    for way in ("forward", "backward"):  # the second overrules the first
+        found = asks.join_asof(
+            ends, on="start_ns", by=["gpu", "pid"], strategy=way, tolerance=MAX_NODE_LATENCY_NS, check_sortedness=False
+        ).drop_nulls("op")
+        source[column(found, "target")] = column(found, "op")
+    return source[waiting]
 
 
 def _dependencies(

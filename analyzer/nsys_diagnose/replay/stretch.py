@@ -85,12 +85,18 @@ class StretchReplay:
         return times_ns[self._graph.run_node[rows]] + costs.run_ns[rows] * costs.exposed[rows]
 
     def _host_waits(self, costs: Costs, times_ns: Floats, first: int, last: int) -> bool:
-        """Whether a blocking call or a full queue holds the host up between two nodes, which ends any head start."""
+        """Whether a blocking call or a full queue holds the host up between two nodes."""
         waits = self._holds_by_pid.get(self._graph.node_thread[first] // THREADS_PER_PID, np.empty(0, dtype=np.int64))
         source, target, op = (values[waits] for values in columns(self._graph.edges, "source", "target", "op"))
         done_ns = times_ns[source] + np.where(op == NO_OP, 0, costs.run_ns[op] * costs.exposed[op])
         between = (target > first) & (target < last)
         return bool((between & costs.enabled[waits] & (done_ns + MAX_RETURN_NS >= times_ns[target])).any())
+
+    def _host_work_ns(self, costs: Costs, first: int, last: int) -> float:
+        """What the thread of the later node does between two nodes, without its waits for the GPU."""
+        kind, chain, target = columns(self._graph.edges, "kind", "chain", "target")
+        own = (kind == EdgeKind.HOST) & (chain >= 0) & (target > first) & (target <= last)
+        return float(costs.weights_ns[own & np.isin(chain, chain[own & (target == last)])].sum())
 
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
         floor_ns, _ = self._applier.floor(costs, part.gpu)
@@ -98,11 +104,13 @@ class StretchReplay:
             return max(float(self._finish_ns(costs, times_ns, part.rows).max()) - part.start_ns, floor_ns)
         elapsed_ns = max(float(times_ns[op_node(part.closing)]) - part.start_ns, floor_ns)
         first, last = self._graph.issue_node[[part.rows[0], part.closing]]
-        if ORIGIN in (first, last) or self._host_waits(costs, times_ns, first, last):
+        if ORIGIN in (first, last):
             return elapsed_ns
+        waits = self._host_waits(costs, times_ns, first, last)
+        host_ns = self._host_work_ns(costs, first, last) if waits else times_ns[last] - times_ns[first]
         # The host's head start at the sample's beginning is spent once; a long run is paced by its rate.
         head_start_ns = max(self._graph.node_ns[last] - self._graph.node_ns[first] - part.measured_ns, 0)
-        return max(elapsed_ns, float(times_ns[last] - times_ns[first] - head_start_ns))
+        return max(elapsed_ns, float(host_ns - head_start_ns))
 
     def _share(self, costs: Costs, times_ns: Floats) -> float:
         parts = self._parts

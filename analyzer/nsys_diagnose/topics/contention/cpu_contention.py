@@ -11,7 +11,7 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_sampling
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, SUSPECT_HOST_SHARE, NotCheckable, Recommendation, Variant
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Fix, FixKind, HostTime
+from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime
 from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED
@@ -59,13 +59,14 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     assert limits.cpus and limits.load
     speedup = limits.speedup(more_cores=True)
     needed = math.ceil(limits.load * speedup / BUSY_SPEED.expected)
+    gain = limits.speedup()
+    with_these = f"only about {units.factor(gain)} as fast" if gain >= WORTHWHILE else "no faster"
     between = restarts.outside_the_window(run)
     return Recommendation(
         title="Give the job more CPU cores, and the loader more workers",
         seen=(
             f"The GPU waited for input for {cost.in_words}, and the job's "
-            f"{units.count(limits.cpus, 'logical CPU')} would let it load only "
-            f"about {units.factor(limits.speedup())} as fast."
+            f"{units.count(limits.cpus, 'logical CPU')} would let it load {with_these}."
         ),
         why=(
             "Scheduling events show every thread of the job on the same few CPUs, as when an allocation or an "

@@ -134,7 +134,10 @@ def from_shapes(call: OperatorGroup, group: KernelGroup, role: Role, target: Tar
 def _compute_parts(group: KernelGroup, role: Role) -> tuple[float, float, float]:
     light = group.profile.speed_of_light if group.profile else {}
     if light.get("compute") and light.get("memory"):
-        part = light["compute"] ** 2 / (light["compute"] ** 2 + light["memory"] ** 2)
+        # L1 and shared memory are part of the SM, so they grow with its arithmetic and not with DRAM.
+        beyond_sm = max(light.get("dram", 0), light.get("l2", 0))
+        in_sm = max(light["compute"], light.get("l1", 0) if beyond_sm else 0)
+        part = in_sm**2 / (in_sm**2 + (beyond_sm or light["memory"]) ** 2)
         return part**2, part, math.sqrt(part)
     if group.family in _STREAMS or (role.tokens and group.family in (*MATRIX_FAMILIES, Family.GRAPH)):
         return _STREAMING
@@ -149,7 +152,8 @@ def _precisions(group: KernelGroup, role: Role) -> list[str]:
     if group.family in (*MATRIX_FAMILIES, Family.GRAPH) and (named in BITS or role.is_model):
         is_plain = families.uses_tensor_cores(group.name) is False and named != "fp64"
         return ["fp32" if is_plain else named if named and named in BITS else role.precision]
-    return ["fp64"] if named == "fp64" else ["fp32"] if named or role.is_model else ["fp32", "fp64"]
+    has_no_fp64 = group.profile is not None and group.profile.fp64_active == 0
+    return ["fp64"] if named == "fp64" else ["fp32"] if named or role.is_model or has_no_fp64 else ["fp32", "fp64"]
 
 
 def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
@@ -164,8 +168,10 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
         assert sides, "both GPUs have peaks"
         before, after = (side.curve.reached(side.roofs) for side in sides)
         by_memory = before.bytes_per_s / after.bytes_per_s * sides[1].bits / sides[0].bits
+        by_compute, power = before.flops_per_s / after.flops_per_s, sides[1].curve.sharpness
         for part in _compute_parts(group, role):
-            factor = (before.flops_per_s / after.flops_per_s) ** part * by_memory ** (1 - part)
+            # As on the curve, whichever of the two then takes longer weighs more.
+            factor = (part * by_compute**power + (1 - part) * by_memory**power) ** (1 / power)
             factor = factor**fill if factor < 1 else max(factor * fill, 1)
             factors.append(factor + (1 - factor) * fixed / max(target.batch, 1))
     return ByScenario(max(factors), factors[1], min(factors))

@@ -183,9 +183,11 @@ class KernelRule(Rule[KernelNeeds]):
             assumption=losses[0][1].assumption or self.assumption,
             kernels=tuple(by_name)[:INSTANCES],
         )
-        slowest = (max((group for group, _ in shapes), key=lambda group: group.longest_ns) for shapes in worst)
-        launches = (run.evidence.launch(*own.longest) for own in slowest if own.longest)
-        instances = tuple(sorted(launches, key=lambda instance: -instance.duration_ns))
+        slowest = (
+            max((group for group, _ in shapes), key=lambda group: group.longest_ns) for shapes in by_name.values()
+        )
+        longest = sorted(slowest, key=lambda group: -group.longest_ns)[:INSTANCES]
+        instances = tuple(run.evidence.launch(*own.longest) for own in longest if own.longest)
         return Detection(self.id, Cause.COMPUTE, cost_ns, proposed, instances)
 
     def _obstacle(self, run: KernelNeeds, checked_share: float) -> NotCheckable | None:
