@@ -266,3 +266,26 @@ def test_a_trace_of_tensor_activity_is_not_use_of_tensor_cores(trace):
 def test_the_sm_s_figure_alone_does_not_show_a_compute_bound(trace):
     content = one_launch(["Duration", "ms", "1"], ["Compute (SM) Throughput", "%", "97"], name="work")
     assert with_profile(loop(trace), content).kernels[0].counters.bound is None
+
+
+def test_a_kernel_held_by_shared_memory_follows_the_sms_to_another_gpu(trace):
+    loop(trace, gpu="NVIDIA A100-SXM4-80GB")
+
+    def on_h100(**light):
+        counters = one_launch(*speed_of_light(**light), name="work")
+        return with_profile(trace, counters, what_if=["gpu=H100"]).what_if.speedup.expected
+
+    in_sm, computing = on_h100(compute=20, memory=90, dram=5, l1=90), on_h100(compute=90, memory=20, dram=5)
+    assert in_sm == pytest.approx(computing, rel=0.02)
+    assert on_h100(compute=20, memory=90, dram=90) < 0.9 * in_sm
+
+
+def test_the_longest_launch_can_be_of_a_kernel_that_costs_least(trace):
+    now = 0
+    for _ in range(6):
+        for number in range(12):
+            trace.kernel(now // 100, now + 10, now + 410, f"serial{number % 6}", shape=Shape(blocks=1))
+            now += 402
+        trace.kernel(now // 100, now + 10, now + 710, "rare", shape=Shape(blocks=1))
+        now += 702
+    assert finding(trace.diagnose(), "small-grid").instances[0].duration_ns == 700_000
