@@ -282,6 +282,7 @@ def test_a_kernel_held_by_shared_memory_follows_the_sms_to_another_gpu(trace):
 
 def test_the_longest_launch_can_be_of_a_kernel_that_costs_least(trace):
     now = 0
+    trace.out.gpu()
     for _ in range(6):
         for number in range(12):
             trace.kernel(now // 100, now + 10, now + 410, f"serial{number % 6}", shape=Shape(blocks=1))
@@ -289,3 +290,10 @@ def test_the_longest_launch_can_be_of_a_kernel_that_costs_least(trace):
         trace.kernel(now // 100, now + 10, now + 710, "rare", shape=Shape(blocks=1))
         now += 702
     assert finding(trace.diagnose(), "small-grid").instances[0].duration_ns == 700_000
+
+
+@pytest.mark.parametrize(("capability", "is_told"), [("8.0", True), ("12.0", False)])
+def test_a_half_busy_tensor_kernel_is_not_called_latency_bound_on_what_may_be_a_geforce(tmp_path, capability, is_told):
+    path = tmp_path / "counters.csv"
+    path.write_text(one_launch(*speed_of_light(33, 25, 9), name="cutlass_bf16_s16816gemm", capability=capability))
+    assert ("bound by latency" in diagnose(path).verdict.summary) == is_told

@@ -393,3 +393,39 @@ def test_a_product_that_is_longer_at_one_place_in_the_model_is_no_sign_of_a_shar
         trace.kernel(at - 9, at, at + time_us, name)
         at += time_us + 2
     assert "--gpuctxsw" not in trace.diagnose().capture.command
+
+
+def test_a_wait_of_the_gpu_that_the_host_outlasts_gains_nothing(trace):
+    for step in range(12):
+        for number in range(20):
+            launch = 1000 * step + 50 * number
+            start = max(launch + 10, 1000 * step + 500 + 3 * number) if number >= 2 else launch + 10
+            trace.kernel(launch, start, start + 2, f"work{number}")
+    found = finding(trace.diagnose(), "device-wait")
+    assert found.share > 0.3
+    assert found.speedup.high < 1.02
+
+
+def test_a_kernel_of_no_length_ends_a_stall(trace):
+    for number in range(200):
+        trace.kernel(40 * number, 40 * number + 10, 40 * number + 10 + 2 * (number % 10 == 0))
+    assert finding(trace.diagnose(), "launch-overhead").instances[0].duration_ns <= 40_000
+
+
+def test_a_product_in_16_bits_still_writes_its_result(trace):
+    trace.out.gpu()
+    for step in range(8):
+        trace.kernel(20 * step, 10 + 6204 * step, 6210 + 6204 * step, "ampere_sgemm_128x128_tn", shape=Shape(49_152))
+        trace.kernel(20 * step + 10, 6211 + 6204 * step, 6213 + 6204 * step, TORCH)
+    [product, *_] = finding(trace.diagnose(), "mixed-precision").facts
+    assert 4 < product.numbers["kernel_speedup"] < 6.2e-3 / (49_152 * 128 * 128 * 2 / 1555.2e9)
+
+
+def test_a_window_that_is_mostly_start_up_has_no_plan(trace):
+    trace.copy(H2D, 16, (0, 30), (20, 21), name="cudaMemcpy")
+    trace.call("cuModuleLoadData", 40, 700)
+    trace.kernel(900, 910, 912)
+    trace.copy(D2H, 16, (920, 960), (950, 951), name="cudaMemcpy")
+    diagnosis = trace.diagnose()
+    assert not diagnosis.plan
+    assert not any(own.speedup for own in diagnosis.findings)

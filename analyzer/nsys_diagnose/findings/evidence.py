@@ -198,7 +198,11 @@ class Evidence:
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
-            stalls = Spans.merge(pieces.values()).coalesced().longest(INSTANCES)
+            # A clock that counts microseconds gives the shortest kernels no length. Each still ends a gap.
+            ops = gpu.timeline.ops.select("start_ns", "end_ns")
+            instants_ns = column(frames.filtered(ops, pl.col("start_ns") == pl.col("end_ns")), "start_ns")
+            stalls = Spans.merge(pieces.values()).coalesced() - Spans.union(instants_ns, instants_ns + 1)
+            stalls = stalls.longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
                 candidates.append((stall, gpu, *max(longest.items(), key=lambda item: item[1].total_ns)))

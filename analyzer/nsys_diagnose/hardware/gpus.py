@@ -70,6 +70,14 @@ def capability_of(gpu_name: str | None) -> Capability | None:
     return (int(major), int(minor)) if major else None
 
 
+def may_be_geforce(capability: Capability | None, gpu_name: str | None) -> bool:
+    """With no name, whether its architecture has any."""
+    if gpu_name:
+        return model(gpu_name).geforce
+    key = ".".join(map(str, capability or ()))
+    return any(row.get("geforce") and row.get("capability") == key for row in table("gpus")["gpus"])
+
+
 class Link(NamedTuple):
     name: str
     bytes_per_s: int

@@ -145,6 +145,8 @@ class Shorten:
     won: ByScenario = ALL_WON
     only: tuple[OpKind, ...] = ()
     """If given, operations of these kinds alone lose time."""
+    keeps_host: bool = False
+    """Whether the time is lost on the GPU alone, so that what the threads do meanwhile takes as long as before."""
     least_left: float = 0
     """Of the kernels' time after this change, the share that no saving in kernels can go below."""
 

@@ -24,6 +24,8 @@ class Profile:
     """By fp64, fp32, fp16 and tensor_<type>."""
     tensor_counted: bool
     flops_estimated: tuple[str, ...] = ()
+    may_be_halved: bool = False
+    """Whether its tensor cores may be at their limit when the SM reads half busy, which its counters do not settle."""
     peak_flops: dict[str, float]
     """FLOP/s at the launch's own clock."""
     moved_bytes: dict[str, float]

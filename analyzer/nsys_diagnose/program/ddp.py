@@ -1,6 +1,7 @@
 """Signs of PyTorch's `DistributedDataParallel`, whose reducer launches work that no code of the user's asks for."""
 
 from nsys_diagnose import catalogue
+from nsys_diagnose.core.arrays import categories
 from nsys_diagnose.core.once import once
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.model.trace import OpKind
@@ -9,6 +10,12 @@ from nsys_diagnose.model.trace import OpKind
 @once
 def has_ddp_ranges(timeline: Timeline) -> bool:
     return catalogue.named(timeline.host.ranges.select("label"), "label", catalogue.DDP_RANGE).height > 0
+
+
+@once
+def has_operator_ranges(timeline: Timeline) -> bool:
+    """What records PyTorch's operators also records DDP's range."""
+    return any(label.startswith("aten::") for label in categories(timeline.host.ranges["label"]))
 
 
 @once

@@ -164,13 +164,19 @@ class FixApplier:
         if launches_gone.any():
             self._drop_launches(costs, launches_gone[key_of_op])
 
-    def _drop_launches(self, costs: Costs, shares: Floats) -> None:
-        """A launch that is no longer made takes its dispatch and its start with it. There is a share for each."""
+    def _drop_launches(self, costs: Costs, shares: Floats, most_ns: float = math.inf) -> None:
+        """A launch that is no longer made takes its start, and up to `most_ns` of dispatch. Each has a share."""
         gone = np.zeros(len(self._graph.node_ns))
         gone[op_node(np.arange(len(shares)))] = gone[self._graph.issue_node] = shares
-        kept = 1 - gone[column(self._graph.edges, "target")] * self._capturable
-        costs.parts[Cause.LAUNCH_OVERHEAD] *= kept
-        costs.parts[START_DELAY] *= kept
+        gone = gone[column(self._graph.edges, "target")] * self._capturable
+        costs.parts[Cause.LAUNCH_OVERHEAD] -= gone * np.minimum(costs.parts[Cause.LAUNCH_OVERHEAD], most_ns)
+        costs.parts[START_DELAY] *= 1 - gone
+
+    @cached_property
+    def _mean_dispatch_ns(self) -> float:
+        """What a launch costs the host. Where one takes longer, the rest is the work of the calls around it."""
+        between = self._capturable & (self._kind == EdgeKind.HOST)
+        return float(self._graph.edges[Cause.LAUNCH_OVERHEAD.value].to_numpy()[between].sum() / max(between.sum(), 1))
 
     def least_run_ns(self, fixes: tuple[Change, ...]) -> Floats:
         """What the operations take however well the changes work."""
@@ -206,7 +212,7 @@ class FixApplier:
             case FixKind.H2D | FixKind.D2H | FixKind.COMM | FixKind.D2D:
                 costs.run_ns[self._of[fix.kind]] *= left
                 if fix.kind == FixKind.D2D and fix.is_assumed:  # the advice is to make fewer, not faster ones
-                    self._drop_launches(costs, np.where(self._of[fix.kind], 1.0 - left, 0))
+                    self._drop_launches(costs, np.where(self._of[fix.kind], 1.0 - left, 0), self._mean_dispatch_ns)
                 if fix.kind in _HOST_TIME:
                     costs.parts[_HOST_TIME[fix.kind]] *= left
             case FixKind.HOST if fix.target == HostTime.BLOCKING_LAUNCHES:

@@ -22,8 +22,8 @@ class EdgeParts(dict[str, Floats]):
         self[name] = self._recorded_ns[name].copy() if name in self._recorded_ns else np.zeros(self._count)
         return self[name]
 
-    def scale(self, factors: Floats) -> None:
-        for name in self.in_use():
+    def scale(self, factors: Floats, but: tuple[str, ...] = ()) -> None:
+        for name in self.in_use().keys() - set(but):
             self[name] *= factors
 
     def in_use(self) -> dict[str, Floats]:

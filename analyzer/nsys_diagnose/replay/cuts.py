@@ -18,6 +18,8 @@ from nsys_diagnose.replay.graph import Graph
 from nsys_diagnose.replay.scenarios import Scenario
 
 _NO_GPU = -1
+# What a thread does whether or not the GPU is held up. In a copy or a collective, it may be waiting for the GPU.
+_HOST_WORK = (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.DATA_STALL)
 
 
 def _share_inside(spans: Mapping[int, Spans], key: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
@@ -76,7 +78,8 @@ class Cuts:
         if change.only:
             return
         gpu = self._node_gpu[self._target]
-        costs.parts.scale(1 - won * _share_inside(change.spans, gpu, *self._delays_ns))
+        left = 1 - won * _share_inside(change.spans, gpu, *self._delays_ns)
+        costs.parts.scale(left, but=_HOST_WORK if change.keeps_host else ())
         # A wait for other ranks is no delay of the graph. What is left of it becomes one, in place of the rendezvous.
         ready = np.flatnonzero(self._kind == EdgeKind.READY)
         start_ns, end_ns = graph.node_ns[self._source[ready]], graph.node_ns[self._target[ready]]

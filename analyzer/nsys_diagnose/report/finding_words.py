@@ -126,7 +126,7 @@ def instance_label(finding: Finding) -> str:
         return "Longest launch that this applies to"
     if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
         return "Most affected launch"
-    return "Longest single gap, with the place of its call" if finding.id == "blocking-sync" else "Longest stall"
+    return "Longest piece of this cost, placed by its call" if finding.id == "blocking-sync" else "Longest stall"
 
 
 def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:

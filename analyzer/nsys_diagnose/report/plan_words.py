@@ -39,7 +39,7 @@ def note(diagnosis: DiagnosisFields) -> str:
         "What a fix adds is a factor on the time that the fixes before it leave, so it can differ from its gain alone."
     )
     if any(row.has_best_case for row in rows(diagnosis)):
-        text += " \u201cAt most\u201d is the best case of every fix so far at once."
+        text += " \u201cAt most\u201d has every fix so far at the top of its range."
         text += " \u201cRoughly\u201d is the likely gain where a range would be too wide."
     return text
 

@@ -104,7 +104,8 @@ def _level_summary(roofline: Roofline, level: str) -> str:
     ]
     reach = f" Reaching the {'; the '.join(ridges)}." if ridges else ""
     caveat = "" if level == "dram" else _CACHE_CAVEAT
-    return f"{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{caveat}{reach}"
+    where = f"On the profiled {roofline.gpu}, " if roofline.gpu else ""
+    return f"{where}{name} bandwidth peaks at {units.figure(bandwidth / 1e9)} GB/s.{caveat}{reach}"
 
 
 def views(roofline: Roofline) -> list[View]:

@@ -39,7 +39,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "If the two must share, MPS lets their kernels run side by side, which gains less.",
         ),
         confirm="With the GPU to itself, a new trace with `--gpuctxsw=true` should show almost no switches.",
-        fixes=(Shorten(cost.spans()),),
+        fixes=(Shorten(cost.spans(), keeps_host=True),),
         assumption="no other process uses the GPU",
     )
 

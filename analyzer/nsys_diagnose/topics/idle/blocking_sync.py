@@ -188,10 +188,15 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         # A copy and the sync that completes it are one stop of the program.
         stops=pl.col("kind").unique_counts().max(),
         waited_ns=DURATION_NS.sum(),
+        first_ns=pl.col("end_ns").min(),
     )
     sites = sites.sort("cost_ns", "site", descending=True).head(LISTED)
     sites = sites.filter(pl.col("cost_ns") >= MIN_LISTED_SHARE * pl.col("cost_ns").max())
     main = sites.filter(pl.col("cost_ns") >= MIN_ACTION_SHARE * pl.col("cost_ns").max())
+    # Nothing could be queued ahead of a call that no launch follows.
+    last_ns = max(gpu.timeline.ops["start_ns"][-1] for gpu in run.window.gpus)
+    followed = main.filter(pl.col("first_ns") < last_ns)
+    main = followed if followed.height else main
     copies, hot = (
         main["copy"].to_list(),
         run.hot_frames.calling(calls.filter(pl.col("site").is_in(sites["site"].head(1).implode()))),

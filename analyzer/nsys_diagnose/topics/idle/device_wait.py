@@ -181,7 +181,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         confidence="inferred"
         if main in (Awaited.UNRECORDED_NODES, Awaited.OTHER_PROCESS) or words in (_UNMAPPING, _GRAPHICS)
         else "measured",
-        fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON),),
+        fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON, keeps_host=True),),
         basis=Basis.BOUNDED,
         assumption="queued work starts at once",
     )

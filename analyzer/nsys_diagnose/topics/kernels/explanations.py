@@ -106,7 +106,13 @@ def _main_stalls(profile: Profile) -> dict[str, float]:
 
 
 def _limit_text(profile: Profile) -> str | None:
-    if not (limit := roofline.bound(profile)):
+    if not (limit := roofline.bound(profile)) and roofline.may_be_at_half_rate(profile):
+        share = profile.speed_of_light["compute"]
+        return (
+            f"These counters cannot tell what bounds it. Its SMs read {units.percent(share)} busy, but a GeForce's "
+            f"tensor cores add in FP32 at half rate, where that can be {units.percent(2 * share)} of their peak."
+        )
+    if not limit:
         return None
     if limit.by == roofline.LATENCY:
         return f"It is bound by latency: no unit is over {units.percent(limit.share)} of its peak."
@@ -151,6 +157,8 @@ def counter_advice(group: KernelGroup, profile: Profile) -> str | None:
         return _AT_LIMIT[limit.by]
     if limit and limit.by == roofline.LATENCY and (group.waves or 1) < 1:
         return "Give each launch more work: there are too few blocks to fill the GPU."
+    if not limit and roofline.may_be_at_half_rate(profile):
+        return "Profile it with --set full, and export with --page raw, which names the GPU and counts tensor work."
     if not profile.stalls:
         return "Profile it with --set full, and export with --page raw, to see what its warps wait for."
     remedies = (_STALLS[reason].remedy for reason in _main_stalls(profile) if reason in _STALLS)

@@ -1,5 +1,7 @@
 """What a lower precision leaves of a kernel's time, from the GPU's peaks and from what libraries reach of them."""
 
+import math
+
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core.units import SECOND, US
@@ -23,8 +25,8 @@ TF32_PRODUCTS = 3
 ATTENTION_SPREAD = ByScenario(pessimistic=1.3, expected=1, optimistic=0.75)
 # Memory-bound kernels move half the bytes, but autocast keeps norms, softmax and residual sums in FP32, and adds casts.
 POINTWISE_LEFT = ByScenario(pessimistic=0.95, expected=0.85, optimistic=0.7)
-# Batch norm and activations take a convolution's 16-bit output as it comes.
-POINTWISE_LEFT_IN_CONVNET = ByScenario(pessimistic=0.8, expected=0.65, optimistic=0.52)
+# All tensors narrow in a model that is cast, and nearly all in a convnet, whose norms take 16 bits as they come.
+POINTWISE_LEFT_ALL_NARROW = ByScenario(pessimistic=0.8, expected=0.65, optimistic=0.52)
 # The timings behind the curve quantise each input apart, and training has more to cast. The best kernels fuse that.
 FP8_SPREAD = ByScenario(pessimistic=1.15, expected=1, optimistic=0.7)
 
@@ -61,6 +63,16 @@ def at_this_size(left: ByScenario, group: KernelGroup) -> ByScenario:
     fixed = min(LATENCY_NS * group.count / group.total_ns, 1) if group.total_ns else 0
     least = FROM_TF32 if (group.sm_fill or 1) < 1 else (0, 0, 0)
     return ByScenario(*(fixed + (1 - fixed) * max(pair) for pair in zip(left, least, strict=True)))
+
+
+def with_its_result(left: ByScenario, group: KernelGroup) -> ByScenario:
+    """However fast its arithmetic, a 16-bit product has to write its result: a tile for each block."""
+    tile, roofs = families.tile(group.name), group.gpu and roofs_of(group.gpu, "fp16")
+    if not (tile and roofs and group.blocks and group.total_ns):
+        return left
+    size_bytes = 2 * math.prod(tile) * group.blocks * group.count
+    least = size_bytes / efficiency.curves()[Kind.STREAMING].reached(roofs).bytes_per_s * SECOND / group.total_ns
+    return ByScenario(*(max(share, min(least, FROM_TF32.expected)) for share in left))
 
 
 def fp8_left(gpu: Gpu, time_ns: float) -> ByScenario | None:

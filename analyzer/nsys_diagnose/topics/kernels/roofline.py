@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.core.units import SECOND
+from nsys_diagnose.hardware.gpus import may_be_geforce
 from nsys_diagnose.hardware.peaks import flops_per_clock, tensor_pipe_rates
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.profile import Profile
@@ -70,6 +71,10 @@ def completed(profile: Profile, gpu: Gpu | None) -> Profile:
     cycles_per_s = (sm_count or 0) * (profile.clock_hz or 0)
     peaks = {key: rate * cycles_per_s for key, rate in rates.items() if cycles_per_s} | profile.peak_flops
     profile = replace(profile, capability=capability, sm_count=sm_count, peak_bytes_per_s=peak_rates, peak_flops=peaks)
+    adds_in_fp32 = on_tensor_cores(profile) and re.search(_FP32_ACCUMULATION, profile.name)
+    if adds_in_fp32 and may_be_geforce(capability, gpu_name):
+        is_settled = gpu_name and cycles_per_s and (profile.tensor_counted or profile.tensor_active)
+        profile = replace(profile, may_be_halved=not is_settled)
     if not (rates and cycles_per_s and (active := profile.tensor_active)):
         return profile
     if profile.tensor_counted or not profile.duration_ns or not on_tensor_cores(profile):
@@ -116,6 +121,11 @@ def level_share(profile: Profile, level: str) -> float | None:
     return profile.speed_of_light.get(level, measured)
 
 
+def may_be_at_half_rate(profile: Profile) -> bool:
+    """Whether a GeForce would be bound by its tensor cores, where any other GPU would have room."""
+    return profile.may_be_halved and LATENCY_BELOW <= 2 * profile.speed_of_light.get("compute", 0) <= 1
+
+
 def bound(profile: Profile) -> Bound | None:
     levels = {level: share for level in LEVELS if (share := level_share(profile, level)) is not None}
     # A GeForce's tensor pipe reads half busy when FP32 accumulation has it at its limit, so the FLOPs count too.
@@ -128,7 +138,7 @@ def bound(profile: Profile) -> Bound | None:
         alone = max(Bound(COMPUTE, arithmetic_share(profile) or 0), Bound(level, memory or 0), key=attrgetter("share"))
         return alone._replace(share=min(alone.share, 1)) if alone.share >= LATENCY_BELOW else None
     if max(compute, memory) < LATENCY_BELOW:
-        return Bound(LATENCY, max(compute, memory))
+        return None if may_be_at_half_rate(profile) else Bound(LATENCY, max(compute, memory))
     if memory < compute - MEMORY_TIE or (arithmetic_share(profile) or 0) >= memory:
         return Bound(COMPUTE, min(compute, 1))
     # L1's figure is over its active cycles only, so it can exceed the memory total without being its source.

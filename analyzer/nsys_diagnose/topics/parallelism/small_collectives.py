@@ -162,7 +162,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         facts=(
             fact("Median size", units.size(size_bytes) if size_bytes else None, size_bytes=size_bytes),
             fact("Median transfer", units.duration(transfer_ns), time_ns=transfer_ns),
-            fact("In buckets", fewer, call_count=calls, bucket_count=buckets),
+            fact("In buckets", fewer if size_bytes else None, call_count=calls, bucket_count=buckets),
         ),
         actions=run.program.framework.actions(_BUCKETS),
         confirm="In a new trace, the table of collectives should show few calls, each of megabytes.",

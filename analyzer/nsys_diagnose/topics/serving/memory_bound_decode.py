@@ -152,7 +152,7 @@ def _recommend(run: DecodeNeeds, cost: TimeCost) -> Recommendation:
         facts=(roof, twice),
         actions=(setting("weights"), *more),
         confirm="Decode twice as many sequences at once: a step should take far less than twice as long.",
-        fixes=(Shorten(_decoding(run), SAVED.times(weights_share)),),
+        fixes=(Shorten(_decoding(run), SAVED.times(weights_share), keeps_host=True),),
         assumption="the weights take half the bytes",
     )
     wide = [own for own in products if bits and bits <= 8 < (_bits(work, own) or 0)]
@@ -167,7 +167,7 @@ def _recommend(run: DecodeNeeds, cost: TimeCost) -> Recommendation:
             title=f"Decode more requests at once, and quantise {what}",
             facts=(*proposed.facts, left),
             actions=(more[0], _WIDE.format(what), *more[1:]),
-            fixes=(Shorten({gpu.index: launches_of(gpu, wide) for gpu in run.window.gpus}, SAVED),),
+            fixes=(Shorten({gpu.index: launches_of(gpu, wide) for gpu in run.window.gpus}, SAVED, keeps_host=True),),
             assumption=f"the weights of {what} take half the bytes; more requests would add to that",
         )
     if bits == min(_BITS.values()):

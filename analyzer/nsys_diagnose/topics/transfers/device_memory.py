@@ -15,7 +15,7 @@ from nsys_diagnose.model.fixes import FixKind, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS, moves_parameters, total_bytes
-from nsys_diagnose.program.ddp import has_ddp_ranges, reducing_threads
+from nsys_diagnose.program.ddp import has_ddp_ranges, has_operator_ranges, reducing_threads
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.graphs import in_graphs, runs_in_graphs
 from nsys_diagnose.replay.gains import Basis
@@ -64,9 +64,9 @@ def _what_counts(run: Needs) -> tuple[bool, bool]:
 
 
 def _has_ddp(run: Needs) -> bool:
-    """By its range or, in PyTorch, by copies that the backward thread makes beside its all-reduces."""
-    if has_ddp_ranges(run.timeline):
-        return True
+    """By its range or, where PyTorch records none, by copies that the backward thread makes beside its all-reduces."""
+    if has_operator_ranges(run.timeline) or has_ddp_ranges(run.timeline):
+        return has_ddp_ranges(run.timeline)
     copies = run.window.ops(OpKind.DEVICE_COPY)
     own_bytes = total_bytes(copies.filter(pl.col("thread").is_in(reducing_threads(run.timeline))))
     return run.program.framework.name == "PyTorch" and own_bytes > MAJORITY_SHARE * total_bytes(copies)

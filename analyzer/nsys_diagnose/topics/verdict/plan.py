@@ -63,10 +63,10 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
         basis, seen = max(own.recommendation.basis for own in made), max(own.seen_speedup for own in made)
         speedup = speedup_of(replay, fixes_of(made), basis, seen)
         added = round(added_gain(replay, made[:-1], detection), DIGITS)
-        if steps and speedup.method == "ceiling":  # the fixes before it may come out at the top of their range
-            speedup = ceiling(max(speedup.high, steps[-1].speedup.high * added))
-        elif steps and speedup.method == "what_if":
-            speedup = replace(speedup, high=max(speedup.high, steps[-1].speedup.high))
+        if steps and speedup.method in ("ceiling", "what_if"):  # the fixes before may reach the top of their range
+            top = min(steps[-1].speedup.high * added, 1 / replay.least_left(fixes_of(made)))
+            top = round(max(speedup.high, steps[-1].speedup.high, top), DIGITS)
+            speedup = ceiling(top) if speedup.method == "ceiling" else replace(speedup, high=top)
         step_ns = step_after_ns(window, speedup)
         so_far, expected_step_ns = running_gain([*(step.added for step in steps), added], speedup, step_ns)
         steps.append(

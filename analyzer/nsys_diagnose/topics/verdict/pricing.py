@@ -60,7 +60,7 @@ def _is_sampled(window: Window, replay: Replay, detection: Detection) -> bool:
 def _alone(run: GainNeeds, detection: Detection) -> Priced:
     window, replay, proposed = run.window, run.replay, detection.recommendation
     # Beside start-up, any other gain would look far smaller than it is in a warm run.
-    is_cold = window.is_cold and (detection.cause in START_UP_CAUSES or window.mostly_starts_up)
+    is_cold = window.is_cold if detection.cause in START_UP_CAUSES else window.mostly_starts_up
     if not proposed.fixes or run.lost.too_many or is_cold:
         return Priced(detection)
     if replay and replay.reproduces and _is_sampled(window, replay, detection):

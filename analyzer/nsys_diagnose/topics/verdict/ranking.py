@@ -36,7 +36,7 @@ def _comes_first(run: GainNeeds, detection: Detection) -> bool:
     return (
         detection.recommendation.is_the_limit
         or (run.lost.too_many and detection.cause == missing)
-        or (run.window.is_cold and detection.cause == Cause.INITIALIZATION)
+        or ((run.window.is_cold or run.window.mostly_starts_up) and detection.cause == Cause.INITIALIZATION)
     )
 
 

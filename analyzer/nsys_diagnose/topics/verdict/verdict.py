@@ -51,6 +51,9 @@ def _counters_only(groups: list[KernelGroup]) -> str:
     if not any(times_ns.values()):
         return f"These counters do not show what bounds the kernels. {no_trace}"
     [(by, time_ns)] = largest(times_ns, 1)
+    if (untold_ns := all_ns - sum(times_ns.values())) > time_ns:
+        untold = units.percent(untold_ns / all_ns)
+        return f"These counters do not show what bounds {untold} of the profiled kernel time. {no_trace}"
     share = units.percent(min(time_ns / all_ns, 1))
     return f"{share} of the profiled kernel time is bound by {BOUND_LABELS[by]}. {no_trace}"
 

@@ -46,8 +46,8 @@ _MORE_WORK = "It leaves most SMs without a block: split it into smaller blocks, 
 _NOT_YOURS = {
     Family.ATTENTION: "It is a library's attention kernel. Try the other back ends, which differ by GPU and head size; "
     "its work grows with the square of the sequence length.",
-    Family.MATMUL: "It is a library's matrix product, so change what it is given: its shapes or, if it can be "
-    "narrower, its precision.",
+    Family.MATMUL: "By its name it is a library's matrix product, so change what it is given: its shapes or, if it "
+    "can be narrower, its precision.",
     Family.CONVOLUTION: "It is a library's convolution, so change what it is given: its shapes, layout or precision.",
 }
 _ANY_LIBRARY = "Its name is that of a library's kernel, so change what it is given, or how often it is called."
@@ -60,7 +60,7 @@ class DominantNeeds(KernelNeeds, Protocol):
 
 def _for_a_library(group: KernelGroup) -> str:
     if group.family == Family.MATMUL and precision(group.name) in ("fp8", "fp4", "int8"):
-        return "It is a matrix product in 8 bits or fewer already, so what is left to change is its shapes."
+        return "It is a matrix product in 8 bits or fewer already. Unless its code is yours, try other shapes."
     return _NOT_YOURS.get(group.family, _ANY_LIBRARY)
 
 
@@ -163,7 +163,8 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
         * (factor > 1.5),
         kernels=(main.name,),
     )
-    instances = (run.evidence.launch(*main.longest),) if main.longest else ()
+    longest = max(groups, key=lambda own: own.longest_ns).longest
+    instances = (run.evidence.launch(*longest),) if longest else ()
     return Detection(RULE.id, Cause.COMPUTE, time_ns, proposed, instances)
 
 

@@ -8,7 +8,13 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.precision import POINTWISE_LEFT, POINTWISE_LEFT_IN_CONVNET, at_this_size, half_left
+from nsys_diagnose.topics.kernels.precision import (
+    POINTWISE_LEFT,
+    POINTWISE_LEFT_ALL_NARROW,
+    at_this_size,
+    half_left,
+    with_its_result,
+)
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 from nsys_diagnose.topics.kernels.traits import MAX_NARROW_SHARE, is_single
 
@@ -43,9 +49,10 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if "tensor_fp16" not in rates:
         return NO_HEADROOM
     if group.family in MATRIX_FAMILIES:
-        left = half_left(group, rates)
+        left = with_its_result(half_left(group, rates), group)
     elif group.family in _MEMORY_BOUND:
-        left = POINTWISE_LEFT_IN_CONVNET if run.traits.convolution_share >= MAJORITY_SHARE else POINTWISE_LEFT
+        all_narrow = run.program.infers or run.traits.convolution_share >= MAJORITY_SHARE
+        left = POINTWISE_LEFT_ALL_NARROW if all_narrow else POINTWISE_LEFT
     else:
         return NO_HEADROOM
     left = at_this_size(left, group)
