@@ -15,11 +15,12 @@ from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
-from nsys_diagnose.replay.scenarios import Scenario
+from nsys_diagnose.replay.scenarios import OPTIMISTIC, Scenario
 
 _NO_GPU = -1
 # What a thread does whether or not the GPU is held up. In a copy or a collective, it may be waiting for the GPU.
 _HOST_WORK = (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.DATA_STALL)
+_SURE_HOST_WORK = (Cause.LAUNCH_OVERHEAD,)  # a longer gap can be a wait for a thread that polls the GPU
 
 
 def _share_inside(spans: Mapping[int, Spans], key: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
@@ -79,7 +80,8 @@ class Cuts:
             return
         gpu = self._node_gpu[self._target]
         left = 1 - won * _share_inside(change.spans, gpu, *self._delays_ns)
-        costs.parts.scale(left, but=_HOST_WORK if change.keeps_host else ())
+        kept = _SURE_HOST_WORK if scenario is OPTIMISTIC else _HOST_WORK
+        costs.parts.scale(left, but=kept if change.keeps_host else ())
         # A wait for other ranks is no delay of the graph. What is left of it becomes one, in place of the rendezvous.
         ready = np.flatnonzero(self._kind == EdgeKind.READY)
         start_ns, end_ns = graph.node_ns[self._source[ready]], graph.node_ns[self._target[ready]]
