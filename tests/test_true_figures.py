@@ -1,8 +1,10 @@
 """Small traces on which a share, a count or a bound could disagree with the tables."""
 
+import numpy as np
 import pytest
 
 from builders import codes, facts, finding, ns, numbers
+from nsys_diagnose.events.joining.partners import partners
 from programs import GEMM, Program, kinds
 from sample_traces.simulator.device_faults import MIGRATE_IN
 from sample_traces.simulator.recording import D2D, D2H, H2D, PID, Shape, global_tid
@@ -429,3 +431,9 @@ def test_a_window_that_is_mostly_start_up_has_no_plan(trace):
     diagnosis = trace.diagnose()
     assert not diagnosis.plan
     assert not any(own.speedup for own in diagnosis.findings)
+
+
+def test_a_long_collective_is_not_paired_with_the_short_one_after_it():
+    start_ns, end_ns = np.array([[0, 502, 10, 537], [500, 548, 535, 548]]) * 1000
+    rows, last = partners(start_ns, end_ns, np.array([0, 0, 1, 1]), np.zeros(4, dtype=np.int64))
+    assert (rows.tolist(), last.tolist()) == ([0, 1, 2, 3], [2, 3, 2, 3])

@@ -147,7 +147,12 @@ def workload(segments: list[RunSegment], main: RunSegment) -> list[RunSegment]:
             left = taken.complement(Span(before.span.end_ns, after.span.start_ns))
             gaps = map(Span, left.start_ns.tolist(), left.end_ns.tolist())
             work += [RunSegment(Kind.PAUSE, gap, None, 0, number=after.number) for gap in gaps]
-    kinds = grouped(((own.kind, own.number), own.span.length_ns) for own in work)
+
+    def key(own: RunSegment) -> tuple[Kind, int | None, Span | None]:
+        """Short passes before the main loop are its start-up, such as an autotuner's trials, however many they are."""
+        return own.kind, own.number, own.span if own.kind == Kind.PASS and own.span < main.span else None
+
+    kinds = grouped((key(own), own.span.length_ns) for own in work)
     least_ns = MIN_SHARE * sum(own.span.length_ns for own in work)
-    kept = (own for own in work if own.number == main.number or sum(kinds[own.kind, own.number]) >= least_ns)
+    kept = (own for own in work if own.number == main.number or sum(kinds[key(own)]) >= least_ns)
     return sorted(kept, key=lambda own: own.span)

@@ -126,6 +126,8 @@ def instance_label(finding: Finding) -> str:
         return "Longest launch that this applies to"
     if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
         return "Most affected launch"
+    if finding.id in ("h2d-transfer", "d2h-transfer"):  # one fix can serve both
+        return f"Longest stall for {'uploads' if finding.id == 'h2d-transfer' else 'downloads'}"
     return "Longest piece of this cost, placed by its call" if finding.id == "blocking-sync" else "Longest stall"
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Ints, groups, nearest_rows
+from nsys_diagnose.core.arrays import Flags, Ints, groups, nearest_rows
 from nsys_diagnose.core.units import US
 
 PARTNER_SLACK_NS = 1_000 * US  # the ranks of one collective finish within this of each other
@@ -35,6 +35,21 @@ def _keep_latest(latest: Ints, start_ns: Ints, rows: Ints, candidates: Ints) -> 
     latest[rows[later][order]] = candidates[later][order]
 
 
+def _own_candidate(theirs_ns: Ints, ends_ns: Ints, rank: Ints) -> tuple[Ints, Ints]:
+    """For each end, in order by rank and time: the nearest of `theirs_ns`, and the one to prefer to that.
+
+    A long collective can end nearer to the other rank's next, short one. That has a nearer partner of its own.
+    """
+    nearest = nearest_rows(theirs_ns, ends_ns)
+    apart_ns = theirs_ns[nearest] - ends_ns
+    side = np.where(apart_ns > 0, 1, -1)
+    rival, beyond = (np.clip(np.arange(len(rank)) + step, 0, len(rank) - 1) for step in (side, -side))
+    other = np.clip(nearest - side, 0, len(theirs_ns) - 1)
+    is_taken = (rank[rival] == rank) & (nearest[rival] == nearest) & (np.abs(apart_ns[rival]) < np.abs(apart_ns))
+    is_free = (rank[beyond] != rank) | (nearest[beyond] != other)
+    return nearest, np.where(is_taken & is_free, other, nearest)
+
+
 def partners(start_ns: Ints, end_ns: Ints, rank: Ints, name: Ints) -> tuple[Ints, Ints]:
     """The events that have partners, and for each the last of them to start.
 
@@ -43,14 +58,20 @@ def partners(start_ns: Ints, end_ns: Ints, rank: Ints, name: Ints) -> tuple[Ints
     """
     last, heard_of = np.arange(len(rank)), np.arange(len(rank))
     counts, first_met = np.zeros(len(rank), dtype=np.int32), np.arange(len(rank))
+
+    def can_meet(own: Ints, other: Ints) -> Flags:
+        overlaps: Flags = (start_ns[other] < end_ns[own]) & (start_ns[own] < end_ns[other])
+        overlaps &= np.abs(end_ns[other] - end_ns[own]) <= PARTNER_SLACK_NS
+        return overlaps
+
     for _, named in groups(name):
-        seeking = named
+        seeking = named[np.lexsort((end_ns[named], rank[named]))]
         for partner, on_rank in groups(rank[named]):
             theirs = named[on_rank][np.argsort(end_ns[named[on_rank]], kind="stable")]
             asking = seeking[rank[seeking] != partner]
-            nearest = theirs[nearest_rows(end_ns[theirs], end_ns[asking])]
-            overlaps = (start_ns[nearest] < end_ns[asking]) & (start_ns[asking] < end_ns[nearest])
-            overlaps &= np.abs(end_ns[nearest] - end_ns[asking]) <= PARTNER_SLACK_NS
+            nearest, own = (theirs[rows] for rows in _own_candidate(end_ns[theirs], end_ns[asking], rank[asking]))
+            nearest = np.where(can_meet(asking, own), own, nearest)
+            overlaps = can_meet(asking, nearest)
             asking, nearest = asking[overlaps], nearest[overlaps]
             first_met[asking] = np.where(counts[asking] == 0, nearest, first_met[asking])
             counts[asking] += 1

@@ -21,7 +21,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, SUSPEC
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import KERNEL_KINDS, THREADS_PER_PID, CallKind, OpKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.program.window import Window
@@ -64,6 +64,11 @@ _EXCHANGED = (
     "The host reads what an exchange has just delivered, such as the sizes of the next one. If it needs that, make "
     "this exchange a batch ahead, on a stream of its own."
 )
+_DRAINS = (
+    "A wait costs nothing while the GPU is busy. But it empties the queue, so the GPU idles until the call has "
+    "returned and the host has done the work that follows, which queued work would have hidden."
+)
+_OWN_TIME = "The GPU had nothing to do while the thread was inside these calls, before or after the work they wait for."
 RARE_PER_STEP = 0.5
 LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose result it wants
 MAX_LOOKED_AT = 500  # blocking calls of one site
@@ -119,7 +124,7 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     return named.select("copy", "size_bytes", "site")
 
 
-def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int) -> Fact | None:
+def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int, by_sync: bool) -> Fact | None:
     each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
     often = f"{stops:,} times" if stops > 1 else "once"
     if each and round(each) and abs(each - round(each)) * stops / each < len(window.gpus) + 0.5:
@@ -127,9 +132,25 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns:
     if each:
         often = f"{each:,.3g} times a step" if each >= RARE_PER_STEP else f"once in {1 / each:,.0f} steps"
         often = "once a step" if each == 1 else often
-    value = f"stops the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
+    value = (
+        "the sync after it " * by_sync
+        + f"stops the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
+    )
     value += f"which is charged with {units.duration(idle_ns)} of idle time"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
+
+
+def _next_in_line(run: Needs, cost: TimeCost, unlisted: pl.DataFrame) -> Fact | None:
+    """A call that finds the queue drained is charged nothing, but would drain it once the call before it is gone."""
+    gpu = run.window.gpus[0]
+    drained = cost.part(gpu, Cause.SYNC, gpu.parts.clip(gpu.ledger.drained_by))
+    pieces = pl.DataFrame({"call": drained.tag, "start_ns": drained.start_ns, "end_ns": drained.end_ns})
+    stops = Spans.cover(pieces.group_by("call").agg(pl.col("start_ns").min(), pl.col("end_ns").max()))
+    inside = unlisted.filter(stops.contains(column(unlisted, "start_ns")))
+    held_ns = stops[stops.touches(Spans.cover(inside))].total_ns
+    if held_ns < MAJORITY_SHARE * stops.total_ns or inside.is_empty():
+        return None
+    return fact("Blocks in that time too, and has to go as well", inside["site"].mode().sort()[0])
 
 
 def _share_after(run: Needs, calls: pl.DataFrame, pattern: str | catalogue.NamePattern, count: int) -> float:
@@ -189,6 +210,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         stops=pl.col("kind").unique_counts().max(),
         waited_ns=DURATION_NS.sum(),
         first_ns=pl.col("end_ns").min(),
+        by_sync=pl.col("copy").first().is_not_null() & pl.col("kind").is_in(SYNC_KINDS).all(),
     )
     sites = sites.sort("cost_ns", "site", descending=True).head(LISTED)
     sites = sites.filter(pl.col("cost_ns") >= MIN_LISTED_SHARE * pl.col("cost_ns").max())
@@ -215,13 +237,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     return Recommendation(
         title=title,
         seen=f"Blocking calls left the GPU idle for {cost.in_words}.",
-        why=(
-            "A wait costs nothing while the GPU is busy. But it empties the queue, so the GPU idles until the call has "
-            "returned and the host has done the work that follows, which queued work would have hidden."
-        ),
+        why=_OWN_TIME if cost.time_ns(Reason.AFTER_SYNC) < MIN_ACTION_SHARE * cost.total_ns else _DRAINS,
         confidence="likely",
-        facts=tuple(
-            _site_fact(run.window, *site) for site in sites.select("site", "cost_ns", "stops", "waited_ns").rows()
+        facts=(
+            *(_site_fact(run.window, *own) for own in sites["site", "cost_ns", "stops", "waited_ns", "by_sync"].rows()),
+            _next_in_line(run, cost, calls.filter(~pl.col("site").is_in(sites["site"].implode()))),
         ),
         frames=hot,
         actions=tuple(dict.fromkeys(actions)),

@@ -168,10 +168,12 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
     # Ranks that were not traced run the same host code, and this one waits for them in its collectives.
     has_unseen = (run.capture.world_size or 0) > len(run.timeline.gpus)
     peers = Shorten({gpu.index: gpu.pieces(Reason.COLLECTIVE) for gpu in run.window.gpus}, UNKNOWN_WON)
+    late = "The host was seldom late: the work was queued, and each launch takes microseconds to start."
+    if cost.time_ns(Reason.DISPATCH) > MAJORITY_SHARE * cost.total_ns:
+        late = "The host was late with its launches. Tracing slows it, so expect a smaller gain outside the profiler."
     return replace(
         proposed,
-        why=f"Most of the gaps lie {place.value}, where the GPU has run all that the host has launched. Tracing slows "
-        "the host, so expect a smaller gain outside the profiler.",
+        why=f"The largest part of the gaps lies {place.value}. {late}",
         fixes=(Fix(FixKind.GRAPH), *[peers] * has_unseen),
         basis=Basis.BOUNDED,
         assumption="the host's launches no longer hold up the GPU"

@@ -194,6 +194,12 @@ def _needless_syncs(run: TraitNeeds, window: Window) -> Fact | None:
     return fact("Syncs with nothing to wait for", value, call_count=syncs.height, time_ns=time_ns)
 
 
+def _with_blocking_calls(cost: TimeCost) -> dict[int, Spans]:
+    """The ledger counts the time that a blocking copy takes to issue as synchronisation."""
+    own = cost.spans()
+    return {gpu.index: Spans.merge([own[gpu.index], gpu.pieces(Reason.SYNC_RETURN)]) for gpu in cost.window.gpus}
+
+
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     home = cost.home
     durations_ns, spacings_ns, launches = _launches(home, run.timeline)
@@ -261,7 +267,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             facts=(fact("Copies and memsets", how_many(home, others), count=others), proposed.facts[0]),
             actions=(_FEWER_COPIES,),
             confirm="In a new trace, the table of transfers should show fewer of them, with the same bytes.",
-            fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+            fixes=(Shorten(_with_blocking_calls(cost), UNKNOWN_WON),),
             basis=Basis.BOUNDED,
             assumption="issuing them takes no time",
         )

@@ -24,6 +24,7 @@ from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.kernels import Kernels
 
 MAX_NODES = 250  # with what each opens into, this keeps the tree's share of a report to a few hundred kB
+MAX_SPILLED_SHARE = 0.05
 MAX_REPETITION_ROWS = 600  # over all nodes, for the same reason
 NODE_KERNELS = 3  # an operator rarely launches more kinds; a larger range's are in the table of kernels
 _TIMES = pl.col("compute_ns", "launches").sum()
@@ -81,13 +82,18 @@ def _node_kernels(work: pl.DataFrame, listed: set[int]) -> defaultdict[int, list
     )
 
 
+def _spills_over(rows: pl.DataFrame) -> bool:
+    """Whether a second range is only the first launches of the next step's."""
+    return bool(rows.height == 2 and rows["launches"][1] < MAX_SPILLED_SHARE * rows["launches"][0])
+
+
 def _node_repetitions(breakdown: Breakdown, nodes: list[int]) -> defaultdict[int, list[Repetition]]:
     """`nodes` come with the largest first."""
     found = repetitions(breakdown.tree, nodes, breakdown.forest.names).partition_by("node", as_dict=True)
     by_node: defaultdict[int, list[Repetition]] = defaultdict(list)
     room = MAX_REPETITION_ROWS
     for node in nodes:
-        if (rows := found.get((node,))) is not None and rows.height <= room:
+        if (rows := found.get((node,))) is not None and rows.height <= room and not _spills_over(rows):
             room -= rows.height
             by_node[node] = [
                 Repetition(name=name and names.range(name), total_ns=total_ns, launches=launches, idle_ns=idle_ns)

@@ -376,7 +376,7 @@ class Projector:
             elif self._run.kernels.opaque_graph_ns > MAJORITY_SHARE * self._run.kernels.all_ns:
                 shapes = "tracing the graphs' nodes"
             remedy = f": the kernels' work is not known, and {shapes} would give it" * (
-                projection.known_share < MAJORITY_SHARE
+                projection.known_share < MAJORITY_SHARE and not projection.change.added_share.expected
             )
             raise Declined(f"it could be anything from {span}{remedy}")
         return speedup_range(self._run.replay, (*fixes, projection.change), made) if fixes else alone

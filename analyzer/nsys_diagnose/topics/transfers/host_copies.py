@@ -104,7 +104,12 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         seen=f"{direction.noun.capitalize()}s held up the GPU for {cost.in_words}.",
         why="No kernel ran during these copies, or while the host was inside the calls that stage them.",
         facts=(
-            moved_fact("Moved", window, copies, copies_per_step=window.per_step(copies.height)),
+            moved_fact(
+                f"The {direction.noun}s" if joint else "Moved",
+                window,
+                copies,
+                copies_per_step=window.per_step(copies.height),
+            ),
             fact("Copy time", exposure, exposed_share=exposed),
             fact("Host memory", memory, pageable_share=pageable),
             *link_facts(window, copies),
