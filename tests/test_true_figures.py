@@ -437,3 +437,21 @@ def test_a_long_collective_is_not_paired_with_the_short_one_after_it():
     start_ns, end_ns = np.array([[0, 502, 10, 537], [500, 548, 535, 548]]) * 1000
     rows, last = partners(start_ns, end_ns, np.array([0, 0, 1, 1]), np.zeros(4, dtype=np.int64))
     assert (rows.tolist(), last.tolist()) == ([0, 1, 2, 3], [2, 3, 2, 3])
+
+
+@pytest.mark.parametrize(("second", "is_named"), [("cudaStreamSynchronize", True), ("cudaEventSynchronize", False)])
+def test_a_sync_that_finds_the_queue_empty_is_named_if_it_would_empty_it_next(trace, second, is_named):
+    for step in range(8):
+        at = 2000 * step
+        trace.kernel(at, at + 10, at + 1000)
+        trace.sync(at + 20, at + 1005, "cudaDeviceSynchronize")
+        trace.sync(at + 1500, at + 1502, second)
+    assert (second in facts(finding(trace.diagnose(), "blocking-sync")).values()) == is_named
+
+
+@pytest.mark.parametrize(("name", "places"), [("Optimizer.step#AdamW.step", 1), ("train_step", 0)])
+def test_the_optimizer_s_step_is_a_place_and_the_loop_s_step_is_none(trace, name, places):
+    for step in range(8):
+        trace.range(name, 1000 * step, 1000 * step + 100)
+        trace.kernel(1000 * step + 10, 1000 * step + 20, 1000 * step + 1015)
+    assert len(finding(trace.diagnose(), "dominant-kernel").places) == places

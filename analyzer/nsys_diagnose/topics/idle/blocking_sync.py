@@ -146,11 +146,12 @@ def _next_in_line(run: Needs, cost: TimeCost, unlisted: pl.DataFrame) -> Fact | 
     drained = cost.part(gpu, Cause.SYNC, gpu.parts.clip(gpu.ledger.drained_by))
     pieces = pl.DataFrame({"call": drained.tag, "start_ns": drained.start_ns, "end_ns": drained.end_ns})
     stops = Spans.cover(pieces.group_by("call").agg(pl.col("start_ns").min(), pl.col("end_ns").max()))
-    inside = unlisted.filter(stops.contains(column(unlisted, "start_ns")))
+    draining = unlisted.filter(pl.col("kind") != CallKind.EVENT_SYNC)  # an event may be one from long ago
+    inside = draining.filter(stops.contains(column(draining, "start_ns")))
     held_ns = stops[stops.touches(Spans.cover(inside))].total_ns
     if held_ns < MAJORITY_SHARE * stops.total_ns or inside.is_empty():
         return None
-    return fact("Blocks in that time too, and has to go as well", inside["site"].mode().sort()[0])
+    return fact("Blocks in that time too, and could empty the queue instead", inside["site"].mode().sort()[0])
 
 
 def _share_after(run: Needs, calls: pl.DataFrame, pattern: str | catalogue.NamePattern, count: int) -> float:

@@ -28,7 +28,7 @@ _AGAINST_OUTER = {
 }
 _LAYERS = "each repeats a block of launches, as a model does its layers"
 _AGAINST_INNER = {
-    "named_step": "ranges mark the parts of each as less than a step",
+    "named_step": "the ranges' names put the step here, and not at the repeats inside it",
     "optimizer_outside": "the optimizer runs once in each",
     "sync_outside": "each has a copy or a sync",
     "input_outside": "each uploads its input",
