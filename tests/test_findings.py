@@ -51,7 +51,7 @@ def test_a_sync_is_named_by_its_site():
     found = diagnosed("sync-every-step").findings[0]
     (site,) = found.facts
     assert site.label == "readback of 4 B (cudaMemcpyAsync) in “metrics”"
-    assert site.value.startswith("stops the thread once a step, on average for 11.")
+    assert site.value.startswith("holds the thread once a step, on average for 11.")
 
 
 def test_a_harmless_sync_is_cleared_with_the_reason(simulated):

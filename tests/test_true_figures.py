@@ -5,6 +5,9 @@ import pytest
 
 from builders import codes, facts, finding, ns, numbers
 from nsys_diagnose.events.joining.partners import partners
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.detail import StepLedgers
+from nsys_diagnose.program.slow_steps import slowest_step
 from programs import GEMM, Program, kinds
 from sample_traces.simulator.device_faults import MIGRATE_IN
 from sample_traces.simulator.recording import D2D, D2H, H2D, PID, Shape, global_tid
@@ -455,3 +458,55 @@ def test_the_optimizer_s_step_is_a_place_and_the_loop_s_step_is_none(trace, name
         trace.range(name, 1000 * step, 1000 * step + 100)
         trace.kernel(1000 * step + 10, 1000 * step + 20, 1000 * step + 1015)
     assert len(finding(trace.diagnose(), "dominant-kernel").places) == places
+
+
+def test_the_type_of_an_argument_is_no_sign_of_training(trace):
+    transposed = "void convolveNd_dgrad_float_engine<float>(int, T1 *, kernel_gradNd_params, float)"
+    for step in range(8):
+        trace.kernel(1000 * step, 1000 * step + 10, 1000 * step + 500, transposed)
+        trace.kernel(1000 * step + 10, 1000 * step + 501, 1000 * step + 900, TORCH)
+    mode = trace.diagnose().program.mode
+    assert mode is None or mode.value == "inference"
+
+
+@pytest.mark.parametrize(("name", "is_found"), [("self_attention", True), ("classifier", False)])
+def test_one_layer_of_attention_is_told_from_a_loss_by_its_range(trace, name, is_found):
+    for step in range(8):
+        trace.range(name, 1000 * step, 1000 * step + 28)
+        for number, kernel in enumerate([GEMM, "softmax_warp_forward", f"{GEMM}_nn", "at::native::layer_norm_kernel"]):
+            start = 1000 * step + 10 + 250 * number
+            trace.kernel(1000 * step + 1 + 10 * number, start, start + 245, kernel)
+    assert ("unfused-attention" in {own.id for own in trace.diagnose(window="auto").findings}) == is_found
+
+
+@pytest.mark.parametrize(("recorded_steps", "method"), [(20, "replay"), (2, "ceiling")])
+def test_a_large_gain_is_a_ceiling_where_the_host_s_launches_are_not_on_record(trace, recorded_steps, method):
+    trace.out.gpu()
+    for step in range(20):
+        at = 9011 * step
+        trace.kernel(
+            20 * step if step < recorded_steps else None,
+            at + 10,
+            at + 9000,
+            "ampere_sgemm_128x128_tn",
+            shape=Shape(4096),
+        )
+        trace.kernel(20 * step + 10, at + 9001, at + 9010, TORCH)
+    assert finding(trace.diagnose(), "mixed-precision").speedup.method == method
+
+
+def test_the_slowest_step_is_compared_with_the_median_one():
+    compute_ns, sync_ns = np.array([[58, 58, 58, 62, 62, 62, 62], [1, 1, 1, 1, 1, 1, 4]]) * 10**6
+    length_ns = compute_ns + sync_ns
+    steps = StepLedgers(0, length_ns.cumsum(), length_ns, {Cause.COMPUTE: compute_ns, Cause.SYNC: sync_ns})
+    assert slowest_step(steps).cause == Cause.SYNC
+
+
+@pytest.mark.parametrize(("function", "is_asked"), [("PMPI_Isend", True), ("pack", False)])
+def test_samples_in_mpi_ask_for_its_trace(trace, function, is_asked):
+    for step in range(40):
+        trace.kernel(200 * step, 200 * step + 10, 200 * step + 100)
+        trace.copy(D2H, 2048, (200 * step + 10, 200 * step + 120), (200 * step + 105, 200 * step + 115))
+        trace.copy(H2D, 2048, (200 * step + 170, 200 * step + 175), (200 * step + 180, 200 * step + 190))
+    sample(trace, range(150, 8000, 200), function, "main")
+    assert ("mpi" in trace.diagnose().capture.command) == is_asked

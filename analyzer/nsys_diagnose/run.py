@@ -166,7 +166,7 @@ class Run:
     kernel_names = _Lazy[list[str]](lambda run: kernel_names(run.kernels, run.timeline))
     opaque_graph_ns = _Lazy[int](lambda run: run.kernels.opaque_graph_ns)
     traits = _Lazy[ProgramTraits](lambda run: program_traits(run.kernels))
-    chains = _Lazy[Chains](lambda run: find_chains(run.window))
+    chains = _Lazy[Chains](lambda run: find_chains(run.window, run.timeline))
     breakdown = _Lazy[Breakdown | None](lambda run: break_down(run.timeline, run.window))
     operators = _Lazy[Operators](lambda run: group_operators(run.timeline, run.window, run.job))
     roof_shares = _Lazy[dict[str, float]](lambda run: roof_shares(run.operators))

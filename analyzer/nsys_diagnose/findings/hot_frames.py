@@ -65,7 +65,7 @@ def _by_thread(host_time: Iterable[tuple[int, Spans]]) -> KeyedSpans:
 
 
 def _running_share(samples: pl.DataFrame, inside: Flags, wanted: KeyedSpans) -> float:
-    """A thread is sampled only while it runs."""
+    """A thread is sampled only while it runs, and old PyTorch profilers have stacks only inside operators."""
     period_ns = samples.select(pl.col("start_ns").diff().over("thread").median()).item() or 0
     return float(inside.sum() * period_ns / max((wanted.end_ns - wanted.start_ns).sum(), 1)) if period_ns else 1
 
@@ -100,7 +100,7 @@ class HotFrames:
                 pids = np.unique(column(samples, "thread")[inside] // THREADS_PER_PID)
                 has_workers = not timeline.threads.launching_pids.issuperset(pids.tolist())
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
-            elif samples is timeline.cpu_samples and _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
+            elif _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
                 source += " (which cover under half of this time)"
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)

@@ -88,7 +88,8 @@ def _is_notable(run: Needs, cost: TimeCost, further_ns: int = 0) -> bool:
 def _with_worst_gpu(proposed: Recommendation, cost: TimeCost) -> Recommendation:
     """Names the GPU that suffers most, if the average hides it."""
     gpu = max(cost.window.gpus, key=lambda gpu: cost.gpu_share(gpu, *cost.causes))
-    alone, time_ns, share = Window([gpu]), cost.on_gpu_ns(gpu, *cost.causes), cost.gpu_share(gpu, *cost.causes)
+    alone = Window([gpu], cost.window.stretches)
+    time_ns, share = cost.on_gpu_ns(gpu, *cost.causes), cost.gpu_share(gpu, *cost.causes)
     if share <= max(UNEVEN_RATIO * cost.share(*cost.causes), MIN_FINDING_SHARE):
         return proposed
     value = f"{gpu.device.key}, with {for_one_gpu(alone, time_ns)} ({units.percent(share)} of its window)"

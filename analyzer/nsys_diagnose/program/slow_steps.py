@@ -82,7 +82,7 @@ def slowest_step(steps: StepLedgers) -> SlowGroup | None:
     excess_ns = round(length_ns[row[0]] - np.median(length_ns))
     if len(length_ns) < MIN_RECURRENCES or excess_ns < MIN_NAMED_EXCESS * np.median(length_ns):
         return None
-    return SlowGroup(row, _grown_most(steps, row, np.flatnonzero(length_ns <= np.median(length_ns))), None, excess_ns)
+    return SlowGroup(row, _grown_most(steps, row, np.arange(len(length_ns))), None, excess_ns)
 
 
 def find_drift(steps: StepLedgers) -> tuple[Ints, Ints, Cause] | None:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core import frames
-from nsys_diagnose.core.arrays import Ints
+from nsys_diagnose.core import blocks, frames
+from nsys_diagnose.core.arrays import Flags, Ints, columns
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.events.build import GpuTimeline
-from nsys_diagnose.events.launches import NO_THREAD, at_calls
+from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, at_calls
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.ledger import Ledger, reasons_of
 from nsys_diagnose.model.trace import Gpu, OpKind
@@ -191,6 +191,17 @@ class Window:
     def ops(self, *kinds: OpKind) -> pl.DataFrame:
         """The operations of these kinds in every GPU's window."""
         return frames.stacked([gpu.ops_of(*kinds) for gpu in self.gpus])
+
+    @cached_property
+    def unlaunched_share(self) -> float:
+        """Of the operations, those with no launch record."""
+
+        def lacking(call: Ints, kind: Ints) -> Flags:
+            flags: Flags = (call == NO_CALL) & (kind != OpKind.MIGRATION)  # which never has one
+            return flags
+
+        count = sum(blocks.summed(lacking, *columns(gpu.ops, "call", "kind")) for gpu in self.gpus)
+        return count / max(sum(gpu.ops.height for gpu in self.gpus), 1)
 
     @cached_property
     def mostly_starts_up(self) -> bool:

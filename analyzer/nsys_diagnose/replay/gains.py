@@ -70,7 +70,9 @@ def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis, seen: fl
     """As a report states it. No ceiling is below `seen`, the gain of the run's own steps that lack the problem."""
     if basis == Basis.PREDICTED:
         speedup = speedup_range(replay, fixes)
-        return ceiling(speedup.high) if speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
+        # Launches that have no record cost the replay's host nothing, but may have taken their share of its time.
+        host_may_limit = speedup.low * replay.unlaunched_share > 1
+        return ceiling(speedup.high) if host_may_limit or speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
     _, expected, most = (max(1 / replay.time_left(fixes, scenario), 1) for scenario in Scenario)
     most = max(most, expected, seen)
     return ceiling(most) if basis == Basis.BOUNDED else _rounded(expected, 1, most, "what_if")

@@ -61,6 +61,7 @@ class Replay:
         """The unchanged replay's time over the measured time, less one."""
         self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
+        self.unlaunched_share = window.unlaunched_share
 
     def _share_of(self, stretch: StretchReplay) -> float:
         return max(stretch.window.elapsed_ns, 1) / self._total_ns

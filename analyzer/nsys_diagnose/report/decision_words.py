@@ -83,7 +83,7 @@ def _known(share: float | None) -> str:
         return ""
     if not share:
         return "These rest on no kernel's FLOPs or bytes, only on its family and its grid where the trace shows them."
-    return f"Work is known for {units.percent(share)} of the kernels' time."
+    return f"Shapes or counters cover {units.percent(share)} of the kernels' time."
 
 
 def what_if_notes(what_if: WhatIf) -> list[str]:

@@ -123,7 +123,7 @@ def condition(finding: Finding) -> str:
 def instance_label(finding: Finding) -> str:
     """What the first instance is. A kernel that faults is longer than its faults, and a sync leaves several gaps."""
     if finding.cause == Cause.COMPUTE:
-        return "Longest launch that this applies to"
+        return "Longest launch of these kernels and grids"
     if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
         return "Most affected launch"
     if finding.id in ("h2d-transfer", "d2h-transfer"):  # one fix can serve both

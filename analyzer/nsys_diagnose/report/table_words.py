@@ -2,6 +2,7 @@
 
 from nsys_diagnose.core import units
 from nsys_diagnose.core.text import sentence_case
+from nsys_diagnose.model.ledger import MINOR_SHARE
 from nsys_diagnose.model.operators import Operator
 from nsys_diagnose.model.result import DiagnosisFields, Transfer
 from nsys_diagnose.report.assets import LABELS
@@ -104,7 +105,10 @@ def shows_code(diagnosis: DiagnosisFields) -> bool:
 
 def lines_note(diagnosis: DiagnosisFields) -> str:
     note = "Shares of the window, estimated from evenly spread moments. Each goes to your innermost frame."
+    window_ns = max(sum(diagnosis.ledger_ns.values()), 1)
     if not any(line.gpu_ns for line in diagnosis.lines):
         note += " The trace does not show where the launches were made."
+    elif (rest := 1 - sum(line.gpu_ns + line.idle_ns for line in diagnosis.lines) / window_ns) >= MINOR_SHARE:
+        note += f" For {units.percent(rest)} of the window, the place is unknown or costs too little to list."
     is_exact = diagnosis.capture.profiler == "nsys" or not any(line.place.line for line in diagnosis.lines)
     return note if is_exact else f"{note} A recent PyTorch profiler gives the line at which a function begins."

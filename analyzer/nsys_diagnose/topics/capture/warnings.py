@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import blocks, units
-from nsys_diagnose.core.arrays import Flags, Ints, columns
+from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.events.launches import NO_CALL
@@ -77,15 +77,6 @@ def _still_queued(run: CaptureNeeds) -> int:
     return count if last != NO_CALL and count >= max(MIN_QUEUED, MIN_QUEUED_SHARE * sum(map(len, launches))) else 0
 
 
-def _unlaunched_share(window: Window) -> float:
-    def lacking(call: Ints, kind: Ints) -> Flags:
-        flags: Flags = (call == NO_CALL) & (kind != OpKind.MIGRATION)  # which never has one
-        return flags
-
-    count = sum(blocks.summed(lacking, *columns(gpu.ops, "call", "kind")) for gpu in window.gpus)
-    return count / max(sum(gpu.ops.height for gpu in window.gpus), 1)
-
-
 def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
     """Whether the profiler's own options may be why the GPU waits for the host."""
     share = window.share(Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.SYNC)
@@ -134,7 +125,7 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     if count := _still_queued(run):
         queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
         yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."
-    if (share := _unlaunched_share(window)) >= MIN_UNLAUNCHED_SHARE and not run.lost.too_many:
+    if (share := window.unlaunched_share) >= MIN_UNLAUNCHED_SHARE and not run.lost.too_many:
         lacks = f"{units.percent(share)} of the window's operations have no launch record"
         lacks += ", as when they were queued before the capture began"
         yield "missing_launches", f"{lacks}. They count as outside all ranges, and at no line of code."

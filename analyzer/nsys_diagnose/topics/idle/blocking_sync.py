@@ -124,8 +124,8 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     return named.select("copy", "size_bytes", "site")
 
 
-def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns: int, by_sync: bool) -> Fact | None:
-    each, wait_ns, idle_ns = window.per_step(stops), waited_ns / stops, cost_ns / stops
+def _site_fact(window: Window, site: str, cost_ns: float, stops: int, wait_ns: float, by_sync: bool) -> Fact | None:
+    each, idle_ns = window.per_step(stops), cost_ns / stops
     often = f"{stops:,} times" if stops > 1 else "once"
     if each and round(each) and abs(each - round(each)) * stops / each < len(window.gpus) + 0.5:
         each = round(each)  # the call that returns as the window begins is one more
@@ -134,7 +134,7 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, waited_ns:
         often = "once a step" if each == 1 else often
     value = (
         "the sync after it " * by_sync
-        + f"stops the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
+        + f"holds the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
     )
     value += f"which is charged with {units.duration(idle_ns)} of idle time"
     return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
@@ -204,12 +204,15 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = _blocking_calls(run, cost)
     calls = calls.with_columns(_site_texts(run.timeline, column(calls, "call")))
+    # The call that returns as the window begins waited for the warm-up.
+    timed = pl.col("start_ns") >= min(gpu.span.start_ns for gpu in run.window.gpus)
+    timed |= ~timed.any()
     sites = calls.group_by("site").agg(
         pl.col("cost_ns").sum(),
         pl.col("copy", "size_bytes", "kind", "name").first(),
         # A copy and the sync that completes it are one stop of the program.
         stops=pl.col("kind").unique_counts().max(),
-        waited_ns=DURATION_NS.sum(),
+        wait_ns=DURATION_NS.filter(timed).sum() / pl.col("kind").filter(timed).unique_counts().max(),
         first_ns=pl.col("end_ns").min(),
         by_sync=pl.col("copy").first().is_not_null() & pl.col("kind").is_in(SYNC_KINDS).all(),
     )
@@ -241,7 +244,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         why=_OWN_TIME if cost.time_ns(Reason.AFTER_SYNC) < MIN_ACTION_SHARE * cost.total_ns else _DRAINS,
         confidence="likely",
         facts=(
-            *(_site_fact(run.window, *own) for own in sites["site", "cost_ns", "stops", "waited_ns", "by_sync"].rows()),
+            *(_site_fact(run.window, *own) for own in sites["site", "cost_ns", "stops", "wait_ns", "by_sync"].rows()),
             _next_in_line(run, cost, calls.filter(~pl.col("site").is_in(sites["site"].implode()))),
         ),
         frames=hot,

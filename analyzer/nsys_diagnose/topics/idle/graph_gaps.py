@@ -90,7 +90,9 @@ def _for_engine(
     else:
         title, action = host_remedy(run, in_prefill)
         actions = (action,)
-    return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False)
+    rest = "; larger chunks can also save kernel time and other host work" * (setting("larger_chunks") in actions)
+    assumption = f"{proposed.assumption}{rest}"
+    return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False, assumption=assumption)
 
 
 def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:

@@ -235,7 +235,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             proposed,
             title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
-            why="Copies run beside it, and take about as long. So the two must both shrink before a step does.",
+            why="The GPU is busy beside most of it, so it leaves little idle time. But later launches wait for it.",
             facts=(_on_the_path(path),),
             actions=(_ON_THE_PATH,),
             fixes=(_HALVED,),

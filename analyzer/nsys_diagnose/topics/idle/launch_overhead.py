@@ -212,7 +212,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         spacing_ns = int(spacings_ns.sum()) / len(spacings_ns)
         shorter = float((durations_ns < spacing_ns).mean())
         value = f"one kernel launch every {units.duration(spacing_ns)} "
-        value += f"(gaps over {units.duration(MAX_DISPATCH_NS)} aside); "
+        value += f"from the first to the last (gaps over {units.duration(MAX_DISPATCH_NS)} aside); "
         value += f"{units.percent(shorter)} of the kernels are shorter than that"
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])

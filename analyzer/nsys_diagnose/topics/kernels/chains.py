@@ -10,6 +10,9 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import Family, family
+from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.keyed import KeyedSpans
+from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.like_kernels import LIKE
@@ -75,7 +78,16 @@ def _shares(launches: pl.DataFrame, runs: list[tuple[int, int]]) -> dict[GroupKe
     return {(name, grid, block): share for name, grid, block, share in shares.iter_rows() if share > 0}
 
 
-def find_chains(window: Window) -> Chains:
+def _named_attention(
+    timeline: Timeline, launches: pl.DataFrame, layers: list[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """Those that begin and end inside a range that is named for attention."""
+    ranges = KeyedSpans.cover(catalogue.named(timeline.host.ranges, "label", catalogue.ATTENTION_RANGE))
+    inside = ranges.contains(*columns(launches, "thread", "launch_ns"))
+    return [(first, end) for first, end in layers if inside[first] and inside[end - 1]]
+
+
+def find_chains(window: Window, timeline: Timeline) -> Chains:
     if not window.gpus:
         return Chains({}, {}, {})
     gpu = window.leader or window.gpus[0]
@@ -84,7 +96,8 @@ def find_chains(window: Window) -> Chains:
     spelled = _spelled(launches, _letter)
     steps = max(gpu.step_count * examined.height / max(gpu.ops.height, 1), 1)
     layers = [match.span(1) for match in _ATTENTION.finditer(spelled)]
-    attention = layers if len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE) else []
+    repeats = not layers or len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE)
+    attention = layers if repeats else _named_attention(timeline, launches, layers)
     updates = [match.span() for match in _UPDATE.finditer(spelled)]
     norms = [match.span(1) for match in _CONVOLVED.finditer(_spelled(launches, _convnet_letter))]
     return Chains(*(_shares(launches, runs) for runs in (attention, updates, norms)))

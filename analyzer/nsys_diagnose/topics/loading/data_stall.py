@@ -58,7 +58,7 @@ _OR_HOST_CODE = "That is inferred from the upload after each gap, and could be o
 _STORAGE = "Read from faster storage: stage the data on a local disk, and pack small files into large shards."
 
 
-def _rates(window: Window, limits: LoaderLimits, inline: bool) -> tuple[Fact | None, ...]:
+def _rates(window: Window, limits: LoaderLimits) -> tuple[Fact | None, ...]:
     if not window.step_ns:
         return ()
     rate, batch_bytes = units.SECOND / window.step_ns, window.per_step(total_bytes(window.ops(OpKind.H2D))) or 0
@@ -68,10 +68,9 @@ def _rates(window: Window, limits: LoaderLimits, inline: bool) -> tuple[Fact | N
         value = f"{shown:,.4g} steps/s" + (f" ({units.rate(shown * batch_bytes)})" if batch_bytes else "")
         return fact(label, value, steps_per_s=steps_per_s, bytes_per_s=steps_per_s * batch_bytes or None)
 
-    # A loader on the launching thread runs only part of the time, so the loop's rate is not its own.
-    return pace("The loop runs at" if inline else "The loader gives", rate), pace(
-        "The GPU could take", rate / min(limits.fed_share, share_without(window, [Cause.DATA_STALL]))
-    )
+    # The loop's rate is the loader's only if that never pauses, which few traces show.
+    fed_share = min(limits.fed_share, share_without(window, [Cause.DATA_STALL]))
+    return pace("The loop runs at", rate), pace("The GPU could take", rate / fed_share)
 
 
 def _next_limit(limits: LoaderLimits) -> Fact | None:
@@ -173,7 +172,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             run.evidence.by_event(cost, "OS calls", run.timeline.host.os_calls, *reasons),
             _loader_ranges(run, cost),
             run.evidence.gil_signs(cost, *reasons),
-            *(() if is_outside else _rates(run.window, limits, inline)),
+            *(() if is_outside else _rates(run.window, limits)),
             workers_needed(limits, inline=inline) if limits.speedup() > 1 and not is_outside else None,
             _next_limit(limits),
             between or restarts.first_batches(run),

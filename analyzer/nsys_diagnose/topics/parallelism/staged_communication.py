@@ -208,15 +208,24 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     )
 
 
+def _is_sampled_in_mpi(run: Needs) -> bool:
+    during = Spans.of(*zip(*(gpu.span for gpu in run.window.gpus), strict=True))
+    stacks = run.hot_frames.cpu_stacks((thread, during) for thread in run.timeline.threads.group_leaders)
+    return any(map(MPI_SEND.search, {frame.function for stack in stacks for frame in stack}))
+
+
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if obstacle := needs_calls(run) or needs_copies(run):
         return obstacle
     has_ranks = is_lone_rank(run.timeline) or len({pid for gpu in run.timeline.gpus for pid in gpu.pids}) > 1
     copies_both_ways = min(map(run.window.time_ns, (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER))) > 0
     copying = run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
-    if has_ranks and run.timeline.host.mpi_calls.is_empty() and copies_both_ways and copying >= MIN_FINDING_SHARE:
-        return NotCheckable("Only a trace of MPI shows whether copies are messages.", Record.MPI, is_wanted=False)
-    return None
+    if run.timeline.host.mpi_calls.height or not copies_both_ways:
+        return None
+    reason = "Only a trace of MPI shows whether copies are messages."
+    if _is_sampled_in_mpi(run):
+        return NotCheckable(f"CPU samples show MPI sending. {reason}", Record.MPI)
+    return NotCheckable(reason, Record.MPI, is_wanted=False) if has_ranks and copying >= MIN_FINDING_SHARE else None
 
 
 RULE = LedgerRule(

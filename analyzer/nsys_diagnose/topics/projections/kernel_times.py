@@ -29,6 +29,7 @@ SM_THREADS = 1024  # what every SM holds, for a trace that does not say
 FILL_DOUBT = 1.5  # a GPU can be busy before its SMs are full, or have room when they are
 # The part of an unknown kernel's time that follows the arithmetic peak rather than the bandwidth: least, likely, most.
 _MATRIX, _STREAMING, _ANY = (0.55, 0.8, 1.0), (0.0, 0.0, 0.15), (0.0, 0.4, 1.0)
+_PLAIN_MATRIX = (0.75, 0.95, 1.0)  # without tensor cores the peak is so low that few products wait for memory
 _STREAMS = (
     Family.POINTWISE,
     Family.REDUCTION,
@@ -131,7 +132,7 @@ def from_shapes(call: OperatorGroup, group: KernelGroup, role: Role, target: Tar
     return _combined(_error(target), lost).times(after_ns / before_ns * math.exp(kept - deviation))
 
 
-def _compute_parts(group: KernelGroup, role: Role) -> tuple[float, float, float]:
+def _compute_parts(group: KernelGroup, role: Role, precision: str) -> tuple[float, float, float]:
     light = group.profile.speed_of_light if group.profile else {}
     if light.get("compute") and light.get("memory"):
         # L1 and shared memory are part of the SM, so they grow with its arithmetic and not with DRAM.
@@ -141,6 +142,8 @@ def _compute_parts(group: KernelGroup, role: Role) -> tuple[float, float, float]
         return part**2, part, math.sqrt(part)
     if group.family in _STREAMS or (role.tokens and group.family in (*MATRIX_FAMILIES, Family.GRAPH)):
         return _STREAMING
+    if group.family == Family.MATMUL and precision == "fp32" and is_library(group.name):
+        return _PLAIN_MATRIX
     return _MATRIX if group.family in MATRIX_FAMILIES else _ANY
 
 
@@ -169,7 +172,7 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
         before, after = (side.curve.reached(side.roofs) for side in sides)
         by_memory = before.bytes_per_s / after.bytes_per_s * sides[1].bits / sides[0].bits
         by_compute, power = before.flops_per_s / after.flops_per_s, sides[1].curve.sharpness
-        for part in _compute_parts(group, role):
+        for part in _compute_parts(group, role, target.precision or precision):
             # As on the curve, whichever of the two then takes longer weighs more.
             factor = (part * by_compute**power + (1 - part) * by_memory**power) ** (1 / power)
             factor = factor**fill if factor < 1 else max(factor * fill, 1)

@@ -27,11 +27,11 @@ _COPIES = {
 }
 _BUCKETS = "`DistributedDataParallel` copies gradients out of its buckets: give it `gradient_as_bucket_view=True`."
 _OF_FSDP = (
-    "FSDP makes these copies, into and out of its buffers for gathering. Gather less often, if the whole parameters "
-    "fit: `reshard_after_forward=False`, or in FSDP1 `SHARD_GRAD_OP`."
+    "FSDP makes these copies as it assembles each module's parameters. If they all fit, have it do that less "
+    "often: `reshard_after_forward=False`, or in FSDP1 `SHARD_GRAD_OP`."
 )
 _STATIC_INPUTS = (
-    "They are made outside the CUDA graphs, as when a graph's inputs are filled: have whatever produces the data "
+    "The copies are made outside the CUDA graphs, as when a graph's inputs are filled: have whatever produces the data "
     "write straight into those tensors."
 )
 _MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."

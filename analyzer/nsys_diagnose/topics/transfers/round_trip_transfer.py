@@ -169,7 +169,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 
 RULE = LedgerRule(
     "round-trip-transfer",
-    "Round trips through the host",
+    "Round trips of large buffers",
     Cause.H2D_TRANSFER,
     _recommend,
     needs_copies,

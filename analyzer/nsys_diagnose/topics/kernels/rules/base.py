@@ -207,7 +207,7 @@ class KernelRule(Rule[KernelNeeds]):
         kernels, (losses, unknown_ns) = run.kernels, self._losses(run)
         detection = self._detection(run, losses) if losses else None
         cost_ns = detection.cost_ns if detection else 0
-        cost = f"At most {_in_words(cost_ns / kernels.analysed_ns, kernels)}" if cost_ns else "None seen"
+        cost = f"At most {_in_words(cost_ns / kernels.analysed_ns, kernels)}" if cost_ns else "No saving found"
         least_share = MIN_ACTION_SHARE if self.changes_results else MIN_FINDING_SHARE
         if detection and cost_ns / kernels.analysed_ns >= least_share:
             return self.found(f"{cost}.", detection)

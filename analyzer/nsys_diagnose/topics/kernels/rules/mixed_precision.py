@@ -64,9 +64,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     has_bf16 = "tensor_bf16" in rates
     advice = _BF16 if has_bf16 else _FP16
     if run.program.infers:
-        cast = (
-            f"Keep the model in 16 bits (`model.to(torch.{'bfloat16' if has_bf16 else 'float16'})`), with its inputs."
-        )
+        cast = f"Keep the model in 16 bits (`model.to(torch.{'bfloat16' if has_bf16 else 'float16'})`), "
+        cast += "with any floating-point inputs."
         advice = {
             **advice,
             "PyTorch": (cast + " This GPU has no BF16." * (not has_bf16), _CHECK_RESULTS),

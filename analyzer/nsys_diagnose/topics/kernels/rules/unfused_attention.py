@@ -36,7 +36,8 @@ RULE = KernelRule(
         "PyTorch": (
             "Call `torch.nn.functional.scaled_dot_product_attention`, with `is_causal=True` in place of a causal "
             'mask. In Transformers, pass `attn_implementation="sdpa"`.',
-            "If you call it already, it has fallen back to plain operators: give it 4-dimensional inputs.",
+            "If you call it already, it has fallen back to plain operators: give it 4-dimensional inputs. "
+            "`nn.MultiheadAttention` uses it only with `need_weights=False`.",
         ),
         "JAX": ('Call `jax.nn.dot_product_attention` with `implementation="cudnn"`, on 16-bit inputs.',),
         PLAIN_CUDA: ("Call a fused attention kernel, such as cuDNN's or FlashAttention's.",),
