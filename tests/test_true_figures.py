@@ -510,3 +510,34 @@ def test_samples_in_mpi_ask_for_its_trace(trace, function, is_asked):
         trace.copy(H2D, 2048, (200 * step + 170, 200 * step + 175), (200 * step + 180, 200 * step + 190))
     sample(trace, range(150, 8000, 200), function, "main")
     assert ("mpi" in trace.diagnose().capture.command) == is_asked
+
+
+def test_another_gpu_is_not_credited_with_a_fix_that_the_plan_only_assumes(trace):
+    trace.out.gpu()
+    plain = "void implicit_convolve_sgemm<__half, __half, 128>(int)"
+    for number in range(400):
+        trace.kernel(40 * number, 40 * number + 8, 40 * number + 28, (plain, TORCH)[number % 4 == 0], shape=Shape(4096))
+    diagnosis = trace.diagnose(window="auto")
+    assert "no-tensor-cores" in [step.finding for step in diagnosis.plan]
+    [h100] = (own for own in diagnosis.decision.options if own.after_plan and own.label == "H100")
+    assert h100.speedup.expected < 67 / 19.5  # their FP32 peaks
+
+
+def test_a_slow_free_before_a_gpu_s_first_work_creates_its_context(trace):
+    trace.kernel(0, 10, 1000)
+    trace.call("cudaFree", 1100, 291_100)
+    trace.kernel(292_000, 292_010, 293_000, device=1)
+    trace.kernel(292_020, 292_030, 293_000)
+    assert trace.ledger()["initialization"] == 290_000
+
+
+def test_layers_that_share_a_grid_are_no_sign_of_a_falling_clock(trace):
+    at = 0
+    for step in range(3):
+        for time_us in (1500, 2500 + 3000 * (step == 2), 10_000, 14_000):
+            trace.kernel(at, at + 10, at + time_us, GEMM)
+            at += time_us
+        trace.copy(D2H, 16, (at, at + 20), (at + 5, at + 6), name="cudaMemcpy")
+        at += 30
+    [check] = (own for own in trace.diagnose().checks if own.id == "clock-throttling")
+    assert "longer" not in check.reason

@@ -26,6 +26,7 @@ from nsys_diagnose.model.trace import THREADS_PER_PID, Frame, Profiler, Stack
 
 SAMPLED_STACKS = 400  # gives each share to within about 5 points
 MIN_STACKS = 5  # fewer samples are anecdote
+FEW_STACKS = 100  # with fewer, a share can be 10 points off, so the report gives their number
 MIN_ACTED_STACKS = 20  # an action rests on their share, so it takes more
 MIN_RUNNING_SHARE = 0.5
 SHOWN_FRAMES = 5
@@ -102,6 +103,8 @@ class HotFrames:
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
             elif _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
                 source += " (which cover under half of this time)"
+            if inside.sum() < FEW_STACKS and not helpers and self._profiler == Profiler.NSYS:
+                source = f"{inside.sum()} {source}"
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
             ):

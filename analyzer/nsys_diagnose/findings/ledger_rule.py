@@ -90,7 +90,8 @@ def _with_worst_gpu(proposed: Recommendation, cost: TimeCost) -> Recommendation:
     gpu = max(cost.window.gpus, key=lambda gpu: cost.gpu_share(gpu, *cost.causes))
     alone = Window([gpu], cost.window.stretches)
     time_ns, share = cost.on_gpu_ns(gpu, *cost.causes), cost.gpu_share(gpu, *cost.causes)
-    if share <= max(UNEVEN_RATIO * cost.share(*cost.causes), MIN_FINDING_SHARE):
+    is_only_briefer = time_ns * len(cost.window.gpus) <= cost.total_ns  # its share is of a shorter window
+    if is_only_briefer or share <= max(UNEVEN_RATIO * cost.share(*cost.causes), MIN_FINDING_SHARE):
         return proposed
     value = f"{gpu.device.key}, with {for_one_gpu(alone, time_ns)} ({units.percent(share)} of its window)"
     worst = fact("Most affected GPU", value, time_ns=time_ns, per_step_ns=alone.per_step(time_ns), share=share)

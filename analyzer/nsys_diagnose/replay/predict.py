@@ -116,8 +116,7 @@ class Replay:
         for own in self.stretches:
             left = own.time_left(fixes) * self._share_of(own)
             times.update({cause: share * left for cause, share in own.limits_after(fixes).items()})
-        # No fix shortens the profiler's time or a sync's return.
-        return max((cause for cause in Cause if cause not in (Cause.SYNC, Cause.PROFILER)), key=times.__getitem__)
+        return max((cause for cause in Cause if cause != Cause.PROFILER), key=times.__getitem__)
 
     def critical_path(self) -> CriticalPath:
         """Of the run as it is."""

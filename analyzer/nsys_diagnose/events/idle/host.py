@@ -36,6 +36,7 @@ from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, 
 
 MAX_THREAD_SWITCH_NS = 2 * MS  # PyTorch takes about 1 ms to wake its backward thread, and as long to come back
 SIZEABLE_COPY_BYTES = 64 * 1024  # below this, a copy call's time is fixed cost rather than moving bytes
+CONTEXT_NS = 50 * MS  # creating a context takes longer, and freeing memory on an unused GPU far less
 SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
 SLOW_CALL_NS = 100 * US  # ten times what a call takes that only asks or sets something
 MAX_RANGE_LAUNCH_SHARE = 0.5  # a range that holds most of the launches is the workload, whatever its name
@@ -65,6 +66,16 @@ def _first_launches(timeline: Timeline) -> pl.DataFrame:
 
     ops = (firsts(pl.concat(frames.in_blocks(firsts, gpu.ops.select("name", "call")))) for gpu in timeline.gpus)
     return timeline.host.calls[[call for own in ops for call in own["call"] if call != NO_CALL]]
+
+
+def _creating_contexts(timeline: Timeline) -> pl.DataFrame:
+    """Programs create a GPU's context with `cudaFree(0)`, which then ends shortly before that GPU's first work."""
+    length_ns, firsts_ns = pl.col("end_ns") - pl.col("start_ns"), (gpu.extent.start_ns for gpu in timeline.gpus)
+    calls = timeline.host.calls.select("start_ns", "end_ns", "thread", "kind")
+    slow = frames.filtered(calls, length_ns >= CONTEXT_NS, kind=int(CallKind.FREE))
+    return slow.filter(
+        pl.any_horizontal(False, *((own - pl.col("end_ns")).is_between(0, length_ns) for own in firsts_ns))
+    )
 
 
 @dataclass(frozen=True)
@@ -192,6 +203,7 @@ class HostActivity:
             host.mpi_calls.filter(is_setup),
             catalogue.named(host.ranges, "label", catalogue.SETUP_RANGE),
             frames.filtered(calls, kind=int(CallKind.INITIALIZE)),
+            _creating_contexts(self._timeline),
             first_launches.filter(
                 pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
             ),

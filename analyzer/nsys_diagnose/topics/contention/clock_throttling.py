@@ -172,13 +172,15 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if not (unsampled := [gpu for gpu in run.window.gpus if len(_clock_under_kernels(gpu)[0]) < SMOOTHING_SAMPLES]):
         return None
-    is_suspect = (growth := max(map(lengthening, unsampled))) >= SUSPECT_LENGTHENING
+    flag = "--gpu-metrics-devices=all" if has_gpu_metrics(gpu.device for gpu in unsampled) else None
+    if not (looping := [gpu for gpu in unsampled if gpu.step_count > 1]):
+        return NotCheckable("The clock was not sampled, and no steps can be compared.", flag, is_wanted=False)
+    is_suspect = (growth := max(map(lengthening, looping))) >= SUSPECT_LENGTHENING
     signs = (
         f"The same kernels take {units.percent(growth)} longer at the end of the window."
         if is_suspect
         else "Kernels do not lengthen during the window, but it could be low throughout."
     )
-    flag = "--gpu-metrics-devices=all" if has_gpu_metrics(gpu.device for gpu in unsampled) else None
     return NotCheckable(f"The clock was not sampled. {signs}", flag, is_suspect)
 
 

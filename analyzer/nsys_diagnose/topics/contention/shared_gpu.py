@@ -10,7 +10,7 @@ from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Shorten
 from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import COMPUTE_KINDS
-from nsys_diagnose.program.like_kernels import TIME_SLICE_NS, stretched_share
+from nsys_diagnose.program.like_kernels import stretched_share
 from nsys_diagnose.program.window import GpuWindow
 
 
@@ -49,12 +49,8 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
         return None
     queued = max(gpu.by_reason[Reason.QUEUED] / max(gpu.parts.total_ns, 1) for gpu in unseen)
     is_suspect = max(queued, *map(stretched_share, unseen)) >= SUSPECT_HOST_SHARE
-    signs = (
-        "Queued work waits, or some kernels run far longer than usual."
-        if is_suspect
-        else f"Little time goes to queued work, or to kernels that overrun by {units.duration(TIME_SLICE_NS)} or more."
-    )
-    return NotCheckable(f"Context switches were not recorded. {signs}", Record.GPU_SLICES, is_suspect)
+    signs = " Queued work waits, or some kernels run far longer than usual." * is_suspect
+    return NotCheckable(f"Context switches were not recorded.{signs}", Record.GPU_SLICES, is_suspect)
 
 
 RULE = LedgerRule(

@@ -11,6 +11,7 @@ from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price,
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
+from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share
 from nsys_diagnose.topics.kernels.rules import fp8_matmul, mixed_precision, no_tensor_cores
 from nsys_diagnose.topics.projections.batches import BatchNeeds, larger_batch
@@ -111,7 +112,9 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
             f"batch={larger.factor}",
         )
         yield _projected(run, blank, Target(batch=larger.factor), cost)
-    precision = next((own for fix, own in _PRECISIONS.items() if any(step.finding == fix for step in plan)), None)
+    predicted = {own.id for own in run.detections if own.recommendation.basis == Basis.PREDICTED}
+    sure = predicted & {step.finding for step in plan}
+    precision = next((own for fix, own in _PRECISIONS.items() if fix in sure), None)
     for gpu in _other_gpus(run):
         name, is_faster = short_name(gpu.name or ""), _is_clearly_faster(gpu, run.projector.gpu)
         # Beside another form of the same model, the short name would say nothing.

@@ -52,6 +52,10 @@ _OF_MPI = (
     "does not need the data, or exchange with NCCL, which runs in a stream."
 )
 _RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
+_WAITED_FOR = (
+    "A `wait` follows this download. If the host needs the values there, as for a halo exchange, do that work on the "
+    "GPU. If not, wait later."
+)
 _OF_A_STREAM = (
     "This waits for one stream, which libraries also do, as when a loader hands over a batch. Find its caller. In "
     "your own code, order streams with `wait_stream`, which does not block."
@@ -190,6 +194,8 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
         return (_THRUST,)
     if site["copy"] == OpKind.D2H and framework.uses_directives and site["name"].startswith("cuda"):
         return (_NOT_A_DIRECTIVE,)  # their runtimes call the driver
+    if site["copy"] == OpKind.D2H and framework.name == "OpenACC" and site["name"].startswith("cuCtxSync"):
+        return (_WAITED_FOR,)  # an update that is not `async` waits for its stream alone
     if site["copy"] is not None:
         return framework.actions(_READBACK if site["copy"] == OpKind.D2H else _UPLOAD)
     if not site["name"].startswith("cu") or "Query" in site["name"]:

@@ -114,7 +114,7 @@ def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Reco
         actions=("Capture several iterations, and any copies between them, in one graph.",),
         fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
         basis=Basis.BOUNDED,
-        assumption="no time passes between the graphs",
+        assumption="each graph follows the last as closely as queued work does",
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,13 @@ class Breakdown:
     evidence: dict[Pass, set[PassEvidence]]
     forest: RangeForest
     tree: FoldedRanges
+
+    @cached_property
+    def pass_shares(self) -> dict[tuple[str, int], float]:
+        """By a kernel's name and a pass, that pass's share of its time."""
+        totals = self.work.group_by("name", "pass").agg(time_ns=pl.col("duration_ns").sum())
+        shares = totals.with_columns(pl.col("time_ns") / pl.col("time_ns").sum().over("name").clip(1))
+        return {(name, own): share for name, own, share in shares.iter_rows()}
 
 
 class _Launched(NamedTuple):

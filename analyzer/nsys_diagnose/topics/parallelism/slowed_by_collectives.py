@@ -24,7 +24,6 @@ from nsys_diagnose.replay.gains import Basis
 MIN_BESIDE_SHARE = 0.5  # of a launch's time
 MIN_LAUNCHES = 5  # of a kernel, both alone and beside
 MIN_RATIO = 1.15  # like launches differ by less
-MIN_SHARE = 0.02  # of the window; any overlap costs a little
 MAX_FASTER_SHARE = 0.25  # of the time added; if others gain as much, the launches differ in their work instead
 
 
@@ -78,8 +77,7 @@ def _found(run: Needs) -> dict[int, Slowed]:
 
 
 def _added_ns(run: Needs) -> int:
-    added_ns = sum(own.added.total_ns for own in _found(run).values())
-    return added_ns if added_ns >= MIN_SHARE * run.window.total_ns else 0
+    return sum(own.added.total_ns for own in _found(run).values())
 
 
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:

@@ -15,7 +15,7 @@ from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import launched_by, pids_at
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact
+from nsys_diagnose.findings.facts import fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
@@ -52,6 +52,10 @@ _BUCKETS = {
         "Pack the buffers into one and reduce that, or put the calls between `ncclGroupStart` and `ncclGroupEnd`.",
     ),
 }
+_WITH_OVERLAP = (
+    "Leave the reductions to `DistributedDataParallel`, which sends each bucket of gradients while the backward pass "
+    "goes on. One flat `all_reduce` after it would save only the calls' fixed cost."
+)
 
 
 @dataclass(frozen=True)
@@ -174,8 +178,12 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     return replace(
         proposed,
         title="Reduce the gradients in buckets, during the backward pass",
-        seen=f"{units.count(calls, 'small reduction')}{' a step' if run.window.step_ns else ''}, with no compute "
+        seen=f"{units.count(calls, 'reduction')}{' a step' if run.window.step_ns else ''}, with no compute "
         f"beside them, held up the GPU for {cost.in_words}.",
+        why="The GPU computes nothing while they move their data, and each also pays for a launch and a round trip "
+        "between the ranks. They come in runs, with nothing between them that appears to need a result.",
+        facts=(*proposed.facts, time_fact("In the transfers themselves", run.window, int(ops["transfer_ns"].sum()))),
+        actions=(_WITH_OVERLAP,),
         fixes=(fewer_calls, Fix(FixKind.OVERLAP, "comm")),
         assumption="the same bytes go in buckets, beside the backward pass",
     )

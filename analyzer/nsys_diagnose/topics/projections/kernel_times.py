@@ -166,8 +166,10 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     fixed, factors = min(KERNEL_FLOOR_NS * group.count / group.total_ns, 1), []
     # Libraries tile a product anew for each GPU. Any other kernel that leaves SMs empty has no use for more of them.
     fill = 1 if group.family in MATRIX_FAMILIES or target.batch > 1 else group.sm_fill or 1
+    # A 16-bit convolution that is kept off the tensor cores has no TF32 to move to.
+    convolves = role.is_model and group.family == Family.CONVOLUTION and BITS.get(role.precision, 0) >= BITS["fp32"]
     for precision in _precisions(group, role):
-        sides = _sides(group.gpu, target, precision, kind, role.is_model and group.family == Family.CONVOLUTION)
+        sides = _sides(group.gpu, target, precision, kind, convolves)
         assert sides, "both GPUs have peaks"
         before, after = (side.curve.reached(side.roofs) for side in sides)
         by_memory = before.bytes_per_s / after.bytes_per_s * sides[1].bits / sides[0].bits
@@ -177,7 +179,10 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
             factor = (part * by_compute**power + (1 - part) * by_memory**power) ** (1 / power)
             factor = factor**fill if factor < 1 else max(factor * fill, 1)
             factors.append(factor + (1 - factor) * fixed / max(target.batch, 1))
-    return ByScenario(max(factors), factors[1], min(factors))
+    slowest = max(factors)
+    if fill == 1 and target.batch <= 1 and slowest < 1:  # a small product may have no better tiling
+        slowest **= group.sm_fill or 1
+    return ByScenario(slowest, factors[1], min(factors))
 
 
 def _decode_growth(group: KernelGroup, role: Role, target: Target) -> ByScenario | None:

@@ -121,14 +121,9 @@ class Projector:
     def _calls(self) -> dict[KernelKey, list[OperatorGroup]]:
         return grouped(((own.kernel, *own.packed), own) for own in self._run.operators.groups)
 
-    @cached_property
+    @property
     def _passes(self) -> dict[tuple[str, int], float]:
-        """By a kernel's name and a pass, that pass's share of its time."""
-        if self._run.breakdown is None:
-            return {}
-        totals = self._run.breakdown.work.group_by("name", "pass").agg(time_ns=pl.col("duration_ns").sum())
-        shares = totals.with_columns(pl.col("time_ns") / pl.col("time_ns").sum().over("name").clip(1))
-        return {(name, own): share for name, own, share in shares.iter_rows()}
+        return self._run.breakdown.pass_shares if self._run.breakdown else {}
 
     def _pass_ns(self, wanted: Pass) -> float:
         return sum(own.total_ns * self._passes.get((own.name, wanted), 0) for own in self._groups)

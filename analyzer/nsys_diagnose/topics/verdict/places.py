@@ -12,7 +12,7 @@ from nsys_diagnose.core.mappings import largest, sums
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection
 from nsys_diagnose.model.causes import BUSY_REASONS
-from nsys_diagnose.model.fixes import work_of
+from nsys_diagnose.model.fixes import savings_of, work_of
 from nsys_diagnose.model.ledger import reasons_of
 from nsys_diagnose.program.labelling import Kind
 from nsys_diagnose.program.window import Stretch, Window
@@ -48,10 +48,9 @@ def _cost_ns(detection: Detection, stretch: Window) -> int:
         return 0  # another batch changes every step, and has no cost to place
     if not (kernels := detection.recommendation.kernels):
         return stretch.time_ns(detection.cause)
-    named = (
-        frames.filtered(gpu.ops.select("name", "start_ns", "end_ns"), pl.col("name").is_in(kernels))
-        for gpu in stretch.gpus
-    )
+    grids = [saving.grid for saving in savings_of(detection.recommendation.fixes)]
+    changed = pl.col("name").is_in(kernels) & (pl.col("grid").is_in(grids) if grids else pl.lit(True))
+    named = (frames.filtered(gpu.ops.select("name", "grid", "start_ns", "end_ns"), changed) for gpu in stretch.gpus)
     return sum(blocks.summed(np.subtract, *columns(ops, "end_ns", "start_ns")) for ops in named)
 
 

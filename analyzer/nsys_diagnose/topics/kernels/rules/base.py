@@ -28,6 +28,7 @@ from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import UNNAMED
 from nsys_diagnose.program.description import Advice
 from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.chains import Chains, GroupKey
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
@@ -82,6 +83,7 @@ def left_of_whole(left: ByScenario, share: float) -> ByScenario:
 
 
 class KernelNeeds(TraitNeeds, Protocol):
+    breakdown: Breakdown | None
     chains: Chains
     extra_shares: dict[GroupKey, float]
     """Of each group's time, the part in work that would not run at all with a library's setting turned off."""
@@ -169,7 +171,9 @@ class KernelRule(Rule[KernelNeeds]):
         share = cost_ns / kernels.analysed_ns
         saved = amount(run.window, cost_ns) if kernels.traced else _in_words(share, kernels)
         at_stake = f"{saved}: the part of these kernels' time that the fix could save"
-        at_stake += " at best" * (basis != Basis.PREDICTED)  # a real change can beat a model's share
+        at_stake += (
+            " if it goes well" if basis == Basis.PREDICTED else " at best"
+        )  # a real change can beat a model's share
         proposed = Recommendation(
             title=self.title,
             seen=f"{_in_words(share_of(losses), kernels)} goes to {units.count(len(by_name), 'kernel')} {self.seen}.",

@@ -6,6 +6,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.meanings import INDUCTOR_PREFIX
 from nsys_diagnose.core import units
+from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.ddp import reducing_threads
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VLLM
@@ -36,8 +37,13 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     limit = roofline.bound(group.profile) if group.profile else None
     if group.family != Family.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
         return NO_HEADROOM
+    if re.search(catalogue.GRADIENT_SEED_KERNEL, group.name):
+        return NO_HEADROOM  # a fill reads nothing from the kernel before it
     key = (group.name, *group.packed)
-    share = group.chained_ns / group.total_ns - run.chains.attention.get(key, 0) - run.chains.update.get(key, 0)
+    # The optimizer's kernels go from one parameter to the next, outside the module.
+    updating = run.breakdown.pass_shares.get((group.name, Pass.OPTIMIZER), 0) if run.breakdown else 0
+    share = group.chained_ns / group.total_ns - run.chains.attention.get(key, 0)
+    share -= max(run.chains.update.get(key, 0), updating)
     # In a kernel of its own, the compiler has fused what it could.
     if share <= 0 or INDUCTOR_PREFIX.match(group.name) or _fills_buckets(group, run):
         return NO_HEADROOM
