@@ -131,7 +131,7 @@ def test_python_samples_name_the_user_s_line(gap):
     for time_us in range(1000, 20_000, 1000):
         out.add("NVTX_EVENTS", start=ns(time_us), eventType=34, globalTid=global_tid(PID, PID), jsonText=payload)
     (frame,) = gap.diagnose().findings[0].frames
-    assert (frame.function, frame.place, frame.source) == ("log_step", "train.py:88", "Python samples")
+    assert (frame.function, frame.place, frame.source) == ("log_step", "train.py:88", "Python samples (only 19)")
 
 
 def test_call_chains_name_the_caller_of_an_allocation(gap):

@@ -103,8 +103,8 @@ class HotFrames:
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
             elif _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
                 source += " (which cover under half of this time)"
-            if inside.sum() < FEW_STACKS and not helpers and self._profiler == Profiler.NSYS:
-                source = f"{inside.sum()} {source}"
+            if inside.sum() < FEW_STACKS and self._profiler == Profiler.NSYS:
+                source += f" (only {inside.sum()})"
             if inside.sum() >= MIN_STACKS and (
                 frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
             ):

@@ -123,7 +123,7 @@ def condition(finding: Finding) -> str:
 def instance_label(finding: Finding) -> str:
     """What the first instance is. A kernel that faults is longer than its faults, and a sync leaves several gaps."""
     if finding.id in ("anomaly-detection", "autotuning"):
-        return "Longest run of this work, with the gaps around it"
+        return "Longest run of this work with the gaps around it, placed by its longest part"
     if finding.cause == Cause.COMPUTE:
         return "Longest launch of these kernels and grids"
     if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:

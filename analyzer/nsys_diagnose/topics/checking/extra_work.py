@@ -25,7 +25,7 @@ ExtraWork = Mapping[int, pl.DataFrame]
 
 
 def runs_between(ops: pl.DataFrame, calls: pl.DataFrame, first: Iterable[int], last: Iterable[int]) -> pl.DataFrame:
-    """From each row in `first` to that in `last`. On the GPU, a run has the gaps to its thread's other work."""
+    """From each row in `first` to that in `last`. On the GPU, a run has the gaps on both sides."""
     firsts, lasts = np.fromiter(first, np.int64), np.fromiter(last, np.int64)
     before, after = ops[np.maximum(firsts - 1, 0)], ops[np.minimum(lasts + 1, ops.height - 1)]
     opening, closing = ops[firsts], ops[lasts]
@@ -37,7 +37,7 @@ def runs_between(ops: pl.DataFrame, calls: pl.DataFrame, first: Iterable[int], l
     return pl.DataFrame(
         {
             "start_ns": np.where(follows, np.minimum(before["end_ns"], opening["start_ns"]), opening["start_ns"]),
-            "end_ns": np.where(goes_on, np.maximum(closing["end_ns"], after["start_ns"]), closing["end_ns"]),
+            "end_ns": np.maximum(column(closing, "end_ns"), column(after, "start_ns")),
             "thread": opening["thread"],
             "from_ns": np.where(follows, np.minimum(returned_ns, opening["launch_ns"]), opening["launch_ns"]),
             "to_ns": np.where(goes_on & (lasts + 1 < ops.height), after["launch_ns"], closing["end_ns"]),

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import significant
+from nsys_diagnose.findings.rule import Detection
 from nsys_diagnose.hardware.links import MACHINE_GPUS
 from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name, without_maker
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
@@ -25,7 +26,7 @@ _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_te
 
 
 class OptionNeeds(CostNeeds, BatchNeeds, Protocol):
-    pass
+    detections: list[Detection]
 
 
 def _power(gpu: Gpu) -> float:
