@@ -45,6 +45,7 @@ def test_time_switched_out_is_device_wait_inside_a_kernel_and_before_one(trace):
     diagnosis = trace.diagnose()
     assert trace.ledger() == {"compute": 3000, "device_wait": 3000}
     assert [(found.id, found.cost_ns) for found in diagnosis.findings] == [("shared-gpu", 3_000_000)]
+    assert diagnosis.kernels[0].total_ns == 3_000_000
 
 
 def test_a_lost_restore_does_not_give_later_kernels_away(trace):

@@ -541,3 +541,12 @@ def test_layers_that_share_a_grid_are_no_sign_of_a_falling_clock(trace):
         at += 30
     [check] = (own for own in trace.diagnose().checks if own.id == "clock-throttling")
     assert "longer" not in check.reason
+
+
+def test_a_winograd_convolution_gains_less_since_it_does_less_arithmetic(trace):
+    trace.out.gpu()
+    names = ("volta_scudnn_winograd_128x128_ldg1_ldg4", "volta_scudnn_128x64_relu_interior_nn_v1", TORCH)
+    for number in range(30):
+        trace.kernel(10 * number, 10 + 1000 * number, 1009 + 1000 * number, names[number % 3], shape=Shape(4096))
+    gains = {own.label: own.numbers.get("kernel_speedup") for own in finding(trace.diagnose(), "mixed-precision").facts}
+    assert gains[names[0]] < 0.7 * gains[names[1]]

@@ -79,7 +79,7 @@ def _level_cells(point: RooflinePoint, level: str) -> dict[str, Cell]:
 def _speed_of_light_cells(point: RooflinePoint) -> dict[str, Cell]:
     return _launch_cells(point) | {
         "Bound by": Cell(label(point.bound) if point.bound else ""),
-        "#Busiest unit, of its peak": _share(point.bound_share),
+        "#That limit, of its peak": _share(point.bound_share),
         "#Compute, of its peak": _share(point.compute_share),
         "#Memory, of its peak": _share(point.memory_share),
     }
@@ -121,7 +121,7 @@ def views(roofline: Roofline) -> list[View]:
             found.append(View(level, name, _level_summary(roofline, level), _without_empty_columns(rows)))
     rows = [Row(number, point, _speed_of_light_cells(point)) for number, point in numbered]
     if not found or any(point.bound or point.compute_share for point in roofline.points):
-        summary = "Each figure is the busiest compute or memory unit's share of its own peak."
+        summary = "Each figure is Nsight Compute's share of the peak for compute or for memory."
         found.append(View(SPEED_OF_LIGHT, "Speed of Light", summary, _without_empty_columns(rows)))
     return found
 

@@ -18,6 +18,7 @@ from nsys_diagnose.program.description import PLAIN_CUDA
 
 _VARYING = "The cache keeps asking for new blocks, as when shapes vary: pad to a few sizes"
 _EXPANDABLE = ", or set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+_NOT_THE_CACHE = "If an extension calls `cudaMalloc` itself, have it reuse its buffers."
 _EMPTYING = (
     "PyTorch frees device memory only when asked or when it runs out: take `torch.cuda.empty_cache()` out of the loop."
 )
@@ -43,7 +44,7 @@ def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
     if framework.name != "PyTorch":
         is_kept = framework.name not in _ON_DEVICE.keys() - {PLAIN_CUDA} and not (calls["kind"] == CallKind.FREE).any()
         return (_NEVER_FREED,) if is_kept else framework.actions(_ON_DEVICE)
-    return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable,)
+    return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable, _NOT_THE_CACHE)
 
 
 def _stopped(run: Needs, inside: pl.DataFrame) -> Fact | None:

@@ -266,7 +266,7 @@ def _remark(run: Needs) -> str | None:
     share = (parts := run.window.gpus[0].parts).clip(blocked).total_ns / max(parts.total_ns, 1)
     if share < SUSPECT_HOST_SHARE:
         return None
-    return f"The host spends {units.percent(share)} of the window in blocking calls, but the GPU is busy meanwhile."
+    return f"The host spends {units.percent(share)} of the window in blocking calls, but the GPU has work meanwhile."
 
 
 RULE = LedgerRule("blocking-sync", "Blocking synchronisation", Cause.SYNC, _recommend, remark=_remark)

@@ -170,7 +170,7 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
     # Ranks that were not traced run the same host code, and this one waits for them in its collectives.
     has_unseen = (run.capture.world_size or 0) > len(run.timeline.gpus)
     peers = Shorten({gpu.index: gpu.pieces(Reason.COLLECTIVE) for gpu in run.window.gpus}, UNKNOWN_WON)
-    late = "The host was seldom late: the work was queued, and each launch takes microseconds to start."
+    late = "For most of this time the work was launched already: each launch takes microseconds to start."
     if cost.time_ns(Reason.DISPATCH) > MAJORITY_SHARE * cost.total_ns:
         late = "The host was late with its launches. Tracing slows it, so expect a smaller gain outside the profiler."
     return replace(

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
+from nsys_diagnose.catalogue.meanings import FUSABLE_OPTIMIZERS, GRAPH_LAUNCH_CALL
 from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, among, column, columns, run_starts
 from nsys_diagnose.core.intervals import Span, Spans
@@ -51,6 +51,7 @@ _MANY_TENSORS = {
     "step": "update all tensors at once (`foreach=True` on the optimizer, in PyTorch 2)",
     "zero_grad": "call `zero_grad(set_to_none=True)`",
 }
+_OWN_OPTIMIZER = "update all tensors at once (`foreach=True` if the optimizer takes it, else `torch._foreach_*` in it)"
 _ONE_KERNEL = (
     "A step is one kernel between MPI calls, which a graph cannot hold. Give each launch more work: a larger part of "
     "the problem for each rank, or several iterations between exchanges."
@@ -129,7 +130,10 @@ def _optimizer_launches(run: TraitNeeds, launches: Ints) -> tuple[Fact | None, t
         return None, ()
     main = [own for own in shares if shares[own] >= MIN_ACTION_SHARE * share]
     share = float(sum(shares[own] for own in main))
-    action = f"A smaller change removes many of them: {', and '.join(_MANY_TENSORS[own] for own in main)}."
+    changes = _MANY_TENSORS | (
+        {"step": _OWN_OPTIMIZER} if run.program.framework.optimizers - FUSABLE_OPTIMIZERS else {}
+    )
+    action = f"A smaller change removes many of them: {', and '.join(changes[own] for own in main)}."
     label = f"In the optimizer's {' and '.join(main)}"
     return fact(label, f"{units.percent(share)} of the launches", share=share), (action,)
 
@@ -229,8 +233,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "The queue was empty while the launching thread was in a launch, or in a short gap between two calls. "
             "Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
-            else "The host was seldom late. But there are many operations, and each takes microseconds to start once "
-            "it is launched and the one before has ended."
+            else "There are many operations, and each takes microseconds to start once it is launched and the one "
+            "before has ended. That is at least half of this time; for any of the rest, the host was late."
         ),
         facts=(
             fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),

@@ -155,7 +155,9 @@ def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelG
     for block in blocks.slices(ops.height):
         rows = block.start + np.flatnonzero(among(column(ops, "kind")[block], [*KERNEL_KINDS, OpKind.GRAPH]))
         signature, inside = signatures[rows].astype(np.intp), np.searchsorted(edges, rows, "right") % 2
-        time_ns = (column(ops, "end_ns")[rows] - column(ops, "start_ns")[rows]) * inside
+        start_ns, end_ns = column(ops, "start_ns")[rows], column(ops, "end_ns")[rows]
+        # A kernel's record includes the time slices of other processes.
+        time_ns = (end_ns - start_ns - gpu.timeline.switched_out.covered_between(start_ns, end_ns)) * inside
         for own, values in ((counts, inside), (totals_ns, time_ns), (chained_ns, time_ns * follows[rows])):
             np.add.at(own, signature, values)
         longer = np.flatnonzero(time_ns > longest_ns[signature])

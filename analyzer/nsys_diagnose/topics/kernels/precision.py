@@ -15,6 +15,8 @@ LATENCY_NS = 6 * US  # to start a kernel, fill its pipeline and drain it, at any
 # The part of an FP32 product's time that is memory traffic and tails, which faster arithmetic does not hide.
 # Without shapes it is not known: it is near nothing for large square products, and more for thin ones.
 MEMORY_PART = ByScenario(pessimistic=0.15, expected=0.08, optimistic=0.03)
+# Winograd's F(2x2, 3x3) makes 16 products where a tensor-core convolution makes 36.
+WINOGRAD_SAVING = 36 / 16
 # From TF32, both the peak and the bytes differ by two.
 FROM_TF32 = ByScenario(pessimistic=0.65, expected=0.53, optimistic=0.47)
 # Where TF32's peak is FP32's, as on a GeForce, libraries still come far nearer to it. In 30 of 31 timings of PyTorch's
@@ -46,6 +48,7 @@ def product_left(group: KernelGroup, target: str, byte_ratio: float) -> ByScenar
         return TF32_AT_THE_SAME_PEAK
     after = reached_share(group, target.removeprefix("tensor_")) * rates[target]
     arithmetic = reached_share(group, "fp32") * rates["fp32"] / after
+    arithmetic *= WINOGRAD_SAVING if "winograd" in group.name.lower() else 1
     return ByScenario(*(min(arithmetic + part * byte_ratio, 1) for part in MEMORY_PART))
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import polars as pl
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
+from nsys_diagnose.catalogue.meanings import ONE_GENERATION_KERNEL, is_library
 from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.mappings import grouped
@@ -17,7 +18,7 @@ from nsys_diagnose.hardware.gpus import host_link, model
 from nsys_diagnose.hardware.links import MACHINE_GPUS, peer_link
 from nsys_diagnose.hardware.lookup import GIB, is_same_model, short_name
 from nsys_diagnose.model.breakdown import Pass
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import ByScenario, Change, KernelKey, Rescale, Scaling
 from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.parallelism import Axis
@@ -316,6 +317,14 @@ class Projector:
             links = {host_link(own.name) for own in (self.gpu, target.gpu)}
             if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
                 notes.append("Copies keep today's rate. Its link to the host differs: h2d=N and d2h=N try others.")
+            custom = (own for own in self._groups if not is_library(own.name))
+            if (
+                sum(own.total_ns for own in custom if ONE_GENERATION_KERNEL.search(own.name))
+                >= MIN_ACTION_SHARE * all_ns
+            ):
+                notes.append("Kernels' names show instructions that not every GPU has, so they may need rewriting.")
+            if run.window.share(Reason.SWITCHED_OUT) >= MIN_ACTION_SHARE:
+                notes.append("Unless the plan is made first, it assumes a GPU that is shared as this one is.")
             if run.capture.slowing_options:
                 notes.append("Recording each operator slowed the host, so a gain that it limits is too low.")
         if target.batch != 1 and run.program.trains:

@@ -23,7 +23,7 @@ _AGAINST_OUTER = {
     "named_step": "each has a range that is called a step",
     "optimizer_inside": "a longer step would hold several updates",
     "sync_inside": "each has a copy or a sync",
-    "whole_model": "each runs a whole model",
+    "whole_model": "each has a whole model or a CUDA graph",
     "output_outside": "the large downloads come only once in many",
 }
 _LAYERS = "each repeats a block of launches, as a model does its layers"
@@ -87,7 +87,7 @@ def _tree(branch: Branch, has_copies: bool, is_shared: bool, holds_layers: bool)
     summary = f"A typical step is {units.count(levels[step].launches, 'launch', 'launches')}"
     summary += " of kernels or of copies to or from the host" * has_copies
     summary += " in the process that uses this GPU most" * is_shared
-    summary += f": {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
+    summary += f". The evidence for such steps: {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"
         summary += f" It is nearly as likely that {reading}."

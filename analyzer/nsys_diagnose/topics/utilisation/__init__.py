@@ -5,7 +5,7 @@ from functools import partial
 
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import Section
-from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.options import DEFAULT_CURRENCY, Job
 from nsys_diagnose.model.result import Cost, DataWarning, DiagnosisFields, Metric, Utilisation
 from nsys_diagnose.program.window import Window
@@ -66,7 +66,8 @@ def section(run: ModelNeeds) -> Section:
         return partial(DiagnosisFields, utilisation=None)
     rows = [*measured_metrics(run.window, run.kernels), *flop_metrics(run), bandwidth_metric(run)]
     needed = run.replay.compute_left(run.gains.sure_fixes) if run.gains.sure_fixes else 1
-    if run.gains.plan and not run.window.time_ns(Cause.WAITING_FOR_REQUESTS):  # a faster server only waits longer
+    # A faster server only waits longer, and the replay's kernels hold another process's time slices.
+    if run.gains.plan and not run.window.time_ns(Cause.WAITING_FOR_REQUESTS, Reason.SWITCHED_OUT):
         compute_left = run.replay.compute_left(run.gains.plan_fixes)
         rows = [_with_attainable(row, run.gains, compute_left, needed) for row in rows]
     # It describes the capture, and is high even for a GPU that only waits, so it closes the table.

@@ -32,7 +32,8 @@ _METRICS = {
     ),
     "kernel_active": (
         "Kernel active",
-        "Share of the window in which any kernel runs, even a collective that only waits. nvidia-smi shows this.",
+        "Share of the window in which any kernel runs, even a collective that only waits. nvidia-smi shows this "
+        "for all processes together.",
     ),
     "sm_fill": ("SM fill", "Share of the SMs that get a block, averaged over the window."),
     "sm_active": ("SM activity", "Share of the SMs that have a warp, averaged over the window."),

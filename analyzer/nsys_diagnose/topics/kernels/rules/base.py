@@ -217,6 +217,8 @@ class KernelRule(Rule[KernelNeeds]):
             return self.found(f"{cost}.", detection)
         all_ns = sum(kernels.weight_ns(group) for group in kernels.groups if group.family != Family.COLLECTIVE)
         checked = (sum(map(kernels.weight_ns, _tunable(run))) - unknown_ns) / all_ns if all_ns else 0
+        if kernels.traced and not (all_ns or run.lost.too_many):
+            return self.clear("The window has no compute kernels.", 0)
         if obstacle := self._obstacle(run, checked):
             return self.unchecked(obstacle, cost_ns)
         part = f", in the {units.percent(checked)} of the kernel time that could be checked"

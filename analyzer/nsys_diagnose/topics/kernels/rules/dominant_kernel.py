@@ -187,7 +187,7 @@ class _DominantKernel(Rule[DominantNeeds]):
         if kernels.opaque_graph_ns > own_ns:
             return self.unchecked(OPAQUE_GRAPHS, 0)
         share, others = time_ns / max(window.working_ns, 1), run.other_detections
-        largest = f"The largest kernel takes {units.percent(time_ns / max(window.total_ns, 1))} of the window"
+        largest = f"The largest compute kernel takes {units.percent(time_ns / max(window.total_ns, 1))} of the window"
         offered_ns = sum(own.cost_ns for own in others if own.cause == Cause.COMPUTE)
         is_busy = compute_ns >= BOUND_COMPUTE_SHARE * window.working_ns and offered_ns < MIN_SHARE * window.working_ns
         if share < (MIN_SHARE if is_busy else DOMINANT_SHARE):

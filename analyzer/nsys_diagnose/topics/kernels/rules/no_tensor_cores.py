@@ -94,6 +94,6 @@ RULE = KernelRule(
     seen="doing matrix work without tensor cores",
     why="The tensor pipe is idle in these kernels or, where there are no counters, their names say so.",
     advice=_16_BITS,
-    confirm="In a new trace these kernels should give way to ones named for tensor cores (`s16816`, `xmma`, `nvjet`).",
+    confirm="In a new trace these kernels should give way to tensor-core ones (`s16816`, `tf32`, `nvjet`; not `ffma`).",
     headroom=_headroom,
 )
