@@ -7,13 +7,14 @@ from nsys_diagnose.model.causes import CAUSES, Cause
 from nsys_diagnose.model.decision import Option, OptionKind
 from nsys_diagnose.model.options import DEFAULT_CURRENCY
 from nsys_diagnose.model.speedup import BOUNDING_METHODS
-from nsys_diagnose.topics.contention import cpu_contention
+from nsys_diagnose.topics.contention import cpu_contention, shared_gpu
 from nsys_diagnose.topics.decision.options import OptionNeeds
 from nsys_diagnose.topics.projections import small_batch
 
 WORTH_ACTING = 1.15  # a plan, or a saving in price, that gains less does not decide anything
 WORTH_BUYING = 1.5  # a faster GPU seldom costs less than this much more
 USUAL_UPGRADE = "gpu=H100"
+_NEEDS = {cpu_contention.RULE.id: "more CPUs", shared_gpu.RULE.id: "this one to itself"}
 
 
 def _gain(option: Option) -> float:
@@ -87,8 +88,8 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
         )
         return "batch", f"Batch first: {gain}; {by_plan}. {hardware}"
     if run.replay and plan and 1 / run.replay.time_left(run.gains.sure_fixes) >= WORTH_ACTING:
-        cpus = ", given more CPUs" * any(step.finding == cpu_contention.RULE.id for step in plan)
-        return "fix", f"Fix first: {by_plan} with no new GPU{cpus}. {hardware}"
+        given = " and ".join(_NEEDS[step.finding] for step in plan if step.finding in _NEEDS)
+        return "fix", f"Fix first: {by_plan} with no new GPU{given and f', given {given}'}. {hardware}"
     if run.kernels.opaque_graph_ns > MAJORITY_SHARE * run.window.working_ns:
         unseen = "most of the time is inside CUDA graphs, whose kernels were not recorded"
         return None, f"Capture again before you buy: {unseen}, so a fix may be hidden there."

@@ -44,7 +44,7 @@ def _on_device(run: Needs, calls: pl.DataFrame) -> tuple[str, ...]:
     if framework.name != "PyTorch":
         is_kept = framework.name not in _ON_DEVICE.keys() - {PLAIN_CUDA} and not (calls["kind"] == CallKind.FREE).any()
         return (_NEVER_FREED,) if is_kept else framework.actions(_ON_DEVICE)
-    return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (_VARYING + expandable, _NOT_THE_CACHE)
+    return (_EMPTYING,) if (calls["kind"] == CallKind.FREE).any() else (f"{_VARYING}{expandable} {_NOT_THE_CACHE}",)
 
 
 def _stopped(run: Needs, inside: pl.DataFrame) -> Fact | None:

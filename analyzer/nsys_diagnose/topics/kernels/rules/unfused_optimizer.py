@@ -48,7 +48,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
 
 RULE = KernelRule(
     id="unfused-optimizer",
-    name="Unfused Adam-like optimizer",
+    name="Unfused adaptive optimizer",
     title="Use a fused optimizer",
     seen="of an unfused optimizer update",
     why="Each arithmetic step reads and writes all the parameters or their state. A fused update does so once.",
