@@ -550,3 +550,17 @@ def test_a_winograd_convolution_gains_less_since_it_does_less_arithmetic(trace):
         trace.kernel(10 * number, 10 + 1000 * number, 1009 + 1000 * number, names[number % 3], shape=Shape(4096))
     gains = {own.label: own.numbers.get("kernel_speedup") for own in finding(trace.diagnose(), "mixed-precision").facts}
     assert gains[names[0]] < 0.7 * gains[names[1]]
+
+
+@pytest.mark.parametrize(("long_steps", "each_us"), [({4}, 200), (range(9), 2000)])
+def test_one_launch_that_overruns_is_not_at_stake(trace, long_steps, each_us):
+    trace.out.gpu()
+    at = 10
+    for step in range(9):
+        end = at + (2000 if step in long_steps else 200)
+        trace.range("step", at - 9, end - 5)
+        trace.kernel(at - 8, at, end, "ampere_sgemm_128x128_tn", shape=Shape(1024))
+        trace.kernel(at - 2, end + 1, end + 4, TORCH)
+        at = end + 6
+    diagnosis = trace.diagnose(window="auto")
+    assert 0.7 < finding(diagnosis, "mixed-precision").cost_ns / (diagnosis.steps.count * each_us * 1000) < 1

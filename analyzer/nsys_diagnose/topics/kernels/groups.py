@@ -31,6 +31,7 @@ OVERBOOST = 1.4  # a laptop GPU can run this far above the clock that its export
 MEASURING_NS = 10 * US  # kernels of 2 us take 5 under ncu
 REFILL_NS = 150 * US  # ncu flushes the caches, and the slowest DRAM takes this long to fill its L2 again
 
+MIN_OVERRUN_STEPS, OVERRUN_RATIO = 4, 2  # with fewer steps, or a smaller ratio, a long launch may be a usual one
 MAX_CHAIN_RATIO = 8  # of two pointwise kernels' times on one tensor, from a narrow fill to four wide operands
 
 
@@ -52,6 +53,8 @@ class KernelGroup:
     chained_ns: int = 0
     """Of that, the launches that directly follow a pointwise kernel on their stream."""
     longest_ns: int = 0
+    overrun_ns: int = 0
+    """By how much one launch outlasts all of another step's together, as a preempted launch does."""
     profiles: list[Profile] = field(default_factory=list)
     """Complete once `join` has returned. There can be thousands, so what follows from them is kept."""
 
@@ -165,6 +168,9 @@ def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelG
         longer = longer[time_ns[longer] == longest_ns[signature[longer]]][::-1]  # of equals, the first stays
         longest[signature[longer]] = rows[longer]
     totals = {"count": counts, "total_ns": totals_ns, "chained_ns": chained_ns, "longest_ns": longest_ns}
+    usual_ns = (totals_ns - longest_ns) // max(gpu.step_count - 1, 1)
+    overruns = (counts >= gpu.step_count) & (longest_ns > OVERRUN_RATIO * usual_ns)
+    totals["overrun_ns"] = (longest_ns - usual_ns) * (overruns & (gpu.step_count >= MIN_OVERRUN_STEPS))
     found = ops.select(LIKE)[longest].hstack(pl.DataFrame({"row": longest, **totals})).filter(pl.col("longest_ns") >= 0)
     return [
         KernelGroup(name, family(name, collective_pattern), gpu.device, (grid, block), (gpu.index, row), *amounts)

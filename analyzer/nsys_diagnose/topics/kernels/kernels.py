@@ -49,7 +49,8 @@ class Kernels:
 
     def own_share(self, group: KernelGroup) -> float:
         """Of a group's time, the part that its code accounts for. Tuning cannot touch the rest."""
-        return 1 - slowdown.excess_ns / group.total_ns if (slowdown := self.slowdown(group)) else 1
+        excess_ns = slowdown.excess_ns if (slowdown := self.slowdown(group)) else group.overrun_ns
+        return 1 - excess_ns / max(group.total_ns, 1)
 
     def weight_ns(self, group: KernelGroup) -> float:
         """How much a group matters: its time in the trace or, with no trace, under Nsight Compute."""
@@ -65,6 +66,7 @@ def _merged(groups: list[KernelGroup]) -> list[KernelGroup]:
             first.count += group.count
             first.total_ns += group.total_ns
             first.chained_ns += group.chained_ns
+            first.overrun_ns += group.overrun_ns
             first.longest_ns = max(first.longest_ns, group.longest_ns)
     return list(by_model.values())
 

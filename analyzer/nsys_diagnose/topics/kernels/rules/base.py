@@ -154,6 +154,8 @@ class KernelRule(Rule[KernelNeeds]):
             differs = any(other.note != loss.note for _, other in shapes)
             note = "at the grid with most at stake, " * differs + loss.note
             value = f"{_in_words(share, kernels)}{', at some of its grids' * is_part}; {note}"
+            if main.overrun_ns >= MIN_ACTION_SHARE * main.total_ns > 0:
+                value += f"; one launch overruns by {units.duration(main.overrun_ns)}, which is not at stake"
             return fact(names.kernel(main.name), value, share=share, **loss.numbers)
 
         savings = tuple(
