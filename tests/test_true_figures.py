@@ -564,3 +564,19 @@ def test_one_launch_that_overruns_is_not_at_stake(trace, long_steps, each_us):
         at = end + 6
     diagnosis = trace.diagnose(window="auto")
     assert 0.7 < finding(diagnosis, "mixed-precision").cost_ns / (diagnosis.steps.count * each_us * 1000) < 1
+
+
+def test_an_allocator_that_settles_is_not_the_next_bottleneck(trace):
+    at = 0
+    for step in range(12):
+        start = at
+        if step == 5:
+            trace.call("cudaMalloc", at, at + 3000)
+            at += 3005
+        for number in range(40):
+            trace.kernel(at, at + 8, at + 10, f"work{number}")
+            at += 50
+        trace.range("step", start, at - 1)
+    diagnosis = trace.diagnose(window="auto", what_if=["graph"])
+    assert diagnosis.ledger_ns["allocation"] > diagnosis.ledger_ns["compute"]
+    assert diagnosis.what_if.next_bottleneck != "allocation"

@@ -16,6 +16,7 @@ from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import Change, Fix
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.program.pacing import Pace
+from nsys_diagnose.program.slow_steps import step_ledgers
 from nsys_diagnose.program.window import Stretch, Window
 from nsys_diagnose.replay.critical_path import CriticalPath
 from nsys_diagnose.replay.scenarios import EXPECTED, Scenario
@@ -23,6 +24,7 @@ from nsys_diagnose.replay.stretch import StretchReplay
 
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
+MIN_WAITING_SHARE = 0.01  # of the window
 MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 
@@ -61,7 +63,7 @@ class Replay:
         """The unchanged replay's time over the measured time, less one."""
         self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
-        self.unlaunched_share = window.unlaunched_share
+        self.unlaunched_share, self._window = window.unlaunched_share, window
 
     def _share_of(self, stretch: StretchReplay) -> float:
         return max(stretch.window.elapsed_ns, 1) / self._total_ns
@@ -116,7 +118,13 @@ class Replay:
         for own in self.stretches:
             left = own.time_left(fixes) * self._share_of(own)
             times.update({cause: share * left for cause, share in own.limits_after(fixes).items()})
-        return max((cause for cause in Cause if cause != Cause.PROFILER), key=times.__getitem__)
+        if self._window.share(Cause.DEVICE_WAIT) < MIN_WAITING_SHARE:  # so it is only delay that the replay carries
+            times[Cause.UNEXPLAINED] += times.pop(Cause.DEVICE_WAIT, 0)
+        # An allocator that settles after a few steps does not stay the limit.
+        steps = step_ledgers(self._window)
+        settles = steps is not None and not steps.times_ns[Cause.ALLOCATION][len(steps.start_ns) // 2 :].any()
+        passing = (Cause.PROFILER, *[Cause.ALLOCATION] * settles)
+        return max((cause for cause in Cause if cause not in passing), key=times.__getitem__)
 
     def critical_path(self) -> CriticalPath:
         """Of the run as it is."""

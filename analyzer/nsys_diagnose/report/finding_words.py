@@ -117,7 +117,11 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
 def condition(finding: Finding) -> str:
     """What the headline gain assumes. A plan counts on half of a ceiling."""
     is_halved = finding.plan_gain and finding.speedup and finding.speedup.method == "ceiling"
-    return f"it wins half of what it would if {finding.assumption}" if is_halved else finding.assumption or ""
+    return (
+        f"it wins half of its ceiling, which assumes that {finding.assumption}"
+        if is_halved
+        else finding.assumption or ""
+    )
 
 
 def instance_label(finding: Finding) -> str:

@@ -46,7 +46,7 @@ _REMEDIES = {
         CAPTURE_RANGE,
     ),
     Need.ALL_RECORDS: Remedy(
-        "End with cudaDeviceSynchronize() and cudaProfilerStop(), with an nsys as new as the driver.",
+        "Use an nsys as new as the driver, and see that the program ends by synchronising and cudaProfilerStop().",
         ("--cuda-flush-interval=100",),
     ),
     Need.GPU_WORK: Remedy(

@@ -163,5 +163,5 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
         message = "Several processes run, and MPI was not traced: host code and syncs here may really be communication."
         yield "untraced_communication", f"{message} Capture with nsys profile --trace=cuda,mpi."
     if run.replay and not run.replay.trusted and not run.lost.too_many:
-        message = "Replaying the recorded dependencies does not reproduce this trace, so gains are only rough bounds."
+        message = "The recorded dependencies do not explain this trace's timing, so gains are only rough bounds."
         yield "replay_mismatch", message

@@ -44,6 +44,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
         is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)
+        limit += " time" * (gpu.next_bottleneck == Cause.UNEXPLAINED)
         is_copying = gpu.next_bottleneck in (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
         return f"{gain}, with {limit} as the limit{' unless its link is faster' * is_copying}."
     if gpu.break_even_price:

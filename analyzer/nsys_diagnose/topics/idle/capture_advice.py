@@ -11,9 +11,12 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 _CAPTURE = {
     "PyTorch": (
         'Compile the model with `torch.compile(model, mode="reduce-overhead")`, or capture the step with '
-        "`torch.cuda.graph`. Both need fixed shapes and no `.item()` inside; before PyTorch 2, upgrade first.",
+        "`torch.cuda.graph`. Both need fixed shapes and no blocking call inside, such as `.item()` or an upload; "
+        "before PyTorch 2, upgrade first.",
     ),
-    PYTORCH_ON_WINDOWS: ("Capture the step with `torch.cuda.graph`. It needs fixed shapes and no `.item()` inside.",),
+    PYTORCH_ON_WINDOWS: (
+        "Capture the step with `torch.cuda.graph`. It needs fixed shapes and no blocking call inside.",
+    ),
     "JAX": ("Put the whole step under one `jax.jit`, and turn Python loops into `jax.lax.scan`.",),
     "TensorFlow": (
         "Wrap the step in `tf.function(jit_compile=True)`, or under Keras's `fit` raise `steps_per_execution`.",

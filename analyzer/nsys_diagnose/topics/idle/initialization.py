@@ -60,6 +60,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "The launching thread was loading a module, preparing a kernel's first launch, compiling, creating a "
             "context or stream, or building a graph."
         ),
+        confidence="likely" if cost.is_mostly(Reason.COMPILING) else "measured",
         facts=(
             time_fact("Compiling", run.window, cost.time_ns(Reason.COMPILING), ", in gaps that end in a module's load"),
             calls,

@@ -52,6 +52,7 @@ _MANY_TENSORS = {
     "zero_grad": "call `zero_grad(set_to_none=True)`",
 }
 _OWN_OPTIMIZER = "update all tensors at once (`foreach=True` if the optimizer takes it, else `torch._foreach_*` in it)"
+_OF_A_PART = " (these counts are for the loop or pass with most of this cost)"
 _ONE_KERNEL = (
     "A step is one kernel between MPI calls, which a graph cannot hold. Give each launch more work: a larger part of "
     "the problem for each rank, or several iterations between exchanges."
@@ -237,7 +238,12 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "before has ended. That is at least half of this time; for any of the rest, the host was late."
         ),
         facts=(
-            fact("Kernels", how_many(home, count), kernel_count=count, kernels_per_step=each),
+            fact(
+                "Kernels",
+                how_many(home, count) + _OF_A_PART * bool(run.window.stretches),
+                kernel_count=count,
+                kernels_per_step=each,
+            ),
             fact("Median kernel", None if median_ns is None else units.duration(median_ns), median_ns=median_ns),
             pace,
             runs,

@@ -23,7 +23,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if run.timeline.host.overhead.is_empty():
-        return NotCheckable("The trace has no records of the profiler's own overhead.")
+        return NotCheckable("No record of the profiler's own overhead was read from this trace.")
     return needs_calls(run)
 
 

@@ -222,6 +222,8 @@ def _not_checkable(run: LoaderNeeds) -> NotCheckable | None:
     if is_annotated or (host.ranges.height and host.os_calls.height) or host_share < MIN_FINDING_SHARE:
         return needs_calls(run)
     reason = "No wait for a batch was found, but some of the host code could be loading data."
+    if host.os_calls.height:
+        return NotCheckable(f"{reason} A range around the loading would tell.")
     return NotCheckable(reason, usual_trace(run.capture), is_wanted=host_share >= SUSPECT_HOST_SHARE)
 
 

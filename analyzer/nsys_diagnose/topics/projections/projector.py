@@ -271,7 +271,7 @@ class Projector:
             backward_ns = (window.per_step(self._pass_ns(Pass.BACKWARD)) or 0) * kernel_factor
             added = scale_out.exposed_ns(ring, size, backward_ns).times(1 / compute_ns)
             sizes = " to ".join(map(units.size, sorted({min(size), max(size)})))
-            notes.append(f"Each step reduces {sizes} of gradients, {source}.")
+            notes.append(f"Each step's gradients are {sizes}, {source}.")
         sharing = min(target.gpus, MACHINE_GPUS) / min(self.ranks, MACHINE_GPUS)
         if loader.load and loader.cpus and self._sees_loader:
             share = loader.load / loader.cpus * sharing * target.batch
@@ -287,7 +287,7 @@ class Projector:
     def _check(self, target: Target) -> None:
         run = self._run
         if run.replay is None or run.lost.too_many or not run.replay.trusted:
-            raise Declined("the replay does not reproduce this trace well enough")
+            raise Declined("the replay does not explain this trace's timing well enough")
         if not self._groups:
             raise Declined("the window has no kernels")
         for gpu in (target.gpu, *(own.device for own in run.window.gpus)) if target.gpu else ():

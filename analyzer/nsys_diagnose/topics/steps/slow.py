@@ -97,10 +97,12 @@ def _is_step(gpu: GpuWindow, label: str) -> bool:
     return gpu.loop is not None and label == gpu.loop.label and bool(catalogue.STEP_RANGE.search(label))
 
 
-def _is_one_gap(gpu: GpuWindow, steps: Spans, excess_ns: int) -> bool:
+def _is_one_gap(gpu: GpuWindow, steps: Spans, usual: Spans, excess_ns: int) -> bool:
     """Whether each step's excess is mostly a single gap, which the ledger takes for dispatch by its length alone."""
-    gaps = gpu.ledger.pieces[Reason.DISPATCH] & steps
-    return gaps.longest(len(steps)).total_ns >= TELLING_SHARE * excess_ns > 0
+    slow_ns, usual_ns = (
+        (gpu.ledger.pieces[Reason.DISPATCH] & own).longest(len(own)).total_ns / len(own) for own in (steps, usual)
+    )
+    return (slow_ns - usual_ns) * len(steps) >= TELLING_SHARE * excess_ns > 0
 
 
 def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, excess_ns: int, every: int | None) -> str:
@@ -149,7 +151,7 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
         if around_ns >= TELLING_SHARE * excess_ns and writing_ns >= MIN_WRITING_SHARE * excess_ns:
             return "host code that also writes to a file"
         return "host code that no range of its own names"
-    if cause == Cause.LAUNCH_OVERHEAD and _is_one_gap(gpu, steps, excess_ns):
+    if cause == Cause.LAUNCH_OVERHEAD and _is_one_gap(gpu, steps, usual, excess_ns):
         return "one short pause of the host, which may be the program's own work"
     return _LOOKS_LIKE.get(cause, "periodic work" if every else _ONE_OFF)
 

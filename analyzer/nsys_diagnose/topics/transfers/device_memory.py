@@ -34,7 +34,7 @@ _STATIC_INPUTS = (
     "The copies are made outside the CUDA graphs, as when a graph's inputs are filled: have whatever produces the data "
     "write straight into those tensors."
 )
-_MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, or clear several buffers with one call."
+_MEMSETS = "For the memsets, let the kernel that uses a buffer clear it, clear only what is read, or merge small ones."
 _OF_A_LIBRARY = (
     "Most memsets come just before a library's kernels, which clear their own buffers: only fewer, larger calls to it "
     "make fewer."

@@ -86,7 +86,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     joint = joint_remedy(run, cost)
     remedy = joint or direction_remedy(run, cost, direction)
     exposed = min(cost.time_ns(direction.copying) / total_ns, 1)
-    exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} hidden behind other work"
+    exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} beside other work or copies"
     pageable = total_bytes(copies.filter("pageable")) / max(total_bytes(copies), 1)
     memory = f"{units.percent(pageable)} of the bytes pageable, {units.percent(1 - pageable)} pinned"
     hides = min(window.time_ns(Cause.COMPUTE) / cost_ns, 1)

@@ -33,7 +33,10 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 PREFETCH_SCENARIOS = ((0.75, 0.4), (0.95, 0.6), (1, 1))
 MAX_EARLY_SHARE = 1 / 3  # of the steps; the rest then show that the faults do not come back
 _PREFETCH = "Call `cudaMemPrefetchAsync` before the kernels, or the host code, that will touch the data."
-_EARLIER = "The program prefetches already: issue it earlier and on another stream, so that it overlaps compute."
+_EARLIER = (
+    "The program calls `cudaMemPrefetchAsync`. Have it cover every buffer that faults, and issue it earlier and on "
+    "another stream, so that it overlaps compute."
+)
 _NOTHING_TO_HIDE = "The program prefetches already, and has too little compute to hide that behind."
 _FEWER_PAGES = "Pages that went to the host come back: touch the data from the host less often."
 _FILL_THERE = "{} moves to the GPU: whatever of it the host only initialises, fill with a kernel instead."
