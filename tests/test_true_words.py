@@ -155,7 +155,7 @@ def test_the_stacks_of_an_old_pytorch_profiler_give_lines(tmp_path):
 
 def test_ddp_with_one_rank_shows_the_size_of_its_gradients(corpus):
     """ResNet-50 has 25.6 million parameters."""
-    assert "gradients are 102 MB" in corpus.result("kineto-ddp-v100").to_markdown()
+    assert "Each step's gradients are 102 MB" in corpus.result("kineto-ddp-v100").to_markdown()
 
 
 def test_a_kernel_that_starts_early_behind_a_collective_hides_none_of_it(trace):

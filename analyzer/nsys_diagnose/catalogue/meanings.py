@@ -66,6 +66,7 @@ STEP_RANGE = _RANGES.words("step")
 NOT_STEP_RANGE = _RANGES.words("not_step")
 WARM_UP_RANGE = _RANGES.words("warm_up")
 LAYER_RANGE = _RANGES.words("layer")
+OPTIMIZER_PASS_RANGE = _RANGES.words("optimizer")
 ATTENTION_RANGE = _RANGES.words("attention")
 PREFILL_RANGE = _RANGES.words("prefill")
 DECODE_RANGE = _RANGES.words("decode")
@@ -81,7 +82,7 @@ PASS_RANGES = (
     (Pass.PREFILL, PREFILL_RANGE),
     (Pass.DECODE, NamePattern(DECODE_RANGE.phrases, ignoring=VIDEO_DECODER_RANGE.phrases)),
     (Pass.BACKWARD, _RANGES.words("backward")),
-    (Pass.OPTIMIZER, _RANGES.words("optimizer")),
+    (Pass.OPTIMIZER, OPTIMIZER_PASS_RANGE),
     (Pass.FORWARD, _RANGES.words("forward")),
     (Pass.INPUT, LOADER_RANGE),
 )

@@ -12,6 +12,7 @@ from nsys_diagnose.core import blocks, frames, units
 from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.keyed import KeyedSpans
+from nsys_diagnose.core.once import once
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.batches import SURE_ODDS
@@ -46,6 +47,14 @@ def _time_by_name(idle: KeyedSpans, events: pl.DataFrame) -> pl.DataFrame:
 
 def _overlap_ns(span: Span) -> pl.Expr:
     return pl.col("end_ns").clip(upper_bound=span.end_ns) - pl.col("start_ns").clip(lower_bound=span.start_ns)
+
+
+@once
+def _instant_ops(gpu: GpuWindow) -> Spans:
+    """A clock that counts microseconds gives the shortest kernels no length. Each still ends a gap."""
+    ops = gpu.timeline.ops.select("start_ns", "end_ns")
+    instants_ns = column(frames.filtered(ops, pl.col("start_ns") == pl.col("end_ns")), "start_ns")
+    return Spans.union(instants_ns, instants_ns + 1)
 
 
 @dataclass(frozen=True)
@@ -198,11 +207,7 @@ class Evidence:
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
-            # A clock that counts microseconds gives the shortest kernels no length. Each still ends a gap.
-            ops = gpu.timeline.ops.select("start_ns", "end_ns")
-            instants_ns = column(frames.filtered(ops, pl.col("start_ns") == pl.col("end_ns")), "start_ns")
-            stalls = Spans.merge(pieces.values()).coalesced() - Spans.union(instants_ns, instants_ns + 1)
-            stalls = stalls.longest(INSTANCES)
+            stalls = (Spans.merge(pieces.values()).coalesced() - _instant_ops(gpu)).longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
                 candidates.append((stall, gpu, *max(longest.items(), key=lambda item: item[1].total_ns)))

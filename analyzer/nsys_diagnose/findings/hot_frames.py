@@ -97,17 +97,17 @@ class HotFrames:
             owner = column(samples, "thread")
             owner = np.where(np.isin(owner, launchers), owner, NO_THREAD) if helpers else owner
             inside = wanted.contains(owner, column(samples, "start_ns"))
+            if (count := inside.sum()) < MIN_STACKS:
+                continue
             if helpers:
                 pids = np.unique(column(samples, "thread")[inside] // THREADS_PER_PID)
                 has_workers = not timeline.threads.launching_pids.issuperset(pids.tolist())
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
             elif _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
                 source += " (which cover under half of this time)"
-            if inside.sum() < FEW_STACKS and self._profiler == Profiler.NSYS:
-                source += f" (only {inside.sum()})"
-            if inside.sum() >= MIN_STACKS and (
-                frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source)
-            ):
+            if count < FEW_STACKS and self._profiler == Profiler.NSYS:
+                source += f" (only {count})"
+            if frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source):
                 return frames
         return ()
 

@@ -71,7 +71,7 @@ def speedup_of(replay: Replay, fixes: tuple[Change, ...], basis: Basis, seen: fl
     if basis == Basis.PREDICTED:
         speedup = speedup_range(replay, fixes)
         # Launches that have no record cost the replay's host nothing, but may have taken their share of its time.
-        host_may_limit = speedup.low * replay.unlaunched_share > 1
+        host_may_limit = speedup.low * replay.window.unlaunched_share > 1
         return ceiling(speedup.high) if host_may_limit or speedup.high > MAX_RANGE_RATIO * speedup.low else speedup
     _, expected, most = (max(1 / replay.time_left(fixes, scenario), 1) for scenario in Scenario)
     most = max(most, expected, seen)

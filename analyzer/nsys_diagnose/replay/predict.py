@@ -63,7 +63,7 @@ class Replay:
         """The unchanged replay's time over the measured time, less one."""
         self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
-        self.unlaunched_share, self._window = window.unlaunched_share, window
+        self.window = window
 
     def _share_of(self, stretch: StretchReplay) -> float:
         return max(stretch.window.elapsed_ns, 1) / self._total_ns
@@ -118,10 +118,10 @@ class Replay:
         for own in self.stretches:
             left = own.time_left(fixes) * self._share_of(own)
             times.update({cause: share * left for cause, share in own.limits_after(fixes).items()})
-        if self._window.share(Cause.DEVICE_WAIT) < MIN_WAITING_SHARE:  # so it is only delay that the replay carries
+        if self.window.share(Cause.DEVICE_WAIT) < MIN_WAITING_SHARE:  # so it is only delay that the replay carries
             times[Cause.UNEXPLAINED] += times.pop(Cause.DEVICE_WAIT, 0)
         # An allocator that settles after a few steps does not stay the limit.
-        steps = step_ledgers(self._window)
+        steps = step_ledgers(self.window)
         settles = steps is not None and not steps.times_ns[Cause.ALLOCATION][len(steps.start_ns) // 2 :].any()
         passing = (Cause.PROFILER, *[Cause.ALLOCATION] * settles)
         return max((cause for cause in Cause if cause not in passing), key=times.__getitem__)

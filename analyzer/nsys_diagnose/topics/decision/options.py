@@ -6,13 +6,11 @@ from typing import Protocol
 
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import significant
-from nsys_diagnose.findings.rule import Detection
 from nsys_diagnose.hardware.links import MACHINE_GPUS
 from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name, without_maker
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
-from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.decision.cost import CostNeeds, paid_share
 from nsys_diagnose.topics.kernels.rules import fp8_matmul, mixed_precision, no_tensor_cores
 from nsys_diagnose.topics.projections.batches import BatchNeeds, larger_batch
@@ -26,7 +24,7 @@ _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_te
 
 
 class OptionNeeds(CostNeeds, BatchNeeds, Protocol):
-    detections: list[Detection]
+    pass
 
 
 def _power(gpu: Gpu) -> float:
@@ -113,9 +111,7 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
             f"batch={larger.factor}",
         )
         yield _projected(run, blank, Target(batch=larger.factor), cost)
-    predicted = {own.id for own in run.detections if own.recommendation.basis == Basis.PREDICTED}
-    sure = predicted & {step.finding for step in plan}
-    precision = next((own for fix, own in _PRECISIONS.items() if fix in sure), None)
+    precision = next((own for fix, own in _PRECISIONS.items() if fix in run.gains.sure_ids), None)
     for gpu in _other_gpus(run):
         name, is_faster = short_name(gpu.name or ""), _is_clearly_faster(gpu, run.projector.gpu)
         # Beside another form of the same model, the short name would say nothing.

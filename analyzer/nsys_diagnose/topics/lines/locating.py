@@ -15,7 +15,6 @@ from nsys_diagnose.core.arrays import Flags, Ints, column, columns, groups
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_CALL, NO_THREAD
 from nsys_diagnose.findings import names
-from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.trace import Frame, Stack
 
@@ -71,9 +70,7 @@ def nearest_samples(samples: pl.DataFrame, thread: Ints, times_ns: Ints) -> Ints
 
 def _of_range(label: str | None) -> CodePlace | None:
     """That the time lies somewhere in the step tells nothing."""
-    if not label or (
-        meanings.STEP_RANGE.search(label) and not dict(meanings.PASS_RANGES)[Pass.OPTIMIZER].search(label)
-    ):
+    if not label or (meanings.STEP_RANGE.search(label) and not meanings.OPTIMIZER_PASS_RANGE.search(label)):
         return None
     return CodePlace(function=names.range(label), file=None, line=None, origin="range")
 

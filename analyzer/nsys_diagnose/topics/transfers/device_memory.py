@@ -65,8 +65,10 @@ def _what_counts(run: Needs) -> tuple[bool, bool]:
 
 def _has_ddp(run: Needs) -> bool:
     """By its range or, where PyTorch records none, by copies that the backward thread makes beside its all-reduces."""
-    if has_operator_ranges(run.timeline) or has_ddp_ranges(run.timeline):
-        return has_ddp_ranges(run.timeline)
+    if has_ddp_ranges(run.timeline):
+        return True
+    if has_operator_ranges(run.timeline):
+        return False
     copies = run.window.ops(OpKind.DEVICE_COPY)
     own_bytes = total_bytes(copies.filter(pl.col("thread").is_in(reducing_threads(run.timeline))))
     return run.program.framework.name == "PyTorch" and own_bytes > MAJORITY_SHARE * total_bytes(copies)

@@ -172,10 +172,8 @@ class KernelRule(Rule[KernelNeeds]):
         cost_ns = min(round(lost_ns), busy_ns)
         share = cost_ns / kernels.analysed_ns
         saved = amount(run.window, cost_ns) if kernels.traced else _in_words(share, kernels)
-        at_stake = f"{saved}: the part of these kernels' time that the fix could save"
-        at_stake += (
-            " if it goes well" if basis == Basis.PREDICTED else " at best"
-        )  # a real change can beat a model's share
+        when = "if it goes well" if basis == Basis.PREDICTED else "at best"  # a real change can beat a model's share
+        at_stake = f"{saved}: the part of these kernels' time that the fix could save {when}"
         proposed = Recommendation(
             title=self.title,
             seen=f"{_in_words(share_of(losses), kernels)} goes to {units.count(len(by_name), 'kernel')} {self.seen}.",
