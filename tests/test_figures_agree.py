@@ -152,4 +152,6 @@ def test_a_phase_of_two_loops_is_not_called_one(trace):
     for _ in range(30):
         program.run("pack", "sort", "scan")
         program.sync()
-    assert program.diagnose().phases[0].name == "main loop and 1 other loop of the same work (2 kernels a step)"
+    assert (
+        program.diagnose().phases[0].name == "main loop and 1 other loop of the same work (2 kernels or graphs a step)"
+    )

@@ -11,7 +11,7 @@ AXIS_OF_GROUP, AXIS_OF_KERNEL, AXIS_OF_RANGE, AXIS_BESIDE = map(
     _NAMES.regexes_in, ("group", "kernel", "range", "beside")
 )
 FSDP_GATHER_RANGE, SPARSE_PIPELINE_RANGE = map(_NAMES.regex, ("fsdp_gather", "sparse_pipeline"))
-FSDP1_RANGE, FSDP2_RANGE = map(_NAMES.regex, ("fsdp1", "fsdp2"))
+FSDP1_RANGE, FSDP2_RANGE, COMPILED_BACKWARD_RANGE = map(_NAMES.regex, ("fsdp1", "fsdp2", "compiled_backward"))
 
 
 def first_fit(patterns: Mapping[str, str], name: str) -> str | None:

@@ -77,6 +77,11 @@ class GpuTimeline:
         ops = self._starting_in(self.ops if OpKind.KERNEL in kinds else self._others, span)
         return frames.taken(ops, among(column(ops, "kind"), kinds))
 
+    def own_ns(self, ops: pl.DataFrame) -> Ints:
+        """Their durations, less the time slices of other processes, which a record includes."""
+        start_ns, end_ns = columns(ops, "start_ns", "end_ns")
+        return end_ns - start_ns - self.switched_out.covered_between(start_ns, end_ns)
+
     def ops_in(self, span: Span) -> pl.DataFrame:
         """The operations that start in `span`."""
         return self._starting_in(self.ops, span)

@@ -31,12 +31,24 @@ from nsys_diagnose.program.window import GpuWindow, Window
 
 INSTANCES = 5  # enough to see whether the worst is alone
 MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
+MAX_HOLE_NS = 50 * units.US
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 
 
 def _whole_ns(cost: TimeCost, reasons: tuple[Reason, ...]) -> int:
     """Readers take a share to be of the finding's whole cost, even where only some of its reasons were looked at."""
     return max(cost.total_ns, cost.time_ns(*reasons))
+
+
+def _unbroken(gpu: GpuWindow, pieces: Spans) -> Spans:
+    """The moment that it takes to issue and start a copy or a collective does not end the stall that it is part of."""
+    stalls = pieces.coalesced()
+    holes = stalls.complement(stalls.hull).where(lambda own: own.length_ns <= MAX_HOLE_NS)
+    if not len(holes):
+        return stalls
+    issuing = Spans.merge(map(gpu.pieces, (Reason.START_LATENCY, Reason.DISPATCH, Reason.SYNC_RETURN)))
+    holes = holes.where(lambda own: issuing.covered_between(own.start_ns, own.end_ns) == own.length_ns)
+    return Spans.merge([stalls, holes]).coalesced()
 
 
 def _time_by_name(idle: KeyedSpans, events: pl.DataFrame) -> pl.DataFrame:
@@ -207,7 +219,7 @@ class Evidence:
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
-            stalls = (Spans.merge(pieces.values()).coalesced() - _instant_ops(gpu)).longest(INSTANCES)
+            stalls = (_unbroken(gpu, Spans.merge(pieces.values())) - _instant_ops(gpu)).longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
                 candidates.append((stall, gpu, *max(longest.items(), key=lambda item: item[1].total_ns)))

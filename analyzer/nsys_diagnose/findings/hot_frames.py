@@ -46,8 +46,14 @@ def _telling_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in named if not LIBRARY_BINARY.match(frame.place)), named[0] if named else None)
 
 
+def lack_backtraces(stacks: list[Stack]) -> list[bool]:
+    """nsys takes one for only some of its CPU samples. The others give the innermost frame, and hide its callers."""
+    has_any = any(len(stack) > 1 for stack in stacks)
+    return [has_any and len(stack) == 1 and stack[0].library is None for stack in stacks]
+
+
 def _hottest(stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
-    stacks = list(filter(None, stacks))
+    stacks = [stack for stack, lacks in zip(stacks, lack_backtraces(stacks), strict=True) if stack and not lacks]
     counts = Counter(frame[:2] for stack in stacks if (frame := _telling_frame(stack)))
     return tuple(
         HotFrame(
@@ -104,6 +110,8 @@ class HotFrames:
                 has_workers = not timeline.threads.launching_pids.issuperset(pids.tolist())
                 source = f"other threads' {source}" + " (of no worker process)" * (not has_workers)
             elif _running_share(samples, inside, wanted) < MIN_RUNNING_SHARE:
+                if self._profiler == Profiler.PYTORCH:
+                    continue  # the operators at the edges of a wait say nothing of it
                 source += " (which cover under half of this time)"
             if count < FEW_STACKS and self._profiler == Profiler.NSYS:
                 source += f" (only {count})"

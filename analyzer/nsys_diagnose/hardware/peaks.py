@@ -86,3 +86,9 @@ def peak_bytes_per_s(gpu: Gpu, job: Job | None = None) -> float | None:
     peaks = gpu_peaks(gpu)
     gb_per_s = (job.peak_gb_per_s if job else None) or (peaks.gb_per_s if peaks else None)
     return gb_per_s * 1e9 if gb_per_s else gpu.memory_bytes_per_s
+
+
+def sm_cycles_per_s(gpu: Gpu) -> float | None:
+    """SMs times their clock. A published FP32 peak gives it, where the table has neither."""
+    peaks, lanes = gpu_peaks(gpu), flops_per_clock(gpu.capability, gpu.name).get("fp32")
+    return flops_per_s / lanes if peaks and lanes and (flops_per_s := peaks.flops_per_s("fp32")) else None

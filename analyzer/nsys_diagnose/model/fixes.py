@@ -108,6 +108,8 @@ class Fix:
     """Whether `factor` is only a what-if. The time may then as well stay, or go altogether."""
     floor: ByScenario | None = None
     """For `data`: the least time that the loader's limits leave, as a share of the time now."""
+    beside_share: float = 1
+    """For `overlap:comm`: the share of the compute that can run beside the collectives."""
 
     def __str__(self) -> str:
         if self.kind == FixKind.GPU:

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family, family
-from nsys_diagnose.catalogue.meanings import GRADIENT_KERNEL, GRADIENT_SEED_KERNEL, PYTORCH_KERNEL
+from nsys_diagnose.catalogue.meanings import FILL_KERNEL, GRADIENT_KERNEL, PYTORCH_KERNEL
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Flags, Ints, among, categories, columns, groups_or_whole, run_starts
 from nsys_diagnose.core.intervals import Spans, first_after
@@ -51,7 +51,7 @@ def kernel_traits(names: pl.Series) -> KernelTraits:
     return KernelTraits(
         pytorch=flags(re.compile(PYTORCH_KERNEL).search),
         gradient=flags(lambda name: family(name) != Family.OPTIMIZER and GRADIENT_KERNEL.search(name[:MAX_READ_CHARS])),
-        seed=flags(re.compile(GRADIENT_SEED_KERNEL).search),
+        seed=flags(re.compile(FILL_KERNEL).search),
         optimizer=flags(lambda name: family(name) == Family.OPTIMIZER),
         product=flags(lambda name: family(name) in _PRODUCTS),
         layer=flags(lambda name: family(name) in _LAYERS),

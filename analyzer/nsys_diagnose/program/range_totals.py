@@ -66,10 +66,6 @@ def _late(timeline: Timeline, gpu: GpuWindow) -> dict[int, list[Spans]]:
     return by_leader
 
 
-def _durations_ns(ops: pl.DataFrame) -> Ints:
-    return column(ops, "end_ns") - column(ops, "start_ns")
-
-
 def _activity_by_leader(timeline: Timeline, window: Window) -> _ByLeader:
     by_leader = defaultdict(list)
     for gpu in window.gpus:
@@ -77,7 +73,7 @@ def _activity_by_leader(timeline: Timeline, window: Window) -> _ByLeader:
         rows_of = dict(_by_stream_group(timeline.threads, column(ops, "thread")))
         for leader in late.keys() | rows_of.keys():
             own = frames.taken(ops.drop("call", "thread"), rows_of.get(leader, slice(0)))
-            launched_ns = blocks.accumulated(np.add, own, _durations_ns, first=[0])
+            launched_ns = blocks.accumulated(np.add, own, gpu.timeline.own_ns, first=[0])
             by_leader[leader].append(_GroupActivity(late.get(leader, []), column(own, "launch_ns"), launched_ns))
     return by_leader
 

@@ -81,6 +81,15 @@ class FixApplier:
         )
         """One row for each WAIT edge."""
 
+    @cached_property
+    def _away(self) -> Floats:
+        shares = np.zeros(self._ops.height)
+        for gpu in (own for own in self._timeline.gpus if len(own.switched_out)):
+            ops = self._ops[rows := np.flatnonzero(column(self._ops, "gpu") == gpu.index)]
+            length_ns = column(ops, "end_ns") - column(ops, "start_ns")
+            shares[rows] = (length_ns - gpu.own_ns(ops)) / np.maximum(length_ns, 1)
+        return shares
+
     def _feeds_peers(self) -> Flags:
         """For each node, whether host-side communication follows before the next launch, as when MPI sends a result."""
         every = columns(self._graph.edges, "source", "target", Cause.COMMUNICATION)
@@ -98,6 +107,7 @@ class FixApplier:
             graph=self._graph,
             run_ns=self._graph.run_ns.astype(np.float64),
             exposed=np.ones(self._ops.height),
+            away=self._away,
             parts=EdgeParts(self._parts_ns, edges.height),
             enabled=(self._kind != EdgeKind.GUESS) | (scenario is PESSIMISTIC),
             gone=np.zeros(len(self._graph.node_ns), dtype=np.bool_),
@@ -128,6 +138,10 @@ class FixApplier:
             if isinstance(change, Rescale):
                 self._rescale(costs, change, scenario)
         return costs
+
+    @cached_property
+    def recorded(self) -> Costs:
+        return self.apply((), scenarios.EXPECTED)
 
     def _rescale(self, costs: Costs, change: Rescale, scenario: Scenario) -> None:
         """It comes last: what the fixes leave is what the other hardware, or the larger batch, has to do."""
@@ -178,10 +192,10 @@ class FixApplier:
         between = self._capturable & (self._kind == EdgeKind.HOST)
         return float(self._graph.edges[Cause.LAUNCH_OVERHEAD.value].to_numpy()[between].sum() / max(between.sum(), 1))
 
-    def least_run_ns(self, fixes: tuple[Change, ...]) -> Floats:
+    def at_best(self, fixes: tuple[Change, ...]) -> Costs:
         """What the operations take however well the changes work."""
         bounds = (own._replace(share=ALL_WON.times(own.most)) for own in savings_of(fixes))
-        return self.apply((*fixes, FasterKernels(tuple(bounds))), OPTIMISTIC).run_ns
+        return self.apply((*fixes, FasterKernels(tuple(bounds))), OPTIMISTIC)
 
     def kernels(self, text: str) -> Flags:
         """The sample's kernels whose full or short name holds `text`."""
@@ -242,6 +256,7 @@ class FixApplier:
                 for target in filter(fix.covers, ("h2d", "d2h")):
                     self._pin(costs, target, scenario)
             case FixKind.OVERLAP:
+                costs.beside_share = min(costs.beside_share, fix.beside_share)
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
 
@@ -326,6 +341,9 @@ class FixApplier:
         times_ns = {
             target: float(costs.run_ns[rows[costs.exposed[rows] < 1]].sum()) for target, rows in counted.items()
         }
+        if times_ns["comm"]:
+            kernels = self.compute & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+            times_ns["comm"] += (1 - costs.beside_share) * float(costs.run_ns[kernels].sum())
         less, more = sorted(("h2d", "d2h"), key=times_ns.__getitem__)
         times_ns[more] += costs.duplex_loss * times_ns[less]
         for target in (less, more):

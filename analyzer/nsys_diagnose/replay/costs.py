@@ -37,11 +37,15 @@ class Costs:
     run_ns: Floats
     exposed: Floats
     """The share of each operation's time that holds up what depends on it."""
+    away: Floats
+    """The share of it in which another process has the GPU."""
     parts: EdgeParts
     enabled: Flags
     gone: Flags
     """For each node, whether it is a host event that no longer stands between two launches."""
     duplex_loss: float
+    beside_share: float = 1
+    """Of the compute, what can hide a collective."""
     hidden_host_ns: float = 0.0
     hidden_host_cause: Cause = Cause.COMMUNICATION
 

@@ -75,7 +75,9 @@ class Cuts:
         graph, won = self._graph, scenario.pick(change.won)
         gpu, end_ns = columns(self._ops, "gpu", "end_ns")
         inside = _share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
-        costs.run_ns *= 1 - won * inside * among(column(self._ops, "kind"), change.only or OpKind)
+        cut = won * inside * among(column(self._ops, "kind"), change.only or OpKind)
+        costs.run_ns *= 1 - cut
+        costs.away = np.maximum(costs.away - cut, 0)
         if change.only:
             return
         gpu = self._node_gpu[self._target]
@@ -89,10 +91,10 @@ class Cuts:
         release = np.flatnonzero(self._kind == EdgeKind.RELEASE)
         meeting = np.zeros(len(graph.node_ns), dtype=np.int64)
         meeting[self._target[release]] = self._source[release]
-        if len(cut := meeting[self._target[ready]][saved > 0]):
-            parted = np.isin(meeting[self._target[ready]], cut)
+        if len(meetings := meeting[self._target[ready]][saved > 0]):
+            parted = np.isin(meeting[self._target[ready]], meetings)
             costs.parts[Cause.COMMUNICATION][ready[parted]] = ((1 - saved) * (end_ns - start_ns))[parted]
-            costs.enabled[release[np.isin(self._source[release], cut)]] = False
+            costs.enabled[release[np.isin(self._source[release], meetings)]] = False
 
     def skip(self, costs: Costs, change: Skip) -> None:
         graph = self._graph

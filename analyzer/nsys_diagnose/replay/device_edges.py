@@ -59,6 +59,18 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
     return np.where((before >= 0) & (start_ns - end_ns[before] <= MAX_LATENCY_NS), order[before], NO_OP)
 
 
+def _last_ahead(ops: pl.DataFrame, waiting: Ints) -> Ints:
+    """For each of `waiting`, the last to end before it began, of what its process had launched to that GPU before it.
+
+    After its event, work can still wait for SMs. Its delay up to then went by with that work, and shrinks with it.
+    """
+    rows = ops.select("gpu", "pid", "call", "start_ns", "end_ns").with_row_index("op")
+    ends = rows.filter(pl.col("call") != NO_CALL).select("gpu", "pid", start_ns="end_ns", ahead="op", its_call="call")
+    found = rows[waiting].join_asof(ends.sort("start_ns"), on="start_ns", by=["gpu", "pid"], check_sortedness=False)
+    ahead = pl.when(pl.col("its_call") < pl.col("call")).then(pl.col("ahead").cast(pl.Int64)).otherwise(NO_OP)
+    return column(found.select(ahead), "ahead")
+
+
 def _joined_in_graph(ops: pl.DataFrame, waiting: Ints) -> Ints:
     """For each of `waiting` that is a graph's node, the node that ended as it began. No edge of a graph is recorded.
 
@@ -107,8 +119,14 @@ def _dependencies(
     joins = after(EdgeKind.EVENT, _joined_in_graph(ops, waiting), waiting, may_overlap=True)
     np.maximum.at(ready_ns, column(joins, "target"), column(joins, "ready_ns"))
     waiting = np.flatnonzero(start_ns - MAX_LATENCY_NS > ready_ns)
-    inferred = after(EdgeKind.EVENT, _just_finished(ops, waiting), waiting)
-    return pl.concat([known, joins, inferred]), after(EdgeKind.GUESS, guessed_source, guessed_target)
+    source = _just_finished(ops, waiting)
+    ahead = _last_ahead(ops, waiting)
+    source = np.where((source == NO_OP) & (end_ns[ahead] > ready_ns[waiting]), ahead, source)
+    inferred = after(EdgeKind.EVENT, source, waiting)
+    # What held an operation up before the sample began is no part of it.
+    early = waiting[ready_ns[waiting] < node_ns[ORIGIN]]
+    begun = into(EdgeKind.EVENT, np.full(len(early), ORIGIN), early, np.full(len(early), NO_OP), node_ns[0 * early])
+    return pl.concat([known, joins, inferred, begun]), after(EdgeKind.GUESS, guessed_source, guessed_target)
 
 
 def device_edges(timeline: Timeline, ops: pl.DataFrame, issue_node: Ints, node_ns: Ints) -> list[pl.DataFrame]:

@@ -1,6 +1,5 @@
 """Replay the window with and without a change."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.sync_sites import SyncSite
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Change, Fix
+from nsys_diagnose.model.fixes import Change, Fix, FixKind
 from nsys_diagnose.model.ledger import Ledger
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.program.slow_steps import step_ledgers
@@ -24,7 +23,7 @@ from nsys_diagnose.replay.stretch import StretchReplay
 
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
-MIN_WAITING_SHARE = 0.01  # of the window
+MIN_LIMITING_GAIN = 1.1  # of kernels that are twice as fast
 MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 
@@ -112,14 +111,24 @@ class Replay:
         before = self._mean(lambda own: own.window.share(Cause.COMPUTE))
         return self._mean(lambda own: own.window.share(Cause.COMPUTE) * own.compute_left(fixes)) / (before or 1)
 
-    def bottleneck_after(self, fixes: tuple[Change, ...]) -> Cause:
-        """What most of the critical path consists of once the fixes are made."""
-        times = Counter[Cause]()
+    def _limits(self, fixes: tuple[Change, ...]) -> dict[Cause, float]:
+        """The critical path after the fixes, in shares of the time before them."""
+        times = dict.fromkeys(Cause, 0.0)
         for own in self.stretches:
-            left = own.time_left(fixes) * self._share_of(own)
-            times.update({cause: share * left for cause, share in own.limits_after(fixes).items()})
-        if self.window.share(Cause.DEVICE_WAIT) < MIN_WAITING_SHARE:  # so it is only delay that the replay carries
-            times[Cause.UNEXPLAINED] += times.pop(Cause.DEVICE_WAIT, 0)
+            for cause, share in own.limits_after(fixes).items():
+                times[cause] += share * own.time_left(fixes) * self._share_of(own)
+        return times
+
+    def bottleneck_after(self, fixes: tuple[Change, ...]) -> Cause:
+        """What most of the critical path consists of once the fixes are made.
+
+        Kernels can fill it with another limit so close behind that faster ones gain next to nothing. That one counts.
+        """
+        times, halved = self._limits(fixes), (*fixes, Fix(FixKind.KERNELS, factor=2))
+        if max(times, key=times.__getitem__) == Cause.COMPUTE and (
+            self.time_left(fixes) < MIN_LIMITING_GAIN * self.time_left(halved)
+        ):
+            times = self._limits(halved)
         # An allocator that settles after a few steps does not stay the limit.
         steps = step_ledgers(self.window)
         settles = steps is not None and not steps.times_ns[Cause.ALLOCATION][len(steps.start_ns) // 2 :].any()

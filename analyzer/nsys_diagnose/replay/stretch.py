@@ -30,6 +30,7 @@ from nsys_diagnose.replay.scenarios import EXPECTED, Scenario
 from nsys_diagnose.replay.schedule import Scheduler
 
 MIN_TIME_LEFT = 0.001  # keeps a speed-up finite when a fix removes everything
+MIN_LAUNCHED_SHARE = 0.25  # of the operations; with fewer on record, their launches do not stand for the rest
 
 
 class _GpuSample(NamedTuple):
@@ -98,6 +99,14 @@ class StretchReplay:
         own = (kind == EdgeKind.HOST) & (chain >= 0) & (target > first) & (target <= last)
         return float(costs.weights_ns[own & np.isin(chain, chain[own & (target == last)])].sum())
 
+    def _whole_host_ns(self, part: _GpuSample, costs: Costs) -> float:
+        """The host's work, if the launches that have no record took as much of it as those that have."""
+        nodes = self._graph.issue_node[part.rows]
+        recorded = nodes[nodes != ORIGIN]
+        if len(recorded) < MIN_LAUNCHED_SHARE * len(nodes):
+            return 0
+        return self._host_work_ns(costs, int(recorded.min()), int(recorded.max())) * len(nodes) / len(recorded)
+
     def _elapsed_ns(self, part: _GpuSample, costs: Costs, times_ns: Floats) -> float:
         floor_ns, _ = self._applier.floor(costs, part.gpu)
         if part.closing is None:
@@ -105,7 +114,8 @@ class StretchReplay:
         elapsed_ns = max(float(times_ns[op_node(part.closing)]) - part.start_ns, floor_ns)
         first, last = self._graph.issue_node[[part.rows[0], part.closing]]
         if ORIGIN in (first, last):
-            return elapsed_ns
+            is_believed = self._whole_host_ns(part, self._applier.recorded) <= part.measured_ns
+            return max(elapsed_ns, self._whole_host_ns(part, costs) * is_believed)
         waits = self._host_waits(costs, times_ns, first, last)
         host_ns = self._host_work_ns(costs, first, last) if waits else times_ns[last] - times_ns[first]
         # The host's head start at the sample's beginning is spent once; a long run is paced by its rate.
@@ -135,21 +145,28 @@ class StretchReplay:
     def least_left(self, fixes: tuple[Change, ...]) -> float:
         if self._pace:
             return 1
-        run_ns = self._applier.least_run_ns(fixes)
-        return max(self._least_left(run_ns), self._least_communication(run_ns), MIN_TIME_LEFT) / work_of(fixes)
+        costs = self._applier.at_best(fixes)
+        return max(self._least_left(costs.run_ns), self._least_on_streams(costs), MIN_TIME_LEFT) / work_of(fixes)
 
-    def _least_communication(self, left_ns: Floats) -> float:
-        """However well they are hidden, the collectives of one stream still run one after another."""
-        ops = self.sample.ops
-        rows = np.flatnonzero((column(ops, "kind") == OpKind.COLLECTIVE) & ~ops["closes"].to_numpy())
-        by_stream = (rows[own] for _, own in groups(stream_keys(ops[rows]))) if self._graph.coupled else ()
-        lengths_ns = {gpu: max(span.length_ns, 1) for gpu, span in self.sample.spans.items()}
-        shares = (
-            float(left_ns[own][on_gpu].sum()) / lengths_ns[gpu]
-            for own in by_stream
-            for gpu, on_gpu in groups(column(ops, "gpu")[own])
-        )
-        return min(max(shares, default=0), 1)
+    def _least_on_streams(self, costs: Costs) -> float:
+        """A stream runs in order: its collectives take their time one after another, and its kernels too unless the
+        collectives are moved aside."""
+        ops, inside = self.sample.ops, ~self.sample.ops["closes"].to_numpy()
+        collective, run_ns = column(ops, "kind") == OpKind.COLLECTIVE, costs.run_ns
+        if not self._graph.coupled:  # all but the fastest of its kind may have waited for a rank that was not traced
+            times = ops.select("gpu", "name", run_ns=run_ns).select(pl.col("run_ns").min().over("gpu", "name"))
+            run_ns = np.where(collective, column(times, "run_ns"), run_ns)
+        shares = [0.0]
+        for gpu, on_gpu in groups(column(ops, "gpu")):
+            for _, own in groups(stream_keys(ops[on_gpu])):
+                if not collective[rows := on_gpu[own][inside[on_gpu[own]]]].any():
+                    continue
+                start_ns, end_ns = (values[rows] for values in columns(ops, "start_ns", "end_ns"))
+                alone = Spans.union(start_ns, end_ns).total_ns / max((end_ns - start_ns).sum(), 1)  # graphs branch
+                in_order_ns = (run_ns * costs.exposed)[rows][(self._applier.compute | collective)[rows]].sum() * alone
+                time_ns = max(in_order_ns, run_ns[rows][collective[rows]].sum())
+                shares.append(float(time_ns) / max(self.sample.spans[gpu].length_ns, 1))
+        return min(max(shares), 1)
 
     def sampled_share(self, cause: Cause) -> float:
         spans = [(gpu.ledger, self.sample.spans[gpu.index]) for gpu in self.window.gpus]

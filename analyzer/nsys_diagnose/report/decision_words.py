@@ -156,6 +156,8 @@ def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
         )
     if decision.largest_batch and decision.largest_batch >= 1:
         is_split = any(own.memory and own.memory.persistent_bytes is not None for own in diagnosis.devices)
-        about = "about" if is_split else "at least"
-        lines.append(f"This GPU's memory has room for {about} {units.factor(decision.largest_batch)} today's batch.")
+        lines.append(
+            f"This GPU's memory has room for {units.factor(decision.largest_batch)} today's batch if all "
+            f"{'that a step allocates' if is_split else 'of its peak'} grows with it, and for more if not."
+        )
     return list(filter(None, [_known(known), *lines]))

@@ -19,6 +19,12 @@ KERNEL_COSTS = (
     "For a finding on kernels, the cost is the time at stake: the part of their time that the fix could save. "
     "The gain can be larger, where launches go too or each does more work."
 )
+_TOPS = {
+    "replay": "A range also allows for how far real reruns have been from such predictions, so its top can exceed "
+    "what the stated cost alone would give.",
+    "what_if": "A what-if assumes a factor that the trace cannot show. Its \u201cat most\u201d drops that assumption, "
+    "and has all of the time go that could.",
+}
 
 
 def number(diagnosis: DiagnosisFields, finding_id: str) -> int:
@@ -142,13 +148,9 @@ def labelled_gain(diagnosis: DiagnosisFields, finding: Finding) -> str:
 
 
 def ranges_note(diagnosis: DiagnosisFields) -> str:
-    """Why a range can reach past what taking away the whole cost would give."""
-    if not any(own.speedup and own.speedup.method == "replay" for own in first_findings(diagnosis)):
-        return ""
-    return (
-        "A range also allows for how far real reruns have been from such predictions, so its top can exceed what the "
-        "stated cost alone would give."
-    )
+    """Why the top of a gain can be past what the stated change, or taking away the whole cost, would give."""
+    methods = {own.speedup.method for own in first_findings(diagnosis) if own.speedup}
+    return " ".join(note for method, note in _TOPS.items() if method in methods)
 
 
 def few_steps(diagnosis: DiagnosisFields) -> str:

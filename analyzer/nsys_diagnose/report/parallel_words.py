@@ -17,7 +17,7 @@ SIZE_HEADINGS = (
 SIZE_NOTE = (
     "Sizes and bandwidths are counted as nccl-tests counts them. The transfer is the median from the last rank's "
     "arrival or, with no partner in the trace, that of the fastest calls, which may still be mostly waiting. The last "
-    "rate is for large messages within one machine. Collectives with no recorded size are left out."
+    "rate is for large messages within one machine. Only sizes from NCCL or a process group are read."
 )
 _EVIDENCE = {
     "group": "its process group's description",

@@ -200,7 +200,7 @@ def path_note(diagnosis: DiagnosisFields) -> str | None:
         return str(LABELS["excess_stall"][path.excess_stall])
     on_path, in_window = ({own.cause: own.share for own in parts(own)} for own in (path.cause_ns, diagnosis.ledger_ns))
     if 2 * on_path.get(Cause.COMPUTE, 0) < diagnosis.verdict.compute_share:
-        return "Most kernels are not on it, since they run beside the work that sets the pace."
+        return "Most of the compute is not on it, since it runs beside the work that sets the pace."
     if any(on_path.get(own, 0) > in_window.get(own, 0) + MIN_PATH_EXCESS for own in _HOST_CAUSES):
         return "It also counts delays that other GPU work hides, or that the table lists under synchronisation."
     return None

@@ -40,6 +40,7 @@ CONTEXT_NS = 50 * MS  # creating a context takes longer, and freeing memory on a
 SLOW_FIRST_LAUNCH_NS = 1 * MS  # a kernel's first launch that takes this long is loading or compiling it
 SLOW_CALL_NS = 100 * US  # ten times what a call takes that only asks or sets something
 MAX_RANGE_LAUNCH_SHARE = 0.5  # a range that holds most of the launches is the workload, whatever its name
+MIN_OUTPUT_NS = 50 * US  # a shorter write may only wake another thread
 
 _ALLOCATION_KINDS = (CallKind.ALLOCATE, CallKind.FREE)
 _PACING_KINDS = (*ISSUE_KINDS, *SYNC_KINDS, *_ALLOCATION_KINDS, CallKind.INITIALIZE)
@@ -312,7 +313,15 @@ class HostActivity:
 
     @cached_property
     def _any_evidence(self) -> Spans:
-        return Spans.merge(Spans.union(layer.start_ns, layer.end_ns) for layer in self._layers.values())
+        return Spans.merge(
+            Spans.union(layer.start_ns, layer.end_ns) for layer in (*self._layers.values(), self._long_writes)
+        )
+
+    @cached_property
+    def _long_writes(self) -> KeyedSpans:
+        """A line of output is no dispatch, however short its gap."""
+        writes = self._os_layers[OsKind.WRITE]
+        return writes.where(writes.end_ns - writes.start_ns >= MIN_OUTPUT_NS)
 
     def explain(self, intervals: Spans, thread: Ints, previous: Ints, same_stream: Flags) -> dict[Reason, Spans]:
         """Divide `intervals`, each of the time of its `thread`, among reasons. Pieces keep their interval's tag.
@@ -346,6 +355,7 @@ class HostActivity:
             loading -= other_work.parts_of(thread[loading.tag], loading)
         quiet -= give(Reason.LOADER_PATTERN, loading)
         give(Reason.HOST_WORK, quiet)
-        give(Reason.DISPATCH, rest - in_gaps)
+        brief = rest - in_gaps
+        give(Reason.DISPATCH, brief - give(Reason.HOST_WORK, self._long_writes.parts_of(thread[brief.tag], brief)))
         by_reason[Reason.DISPATCH].append(intervals[~notable])
         return {reason: Spans.merge(parts) for reason, parts in by_reason.items()}

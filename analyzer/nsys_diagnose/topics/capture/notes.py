@@ -34,7 +34,7 @@ def _length_notes(window: Window) -> Iterator[_Note]:
     if window.is_cold:
         yield _Note("Cold", "It holds set-up and a first pass, which loads kernels and allocates.", Need.WARM_STEPS)
     elif gpu is None and (span_ns := max(gpu.timeline.extent.length_ns for gpu in window.gpus)) < MIN_SPAN_NS:
-        yield _Note("Too short", f"The GPU works for only {units.duration(span_ns)}, with no loop.", Need.WARM_STEPS)
+        yield _Note("Too short", f"GPU work spans only {units.duration(span_ns)}, with no loop.", Need.WARM_STEPS)
     elif gpu is None:
         yield _Note("No loop", "Start-up cannot be told from steady work. If there is a loop:", Need.WARM_STEPS)
     else:

@@ -13,7 +13,7 @@ from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.events.launches import NO_CALL
 from nsys_diagnose.events.lost_records import LostRecords
 from nsys_diagnose.findings.missing_records import may_hide_mpi
-from nsys_diagnose.findings.rule import RuleOutcome
+from nsys_diagnose.findings.rule import MIN_FINDING_SHARE, RuleOutcome
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.result import DataWarning
 from nsys_diagnose.model.trace import CaptureInfo, OpKind
@@ -61,8 +61,12 @@ def _lost(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
         yield "lost_events", f"{share} All of them lie outside the window, and do not affect its figures."
     else:
         inside = f" The window holds {lost.count:,} of them." if lost.count < whole.count else ""
-        counted = " Time around them counts as unexplained, not idle." * bool(run.window.time_ns(Reason.LOST_RECORD))
-        yield "lost_events", f"{share}{inside}{counted}"
+        counted = " Time around them counts as unexplained, not idle." * (
+            run.window.share(Reason.LOST_RECORD) >= MIN_FINDING_SHARE
+        )
+        silent = run.timeline.threads.launching_pids.difference(*(gpu.pids for gpu in run.timeline.gpus))
+        unseen = f" {units.count(len(silent), 'process', 'processes')} lost them all, and no figure counts their GPUs."
+        yield "lost_events", f"{share}{inside}{counted}{unseen * bool(silent)}"
     if version := run.capture.unsupported_driver:
         cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
         yield "unsupported_driver", f"{cause} Capture again with an nsys that is as new as the driver."

@@ -152,7 +152,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         facts=(
             fact(
                 "Clock",
-                f"{_mhz(fall.full_hz)}, then {_mhz(fall.low_hz)} from {since}",
+                f"{_mhz(fall.full_hz)} until {since}, and then a median of {_mhz(fall.low_hz)}",
                 full_hz=fall.full_hz,
                 low_hz=fall.low_hz,
                 fall_share=drop,
@@ -179,7 +179,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
     signs = (
         f"The same kernels take {units.percent(growth)} longer at the end of the window."
         if is_suspect
-        else "Kernels do not lengthen during the window, but it could be low throughout."
+        else f"Kernels do not lengthen by {SUSPECT_LENGTHENING:.0%} during the window, but it could be low throughout."
     )
     return NotCheckable(f"The clock was not sampled. {signs}", flag, is_suspect)
 

@@ -88,9 +88,12 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
             f"{batch.label} would give {units.factor(_gain(batch))} the throughput{', if that fits' * (not batch.fits)}"
         )
         return "batch", f"Batch first: {gain}; {by_plan}. {hardware}"
-    if run.replay and plan and 1 / run.replay.time_left(run.gains.sure_fixes) >= WORTH_ACTING:
+    if run.replay and plan and (sure := 1 / run.replay.time_left(run.gains.sure_fixes)) >= WORTH_ACTING:
         given = " and ".join(_NEEDS[step.finding] for step in plan if step.finding in _NEEDS)
-        return "fix", f"Fix first: {by_plan} with no new GPU{given and f', given {given}'}. {hardware}"
+        gain = f"{by_plan} with no new GPU{given and f', given {given}'}"
+        if fixed >= WORTH_ACTING * sure:
+            gain += f", of which {units.factor(sure)} is predicted and the rest assumed"
+        return "fix", f"Fix first: {gain}. {hardware}"
     if run.kernels.opaque_graph_ns > MAJORITY_SHARE * run.window.working_ns:
         unseen = "most of the time is inside CUDA graphs, whose kernels were not recorded"
         return None, f"Capture again before you buy: {unseen}, so a fix may be hidden there."

@@ -14,6 +14,7 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.model.breakdown import Pass
+from nsys_diagnose.model.operators import MATRIX_OPERATORS
 from nsys_diagnose.model.options import PRECISIONS, Job
 from nsys_diagnose.model.program import Trait
 from nsys_diagnose.model.trace import CaptureInfo, Platform, Profiler
@@ -31,7 +32,7 @@ _PASS_EVIDENCE = {
     "nvtx": "ranges",
     "autograd_thread": "autograd's thread",
     "launch_order": "the order of launches",
-    "generation": "the loop of tokens",
+    "generation": "the steps that generate tokens",
     "no_backward": "the lack of a backward pass",
 }
 _PLATFORMS = {
@@ -114,10 +115,13 @@ def _mode(run: DescriptionNeeds, groups: list[KernelGroup], framework: Framework
 def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None:
     if run.job.precision:
         return Trait(value=run.job.precision, evidence="you gave --precision")
-    if typed := run.operators.precision_by_flops:
-        return Trait(value=typed, evidence="the types of the operators with most matrix FLOPs")
     # Beside matrix kernels, pointwise ones often stay in FP32. And their bytes are pixels or masks, not numbers.
     matrix = [own for own in groups if own.family in (*families.MATRIX_FAMILIES, families.Family.GRAPH)]
+    counted_ns = sum(own.total_ns for own in run.operators.groups if own.flops and own.family in MATRIX_OPERATORS)
+    if (typed := run.operators.precision_by_flops) and counted_ns >= MAJORITY_SHARE * sum(
+        own.total_ns for own in matrix if group_precision(own)
+    ):
+        return Trait(value=typed, evidence="the types of the operators with most matrix FLOPs")
     telling = matrix or [own for own in groups if group_precision(own) != "int8"]
     times_ns = sums((group_precision(own) or "", run.kernels.weight_ns(own)) for own in telling)
     if not (named := heaviest(item for item in times_ns.items() if item[0] in PRECISIONS)):

@@ -18,7 +18,7 @@ from nsys_diagnose.findings.facts import LISTED, MIN_LISTED_SHARE, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.names import sync_site_text
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, SUSPECT_HOST_SHARE, Recommendation
-from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import KERNEL_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind
@@ -48,8 +48,8 @@ _THRUST = (
     "`thrust::cuda::par_nosync`. If a library calls them, make fewer and larger calls to it."
 )
 _OF_MPI = (
-    "MPI makes these calls itself, since it knows nothing of streams. Queue the next kernel before the exchange if it "
-    "does not need the data, or exchange with NCCL, which runs in a stream."
+    "MPI makes the costliest of these calls itself, since it knows nothing of streams. Queue the next kernel before "
+    "the exchange if it does not need the data, or exchange with NCCL, which runs in a stream."
 )
 _RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
 _WAITED_FOR = (
@@ -61,7 +61,7 @@ _OF_A_STREAM = (
     "your own code, order streams with `wait_stream`, which does not block."
 )
 _NOT_A_DIRECTIVE = (
-    "This copy is made by a library or by CUDA code, and not by a directive: have the result left in GPU memory (in "
+    "A `cudaMemcpy` comes from a library or from CUDA code, not from a directive: have its result left on the GPU (in "
     "cuBLAS, `CUBLAS_POINTER_MODE_DEVICE`), and read it later."
 )
 _EXCHANGED = (
@@ -263,10 +263,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 
 def _remark(run: Needs) -> str | None:
     blocked = Spans.cover(_blocking_calls(run, run.costs.rest))
-    share = (parts := run.window.gpus[0].parts).clip(blocked).total_ns / max(parts.total_ns, 1)
+    gpu = run.window.gpus[0]
+    share = sum((gpu.pieces(reason) & blocked).total_ns for reason in BUSY_REASONS) / max(gpu.parts.total_ns, 1)
     if share < SUSPECT_HOST_SHARE:
         return None
-    return f"The host spends {units.percent(share)} of the window in blocking calls, but the GPU has work meanwhile."
+    return f"Blocking calls also overlap the GPU's work, for {units.percent(share)} of the window, which is no loss."
 
 
 RULE = LedgerRule("blocking-sync", "Blocking synchronisation", Cause.SYNC, _recommend, remark=_remark)

@@ -1,11 +1,15 @@
 """How to capture launches in a CUDA graph, in the terms of the framework and of what it has captured already."""
 
+import math
+
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.meanings import GRAPH_LAUNCH_CALL
 from nsys_diagnose.events.waits import on_streams
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
+from nsys_diagnose.replay.scenarios import GRAPH_LAUNCH_NS
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 _CAPTURE = {
@@ -54,11 +58,12 @@ _STATIC_CACHE = (
     'Give the KV cache a fixed size (in Transformers, `cache_implementation="static"`), and compile the decode step '
     'with `torch.compile(mode="reduce-overhead")`. That shortens each token, and so raises throughput too.'
 )
-
+_SEVERAL_STEPS = "A step computes for little longer than a graph takes to launch, so put many steps into each graph."
+MAX_SHORT_STEP_NS = 5 * GRAPH_LAUNCH_NS.expected
 _CAPTURABLE = "To capture the optimizer's step too, give Adam `capturable=True`."
 
 
-def capture_actions(run: TraitNeeds) -> tuple[str, ...]:
+def _how_to_capture(run: TraitNeeds) -> tuple[str, ...]:
     framework = run.program.framework
     calls = catalogue.named(run.timeline.host.calls.select("start_ns", "name"), "name", GRAPH_LAUNCH_CALL)
     has_graphs = calls.filter(run.window.gpus[0].parts.hold_start).height or run.window.ops(OpKind.GRAPH).height
@@ -78,3 +83,9 @@ def capture_actions(run: TraitNeeds) -> tuple[str, ...]:
     else:
         adam = run.traits.adaptive
     return (*actions, _CAPTURABLE) if adam else actions
+
+
+def capture_actions(run: TraitNeeds) -> tuple[str, ...]:
+    compute_ns = run.window.per_step(run.window.time_ns(Cause.COMPUTE)) or math.inf
+    is_short = compute_ns < MAX_SHORT_STEP_NS and run.program.framework.name != "OpenMP"
+    return (*_how_to_capture(run), *[_SEVERAL_STEPS] * is_short)

@@ -49,7 +49,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
 
 RULE = LedgerRule(
     "garbage-collection",
-    "Garbage collection",
+    "Python's garbage collection",
     Cause.HOST_CODE,
     _recommend,
     _not_checkable,

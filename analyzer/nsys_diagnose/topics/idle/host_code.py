@@ -14,7 +14,7 @@ from nsys_diagnose.findings.facts import LISTED, breakdown, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_STATED_DOUBT, Recommendation
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
-from nsys_diagnose.model.fixes import WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
+from nsys_diagnose.model.fixes import UNKNOWN_WON, WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OsKind, Profiler
 from nsys_diagnose.program.copies import DURATION_NS
@@ -196,6 +196,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     main = next((sign for sign in signs[:1] if sign.share >= MAJORITY_SHARE), None)
     if main and main.shortens:
         fix, assumption = _HALVED, _IF_HALVED
+    # Where a root cause has most of the host's work, that work is other code, and not this fix's to shorten.
+    is_the_rest = cost.time_ns(Reason.HOST_WORK) < MAJORITY_SHARE * run.window.time_ns(Reason.HOST_WORK)
     proposed = Recommendation(
         title=main.title if main and not decodes_video else title,
         seen=f"The GPU waited for host code for {cost.in_words}.",
@@ -222,9 +224,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             *(() if main and not decodes_video else actions),
         ),
         confirm="Skip or stub this code for one run, and compare the times.",
-        fixes=(fix,),
-        assumption=assumption,
-        basis=Basis.ASSUMED if fix.is_assumed else Basis.PREDICTED,
+        fixes=(Shorten(cost.spans(), UNKNOWN_WON) if is_the_rest else fix,),
+        assumption=_IF_HALVED if is_the_rest else assumption,
+        basis=Basis.ASSUMED if fix.is_assumed or is_the_rest else Basis.PREDICTED,
     )
     if run.program.framework.serves_tokens:
         return _for_engine(run, cost, proposed)

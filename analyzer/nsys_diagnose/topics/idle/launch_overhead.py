@@ -42,7 +42,7 @@ _DOUBLE = "Double the batch or the problem size: a launch-bound step takes far l
 _TIME_A_PART = "Make the change for one run of launches first: a new trace should show shorter gaps between them."
 MIN_NEEDLESS_SHARE = 0.05  # of the window
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
-_SYNCS_FIRST = "A blocking call follows nearly every launch, and a graph cannot hold one: take those out first."
+_SYNCS_FIRST = "Blocking calls or allocations leave runs of under two launches on average: take them out first."
 _SYNCS_BETWEEN = "Blocking calls or allocations split each step: take them out, or capture the runs between them."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 _MOVES = (OpKind.H2D, OpKind.D2H, OpKind.DEVICE_COPY, OpKind.MEMSET)
@@ -227,6 +227,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     needless = _needless_syncs(run, home)
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
     calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
+    calls = None if leading(calls, MIN_ACTION_SHARE) and lies_inside_graphs(run, cost) else calls
     proposed = Recommendation(
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -267,7 +268,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         is_large=True,
         assumption="each run of launches becomes one graph launch",
     )
-    if host_late and (name := leading(calls)) and not lies_inside_graphs(run, cost):
+    if host_late and (name := leading(calls)):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
     if count < MIN_GRAPH_LAUNCHES <= (others := home.ops(*_MOVES).height) and not home.ops(OpKind.GRAPH).height:
         return replace(
@@ -279,7 +280,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             confirm="In a new trace, the table of transfers should show fewer of them, with the same bytes.",
             fixes=(Shorten(_with_blocking_calls(cost), UNKNOWN_WON),),
             basis=Basis.BOUNDED,
-            assumption="issuing them takes no time",
+            assumption="the gaps between them go",
         )
     decoding = catalogue.named(run.timeline.host.ranges, "label", catalogue.VIDEO_DECODER_RANGE)
     if host_late and run.evidence.share_in(cost, decoding, Reason.DISPATCH) >= MAJORITY_SHARE:
@@ -302,7 +303,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             actions=(_ONE_KERNEL,),
             fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
             basis=Basis.BOUNDED,
-            assumption="launching takes no time",
+            assumption="these gaps go",
         )
     proposed = by_place(run, cost, proposed)
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed

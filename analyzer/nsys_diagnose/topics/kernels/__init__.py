@@ -74,7 +74,7 @@ def section(run: _Needs) -> Section:
         DiagnosisFields,
         kernels=kernel_table(run.kernels, run.breakdown, run.window),
         compute=compute_breakdown(run.breakdown, run.window, run.kernels),
-        counter_coverage=coverage(run.kernels, run.capture.platform),
+        counter_coverage=coverage(run.kernels, run.timeline, run.capture.platform),
         roofline=roofline_of(run.kernels, run.kernel_findings),
         explanations=explain_kernels(run.kernels, run.kernel_findings),
         warnings=(*mismatch_warnings(run.kernels), *unknown_gpu_warnings(run.kernels)),

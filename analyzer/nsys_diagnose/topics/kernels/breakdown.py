@@ -152,10 +152,13 @@ def _totals(launched: _Launched, passes: Passes, rows: blocks.Array) -> pl.DataF
     """The `_SUMS` by kernel name, pass and `row` of the forest. Only launches that start in the window count."""
     inside = pl.col("start_ns") >= launched.gpu.span.start_ns
     kernels = launched.kernels.with_columns(pl.Series("pass", passes), pl.Series("row", rows))
-    sums = {"launches": inside.cast(pl.Int64), "duration_ns": (pl.col("end_ns") - pl.col("start_ns")) * inside}
-    return frames.mapped(
-        lambda part: part.with_columns(**sums).group_by("name", "pass", "row").agg(pl.col(_SUMS).sum()), kernels
-    )
+
+    def summed(part: pl.DataFrame) -> pl.DataFrame:
+        own_ns = pl.Series(launched.gpu.timeline.own_ns(part))
+        timed = part.with_columns(launches=inside.cast(pl.Int64), duration_ns=inside * own_ns)
+        return timed.group_by("name", "pass", "row").agg(pl.col(_SUMS).sum())
+
+    return frames.mapped(summed, kernels)
 
 
 def passes_of_launches(timeline: Timeline, gpu: GpuWindow, breakdown: Breakdown) -> pl.DataFrame:

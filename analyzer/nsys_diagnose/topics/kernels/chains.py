@@ -10,7 +10,7 @@ import polars as pl
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import Family, family
-from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.arrays import Flags, columns
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.model.trace import OpKind
@@ -39,6 +39,8 @@ class Chains:
     attention: dict[GroupKey, float]
     update: dict[GroupKey, float]
     after_convolution: dict[GroupKey, float]
+    by_parameter: dict[GroupKey, float]
+    """Not in a run, but launched for one parameter after another: to add up its gradient, update it or clear it."""
 
 
 @cache
@@ -78,18 +80,22 @@ def _shares(launches: pl.DataFrame, runs: list[tuple[int, int]]) -> dict[GroupKe
     return {(name, grid, block): share for name, grid, block, share in shares.iter_rows() if share > 0}
 
 
+def _launched_in(timeline: Timeline, launches: pl.DataFrame, pattern: str | catalogue.NamePattern) -> Flags:
+    ranges = KeyedSpans.cover(catalogue.named(timeline.host.ranges, "label", pattern))
+    return ranges.contains(*columns(launches, "thread", "launch_ns"))
+
+
 def _named_attention(
     timeline: Timeline, launches: pl.DataFrame, layers: list[tuple[int, int]]
 ) -> list[tuple[int, int]]:
     """Those that begin and end inside a range that is named for attention."""
-    ranges = KeyedSpans.cover(catalogue.named(timeline.host.ranges, "label", catalogue.ATTENTION_RANGE))
-    inside = ranges.contains(*columns(launches, "thread", "launch_ns"))
+    inside = _launched_in(timeline, launches, catalogue.ATTENTION_RANGE)
     return [(first, end) for first, end in layers if inside[first] and inside[end - 1]]
 
 
 def find_chains(window: Window, timeline: Timeline) -> Chains:
     if not window.gpus:
-        return Chains({}, {}, {})
+        return Chains({}, {}, {}, {})
     gpu = window.leader or window.gpus[0]
     examined = gpu.ops.head(EXAMINED_LAUNCHES)
     launches = examined.filter(kind=int(OpKind.KERNEL)).sort("pid", "stream", maintain_order=True)
@@ -100,4 +106,7 @@ def find_chains(window: Window, timeline: Timeline) -> Chains:
     attention = layers if repeats else _named_attention(timeline, launches, layers)
     updates = [match.span() for match in _UPDATE.finditer(spelled)]
     norms = [match.span(1) for match in _CONVOLVED.finditer(_spelled(launches, _convnet_letter))]
-    return Chains(*(_shares(launches, runs) for runs in (attention, updates, norms)))
+    outside = _launched_in(timeline, launches, catalogue.OPTIMIZER_WORK_RANGE)
+    outside |= _launched_in(timeline, launches, catalogue.GRADIENT_OPERATOR)
+    by_parameter = [(row, row + 1) for row in np.flatnonzero(outside).tolist()]
+    return Chains(*(_shares(launches, runs) for runs in (attention, updates, norms, by_parameter)))

@@ -12,7 +12,7 @@ import polars as pl
 from nsys_diagnose.catalogue.families import Family, family
 from nsys_diagnose.catalogue.kernel_names import join_key
 from nsys_diagnose.core import blocks, units
-from nsys_diagnose.core.arrays import Flags, among, categories, column
+from nsys_diagnose.core.arrays import Flags, Ints, among, categories, column
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.units import US
 from nsys_diagnose.events.launches import rows_by_stream
@@ -52,6 +52,8 @@ class KernelGroup:
     """In the window, over all GPUs of that model."""
     chained_ns: int = 0
     """Of that, the launches that directly follow a pointwise kernel on their stream."""
+    early_ns: int = 0
+    """Of that, what went by while the collective before it on its stream still ran: launched early, it only waited."""
     longest_ns: int = 0
     overrun_ns: int = 0
     """By how much one launch outlasts all of another step's together, as a preempted launch does."""
@@ -128,32 +130,36 @@ class KernelGroup:
         return blocks / (sm_count * min(limits.values())) if blocks and sm_count and limits else None
 
 
-def _after_pointwise(ops: pl.DataFrame, collective_pattern: str | None) -> Flags:
-    """Work on other streams runs beside a chain, and does not break it.
+def _on_its_stream(ops: pl.DataFrame, collective_pattern: str | None) -> tuple[Flags, Ints]:
+    """For each operation: whether it follows a pointwise kernel, and how long before a collective's end it began.
 
-    Fusing with a kernel on a far smaller tensor would save next to no traffic.
+    Work on other streams runs beside a chain, and does not break it. Fusing with a kernel on a far smaller tensor
+    would save next to no traffic.
     """
     start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
     names, texts = column(ops, "name"), categories(ops["name"])
-    pointwise = np.zeros(len(texts), dtype=np.bool_)
+    pointwise, collective = np.zeros((2, len(texts)), dtype=np.bool_)
     for code in blocks.distinct(names):
-        pointwise[code] = family(texts[code], collective_pattern) == Family.POINTWISE
-    flags = blocks.full(ops.height, False, np.bool_)
+        own = family(texts[code], collective_pattern)
+        pointwise[code], collective[code] = own == Family.POINTWISE, own == Family.COLLECTIVE
+    flags, early_ns = blocks.full(ops.height, False, np.bool_), blocks.full(ops.height, 0, np.int64)
     for rows in rows_by_stream(ops).values():
         for part in blocks.slices(len(rows) - 1):
             before, after = rows[part], rows[1:][part]
             before_ns, after_ns = (end_ns[own] - start_ns[own] for own in (before, after))
             flags[after] = pointwise[names[before]] & (MAX_CHAIN_RATIO * before_ns >= after_ns)
-    return flags
+            waits = collective[names[before]] & (end_ns[before] <= end_ns[after])
+            early_ns[after[waits]] = np.maximum(end_ns[before[waits]] - start_ns[after[waits]], 0)
+    return flags, early_ns
 
 
 def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelGroup]:
     """One for each signature of the GPU's kernels and graphs, in the window or not."""
-    ops, follows = gpu.timeline.ops, _after_pointwise(gpu.timeline.ops, collective_pattern)
+    ops, (follows, waits_ns) = gpu.timeline.ops, _on_its_stream(gpu.timeline.ops, collective_pattern)
     signatures, edges = column(ops, "signature"), np.searchsorted(column(ops, "start_ns"), gpu.parts).ravel()
     if gpu.span == gpu.timeline.extent:
         edges[-1] = ops.height
-    counts, totals_ns, chained_ns, longest = np.zeros((4, int(signatures.max()) + 1), dtype=np.int64)
+    counts, totals_ns, chained_ns, early_ns, longest = np.zeros((5, int(signatures.max()) + 1), dtype=np.int64)
     longest_ns = np.full(len(counts), -1)
     for block in blocks.slices(ops.height):
         rows = block.start + np.flatnonzero(among(column(ops, "kind")[block], [*KERNEL_KINDS, OpKind.GRAPH]))
@@ -163,11 +169,18 @@ def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelG
         time_ns = (end_ns - start_ns - gpu.timeline.switched_out.covered_between(start_ns, end_ns)) * inside
         for own, values in ((counts, inside), (totals_ns, time_ns), (chained_ns, time_ns * follows[rows])):
             np.add.at(own, signature, values)
+        np.add.at(early_ns, signature, np.minimum(waits_ns[rows], time_ns))
         longer = np.flatnonzero(time_ns > longest_ns[signature])
         np.maximum.at(longest_ns, signature[longer], time_ns[longer])
         longer = longer[time_ns[longer] == longest_ns[signature[longer]]][::-1]  # of equals, the first stays
         longest[signature[longer]] = rows[longer]
-    totals = {"count": counts, "total_ns": totals_ns, "chained_ns": chained_ns, "longest_ns": longest_ns}
+    totals = {
+        "count": counts,
+        "total_ns": totals_ns,
+        "chained_ns": chained_ns,
+        "early_ns": early_ns,
+        "longest_ns": longest_ns,
+    }
     usual_ns = (totals_ns - longest_ns) // max(gpu.step_count - 1, 1)
     overruns = (counts >= gpu.step_count) & (longest_ns > OVERRUN_RATIO * usual_ns)
     totals["overrun_ns"] = (longest_ns - usual_ns) * (overruns & (gpu.step_count >= MIN_OVERRUN_STEPS))

@@ -50,7 +50,7 @@ class Kernels:
     def own_share(self, group: KernelGroup) -> float:
         """Of a group's time, the part that its code accounts for. Tuning cannot touch the rest."""
         excess_ns = slowdown.excess_ns if (slowdown := self.slowdown(group)) else group.overrun_ns
-        return 1 - excess_ns / max(group.total_ns, 1)
+        return 1 - max(excess_ns, group.early_ns) / max(group.total_ns, 1)
 
     def weight_ns(self, group: KernelGroup) -> float:
         """How much a group matters: its time in the trace or, with no trace, under Nsight Compute."""
@@ -66,6 +66,7 @@ def _merged(groups: list[KernelGroup]) -> list[KernelGroup]:
             first.count += group.count
             first.total_ns += group.total_ns
             first.chained_ns += group.chained_ns
+            first.early_ns += group.early_ns
             first.overrun_ns += group.overrun_ns
             first.longest_ns = max(first.longest_ns, group.longest_ns)
     return list(by_model.values())

@@ -3,18 +3,24 @@
 import re
 import shlex
 
+import polars as pl
+
 from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES
 from nsys_diagnose.catalogue.kernel_names import function_name
+from nsys_diagnose.core import frames
 from nsys_diagnose.core.mappings import largest, sums
+from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings import names
 from nsys_diagnose.model.result import CounterCoverage
 from nsys_diagnose.model.trace import Platform
+from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 
 WORTH_PROFILING_SHARE = 0.8  # of the kernel time; ncu is slow, so only the kernels that make this up are named
 MAX_PROFILED_NAMES = 10  # with the next, keeps the command short enough to read and paste
 MAX_FUNCTION_CHARS = 200
+MAX_TYPICAL_RATIO, MIN_TYPICAL_LAUNCHES = 1.5, 10  # first launches that differ by more do other work
 OLDEST_CAPABILITY = (7, 0)  # Nsight Compute profiles nothing before Volta
 _CMD_SPECIAL = r'\\[$]|["%!`]'
 TURING = (7, 5)
@@ -53,8 +59,21 @@ def _selector(pattern: str, platform: Platform, first: int) -> str:
     return f'"{re.sub(_CMD_SPECIAL, ".", selector)}"' if platform == Platform.WINDOWS else shlex.quote(selector)
 
 
-def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform, first: int = 1) -> str | None:
-    """The command that profiles most of the time of the `chosen` kernels, in two launches from the `first` on."""
+def _typical_launch(timeline: Timeline, groups: list[KernelGroup]) -> int:
+    """The number of the launch to profile: the first, unless the kernel's time then changes much."""
+    if len(groups) != 1 or len(timeline.gpus) != 1:
+        return 1  # each grid and GPU has its own count
+    ops = timeline.gpus[0].ops.select("name", "start_ns", "end_ns")
+    launches = frames.filtered(ops, pl.col("name") == groups[0].name)
+    if launches.height < MIN_TYPICAL_LAUNCHES:
+        return 1
+    middle = launches.height // 2
+    first_ns, middle_ns = (launches[row : row + 2].select(DURATION_NS.mean()).item() for row in (0, middle))
+    return middle + 1 if max(first_ns, middle_ns) > MAX_TYPICAL_RATIO * min(first_ns, middle_ns) else 1
+
+
+def command_for(chosen: list[KernelGroup], kernels: Kernels, timeline: Timeline, platform: Platform) -> str | None:
+    """The command that profiles most of the time of the `chosen` kernels, in two launches of each."""
     groups = list(filter(_can_profile, chosen))
     covered_ns = sum(group.total_ns for group in groups if group.profiles)
     open_ns = sums((group.name, group.total_ns) for group in groups if not group.profiles)
@@ -67,17 +86,18 @@ def command_for(chosen: list[KernelGroup], kernels: Kernels, platform: Platform,
         if wanted_ns > 0 and time_ns:
             wanted.append(pattern)
             wanted_ns -= time_ns
+    first = _typical_launch(timeline, [own for own in groups if own.count and _pattern(own.name) in wanted])
     # --kernel-id counts launches for each name and configuration, and only mangled names tell a template's variants
     # apart. With --launch-count, the first two launches of a configuration would use up the slots of all its kernels.
     selector = names.private(_selector("|".join(wanted), platform, first), _selector("KERNELS", platform, first))
     return f"ncu --set full --kernel-name-base mangled --kernel-id {selector} -f -o prof APP ARGS" if wanted else None
 
 
-def coverage(kernels: Kernels, platform: Platform) -> CounterCoverage:
+def coverage(kernels: Kernels, timeline: Timeline, platform: Platform) -> CounterCoverage:
     groups = kernels.groups
     all_ns = sum(group.total_ns for group in groups)
     # Where graphs hide most of the time, the kernels that matter have no names yet.
-    command = None if 2 * kernels.opaque_graph_ns > all_ns else command_for(groups, kernels, platform)
+    command = None if 2 * kernels.opaque_graph_ns > all_ns else command_for(groups, kernels, timeline, platform)
     export = EXPORT_COMMAND.removeprefix("LC_ALL=C ") if platform == Platform.WINDOWS else EXPORT_COMMAND
     profiles = [group.profile for group in groups if group.profile]
     without_flops = profiles and not any(profile.flops for profile in profiles)

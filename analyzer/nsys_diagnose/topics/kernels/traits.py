@@ -8,6 +8,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.kernel_names import qualified_name
+from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.findings.ledger_rule import Needs
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
@@ -21,6 +22,13 @@ def is_single(group: KernelGroup) -> bool:
     """Whether its inputs are 32-bit floats. A library's product on the plain cores is, unless it says otherwise."""
     named = families.precision(group.name)
     return named in _SINGLE or (named is None and families.uses_tensor_cores(group.name) is False)
+
+
+def is_hand_written_product(group: KernelGroup) -> bool:
+    """Quantised products are engines' own, and as well tuned as a library's."""
+    return group.family == Family.MATMUL and not (
+        is_library(group.name) or catalogue.QUANTISED_KERNEL.search(group.name)
+    )
 
 
 @dataclass(frozen=True)

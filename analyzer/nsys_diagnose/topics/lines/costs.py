@@ -68,7 +68,7 @@ class LineCosts:
         return chosen
 
     def behind(self, detection: Detection) -> tuple[FindingPlace, ...]:
-        if (chosen := self._of(detection)).sum() < MIN_MOMENTS:
+        if (chosen := self._of(detection) & ~self._places.lacks_backtrace).sum() < MIN_MOMENTS:
             return ()
         total_ns = column(self._moments, "weight_ns")[chosen].sum()
         places = (

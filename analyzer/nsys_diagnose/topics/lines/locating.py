@@ -15,6 +15,7 @@ from nsys_diagnose.core.arrays import Flags, Ints, column, columns, groups
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_CALL, NO_THREAD
 from nsys_diagnose.findings import names
+from nsys_diagnose.findings.hot_frames import lack_backtraces
 from nsys_diagnose.model.lines import CodePlace
 from nsys_diagnose.model.trace import Frame, Stack
 
@@ -81,6 +82,8 @@ class Places:
     def __init__(self, count: int) -> None:
         self.numbers: Ints = np.full(count, NO_PLACE)
         self.distinct: dict[CodePlace, int] = {}
+        self.lacks_backtrace = np.zeros(count, dtype=np.bool_)
+        """Whether its CPU sample has only one frame. Such moments are spread as the others are."""
 
     def fill(self, rows: Ints, clues: Sequence[Clue], place_of: Callable[[Clue], CodePlace | None]) -> None:
         """Thousands of moments share a few clues, so each is looked up once."""
@@ -96,6 +99,7 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
     """For each of `moments`: its thread, host_ns, the row of a call or NO_CALL, and the name of a kernel or null.
 
     A sample says little of a launch that is far shorter than the sampling period, so only those that `last` use one.
+    Those that are `dispatching` lie between two launches.
     """
     thread, times_ns, call = columns(moments, "thread", "host_ns", "call")
     stacks, threads, places = timeline.host.stacks, timeline.threads, Places(moments.height)
@@ -117,12 +121,16 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
             ids = nearest_samples(samples, whose[rows], times_ns[rows]).tolist()
             wanted = sorted({*ids} - {NO_SAMPLE})
             by_id = dict(zip(wanted, fetch(wanted) if wanted else (), strict=True))
-            return [by_id.get(own, ()) for own in ids]
+            found = [by_id.get(own, ()) for own in ids]
+            places.lacks_backtrace[rows] |= np.array(lack_backtraces(found))
+            return found
 
         return stacks_at
 
     lasts, leader, anywhere = moments["lasts"].to_numpy(), threads.leaders_of(thread), thread != NO_THREAD
     in_python = partial(_innermost, origin="python")
+    # Between two launches, the thread is as often in the code after the first as in that before the second.
+    look(moments["dispatching"].to_numpy(), sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     look(call != NO_CALL, call_stacks, in_python if is_python else partial(_innermost, origin="directive"))
     look(lasts, sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     # The backward pass runs on a thread with no Python in it, while its caller waits in `backward()`.

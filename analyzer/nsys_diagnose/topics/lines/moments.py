@@ -61,6 +61,7 @@ def _moments_in(gpu: GpuWindow, reason: Reason, offsets_ns: Ints, calls: pl.Data
         grid=ops["grid"][op],
         kernel=pl.when(launched).then(pl.col("kernel").cast(pl.String)),
         lasts=pl.lit(reason not in PLACED_BY_CALL or reason == Reason.AFTER_SYNC),
+        dispatching=reason == Reason.DISPATCH,
         gpu=gpu.index,
         cause=pl.lit(reason.cause.value),
         busy=reason in BUSY_REASONS,

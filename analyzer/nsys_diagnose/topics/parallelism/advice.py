@@ -7,6 +7,7 @@ from nsys_diagnose.catalogue.parallelism import FSDP1_RANGE, FSDP2_RANGE, SPARSE
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.model.parallelism import Axis
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.topics.parallelism.backward import split_compiled_graph
 from nsys_diagnose.topics.parallelism.bandwidth import message_sizes
 from nsys_diagnose.topics.parallelism.small_collectives import BUCKET_BYTES
 
@@ -104,7 +105,7 @@ def _for_gradients(run: TraceNeeds, axis: Axis, can_hide: bool) -> Remedy:
     if not can_hide:
         return Remedy("Compress the gradient all-reduce", (_COMPRESS, *_SHRINK["PyTorch"]), False)
     if not is_overlapped:
-        return Remedy(title, (_USE_DDP,), True)
+        return Remedy(title, (_USE_DDP, *split_compiled_graph(run)), True)
     largest_bytes = max((own.size_bytes or 0 for own in message_sizes(run) if own.axis == "data"), default=0)
     return Remedy(
         title, (_SMALLER_BUCKETS if largest_bytes > LARGE_BUCKET_BYTES else _EARLIER_BUCKETS, _COMPRESS), True

@@ -14,6 +14,7 @@ from nsys_diagnose.topics.parallelism.axes import exchanges
 MAX_LATENCY_NS = 50 * US  # a collective with next to no data takes less, even between nodes
 MIN_LARGE_BYTES = 4 * 2**20  # on any link, a message of this size takes several latencies
 FASTEST_SHARE = 0.1  # of the calls; with no partner in the trace, these stand for those that did not wait
+SLOW_NVLINK_SHARE = 0.15  # of its measured rate, which is about what PCIe gives
 MAX_ROWS = 40
 KEYS = ("operation", "axis", "ranks", "whole_bytes")
 TRANSFER_NS = pl.col("end_ns") - pl.col("last_arrival_ns").fill_null(pl.col("start_ns"))
@@ -65,3 +66,12 @@ def message_sizes(run: TraceNeeds) -> list[MessageSize]:
     """Those that take most time first."""
     events = sized_collectives(run)
     return list(_rows(run, events)) if events.height and not run.lost.too_many else []
+
+
+def link_share(run: TraceNeeds) -> float | None:
+    """The best rate of the large collectives, over that of such GPUs in one machine. None if either is unknown."""
+    large = (own for own in message_sizes(run) if own.bound == "bandwidth" and own.operation != "send_receive")
+    shares = (
+        own.bus_bytes_per_s / own.link_bytes_per_s for own in large if own.bus_bytes_per_s and own.link_bytes_per_s
+    )
+    return max(shares, default=None)

@@ -28,11 +28,12 @@ from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 from nsys_diagnose.topics.parallelism.advice import remedy
 from nsys_diagnose.topics.parallelism.axes import main_axis
+from nsys_diagnose.topics.parallelism.backward import BackwardNeeds, backward_share, beside_backward
 from nsys_diagnose.topics.parallelism.bandwidth import message_sizes
 from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
 
-ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this to hide behind, overlap is not the remedy
+ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this left to hide behind, overlap is not the remedy
 MIN_SENDS_IN_A_ROW = 3  # two are as often the parts of one message
 # Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
 BUBBLE_WON = ByScenario(0.25, 0.5, 0.55)
@@ -81,8 +82,8 @@ def _for_pipeline(
 def _late_action(straggler: Straggler | None) -> str:
     if straggler is None:
         return (
-            "No one rank is always last. Give the ranks equal work between one exchange and the next, or "
-            "exchange less often, so that their differences even out."
+            "No one rank is always last, and their kernels do not account for the waits. Exchange less often, so that "
+            "the hosts' differences even out."
         )
     if straggler.cause == Cause.COMMUNICATION:
         return (
@@ -108,12 +109,15 @@ def _for_late_ranks(
     )
 
 
-def _is_host_bound(run: TraitNeeds) -> bool:
-    path = run.critical_path.by_cause
-    return path.get(Cause.LAUNCH_OVERHEAD, 0) > MAJORITY_SHARE * sum(path.values())
+def _waits_for_hosts(run: TraitNeeds) -> bool:
+    """Whether the host sets the pace, and the collectives mostly take far longer than the fastest of their kind."""
+    path, ops = run.critical_path.by_cause, run.window.ops(OpKind.COLLECTIVE)
+    least_ns, all_ns = ops.select(least=DURATION_NS.min().over("name").sum(), every=DURATION_NS.sum()).row(0)
+    is_host_bound = path.get(Cause.LAUNCH_OVERHEAD, 0) > MAJORITY_SHARE * sum(path.values())
+    return is_host_bound and least_ns <= MAJORITY_SHARE * all_ns
 
 
-def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
+def _recommend(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
     window = run.window
     proposed, most_ns = _for_transfer(run, cost), MAJORITY_SHARE * cost.total_ns
     bubbles = pipeline_bubbles(run)
@@ -175,7 +179,7 @@ def _sends_in_a_row(run: TraitNeeds) -> int:
     return int(np.median(column(runs.group_by("run").len(), "len")))
 
 
-def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
+def _for_transfer(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
     window = run.window
     cost_ns, ops = cost.total_ns, window.ops(OpKind.COLLECTIVE, OpKind.PEER)
     times_ns = {
@@ -187,12 +191,15 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     hidden = hidden_ns / max(sum(spans.total_ns for _, spans in running), 1)
     whole = "the communication time on the GPU"
     axis = main_axis(run)
-    title, actions, overlap = remedy(run, axis, window.time_ns(Cause.COMPUTE) >= ENOUGH_COMPUTE * cost_ns)
+    of_gradients = axis is not None and axis.kind == "data"
+    free_ns = window.time_ns(Cause.COMPUTE) * (backward_share(run) if of_gradients else 1) - hidden_ns
+    title, actions, overlap = remedy(run, axis, free_ns >= ENOUGH_COMPUTE * cost_ns)
+    overlapped = beside_backward(run) if of_gradients else Fix(FixKind.OVERLAP, "comm")
     if host_ns > MAJORITY_SHARE * cost_ns and (sends := _sends_in_a_row(run)) >= MIN_SENDS_IN_A_ROW:
         title, actions, overlap = "Post the sends at once", (_POST_AT_ONCE.format(sends),), False
     main = next((own for own in message_sizes(run) if axis and own.axis == axis.kind), None)
     # A host that sets this rank's pace is late on the untraced ranks too, and this one waits for them.
-    waits_for_hosts = not run.collectives.any_matched and run.program.framework.serves_tokens and _is_host_bound(run)
+    waits_for_hosts = not run.collectives.any_matched and run.program.framework.serves_tokens and _waits_for_hosts(run)
     return Recommendation(
         title=title,
         seen=f"Communication held up the GPU for {cost.in_words}.",
@@ -212,7 +219,7 @@ def _for_transfer(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         actions=actions,
         counted_under=(Cause.LAUNCH_OVERHEAD,) * waits_for_hosts,
         confirm="Run one rank alone on the same share of the work: its step is the time with no communication.",
-        fixes=(Fix(FixKind.OVERLAP, "comm") if overlap else halved(FixKind.COMM),),
+        fixes=(overlapped if overlap else halved(FixKind.COMM),),
         basis=Basis.PREDICTED if overlap else Basis.ASSUMED,
         assumption="communication runs beside other work" if overlap else "communication takes half the time",
     )

@@ -151,7 +151,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     elif inside_steps and not steady:
         actions = (_EACH_PHASE,)
     return Recommendation(
-        title="Balance the work between the GPUs",
+        title="Find why the same launches take longer on some GPUs"
+        if same_launches and not (has_experts or inside_steps)
+        else "Balance the work between the GPUs",
         seen=f"GPUs waited for a busier one for {cost.in_words}.",
         why="The GPUs work side by side and keep in step, so the one with most compute sets the pace for all.",
         facts=(

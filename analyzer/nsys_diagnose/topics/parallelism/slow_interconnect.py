@@ -18,12 +18,17 @@ from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.parallelism import MessageSize
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.collectives import by_gpu
-from nsys_diagnose.topics.parallelism.bandwidth import KEYS, message_sizes, sized_collectives
+from nsys_diagnose.topics.parallelism.bandwidth import (
+    KEYS,
+    SLOW_NVLINK_SHARE,
+    link_share,
+    message_sizes,
+    sized_collectives,
+)
 
 # Bus bandwidths. 25 Gb/s Ethernet carries 3 GB/s, and eight PCIe cards that share a host's links were measured at 2.
 SOCKET_BYTES_PER_S, SLOW_PCIE_BYTES_PER_S = 3 * GB, 1.5 * GB
 RDMA_BYTES_PER_S = ByScenario(12.5 * GB, 25 * GB, 50 * GB)  # networks of 100, 200 and 400 Gb/s
-SLOW_NVLINK_SHARE = 0.15  # of its measured rate, which is about what PCIe gives
 NVLINK_SHARES = ByScenario(0.4, 0.7, 1)  # messages of tens of megabytes do not reach the best rate
 MIN_CALLS = 3  # the first call of a size also connects the ranks
 
@@ -108,6 +113,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 def _not_checkable(run: Needs) -> NotCheckable | None:
     if (rows := message_sizes(run)) and not any(own.bus_bytes_per_s for own in rows):
         return NotCheckable("The trace does not give the collectives' sizes and ranks.")
+    if (share := link_share(run)) is not None and share < SLOW_NVLINK_SHARE:
+        return NotCheckable(
+            f"Large collectives reach only {units.percent(share)} of the rate of such GPUs in one machine. The trace "
+            "does not show whether they are in one: run once with NCCL_DEBUG=INFO, which names the transport."
+        )
     return None
 
 

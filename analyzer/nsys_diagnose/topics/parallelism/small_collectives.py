@@ -20,11 +20,12 @@ from nsys_diagnose.findings.ledger_rule import LedgerRule, RootCause
 from nsys_diagnose.findings.missing_records import needs_mpi
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import ByScenario, Fix, FixKind, Shorten
+from nsys_diagnose.model.fixes import ByScenario, Shorten
 from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
+from nsys_diagnose.topics.parallelism.backward import BackwardNeeds, beside_backward, split_compiled_graph
 
 BUCKET_BYTES = 25 * 2**20  # DistributedDataParallel's default, at which a call's fixed cost no longer shows
 MIN_CALLS_A_BUCKET = 4  # with fewer, the calls are nearly buckets already
@@ -147,7 +148,7 @@ def _spans(run: TraitNeeds, rest: TimeCost) -> dict[int, Spans]:
     return {index: Spans.overlay([own.overhead, own.after_backward or Spans.of()]) for index, own in found}
 
 
-def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
+def _recommend(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
     found = _found(run).values()
     ops, bucket_count = pl.concat(small.ops for small in found), sum(small.bucket_count for small in found)
     size_bytes, transfer_ns = ops.select(pl.col("size_bytes", "transfer_ns").median()).row(0)
@@ -183,13 +184,13 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         why="The GPU computes nothing while they move their data, and each also pays for a launch and a round trip "
         "between the ranks. They come in runs, with nothing between them that appears to need a result.",
         facts=(*proposed.facts, time_fact("In the transfers themselves", run.window, int(ops["transfer_ns"].sum()))),
-        actions=(_WITH_OVERLAP,),
-        fixes=(fewer_calls, Fix(FixKind.OVERLAP, "comm")),
+        actions=(_WITH_OVERLAP, *split_compiled_graph(run)),
+        fixes=(fewer_calls, beside_backward(run)),
         assumption="the same bytes go in buckets, beside the backward pass",
     )
 
 
-RULE = LedgerRule(
+RULE = LedgerRule[BackwardNeeds](
     "small-collectives",
     "Small collectives",
     Cause.COMMUNICATION,

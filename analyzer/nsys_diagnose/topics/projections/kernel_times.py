@@ -11,11 +11,12 @@ from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware import efficiency
 from nsys_diagnose.hardware.efficiency import Curve, Kind, Roofs
 from nsys_diagnose.hardware.gpus import model
+from nsys_diagnose.hardware.peaks import sm_cycles_per_s
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.model.operators import MATRIX_OPERATORS, OperatorFamily
 from nsys_diagnose.model.trace import Gpu
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.traits import group_precision
+from nsys_diagnose.topics.kernels.traits import group_precision, is_hand_written_product
 from nsys_diagnose.topics.operators.operators import OperatorGroup
 from nsys_diagnose.topics.projections.move import BITS, Target, usable
 
@@ -144,7 +145,14 @@ def _compute_parts(group: KernelGroup, role: Role, precision: str) -> tuple[floa
         return _STREAMING
     if group.family == Family.MATMUL and precision == "fp32" and is_library(group.name):
         return _PLAIN_MATRIX
-    return _MATRIX if group.family in MATRIX_FAMILIES else _ANY
+    return _MATRIX if group.family in MATRIX_FAMILIES and not is_hand_written_product(group) else _ANY
+
+
+def _by_instructions(group: KernelGroup, gpu: Gpu) -> float | None:
+    """A program's own kernel may be bound by integers, branches or latency, which follow only the SMs and the clock."""
+    is_own = is_hand_written_product(group) or (group.family == Family.OTHER and not is_library(group.name))
+    before, after = (own and sm_cycles_per_s(own) for own in (group.gpu, gpu))
+    return before / after if is_own and before and after and not group.profile else None
 
 
 def _precisions(group: KernelGroup, role: Role) -> list[str]:
@@ -174,11 +182,12 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
         before, after = (side.curve.reached(side.roofs) for side in sides)
         by_memory = before.bytes_per_s / after.bytes_per_s * sides[1].bits / sides[0].bits
         by_compute, power = before.flops_per_s / after.flops_per_s, sides[1].curve.sharpness
-        for part in _compute_parts(group, role, target.precision or precision):
-            # As on the curve, whichever of the two then takes longer weighs more.
-            factor = (part * by_compute**power + (1 - part) * by_memory**power) ** (1 / power)
-            factor = factor**fill if factor < 1 else max(factor * fill, 1)
-            factors.append(factor + (1 - factor) * fixed / max(target.batch, 1))
+        # As on the curve, whichever of the two then takes longer weighs more.
+        parts = _compute_parts(group, role, target.precision or precision)
+        factors += [(part * by_compute**power + (1 - part) * by_memory**power) ** (1 / power) for part in parts]
+    factors += filter(None, [target.gpu and _by_instructions(group, target.gpu)])
+    factors = [own**fill if own < 1 else max(own * fill, 1) for own in factors]
+    factors = [own + (1 - own) * fixed / max(target.batch, 1) for own in factors]
     slowest = max(factors)
     if fill == 1 and target.batch <= 1 and slowest < 1:  # a small product may have no better tiling
         slowest **= group.sm_fill or 1

@@ -34,6 +34,7 @@ from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators
+from nsys_diagnose.topics.parallelism.bandwidth import SLOW_NVLINK_SHARE, link_share
 from nsys_diagnose.topics.projections import limits, scale_out
 from nsys_diagnose.topics.projections.kernel_times import (
     KERNEL_FLOOR_NS,
@@ -184,16 +185,21 @@ class Projector:
         axes = self._run.axes
         return sum(own.total_ns for own in axes if own.kind in kinds) / max(sum(own.total_ns for own in axes), 1)
 
+    def _by_link(self, target: Target) -> float:
+        """The factor on a collective's time from the other GPU's link, unless the job does not use this one's."""
+        ranks, share = max(self.ranks, 2), link_share(self._run)
+        if not peer_link(self.gpu.name, ranks) or (share is not None and share < SLOW_NVLINK_SHARE):
+            return 1
+        now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, target.gpu or self.gpu))
+        return now.bus_bytes_per_s / then.bus_bytes_per_s
+
     def _collectives(self, target: Target) -> Scaling:
         """Gradients have the same size at any batch, and travel further on more GPUs. Activations do the reverse."""
         gpu, ranks, gradients = target.gpu or self.gpu, max(self.ranks, 2), self._axis_share(*_GRADIENT_AXES)
-        now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, gpu))
-        by_link = now.bus_bytes_per_s / then.bus_bytes_per_s if peer_link(self.gpu.name, ranks) else 1
+        now, then = (scale_out.ring_of(gpu, own, ranks) for own in (ranks, target.gpus or ranks))
         size_bytes = now.bus_bytes_per_s  # any that takes far longer than a latency
-        by_ranks = scale_out.ring_of(gpu, target.gpus or ranks, ranks).all_reduce_ns(size_bytes) / then.all_reduce_ns(
-            size_bytes
-        )
-        factor = by_link * (gradients * by_ranks + (1 - gradients) * target.batch)
+        by_ranks = then.all_reduce_ns(size_bytes) / now.all_reduce_ns(size_bytes)
+        factor = self._by_link(target) * (gradients * by_ranks + (1 - gradients) * target.batch)
         doubt = scale_out.LINK_DOUBT if factor != 1 else UNCHANGED
         return Scaling(0 if target.gpus == 1 else COLLECTIVE_LATENCY_NS, doubt.times(factor))
 
@@ -225,8 +231,9 @@ class Projector:
         issued = run.timeline.host.messages.filter(run.window.gpus[0].parts.hold_start, group_size=1)
         if size_bytes := run.window.per_step(int(issued["size_bytes"].sum())):
             return ByScenario(size_bytes, size_bytes, size_bytes), "going by the collectives that it issues alone"
-        if count := run.window.per_step(scale_out.accumulated_values(run.timeline.host, run.window.gpus[0].parts)):
-            return scale_out.GRADIENT_BYTES.times(count), "going by the shapes of those that autograd accumulates"
+        accumulated = scale_out.accumulated_bytes(run.timeline.host, run.window.gpus[0].parts)
+        if accumulated.expected and (share := run.window.per_step(1)):
+            return accumulated.times(share), "going by the shapes of those that autograd accumulates"
         updates = (
             own
             for own in self._groups
@@ -317,6 +324,12 @@ class Projector:
             links = {host_link(own.name) for own in (self.gpu, target.gpu)}
             if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
                 notes.append("Copies keep today's rate. Its link to the host differs: h2d=N and d2h=N try others.")
+            if run.window.share(Cause.COMMUNICATION) >= MIN_ACTION_SHARE:
+                notes.append(
+                    "Collectives keep today's rate."
+                    if self._by_link(target) == 1
+                    else "Collectives are taken to follow the rate of the link between such GPUs in one machine."
+                )
             custom = (own for own in self._groups if not is_library(own.name))
             if (
                 sum(own.total_ns for own in custom if ONE_GENERATION_KERNEL.search(own.name))

@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from nsys_diagnose import catalogue
@@ -13,6 +14,7 @@ from nsys_diagnose.core.units import SECOND, US
 from nsys_diagnose.hardware.gpus import link_bytes_per_s
 from nsys_diagnose.hardware.links import MACHINE_GPUS, bus_factor, peer_link
 from nsys_diagnose.model.fixes import ByScenario
+from nsys_diagnose.model.operators import TYPE_BYTES
 from nsys_diagnose.model.trace import Gpu, HostEvents
 from nsys_diagnose.replay.scenarios import EXPOSED_COLLECTIVE
 
@@ -40,18 +42,19 @@ class Ring(NamedTuple):
 
 
 def ring_of(gpu: Gpu, ranks: int, traced_ranks: int = 1) -> Ring:
-    """A job that has a link already keeps its rate, unless that model's was measured for each size."""
+    """A job that has a link already keeps its rate."""
     like = (
         _NVLINK_MODEL
         if re.search(r"SXM|DGXS|\bH[28]00?\b|\bH100$", gpu.name or "") and "PCIe" not in str(gpu.name)
         else _PCIE_MODEL
     )
-    measured, keeps_rate = peer_link(gpu.name, ranks), traced_ranks > 1
-    link = measured or peer_link(like, traced_ranks if keeps_rate else ranks)
+    keeps_rate = traced_ranks > 1
+    group = traced_ranks if keeps_rate else ranks
+    link = (measured := peer_link(gpu.name, group)) or peer_link(like, group)
     assert link
     rate = link.bus_bytes_per_s * (1 if measured else link_bytes_per_s(gpu.name) / link_bytes_per_s(like))
     inside = f"{'NVLink' if link.is_nvlink else 'PCIe'} at {units.rate(rate)} of bus bandwidth"
-    inside = "the link that the job has now" if keeps_rate and not measured else inside
+    inside = "the link that the job has now" if keeps_rate else inside
     if ranks <= MACHINE_GPUS:
         return Ring(ranks, rate, link.latency_ns, f"one machine, with {inside}")
     machines = -(-ranks // MACHINE_GPUS)
@@ -68,11 +71,16 @@ def exposed_ns(ring: Ring, gradient_bytes: ByScenario, backward_ns: float) -> By
     return ByScenario(*(max(time_ns * last, time_ns - backward_ns) for time_ns, last in pairs))
 
 
-def accumulated_values(host: HostEvents, parts: Parts) -> int:
-    """The values in the gradients that autograd hands to parameters, where the trace has their shapes."""
+def accumulated_bytes(host: HostEvents, parts: Parts) -> ByScenario:
+    """Of the gradients that autograd hands to parameters, where the trace has their shapes."""
     gradients = catalogue.named(host.signatures, "name", catalogue.GRADIENT_OPERATOR).drop_nulls("shapes")
-    sizes = {signature: math.prod(shapes[0]) for signature, shapes in gradients["signature", "shapes"].rows() if shapes}
     calls = frames.filtered(
         host.operators, parts.hold_start, pl.col("signature").is_in(gradients["signature"].implode())
     )
-    return sum(sizes.get(signature, 0) * count for signature, count in frames.counts(calls, "signature").rows())
+    counts, totals = dict(frames.counts(calls, "signature").rows()), np.zeros(3)
+    for signature, shapes, types in gradients["signature", "shapes", "types"].rows():
+        value_bytes = TYPE_BYTES.get(types[0]) if types else None
+        totals += (
+            np.multiply(value_bytes or GRADIENT_BYTES, math.prod(shapes[0]) * counts.get(signature, 0)) if shapes else 0
+        )
+    return ByScenario(*totals.tolist())

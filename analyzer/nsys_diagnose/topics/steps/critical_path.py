@@ -6,7 +6,7 @@ import numpy as np
 
 from nsys_diagnose.core.mappings import largest, sums
 from nsys_diagnose.findings import names
-from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.figures import excess_stall
 from nsys_diagnose.model.host_results import PathRange, StepPath
 from nsys_diagnose.program.window import Window
@@ -35,21 +35,13 @@ def _ranges(path: CriticalPath, length_ns: int) -> tuple[PathRange, ...]:
     )
 
 
-def _with_time_switched_out(window: Window, shares: dict[Cause, float]) -> dict[Cause, float]:
-    """The replay takes kernels at their recorded length, which includes the time that another process had the GPU."""
-    away_ns, compute = window.time_ns(Reason.SWITCHED_OUT), shares.get(Cause.COMPUTE, 0)
-    moved = compute * away_ns / max(away_ns + window.time_ns(Cause.COMPUTE), 1)
-    return shares | {Cause.COMPUTE: compute - moved, Cause.DEVICE_WAIT: shares.get(Cause.DEVICE_WAIT, 0) + moved}
-
-
 def path_table(window: Window, path: CriticalPath) -> StepPath | None:
     if not path.by_cause:
         return None
     parts = [own.window for own in window.stretches if own.window.gpus] or [window]
     whole_ns = sum(own.elapsed_ns for own in parts)
     length_ns = round(window.per_step(window.working_ns) or whole_ns)
-    shares = _with_time_switched_out(window, path.by_cause)
-    causes = dict(largest(shares, len(shares)))
+    causes = dict(largest(path.by_cause, len(path.by_cause)))
     times_ns = _apportioned(list(causes.values()), length_ns)
     cause_ns = {cause.value: time_ns for cause, time_ns in zip(causes, times_ns, strict=True) if time_ns}
     stalls = [gpu.by_cause[Cause.DATA_STALL] / max(gpu.parts.total_ns, 1) for gpu in window.gpus]

@@ -103,7 +103,11 @@ def segment_table(window: Window, timeline: Timeline, limit: str | None) -> tupl
 def _phase_names(phases: list[PhaseSpans]) -> Iterator[str]:
     numbers = itertools.count(1)
     for phase in phases:
-        each = f" ({units.count(phase.kernels_per_step, 'kernel')} a step)" if phase.kernels_per_step else ""
+        each = (
+            f" ({units.count(phase.kernels_per_step, 'kernel or graph', 'kernels or graphs')} a step)"
+            if phase.kernels_per_step
+            else ""
+        )
         if phase.kind == "range":
             yield names.range(phase.label)
         elif phase.kind == "other":

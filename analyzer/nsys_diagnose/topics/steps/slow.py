@@ -21,7 +21,7 @@ from nsys_diagnose.model.program import Drift
 from nsys_diagnose.model.result import SlowSteps
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
-from nsys_diagnose.program.slow_steps import SlowGroup, find_drift
+from nsys_diagnose.program.slow_steps import SLOW_RATIO, SlowGroup, find_drift
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.loader_limits import worker_count
 
@@ -84,6 +84,11 @@ def _overlap(gpu: GpuWindow, steps: StepLedgers, rows: Ints) -> float:
     """The kernels' summed time in these steps, over the time for which any ran."""
     compute_ns = float(steps.times_ns[Cause.COMPUTE][rows].mean()) if len(rows) else 0
     return sum(_mean_kernel_ns(gpu, rows).values()) / compute_ns if compute_ns else 1
+
+
+def _launch_count(gpu: GpuWindow, rows: Ints) -> int:
+    counts = np.diff(np.searchsorted(column(gpu.timeline.ops, "start_ns"), gpu.edges_ns))
+    return int(np.median(counts[rows])) if len(rows) else 0
 
 
 def _extra_kernels(gpu: GpuWindow, slow: Ints, others: Ints) -> list[str]:
@@ -177,6 +182,10 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         explanation = f"{explanation}: {what}" if explanation else what
     elif not explanation and _overlap(gpu, steps, rows) > _overlap(gpu, steps, usual) + MIN_OVERLAP:
         explanation = "kernels of several streams run at once in it, as when two steps overlap"
+    elif (
+        not explanation and (count := _launch_count(gpu, rows)) > SLOW_RATIO * (fewer := _launch_count(gpu, usual)) > 0
+    ):
+        explanation = f"it holds {count:,} operations, where a usual step has {fewer:,}"
     elif (explanation in (_ONE_OFF, "periodic work") or cause == Cause.COMMUNICATION) and (
         extra := _extra_kernels(gpu, rows, usual)
     ):
@@ -184,7 +193,7 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         explanation = f"it also runs {names.kernel(extra[0])}{more}, which a usual step does not"
     explanation = explanation or _SPREAD[bool(every)]
     if not every and (own := _own_name(run, gpu, int(rows[0]), steps.first)):
-        explanation += f" (this step is \u201c{names.range(own)}\u201d in the trace)"
+        explanation += f" (this step's first kernel is in \u201c{names.range(own)}\u201d)"
     return SlowSteps(
         first=steps.first + int(rows[0]),
         count=len(rows),

@@ -14,7 +14,7 @@ from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import needs_copies
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
-from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.fixes import FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import COMPUTE_KINDS
@@ -89,7 +89,8 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} beside other work or copies"
     pageable = total_bytes(copies.filter("pageable")) / max(total_bytes(copies), 1)
     memory = f"{units.percent(pageable)} of the bytes pageable, {units.percent(1 - pageable)} pinned"
-    hides = min(window.time_ns(Cause.COMPUTE) / cost_ns, 1)
+    free = (gpu.pieces(Reason.COMPUTE) - Spans.cover(gpu.ops_of(direction.kind)) for gpu in window.gpus)
+    hides = min(sum(spans.total_ns for spans in free) / cost_ns, 1)
     little = f"only {units.percent(hides)} of the exposed time"
     staging_ns = cost.time_ns(direction.staging)
     leaves_most = (
@@ -116,7 +117,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _legacy_stream_fact(window, run.timeline, copies),
             time_fact("Staging on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
             small_copies(cost, direction),
-            fact("Compute to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
+            fact("Compute left to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
             _overlapped_already(window, direction),
         ),
         actions=(*remedy.actions, *[f"That leaves most of the time. {SHRINK[direction]}"] * leaves_most),

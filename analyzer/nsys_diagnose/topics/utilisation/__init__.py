@@ -27,6 +27,8 @@ def _with_attainable(row: Metric, gains: Gains, compute_left: float, sure_left: 
         return row
     if row.id in _WORK_METRICS and compute_left < sure_left:
         return row  # nothing says how near its peak a tuned kernel gets
+    if row.id not in (*_WORK_METRICS, "computing", "kernel_active") and compute_left < 1:
+        return row  # other kernels have other grids
     speedup = gains.plan[-1].expected_so_far
     after = (row.value or 0) * (speedup if row.id in _WORK_METRICS else speedup * compute_left)
     return replace(row, attainable=round(after, 4)) if row.value and row.value <= after <= 1 else row

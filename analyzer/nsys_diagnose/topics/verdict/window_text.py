@@ -64,7 +64,7 @@ def window_text(window: Window, selection: Selection, timeline: Timeline) -> str
     if selection.kind == "auto":
         shortest = min(window.gpus, key=lambda own: own.parts.total_ns)
         length = units.duration(shortest.parts.total_ns)
-        own = f"; each GPU counts only while it takes part, {shortest.device.label} for {length}"
+        own = f"; each GPU counts only where it has work on record, {shortest.device.label} for {length}"
         return _workload_text(window, gpu) + own * (2 * shortest.parts.total_ns < gpu.parts.total_ns)
     if selection.kind == "full":
         return f"first GPU operation to last, {units.duration(gpu.parts.total_ns)}"

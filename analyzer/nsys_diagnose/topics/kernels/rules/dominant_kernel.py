@@ -28,7 +28,6 @@ from nsys_diagnose.model.figures import SHARED_BELOW
 from nsys_diagnose.model.fixes import ByScenario, FasterKernels, KernelSaving, savings_of
 from nsys_diagnose.model.ledger import BOUND_COMPUTE_SHARE
 from nsys_diagnose.model.trace import UNNAMED
-from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.ncu_command import command_for
@@ -38,7 +37,6 @@ DOMINANT_SHARE = 0.25  # of the window
 MIN_SHARE = 0.05  # of the window: enough on a busy GPU for which no other finding has as much to offer
 EXPLAINED_SHARE = 0.25  # of the kernel's time; a finding that could save this much of it says more than this one
 MAX_LIKE_RATIO = 3  # between two grids' launches; further apart, their mean describes neither
-MAX_TYPICAL_RATIO, MIN_TYPICAL_LAUNCHES = 1.5, 10  # first launches that differ by more do other work
 _PROFILE = "Profile it with Nsight Compute, and give the CSV to this tool with the trace: it then says what bounds it."
 _PROFILE_BOTH = "Profile both with Nsight Compute, and give the CSV to this tool with the trace."
 _NO_NCU = "Nsight Compute cannot profile this GPU: use `nvprof --analysis-metrics`."
@@ -80,19 +78,6 @@ def _at_stake_ns(detection: Detection, groups: list[KernelGroup]) -> float:
     )
 
 
-def _typical_launch(run: DominantNeeds, groups: list[KernelGroup]) -> int:
-    """The number of the launch to profile: the first, unless the kernel's time then changes much."""
-    if len(groups) > 1 or len(run.timeline.gpus) > 1:
-        return 1  # each grid and GPU has its own count
-    ops = run.timeline.gpus[0].ops.select("name", "start_ns", "end_ns")
-    launches = frames.filtered(ops, pl.col("name") == groups[0].name)
-    if launches.height < MIN_TYPICAL_LAUNCHES:
-        return 1
-    middle = launches.height // 2
-    first_ns, middle_ns = (launches[row : row + 2].select(DURATION_NS.mean()).item() for row in (0, middle))
-    return middle + 1 if max(first_ns, middle_ns) > MAX_TYPICAL_RATIO * min(first_ns, middle_ns) else 1
-
-
 def _runs_beside(run: DominantNeeds, groups: list[KernelGroup], second: list[KernelGroup]) -> bool:
     """Whether two kernels run at once for most of the longer one's time, so that each hides the other."""
     ops = run.window.gpus[0].ops.select("name", "start_ns", "end_ns")
@@ -104,7 +89,7 @@ def _with_partner(
     run: DominantNeeds, alone: Detection, groups: list[KernelGroup], second: list[KernelGroup], time_ns: int
 ) -> Detection:
     proposed, both = alone.recommendation, groups + second
-    command = command_for(both, run.kernels, run.capture.platform, 1)
+    command = command_for(both, run.kernels, run.timeline, run.capture.platform)
     proposed = replace(
         proposed,
         title=f"Speed up the kernels {names.kernel(groups[0].name)} and {names.kernel(second[0].name)}",
@@ -124,7 +109,7 @@ def _with_partner(
 def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> Detection:
     main, count = max(groups, key=lambda own: own.total_ns), sum(own.count for own in groups)
     command, mean_ns = (
-        command_for(groups, run.kernels, run.capture.platform, _typical_launch(run, groups)),
+        command_for(groups, run.kernels, run.timeline, run.capture.platform),
         sum(own.total_ns for own in groups) / count,
     )
     launches = f"{how_many(run.window, count)}, of {units.duration(mean_ns)} on average"

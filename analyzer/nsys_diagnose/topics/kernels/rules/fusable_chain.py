@@ -37,13 +37,15 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     limit = roofline.bound(group.profile) if group.profile else None
     if group.family != Family.POINTWISE or not group.chained_ns or (limit and limit.by == roofline.COMPUTE):
         return NO_HEADROOM
-    if re.search(catalogue.GRADIENT_SEED_KERNEL, group.name):
+    if re.search(catalogue.FILL_KERNEL, group.name):
         return NO_HEADROOM  # a fill reads nothing from the kernel before it
+    if re.search(catalogue.CUDNN_HELPER_KERNEL, group.name):
+        return NO_HEADROOM  # a part of one of cuDNN's calls, which no compiler opens
     key = (group.name, *group.packed)
     # The optimizer's kernels go from one parameter to the next, outside the module.
     updating = run.breakdown.pass_shares.get((group.name, Pass.OPTIMIZER), 0) if run.breakdown else 0
     share = group.chained_ns / group.total_ns - run.chains.attention.get(key, 0)
-    share -= max(run.chains.update.get(key, 0), updating)
+    share -= max(run.chains.update.get(key, 0), run.chains.by_parameter.get(key, 0), updating)
     # In a kernel of its own, the compiler has fused what it could.
     if share <= 0 or INDUCTOR_PREFIX.match(group.name) or _fills_buckets(group, run):
         return NO_HEADROOM

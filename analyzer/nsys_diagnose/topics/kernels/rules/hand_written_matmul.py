@@ -1,8 +1,5 @@
 """A matrix product of the program's own, where a library has one."""
 
-from nsys_diagnose import catalogue
-from nsys_diagnose.catalogue.families import Family
-from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.replay.gains import Basis
@@ -10,12 +7,13 @@ from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.precision import reached_share
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
+from nsys_diagnose.topics.kernels.traits import is_hand_written_product
 
 LOW_LIBRARY_RATE = 0.55  # of what the best kernels reach, on an awkward shape
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
-    if group.family != Family.MATMUL or is_library(group.name) or catalogue.QUANTISED_KERNEL.search(group.name):
+    if not is_hand_written_product(group):
         return NO_HEADROOM
     if group.profile and roofline.on_tensor_cores(group.profile):
         return NO_HEADROOM  # whoever writes and profiles such a kernel knows of cuBLAS, and wants its faults

@@ -1,0 +1,112 @@
+"""A prediction leaves room for what must still run, and names what then limits it."""
+
+import pytest
+
+from builders import facts, finding
+from programs import GEMM, Program
+from sample_traces.simulator.lockstep import Job, collective
+from sample_traces.simulator.recording import H2D, Shape
+from sample_traces.simulator.three_axes import BUCKET_BYTES, GRADIENT, PRODUCT, UPDATE
+from sample_traces.simulator.workload import MS
+from test_parallelism import ALL_REDUCE, diagnosed
+
+REDUCTION = f"ncclDevKernel_{ALL_REDUCE}"
+
+
+def data_parallel(forward_ms, backward_ms, reduction_ms, size_bytes=None):
+    job = Job(0, 2)
+    for _ in range(8):
+        with job.step():
+            for rank in job.ranks:
+                rank.kernel(PRODUCT, forward_ms * MS)
+                start_ns = rank.host_ns
+                rank.kernel(GRADIENT, backward_ms * MS)
+                job.out.range("backward", start_ns, rank.host_ns, rank.pid, rank.tid)
+            for _ in range(2):
+                collective(job.ranks, ALL_REDUCE, reduction_ms * MS // 2, size_bytes, 1)
+            for rank in job.ranks:
+                rank.kernel(UPDATE, MS)
+    return job
+
+
+def option(diagnosis, label):
+    return next(own for own in diagnosis.decision.options if own.label == label and not own.after_plan)
+
+
+def test_only_the_backward_pass_hides_the_gradients(tmp_path):
+    """Of a step of 27 ms, the 6 of the backward pass can go."""
+    found = finding(diagnosed(tmp_path, data_parallel(10, 6, 10)), "communication")
+    assert found.speedup.expected == pytest.approx(27 / 21, rel=0.02)
+
+
+def test_gradients_that_outlast_the_backward_pass_are_not_told_to_overlap(tmp_path):
+    found = finding(diagnosed(tmp_path, data_parallel(10, 2, 10)), "communication")
+    assert "Overlap" not in found.title
+
+
+def test_collectives_far_below_the_gpu_s_link_gain_nothing_from_another_s(tmp_path):
+    """They take 6 ms of 9, at 9 GB/s."""
+    diagnosis = diagnosed(tmp_path, data_parallel(1, 1, 6, BUCKET_BYTES // 4))
+    assert option(diagnosis, "B200").speedup.high < 9 / 6
+    assert "Collectives keep today's rate." in option(diagnosis, "B200").notes
+
+
+def test_a_ring_of_four_moves_half_as_much_again_as_one_of_two(tmp_path):
+    diagnosis = diagnosed(tmp_path, data_parallel(1, 1, 6, BUCKET_BYTES))
+    assert option(diagnosis, "4 GPUs").speedup.expected == pytest.approx(2 * 9 / 12, rel=0.02)
+
+
+def test_work_that_starts_late_on_another_stream_waited_for_what_ran_meanwhile(trace):
+    """The reduction begins 80 us after the first kernel, since the second holds the SMs."""
+    for at in range(0, 40_000, 2000):
+        trace.kernel(at / 100, at + 500, at + 2000, "first")
+        trace.kernel(at / 100 + 6, at + 2080, at + 2498, REDUCTION, stream=9)
+        trace.kernel(at / 100 + 12, at + 2001, at + 2100, "second")
+    halved = trace.diagnose(what_if=["kernels:first=2"]).what_if
+    assert halved.speedup.expected == pytest.approx(2000 / 1250, rel=0.05)
+
+
+def test_kernels_with_the_host_just_behind_them_are_not_the_next_bottleneck(trace):
+    program = Program(trace)
+    for _ in program.steps(20):
+        program.run(*[GEMM] * 50, time=21)  # a launch takes 10 us
+        program.sync()
+    assert program.diagnose(what_if=["kernels=2"]).what_if.next_bottleneck == "launch_overhead"
+
+
+def test_launches_with_no_record_take_the_host_as_long_as_the_others(trace):
+    for number in range(400):
+        trace.kernel(50 * (number - 200) if number >= 200 else None, 100 * number, 100 * number + 99, GEMM)
+    assert trace.diagnose(window="auto", what_if=["kernels=100"]).what_if.speedup.expected == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "is_predicted"), [("my_matmul_wmma_kernel", False), (GEMM, True)])
+def test_a_hand_written_product_need_not_follow_the_peak(trace, name, is_predicted):
+    trace.out.gpu()
+    for at in range(0, 20_000, 1000):
+        trace.kernel(at / 100, at + 10, at + 1009, name, shape=Shape(4096))
+    assert (option(trace.diagnose(window="auto"), "B200").speedup is not None) == is_predicted
+
+
+def test_a_kernel_that_waits_for_the_collective_before_it_has_no_time_at_stake(trace):
+    trace.out.gpu()
+    for at in range(0, 20_000, 1000):
+        trace.kernel(at / 100, at + 10, at + 500, REDUCTION)
+        trace.kernel(at / 100 + 5, at + 12, at + 502, "norm", shape=Shape(4))
+        trace.kernel(at / 100 + 8, at + 503, at + 1009, GEMM, shape=Shape(4096))
+    assert "small-grid" not in {own.id for own in trace.diagnose().findings}
+
+
+def test_compute_that_is_beside_uploads_already_can_hide_no_more(trace):
+    for at in range(0, 20_000, 1000):
+        trace.copy(H2D, 20_000_000, (at / 100, at / 100 + 5), (at + 10, at + 910), stream=9)
+        trace.kernel(at / 100 + 6, at + 810, at + 1008)
+    assert facts(finding(trace.diagnose(), "h2d-transfer"))["Compute left to hide behind"].startswith("only 12%")
+
+
+def test_a_stall_goes_on_while_its_next_copy_starts(trace):
+    trace.kernel(0, 10, 100)
+    for number in range(5):
+        trace.copy(H2D, 20_000_000, (10 + 6 * number, 15 + 6 * number), (102 + 1000 * number, 1100 + 1000 * number))
+    trace.kernel(50, 5102, 5200)
+    assert finding(trace.diagnose(), "h2d-transfer").instances[0].duration_ns == 4_998_000
