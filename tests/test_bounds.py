@@ -109,4 +109,19 @@ def test_a_stall_goes_on_while_its_next_copy_starts(trace):
     for number in range(5):
         trace.copy(H2D, 20_000_000, (10 + 6 * number, 15 + 6 * number), (102 + 1000 * number, 1100 + 1000 * number))
     trace.kernel(50, 5102, 5200)
-    assert finding(trace.diagnose(), "h2d-transfer").instances[0].duration_ns == 4_998_000
+    assert finding(trace.diagnose(), "h2d-transfer").instances[0].duration_ns == 4_990_000
+
+
+def test_steps_that_lack_a_larger_problem_too_say_nothing_of_a_small_one(trace):
+    """Every fourth step has 1 ms of host code, and 20 ms in the loader."""
+    program = Program(trace)
+    for number in program.steps(41):
+        with program.range("step"):
+            if number % 4 == 0:
+                with program.range("DataLoader"):
+                    program.wait(20_000)
+            program.run(GEMM)
+            program.wait(1000 * (number % 4 == 0))
+            program.run(*[GEMM] * 10, time=500)
+            program.sync()
+    assert finding(program.diagnose(), "host-code").speedup.high < 1.05

@@ -226,3 +226,18 @@ def test_cupy_is_told_of_its_own_fusion(trace):
         run(trace, ["cupy_multiply__float64_float64_float64", "cupy_add__float64_float64_float64"]), "fusable-chain"
     )
     assert "cupy.fuse" in found.actions[0]
+
+
+@pytest.mark.parametrize(("other", "is_fallback"), [("sm80_xmma_fprop_implicit_gemm_tf32f32", True), (SGEMM, False)])
+def test_a_convolution_that_cudnn_keeps_off_the_tensor_cores_may_stay_off_them(trace, other, is_fallback):
+    kernels = [("void convolveNd_dgrad_float_engine<float>(int)", 5000), other, BACKWARD]
+    found = finding(run(trace, kernels, shape=Shape(4096)), "mixed-precision")
+    assert (numbers(found)["kernel_speedup"] < 2) == is_fallback
+
+
+@pytest.mark.parametrize(("name", "is_chain"), [("aten::add_", True), ("torch::autograd::AccumulateGrad", False)])
+def test_kernels_for_one_parameter_after_another_are_no_chain(trace, name, is_chain):
+    for at in range(0, 40_000, 100):
+        trace.range(name, at - 1, at + 6)
+        trace.kernel(at, at + 10, at + 109, pointwise("AddFunctor"))
+    assert ("fusable-chain" in ids(trace.diagnose())) == is_chain

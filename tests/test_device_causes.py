@@ -117,3 +117,13 @@ def test_windows_advice_needs_a_trace_from_windows(trace, setting, advised):
     trace.kernel(20, 3110, 3210)
     trace.out.add("TARGET_INFO_SYSTEM_ENV", name=setting[0], value=setting[1])
     assert ("WSL" in trace.diagnose().to_json()) == advised
+
+
+def test_time_switched_out_is_no_compute_in_any_table(trace):
+    trace.out.gpu()
+    trace.range("solve", -1, 6)
+    trace.kernel(0, 10, 4010)
+    switches(trace, (7, 510, PID), (8, 515, 9), (7, 3505, 9), (8, 3510, PID))
+    diagnosis = trace.diagnose(what_if=["kernels=1.5"])
+    assert [own.gpu_ns for own in diagnosis.nvtx_ranges] == [diagnosis.kernels[0].total_ns] == [1_000_000]
+    assert diagnosis.critical_path.ranges[0].cause == diagnosis.what_if.next_bottleneck == "device_wait"

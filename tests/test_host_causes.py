@@ -223,3 +223,10 @@ def test_what_the_thread_did_chooses_the_one_action(trace, call, length_us, titl
     found = finding(trace.diagnose(), "host-code")
     assert found.title == title
     assert len([action for action in found.actions if not action.startswith("The trace does not say")]) == 1
+
+
+def test_a_line_of_output_is_host_code_however_short_its_gap(trace):
+    trace.kernel(0, 10, 20)
+    trace.os_call("putc", 30, 200)
+    trace.kernel(210, 220, 230)
+    assert trace.ledger()["host_code"] == 170

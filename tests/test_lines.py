@@ -107,3 +107,33 @@ def test_a_library_s_frames_are_skipped(tmp_path, outer, place):
 
     found = diagnose(path).lines[0].place
     assert (found.file, found.line, found.function) == place
+
+
+def sampled(trace, time_us, *symbols):
+    number = round(time_us)
+    trace.out.add("COMPOSITE_EVENTS", id=number, start=ns(time_us), globalTid=global_tid(PID, PID))
+    for depth, (symbol, module) in enumerate(symbols):
+        names = {"symbol": trace.out.intern(symbol), "module": trace.out.intern(module)}
+        trace.out.add("SAMPLING_CALLCHAINS", id=number, stackDepth=depth, **names)
+
+
+def test_samples_with_no_backtrace_do_not_dilute_a_place(trace):
+    """As nsys does by default, every fourth has one."""
+    trace.kernel(0, 10, 100)
+    trace.kernel(100_000, 100_010, 100_100)
+    for number, time_us in enumerate(range(200, 100_000, 100)):
+        sampled(trace, time_us, ("memcpy", "/usr/lib/libc.so.6"), *[("pack", "/opt/solver")] * (number % 4 == 0))
+    found = finding(trace.diagnose(), "host-code")
+    assert [(own.place.function, own.share) for own in found.places] == [("pack", 1)]
+    assert [(own.function, own.share) for own in found.frames] == [("pack", 1)]
+
+
+def test_a_kernel_s_launch_stub_is_not_its_caller(trace):
+    for at in range(0, 20_000, 200):
+        trace.call("cudaLaunchKernel", at, at + 150)
+        trace.out.kernel(
+            "solve(float *)", ns(at + 151), ns(at + 160), trace.out.place(trace.last_call["correlationId"])
+        )
+        for time_us in range(at, at + 200, 50):
+            sampled(trace, time_us, ("solve(float*)", "/opt/solver"), ("main", "/opt/solver"))
+    assert {own.place.function for own in trace.diagnose().lines} == {"main"}

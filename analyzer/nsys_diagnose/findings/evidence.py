@@ -26,11 +26,13 @@ from nsys_diagnose.model.causes import BUSY_REASONS, Reason
 from nsys_diagnose.model.detail import range_name
 from nsys_diagnose.model.ledger import PLACED_BY_CALL
 from nsys_diagnose.model.result import Fact, Instance
-from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, CaptureInfo
+from nsys_diagnose.model.trace import COMPUTE_KINDS, THREADS_PER_PID, CaptureInfo, OpKind
 from nsys_diagnose.program.window import GpuWindow, Window
 
 INSTANCES = 5  # enough to see whether the worst is alone
 MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
+# With several processes, the next operation need not be the one that is being staged.
+_STAGED = {Reason.H2D_STAGING: OpKind.H2D, Reason.D2H_STAGING: OpKind.D2H}
 MAX_HOLE_NS = 50 * units.US
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 
@@ -210,19 +212,26 @@ class Evidence:
             stream=op["stream"],
             nvtx_path=tuple(map(names.range, path[-MAX_PATH_DEPTH:])),
             host_call=host_call,
-            operation=names.kernel(op["name"]),
+            operation=names.kernel(op["name"]) if _STAGED.get(reason, op["kind"]) == op["kind"] else None,
             evidence=reason.text,
         )
 
     def worst_instances(self, cost: TimeCost, reasons: Iterable[Reason]) -> tuple[Instance, ...]:
-        """The longest stalls. One is all the finding's pieces that touch, and is described by the longest of them."""
+        """The longest stalls. One is the finding's pieces in a row, and is described by the longest of them."""
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
             stalls = (_unbroken(gpu, Spans.merge(pieces.values())) - _instant_ops(gpu)).longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
-                candidates.append((stall, gpu, *max(longest.items(), key=lambda item: item[1].total_ns)))
+                own_ns = sum(own.time_in(stall) for own in pieces.values())
+                candidates.append(
+                    (
+                        Span(stall.start_ns, stall.start_ns + own_ns),
+                        gpu,
+                        *max(longest.items(), key=lambda item: item[1].total_ns),
+                    )
+                )
         candidates.sort(key=lambda item: (-item[0].length_ns, item[0].start_ns))
         return tuple(
             replace(

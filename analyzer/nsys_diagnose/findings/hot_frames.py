@@ -103,7 +103,7 @@ class HotFrames:
             owner = column(samples, "thread")
             owner = np.where(np.isin(owner, launchers), owner, NO_THREAD) if helpers else owner
             inside = wanted.contains(owner, column(samples, "start_ns"))
-            if (count := inside.sum()) < MIN_STACKS:
+            if inside.sum() < MIN_STACKS:
                 continue
             if helpers:
                 pids = np.unique(column(samples, "thread")[inside] // THREADS_PER_PID)
@@ -113,9 +113,10 @@ class HotFrames:
                 if self._profiler == Profiler.PYTORCH:
                     continue  # the operators at the edges of a wait say nothing of it
                 source += " (which cover under half of this time)"
-            if count < FEW_STACKS and self._profiler == Profiler.NSYS:
-                source += f" (only {count})"
-            if frames := _hottest(fetch(_spread(samples.filter(inside))["stack"].to_list()), source):
+            found = fetch(_spread(samples.filter(inside))["stack"].to_list())
+            if (count := len(found) - sum(lack_backtraces(found))) < FEW_STACKS and self._profiler == Profiler.NSYS:
+                source += f" (only {count} with a stack)" if count < len(found) else f" (only {count})"
+            if count >= MIN_STACKS and (frames := _hottest(found, source)):
                 return frames
         return ()
 

@@ -77,3 +77,5 @@ class Decision:
     """The factor on today's batch that fills the memory. Null without memory records."""
     run_ns: BeforeAndAfter | None
     """How long the whole run takes, given its steps or tokens."""
+    after_fixes: tuple[str, ...] = ()
+    """The plan's findings that the options `after_plan` count on: those with no assumed factor or mere ceiling."""

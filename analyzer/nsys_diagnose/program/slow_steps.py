@@ -22,6 +22,7 @@ MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders ra
 MIN_NAMED_EXCESS = 0.02  # of the median step; the slowest of steps that are closer than this has no one cause
 MIN_DRIFT, MIN_DRIFT_STEPS = 0.05, 12  # of a step, from the first quarter to the last; and three steps for each
 MAX_CLEAN_SHARE, SAME_WORK_SHARE = 0.1, 0.95  # of the mean step's loss, and of its compute
+MAX_KNOCK_ON = 2
 MAX_OUTLIERS = 5  # named one by one; the chart shows the rest
 
 
@@ -107,7 +108,10 @@ def share_without(window: Window, causes: Collection[Cause]) -> float:
     clean = (lost_ns < MAX_CLEAN_SHARE * lost_ns.mean()) & (compute_ns >= SAME_WORK_SHARE * compute_ns.mean())
     if clean.sum() < MIN_RECURRENCES:
         return 1
-    return min(float(np.quantile(steps.duration_ns[clean], USUAL_QUANTILE) / steps.duration_ns.mean()), 1)
+    mean_ns = steps.duration_ns.mean()
+    saved_ns = mean_ns - np.quantile(steps.duration_ns[clean], USUAL_QUANTILE)
+    # Steps that are faster by far more than these causes lack another problem too.
+    return 1 - float(saved_ns / mean_ns) if 0 < saved_ns <= MAX_KNOCK_ON * lost_ns.mean() else 1
 
 
 @once

@@ -76,6 +76,12 @@ class GpuWindow:
         return self.loop.edges_ns if self.loop else np.empty(0, dtype=np.int64)
 
     @property
+    def main_runs(self) -> list[RunSegment]:
+        """The main loop's segments. Empty where the user's window has given it other steps."""
+        number = next((own.number for own in self.segments if self.loop and own.timed == self.loop.timed), None)
+        return [own for own in self.segments if own.loop and number and own.number == number]
+
+    @property
     def first_step(self) -> int:
         """The number of the first steady step. The loop's own first step is number 0."""
         return self.loop.first_timed if self.loop else 0

@@ -149,10 +149,11 @@ def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     )
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
-    is_rough = any(step.speedup.method in BOUNDING_METHODS for step in diagnosis.plan)
-    if is_rough and any(own.after_plan and own.speedup for own in decision.options):
+    counted = [str(finding_words.number(diagnosis, own)) for own in decision.after_fixes]
+    if 0 < len(counted) < len(diagnosis.plan) and any(own.after_plan and own.speedup for own in decision.options):
         lines.append(
-            "\u201cOn top of the plan\u201d counts only the fixes with a predicted range, and no what-if or ceiling."
+            f"\u201cOn top of the plan\u201d counts only {'fixes' if counted[1:] else 'fix'} {' and '.join(counted)}: "
+            "the trace does not show how far the rest would work."
         )
     if decision.largest_batch and decision.largest_batch >= 1:
         is_split = any(own.memory and own.memory.persistent_bytes is not None for own in diagnosis.devices)

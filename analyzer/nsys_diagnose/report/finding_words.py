@@ -100,7 +100,10 @@ def step_after(speedup: Speedup, step_ns: int | None) -> str:
 def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, str]:
     """The one gain that a finding is known by, and what kind of gain it is."""
     if finding.gain_counted_under:
-        return f"Counted under fix {number(diagnosis, finding.gain_counted_under)}", "that change deals with this too"
+        return (
+            f"Counted under fix {number(diagnosis, finding.gain_counted_under)}",
+            "that change removes most of this too",
+        )
     if finding.worth_fixing and finding.speedup is None:
         return "The limit", "no other change raises the throughput while this holds"
     if (speedup := finding.speedup) is None:

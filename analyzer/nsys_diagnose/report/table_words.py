@@ -107,7 +107,7 @@ def lines_note(diagnosis: DiagnosisFields) -> str:
     note = "Shares of the window, estimated from evenly spread moments. Each goes to your innermost frame."
     window_ns = max(sum(diagnosis.ledger_ns.values()), 1)
     if not any(line.gpu_ns for line in diagnosis.lines):
-        note += " The trace does not show where the launches were made."
+        note += " The trace has too few stacks of launches to give a place its GPU time."
     elif (rest := 1 - sum(line.gpu_ns + line.idle_ns for line in diagnosis.lines) / window_ns) >= MINOR_SHARE:
         note += f" For {units.percent(rest)} of the window, the place is unknown or costs too little to list."
     is_exact = diagnosis.capture.profiler == "nsys" or not any(line.place.line for line in diagnosis.lines)

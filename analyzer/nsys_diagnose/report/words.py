@@ -145,10 +145,12 @@ def mean_step(diagnosis: DiagnosisFields) -> str:
     return units.duration(diagnosis.steps.mean_ns) + (f", counting {' and '.join(besides)}" if besides else "")
 
 
-def step_times(steps: Steps) -> str:
+def step_times(diagnosis: DiagnosisFields, steps: Steps) -> str:
+    runs = [own.loop for own in shown_segments(diagnosis) if own.judged and own.step_count]
+    one_run = ", in one run of the loop" * (len(set(runs)) == 1 < len(runs))
     mean, median, least, most = map(units.duration, (steps.mean_ns, steps.median_ns, steps.min_ns, steps.max_ns))
     times = mean if steps.count == 1 else f"mean {mean}, median {median}, from {least} to {most}"
-    return f"{units.count(steps.count, 'steady step')} on {steps.device}: {times}."
+    return f"{units.count(steps.count, 'steady step')} on {steps.device}{one_run}: {times}."
 
 
 def which_steps(slow: SlowSteps) -> str:

@@ -72,7 +72,7 @@ def queued_time(timeline: Timeline, gpu: GpuTimeline, waits: Spans) -> Counter[A
         Awaited.HOST_CALLBACK: _after_callback(timeline, gpu, rows),
         Awaited.OTHER_GPU: _after_other_gpu(timeline, gpu, waits),
         Awaited.UNRECORDED_NODES: by_graph & launched_ahead & (waits.length_ns > MAX_GRAPH_START_NS),
-        Awaited.GRAPH_LAUNCH: by_graph,
+        Awaited.GRAPH_LAUNCH: by_graph & ~launched_ahead,
         Awaited.OTHER_PROCESS: pid[rows] != pid[np.maximum(rows - 1, 0)],
         Awaited.COPY_ENGINE: among(column(gpu.ops, "kind")[rows], HOST_COPY_KINDS),
         Awaited.UNKNOWN: np.ones(len(rows), dtype=np.bool_),

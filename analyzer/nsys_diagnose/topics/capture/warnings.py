@@ -64,7 +64,7 @@ def _lost(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
         counted = " Time around them counts as unexplained, not idle." * (
             run.window.share(Reason.LOST_RECORD) >= MIN_FINDING_SHARE
         )
-        silent = run.timeline.threads.launching_pids.difference(*(gpu.pids for gpu in run.timeline.gpus))
+        silent = set(run.timeline.launch_calls).difference(*(gpu.pids for gpu in run.timeline.gpus))
         unseen = f" {units.count(len(silent), 'process', 'processes')} lost them all, and no figure counts their GPUs."
         yield "lost_events", f"{share}{inside}{counted}{unseen * bool(silent)}"
     if version := run.capture.unsupported_driver:

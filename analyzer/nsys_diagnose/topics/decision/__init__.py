@@ -14,7 +14,7 @@ from nsys_diagnose.topics.projections.batches import batch_curve
 from nsys_diagnose.topics.projections.limits import largest_batch
 
 Unit = Literal["step", "million_tokens", "million_samples"]
-_UNTRUSTED = "This trace cannot tell whether to fix, batch or buy: its replay does not reproduce it well enough."
+_UNTRUSTED = "This trace cannot tell whether to fix, batch or buy: its replay does not explain its timing."
 
 
 def _unit(cost: WorkCost | None) -> tuple[Unit | None, BeforeAndAfter | None]:
@@ -40,6 +40,7 @@ def _decision(run: OptionNeeds, cost: WorkCost | None) -> Decision | None:
         batches=batch_curve(run),
         largest_batch=significant(largest_batch(projector.memory, projector.gpu)) if projector.has_batch else None,
         run_ns=before_and_after(run, durations(run).run_ns),
+        after_fixes=tuple(step.finding for step in run.gains.plan if step.finding in run.gains.sure_ids),
     )
 
 

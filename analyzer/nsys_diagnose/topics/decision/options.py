@@ -6,8 +6,10 @@ from typing import Protocol
 
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.facts import significant
+from nsys_diagnose.findings.rule import MIN_ACTION_SHARE
 from nsys_diagnose.hardware.links import MACHINE_GPUS
 from nsys_diagnose.hardware.lookup import gpu_named, is_same_model, model_price, short_name, without_maker
+from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.decision import BeforeAndAfter, Option, OptionKind
 from nsys_diagnose.model.fixes import Change
 from nsys_diagnose.model.trace import Gpu
@@ -19,6 +21,8 @@ from nsys_diagnose.topics.projections.move import Declined, Target, usable
 LIKELY_GPUS = ("L40S", "A100", "H100", "B200")  # what clouds rent most, the slowest first
 MAX_FASTER = 3
 CLEARLY_FASTER = 1.5  # peak times bandwidth; the variants of one model differ by less
+CLEARLY_FASTER_RUN = 1.15
+_LOADER_KEEPS_UP = "It assumes that the loader, which stalls at times today, can deliver at that pace."
 # The precision that a fix moves matrix work to, whose peaks then decide what another GPU gains. The first holds.
 _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_tensor_cores.RULE.id: "tf32"}
 
@@ -79,6 +83,8 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
     paid = more * paid_share(run.window, speedup.expected)
     base = cost and (cost.after_plan if option.after_plan else cost.now)
     efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)
+    outruns = target.gpu and not made and run.window.share(Cause.DATA_STALL) * speedup.expected > MIN_ACTION_SHARE
+    loader = [_LOADER_KEEPS_UP] * bool(outruns and speedup.expected > CLEARLY_FASTER_RUN)
     return replace(
         option,
         speedup=speedup,
@@ -88,7 +94,7 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
         unit_cost=significant(base * paid * other_price / price) if base and price and other_price else None,
         break_even_ratio=significant(1 / paid) if target.gpu else None,
         break_even_price=significant(price / paid) if target.gpu and price else None,
-        notes=(*efficiency, *projection.notes),
+        notes=(*efficiency, *loader, *projection.notes),
     )
 
 

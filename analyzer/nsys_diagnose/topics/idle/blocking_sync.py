@@ -212,7 +212,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = calls.with_columns(_site_texts(run.timeline, column(calls, "call")))
     # The call that returns as the window begins waited for the warm-up.
     timed = pl.col("start_ns") >= min(gpu.span.start_ns for gpu in run.window.gpus)
-    timed |= ~timed.any()
+    timed |= ~timed.any() | (run.window.leader is None)
     sites = calls.group_by("site").agg(
         pl.col("cost_ns").sum(),
         pl.col("copy", "size_bytes", "kind", "name").first(),

@@ -24,6 +24,7 @@ from nsys_diagnose.topics.serving.host_remedy import chunks_are_full, host_remed
 from nsys_diagnose.topics.serving.host_time import host_time
 
 _CONFIRM = "In a new trace under the same load, the GPU should compute for a larger share of these steps."
+_BEYOND_LAUNCHES = "; larger chunks also save kernel time and other host work, which can take the gain past this"
 
 
 class Place(StrEnum):
@@ -90,9 +91,7 @@ def _for_engine(
     else:
         title, action = host_remedy(run, in_prefill)
         actions = (action,)
-    rest = "; larger chunks can also save kernel time and other host work" * (setting("larger_chunks") in actions)
-    assumption = f"{proposed.assumption}{rest}"
-    return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False, assumption=assumption)
+    return replace(proposed, title=title, actions=actions, confirm=_CONFIRM, is_large=False)
 
 
 def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommendation:
@@ -165,8 +164,9 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
         eager_requests=sizes[1],
     )
     proposed = replace(proposed, facts=(where, reach, doing, *proposed.facts[1:]))
+    rest = _BEYOND_LAUNCHES * (run.program.framework.setting("larger_chunks") in proposed.actions)
     if place == Place.EAGER:
-        return proposed
+        return replace(proposed, assumption=f"{proposed.assumption}{rest}")
     # Ranks that were not traced run the same host code, and this one waits for them in its collectives.
     has_unseen = (run.capture.world_size or 0) > len(run.timeline.gpus)
     peers = Shorten({gpu.index: gpu.pieces(Reason.COLLECTIVE) for gpu in run.window.gpus}, UNKNOWN_WON)
@@ -179,5 +179,6 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
         fixes=(Fix(FixKind.GRAPH), *[peers] * has_unseen),
         basis=Basis.BOUNDED,
         assumption="the host's launches no longer hold up the GPU"
-        + ", here or on the ranks that it waits for" * has_unseen,
+        + ", here or on the ranks that it waits for" * has_unseen
+        + rest,
     )

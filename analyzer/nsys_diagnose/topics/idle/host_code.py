@@ -44,6 +44,7 @@ _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
 _IF_A_LOADER = "If it is data loading, load the next batches in background workers meanwhile."
 _BROADCAST = "Time in a broadcast is mostly spent waiting for the rank whose host is slowest."
+_FIND_THE_GIL = "Capture again with `python-gil` in `--trace`."
 _NAME_IT = "The trace does not say what this code is: {}."
 _HOW_TO_NAME = {
     Profiler.NSYS: "wrap the suspects in NVTX ranges, or capture with CPU sampling",
@@ -228,6 +229,18 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         assumption=_IF_HALVED if is_the_rest else assumption,
         basis=Basis.ASSUMED if fix.is_assumed or is_the_rest else Basis.PREDICTED,
     )
+    if (gil := evidence.gil_signs(cost, Reason.HOST_WORK)) and gil.numbers["share"] > MAJORITY_SHARE:
+        return replace(
+            proposed,
+            title="Find out whether the launching thread waits for the GIL",
+            why="The launching thread was off its CPU for most of this time, so it has little work there to shorten.",
+            confidence="inferred",
+            actions=(_FIND_THE_GIL,),
+            confirm="The new report should name the thread that holds it.",
+            fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
+            assumption="these waits go",
+            basis=Basis.BOUNDED,
+        )
     if run.program.framework.serves_tokens:
         return _for_engine(run, cost, proposed)
     if cost.time_ns(Reason.HOST_PAGING) > cost.time_ns(Reason.HOST_WORK):

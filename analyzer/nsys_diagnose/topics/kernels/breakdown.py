@@ -129,17 +129,28 @@ def _launched(timeline: Timeline, traits: KernelTraits, gpu: GpuWindow) -> _Laun
     return _Launched(gpu, kernels, overlapped_ns, thread, launch_ns, autograd)
 
 
+def _main_edges_ns(gpu: GpuWindow) -> Ints:
+    """Those of the main loop's run in this part of the window. Empty where another loop runs."""
+    runs = (own.loop.edges_ns for own in gpu.main_runs if own.loop and (own.timed & gpu.span).length_ns > 0)
+    return next(runs, gpu.edges_ns[: len(gpu.edges_ns) * (not gpu.main_runs)])
+
+
 def _thread_work(gpus: list[_Launched]) -> dict[int, ThreadWork]:
     """A thread that launches on several GPUs has the steps of the first."""
-    launches, steps = defaultdict(list), dict[int, Ints]()
+    launches, steps, homes = defaultdict(list), defaultdict(list), dict[int, int]()
     for launched in gpus:
         # On the host, a step starts when its first kernel is launched.
-        firsts = np.searchsorted(column(launched.kernels, "start_ns"), launched.gpu.edges_ns)
+        firsts = np.searchsorted(column(launched.kernels, "start_ns"), _main_edges_ns(launched.gpu))
         starts_ns = issued_by(launched.launch_ns[firsts[firsts < len(launched.launch_ns)]])
         for thread, rows in groups_or_whole(launched.thread):
             launches[thread].append(blocks.taken(launched.launch_ns, rows))
-            steps.setdefault(thread, starts_ns)
-    return {thread: ThreadWork(parts, steps[thread]) for thread, parts in launches.items() if thread != NO_THREAD}
+            if homes.setdefault(thread, launched.gpu.index) == launched.gpu.index:
+                steps[thread].append(starts_ns)
+    return {
+        thread: ThreadWork(parts, blocks.in_order(blocks.concatenated(*steps[thread])))
+        for thread, parts in launches.items()
+        if thread != NO_THREAD
+    }
 
 
 def _add_idle(idle_ns: Ints, timeline: Timeline, forest: RangeForest, gpu: GpuWindow) -> None:

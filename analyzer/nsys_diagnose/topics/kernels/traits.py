@@ -39,6 +39,7 @@ class ProgramTraits:
     convolution_share: float
     """These three are shares of the matrix work's time."""
     convolves: bool
+    convolves_on_tensor_cores: bool
     foreach_steps: int
     """Different foreach operators that update tensors."""
     adaptive: bool
@@ -78,6 +79,9 @@ def program_traits(kernels: Kernels) -> ProgramTraits:
         narrow_share=share(lambda group: group_precision(group) in _NARROW),
         convolution_share=convolution_share,
         convolves=convolution_share > 0 or any(catalogue.UNFOLD_KERNEL.search(qualified_name(name)) for name in names),
+        convolves_on_tensor_cores=any(
+            own.family == Family.CONVOLUTION and families.uses_tensor_cores(own.name) for own in matrix
+        ),
         foreach_steps=len(foreach),
         adaptive=any(map(catalogue.ADAPTIVE_STEP_KERNEL.search, foreach)),
         is_compiled=any(map(catalogue.INDUCTOR_PREFIX.match, names)),

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose.catalogue import meanings
-from nsys_diagnose.catalogue.kernel_names import method_name
+from nsys_diagnose.catalogue.kernel_names import function_name, method_name
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Flags, Ints, column, columns, groups
 from nsys_diagnose.events.build import Timeline
@@ -48,6 +48,12 @@ def _innermost(stack: Stack, origin: SourceOrigin) -> CodePlace | None:
     module = next((frame.function for frame in stack if frame.function.startswith(MODULE_PREFIX)), None)
     kind = module and module.removeprefix(MODULE_PREFIX).rstrip("0123456789").removesuffix("_")
     return CodePlace(function=names.function(kind), file=None, line=None, origin="module") if kind else None
+
+
+def _outside_stubs(kernels: frozenset[str], stack: Stack) -> Stack:
+    """nvcc launches a kernel through host functions of the same name."""
+    is_stub = [method_name(frame.function).rpartition("::")[2].partition("<")[0] in kernels for frame in stack]
+    return tuple(frame for frame, stub in zip(stack, is_stub, strict=True) if frame.library is not None or not stub)
 
 
 def _from_kernel_name(name: str | None) -> CodePlace | None:
@@ -129,14 +135,20 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
 
     lasts, leader, anywhere = moments["lasts"].to_numpy(), threads.leaders_of(thread), thread != NO_THREAD
     in_python = partial(_innermost, origin="python")
+    launched = () if is_python else moments["kernel"].drop_nulls().unique()
+    kernels = frozenset(function_name(name).rpartition("::")[2] for name in launched)
+
+    def native(stack: Stack) -> CodePlace | None:
+        return _innermost(_outside_stubs(kernels, stack), "directive")
+
     # Between two launches, the thread is as often in the code after the first as in that before the second.
     look(moments["dispatching"].to_numpy(), sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
-    look(call != NO_CALL, call_stacks, in_python if is_python else partial(_innermost, origin="directive"))
+    look(call != NO_CALL, call_stacks, in_python if is_python else native)
     look(lasts, sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     # The backward pass runs on a thread with no Python in it, while its caller waits in `backward()`.
     look(leader != thread, sampled(timeline.python_samples, stacks.python_stacks, leader), in_python)
     look(anywhere, lambda rows: moments["kernel"][rows].to_list(), _from_kernel_name)
     if not is_python:  # whose native frames are all some library's
-        look(lasts, sampled(timeline.cpu_samples, stacks.cpu_stacks, thread), in_python)
+        look(lasts, sampled(timeline.cpu_samples, stacks.cpu_stacks, thread), native)
     look(anywhere, lambda rows: threads.labels_at(thread[rows], times_ns[rows]).to_list(), _of_range)
     return places

@@ -34,6 +34,7 @@ from nsys_diagnose.topics.parallelism.pipeline import pipeline_bubbles
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
 
 ENOUGH_COMPUTE = 0.5  # of the cost; with less compute than this left to hide behind, overlap is not the remedy
+MIN_TRANSFER_SHARE = 0.05  # of the window
 MIN_SENDS_IN_A_ROW = 3  # two are as often the parts of one message
 # Of a bubble. Smaller micro-batches run less efficiently, and their messages are shorter too.
 BUBBLE_WON = ByScenario(0.25, 0.5, 0.55)
@@ -128,7 +129,10 @@ def _recommend(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
         return _for_pipeline(run, proposed, bubbles, bubble_ns)
     waits = _waits(run)
     if (waiting_ns := sum(cost.within_ns(gpu, waits[gpu.index]) for gpu in window.gpus)) > most_ns:
-        return _for_late_ranks(cost, proposed, waits, waiting_ns, find_straggler(run))
+        # What makes a rank late has a finding of its own, whose fix leaves the transfers.
+        straggler, transfer_share = find_straggler(run), (cost.total_ns - waiting_ns) / window.total_ns
+        if not (straggler and straggler.cause in _MAKE_A_RANK_LATE and transfer_share >= MIN_TRANSFER_SHARE):
+            return _for_late_ranks(cost, proposed, waits, waiting_ns, straggler)
     if run.collectives.exchanges["last_arrival_ns"].count():
         return replace(proposed, facts=(*proposed.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
     if run.collectives.exchanges.height == 1 and not window.time_ns(Cause.COMPUTE):

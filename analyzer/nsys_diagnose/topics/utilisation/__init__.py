@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from nsys_diagnose.core import units
+from nsys_diagnose.events.lost_records import MAX_LOST_SHARE
 from nsys_diagnose.findings.rule import Section
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.options import DEFAULT_CURRENCY, Job
@@ -73,8 +74,9 @@ def section(run: ModelNeeds) -> Section:
         compute_left = run.replay.compute_left(run.gains.plan_fixes)
         rows = [_with_attainable(row, run.gains, compute_left, needed) for row in rows]
     # It describes the capture, and is high even for a GPU that only waits, so it closes the table.
-    in_use = in_use_share(run.window, run.capture)
-    rows.append(metric("in_use", in_use, "the trace", "use an export that gives the capture's length"))
+    is_whole = run.lost_in_trace.share <= MAX_LOST_SHARE
+    missing = "use an export that gives the capture's length" if is_whole else "capture again, with all GPU records"
+    rows.append(metric("in_use", in_use_share(run.window, run.capture) if is_whole else None, "the trace", missing))
     given = run.job.flops_per_step or run.job.parameters  # the warnings are about the user's amounts
     values = {row.id: row.value for row in rows if given or row.id not in ("mfu", "hfu")}
     table = Utilisation(rungs=tuple(rows), cost=_cost(run.window, run.job, needed))

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.core import units
+from nsys_diagnose.events.lost_records import LostRecords
 from nsys_diagnose.hardware.peaks import peak_bytes_per_s
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.result import Metric
@@ -31,6 +32,7 @@ _GIVE_STEPS = "give --step-marker: no steps were found"
 class ModelNeeds(TraitNeeds, Protocol):
     operators: Operators
     gains: Gains
+    lost_in_trace: LostRecords
 
 
 def _share_of_peak(amount: float, time_ns: float | None, peak_per_s: float | None) -> float | None:

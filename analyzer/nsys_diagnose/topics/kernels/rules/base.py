@@ -174,6 +174,8 @@ class KernelRule(Rule[KernelNeeds]):
         saved = amount(run.window, cost_ns) if kernels.traced else _in_words(share, kernels)
         when = "if it goes well" if basis == Basis.PREDICTED else "at best"  # a real change can beat a model's share
         at_stake = f"{saved}: the part of these kernels' time that the fix could save {when}"
+        if basis == Basis.ASSUMED:
+            at_stake = f"{saved}: the time that the fix acts on. The trace cannot tell how much of it would go"
         proposed = Recommendation(
             title=self.title,
             seen=f"{_in_words(share_of(losses), kernels)} goes to {units.count(len(by_name), 'kernel')} {self.seen}.",

@@ -153,6 +153,13 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
     return Detection(RULE.id, Cause.COMPUTE, time_ns, proposed, instances)
 
 
+def _share_of_compute_ns(run: DominantNeeds, groups: list[KernelGroup]) -> int:
+    """Of one kernel. Kernels that run at once share that time."""
+    if not (groups and run.breakdown):
+        return 0
+    return int(run.breakdown.work.filter(name=groups[0].name)["compute_ns"].sum())
+
+
 class _DominantKernel(Rule[DominantNeeds]):
     def check(self, run: DominantNeeds) -> RuleOutcome:
         window, kernels = run.window, run.kernels
@@ -167,8 +174,7 @@ class _DominantKernel(Rule[DominantNeeds]):
             window.time_ns(Cause.COMPUTE),
         )
         own_ns = sum(own.total_ns for own in groups)
-        unshared = min(compute_ns / max(all_ns, 1), 1)
-        time_ns = round(own_ns * unshared)
+        unshared, time_ns = min(compute_ns / max(all_ns, 1), 1), _share_of_compute_ns(run, groups)
         if kernels.opaque_graph_ns > own_ns:
             return self.unchecked(OPAQUE_GRAPHS, 0)
         share, others = time_ns / max(window.working_ns, 1), run.other_detections
@@ -185,7 +191,7 @@ class _DominantKernel(Rule[DominantNeeds]):
             return self.clear(f"{largest}, and another finding deals with it.", time_ns)
         detection = _detection(run, groups, time_ns)
         if unshared < SHARED_BELOW and second and _runs_beside(run, groups, second):
-            both_ns = time_ns + round(sum(own.total_ns for own in second) * unshared)
+            both_ns = time_ns + _share_of_compute_ns(run, second)
             detection = _with_partner(run, detection, groups, second, both_ns)
         return self.found(f"{largest}.", detection)
 

@@ -6,9 +6,11 @@ from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
+from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.precision import (
+    FROM_TF32,
     POINTWISE_LEFT,
     POINTWISE_LEFT_ALL_NARROW,
     at_this_size,
@@ -55,11 +57,19 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         left = POINTWISE_LEFT_ALL_NARROW if all_narrow else POINTWISE_LEFT
     else:
         return NO_HEADROOM
-    left = at_this_size(left, group)
+    # Where cuDNN found no tensor-core kernel for a shape in TF32, it may find none in 16 bits.
+    is_fallback = (
+        group.family == Family.CONVOLUTION
+        and run.traits.convolves_on_tensor_cores
+        and not families.uses_tensor_cores(group.name)
+    )
+    left = at_this_size(ByScenario(1, FROM_TF32.expected, left.optimistic) if is_fallback else left, group)
     now = (families.precision(group.name) or "fp32").upper()
     note = f"{group.family} in {now}, about {units.factor(1 / left.expected)} as fast in 16 bits"
     if group.family not in MATRIX_FAMILIES:
         note = f"{group.family} in {now}, which gains only on those of its tensors that become 16 bits"
+    if is_fallback:
+        note = f"convolution in {now} without the tensor cores that others here use, and 16 bits may not change that"
     headroom = Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
     has_bf16 = "tensor_bf16" in rates
     advice = _BF16 if has_bf16 else _FP16
@@ -82,7 +92,7 @@ RULE = KernelRule(
     seen="working on 32-bit values",
     why="Kernel names show 32-bit inputs. In 16 bits, matrix work has a higher peak, and the rest moves less data.",
     advice=_BF16,
-    confirm="In a new trace, the 32-bit matrix kernels listed here should have given way to far shorter ones.",
+    confirm="In a new trace, the 32-bit matrix kernels listed here should have given way to shorter ones.",
     headroom=_headroom,
     needs="kernel names that tell their precision, and a GPU that is known",
     assumption="matrix work runs on 16-bit tensor cores, as fast as libraries usually do",
