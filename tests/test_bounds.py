@@ -113,7 +113,7 @@ def test_a_stall_goes_on_while_its_next_copy_starts(trace):
 
 
 def test_steps_that_lack_a_larger_problem_too_say_nothing_of_a_small_one(trace):
-    """Every fourth step has 1 ms of host code, and 20 ms in the loader."""
+    """Every fourth step has 2 ms of host code, and 20 ms in the loader."""
     program = Program(trace)
     for number in program.steps(41):
         with program.range("step"):
@@ -121,7 +121,20 @@ def test_steps_that_lack_a_larger_problem_too_say_nothing_of_a_small_one(trace):
                 with program.range("DataLoader"):
                     program.wait(20_000)
             program.run(GEMM)
-            program.wait(1000 * (number % 4 == 0))
-            program.run(*[GEMM] * 10, time=500)
-            program.sync()
-    assert finding(program.diagnose(), "host-code").speedup.high < 1.05
+            program.wait(2000 * (number % 4 == 0))
+            program.run(*[GEMM] * 10, time=15)
+    speedup = finding(program.diagnose(), "host-code").speedup
+    assert speedup.method == "what_if"
+    assert speedup.high < 1.2
+
+
+def test_a_faster_link_still_leaves_the_last_bucket_exposed(trace):
+    """The reductions queue up behind each other, so that the trace never shows one wait for its gradient."""
+    for at in range(0, 50_000, 5000):
+        for number in range(2):
+            trace.kernel(at / 100 + 20 * number, at + 1000 + 500 * number, at + 1499 + 500 * number, GRADIENT)
+            start = at + 1500 + 2200 * number
+            trace.kernel(at / 100 + 20 * number + 10, start, start + 2199, REDUCTION, stream=9)
+        trace.kernel(at / 100 + 40, at + 5900, at + 5999, UPDATE)
+    faster = trace.diagnose(what_if=["comm=10"]).what_if
+    assert faster.speedup.expected == pytest.approx(5000 / (1000 + 220 + 100), rel=0.03)

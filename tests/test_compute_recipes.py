@@ -241,3 +241,9 @@ def test_kernels_for_one_parameter_after_another_are_no_chain(trace, name, is_ch
         trace.range(name, at - 1, at + 6)
         trace.kernel(at, at + 10, at + 109, pointwise("AddFunctor"))
     assert ("fusable-chain" in ids(trace.diagnose())) == is_chain
+
+
+def test_autocast_s_casts_take_about_as_long_as_plain_sgd(trace):
+    update = foreach("BinaryOpListAlphaFunctor<float>")
+    found = finding(run(trace, [(TF32_GEMM, 4000), BACKWARD, (update, 2000)], shape=Shape(4096)), "mixed-precision")
+    assert 7000 / found.speedup.expected == pytest.approx(4000 * 0.53 + 850 + 2000 + 2000 * 3 / 5, rel=0.03)

@@ -42,13 +42,13 @@ def _whole_ns(cost: TimeCost, reasons: tuple[Reason, ...]) -> int:
     return max(cost.total_ns, cost.time_ns(*reasons))
 
 
-def _unbroken(gpu: GpuWindow, pieces: Spans) -> Spans:
+def _unbroken(gpu: GpuWindow, pieces: Spans, reasons: Iterable[Reason]) -> Spans:
     """The moment that it takes to issue and start a copy or a collective does not end the stall that it is part of."""
     stalls = pieces.coalesced()
     holes = stalls.complement(stalls.hull).where(lambda own: own.length_ns <= MAX_HOLE_NS)
     if not len(holes):
         return stalls
-    issuing = Spans.merge(map(gpu.pieces, (Reason.START_LATENCY, Reason.DISPATCH, Reason.SYNC_RETURN)))
+    issuing = Spans.merge(map(gpu.pieces, {Reason.START_LATENCY, Reason.DISPATCH, Reason.SYNC_RETURN, *reasons}))
     holes = holes.where(lambda own: issuing.covered_between(own.start_ns, own.end_ns) == own.length_ns)
     return Spans.merge([stalls, holes]).coalesced()
 
@@ -221,7 +221,7 @@ class Evidence:
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
-            stalls = (_unbroken(gpu, Spans.merge(pieces.values())) - _instant_ops(gpu)).longest(INSTANCES)
+            stalls = (_unbroken(gpu, Spans.merge(pieces.values()), pieces) - _instant_ops(gpu)).longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
                 own_ns = sum(own.time_in(stall) for own in pieces.values())

@@ -191,6 +191,8 @@ class Walk:
         labels = labels.fill_null(pl.Series(self._awaited_labels(thread, start_ns, end_ns), dtype=pl.String)[edge])
         # A batch arrives after all the loader's earlier work, which no range of the waiting thread covers.
         arrives = column(self._graph.edges, "kind")[self._path] == EdgeKind.ARRIVAL
+        # Most of a gap that holds a wait for requests is that wait, which the path leaves out.
+        arrives |= self._graph.edges[Cause.WAITING_FOR_REQUESTS].to_numpy()[self._path] > 0
         labels = labels.scatter(np.flatnonzero(arrives[edge]), None)
         delays = [
             pl.DataFrame({"label": labels, "cause": cause.value, "time_ns": (delay_ns / counts)[edge]})

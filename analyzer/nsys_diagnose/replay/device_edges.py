@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core.arrays import Ints, among, column, columns, groups, run_starts
 from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import FOREVER_NS
@@ -49,6 +50,19 @@ def _event_waits(timeline: Timeline, ops: pl.DataFrame) -> tuple[Ints, Ints, Int
     asks = unrecorded.select("pid", "start_ns", target=pl.Series(_next_on_stream(ops, unrecorded)))
     asks = asks.join(busiest.select("pid", "stream"), on="pid", maintain_order="left")
     return source, target, last_on_stream(ops, calls, asks), column(asks, "target")
+
+
+def _before_reductions(ops: pl.DataFrame) -> tuple[Ints, Ints]:
+    """Sources and targets. A reduction on a stream of its own waits for what the main stream was last given."""
+    rows = ops.select("name", "gpu", "pid", "stream", "call", "kind").with_row_index().filter(pl.col("call") != NO_CALL)
+    rows = rows.with_columns(
+        main=pl.col("stream").filter(pl.col("kind") == OpKind.KERNEL).mode().min().over("gpu", "pid")
+    )
+    reductions = catalogue.named(rows.filter(pl.col("stream") != pl.col("main")), "name", catalogue.REDUCING_KERNEL)
+    main = rows.filter(stream=pl.col("main")).select("gpu", "pid", "call", source="index").sort("call", "source")
+    pairs = reductions.sort("call").join_asof(main, on="call", by=["gpu", "pid"], check_sortedness=False)
+    source, target = columns(pairs.select(pl.col("source", "index").cast(pl.Int64)).drop_nulls(), "source", "index")
+    return source, target
 
 
 def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
@@ -111,6 +125,7 @@ def _dependencies(
     frames += [after(EdgeKind.STREAM, rows[:-1], rows[1:], may_overlap=True) for rows in streams_of(ops)]
     frames.append(after(EdgeKind.EVENT, *implicit_waits(ops, timeline.blocking_streams)))
     source, target, guessed_source, guessed_target = _event_waits(timeline, ops)
+    frames.append(after(EdgeKind.EVENT, *_before_reductions(ops)))
     known = pl.concat([*frames, after(EdgeKind.EVENT, source, target)])
 
     ready_ns = np.full(ops.height, -FOREVER_NS)

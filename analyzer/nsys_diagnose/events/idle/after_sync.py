@@ -25,19 +25,20 @@ def _take_idle(idle: Spans, return_ns: Ints, budget_ns: Ints, until_ns: Ints, ca
 
 
 def idle_after_sync(
-    idle: list[Spans], setting_up: Spans, calls: Ints, return_ns: Ints, waited_ns: Ints, launch_ns: Ints, lag_ns: Ints
+    idle: list[Spans], unhidden: Spans, calls: Ints, return_ns: Ints, waited_ns: Ints, launch_ns: Ints, lag_ns: Ints
 ) -> Spans:
     """The parts of one process's `idle` time (dispatch and host work) that its blocking calls exposed.
 
     `calls`, `return_ns` and `waited_ns` describe the blocking calls, in order of return: `waited_ns` is
     the GPU work that each sat through. `launch_ns` (sorted) and `lag_ns` say when each launch was made
-    and how long its operation then waited to start. Queued work would also have run out during `setting_up`.
+    and how long its operation then waited to start. Queued work would also have run out during `unhidden`,
+    which is set-up and waiting for requests.
     """
     ahead_ns = first_after(blocks.mapped(lambda own, lag: own[lag >= AHEAD_NS], launch_ns, lag_ns), return_ns)
     next_stop_ns = first_after(return_ns, first_after(launch_ns, return_ns, SAME_STOP_LAUNCHES))
     until_ns = np.minimum(np.minimum(ahead_ns, first_after(launch_ns, return_ns, QUEUE_LAUNCHES)), next_stop_ns)
     after_return = Spans.union(return_ns, until_ns)
-    left = Spans.merge(spans.where(lambda part: part.touches(after_return)) for spans in (*idle, setting_up))
+    left = Spans.merge(spans.where(lambda part: part.touches(after_return)) for spans in (*idle, unhidden))
     # Long waits first: in `a.item(); b.item()` the second call finds the queue drained, and must not
     # end the time that is charged to the first.
     exposed = []
@@ -45,4 +46,4 @@ def idle_after_sync(
         if chosen.any():
             exposed.append(_take_idle(left, return_ns[chosen], waited_ns[chosen], until_ns[chosen], calls[chosen]))
             left -= exposed[-1]
-    return Spans.merge(exposed) - setting_up
+    return Spans.merge(exposed) - unhidden

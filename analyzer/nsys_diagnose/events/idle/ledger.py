@@ -139,7 +139,8 @@ def _drained_by(pieces: dict[Reason, Spans], gpu: GpuTimeline, timeline: Timelin
     # A call's own copy could not have hidden later host work, so only other work counts as waiting.
     work = (Reason.COMPUTE, Reason.COLLECTIVE, Reason.DEVICE_COPY)
     waited_ns = np.sum([pieces[kind].covered_between(start_ns, end_ns) for kind in work], axis=0)
-    exposed, setting_up = [], Spans.merge(pieces[reason] for reason in Cause.INITIALIZATION.reasons)
+    exposed = []
+    unhidden = Spans.merge(pieces[reason] for reason in (*Cause.INITIALIZATION.reasons, Reason.REQUEST_WAIT))
     for pid, in_process in groups(pids_at(calls, blocking)):
         issued = in_launch_order(ops, pid, "start_ns", "launch_ns")
         if issued.is_empty():
@@ -154,7 +155,7 @@ def _drained_by(pieces: dict[Reason, Spans], gpu: GpuTimeline, timeline: Timelin
             idle = [spans[among(blocks.taken(column(ops, "pid"), spans.tag), [pid])] for spans in idle]
         own = blocking[in_process]
         stops = own, end_ns[in_process], waited_ns[in_process]
-        exposed.append(idle_after_sync(idle, setting_up, *stops, launch_ns, lag_ns))
+        exposed.append(idle_after_sync(idle, unhidden, *stops, launch_ns, lag_ns))
     return Spans.merge(exposed)
 
 

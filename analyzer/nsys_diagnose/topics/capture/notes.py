@@ -19,6 +19,7 @@ MIN_STEADY_STEPS = 10  # fewer cannot show a stall that comes every few steps
 MIN_STEADY_SHARE = 0.5  # of the GPU's span; less, and the capture is mostly something else
 MIN_SPAN_NS = 100 * units.MS  # with no loop, a shorter capture is dominated by first-call effects
 HIGH_PROFILER_SHARE = 0.05  # of the window; enough to reorder the smaller findings
+_ONE_LOOP = "A schedule records only some early steps: put it around the loop that a finding names."
 
 
 class _Note(NamedTuple):
@@ -133,6 +134,7 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         command, cautions = nsys.next_capture(options, run.timeline, capture, run.operators.has_shapes)
     else:
         command, cautions = pytorch.command(options, capture, host_is_slowed(run.window, capture), run.program), ()
+        cautions += (_ONE_LOOP,) * (len({own.segment.number for own in run.window.stretches} - {None}) > 1)
     labels = ", ".join(note.label[0].lower() + note.label[1:] for note in notes)
     return Capture(
         summary=f"Limits of this capture: {labels}." if notes else "The capture is sound.",

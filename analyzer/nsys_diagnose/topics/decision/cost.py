@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 from nsys_diagnose.core.once import once
 from nsys_diagnose.core.units import HOUR, SECOND
 from nsys_diagnose.findings.facts import significant
-from nsys_diagnose.findings.rule import TraceNeeds
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.hardware.lookup import gpu_named, model_price
 from nsys_diagnose.model.decision import BeforeAndAfter, WorkCost
 from nsys_diagnose.model.errors import OptionError
@@ -62,8 +62,9 @@ def durations(run: CostNeeds) -> Durations:
 
 
 def paid_share(window: Window, speedup: float) -> float:
-    """Of the paid time, what a gain leaves. A server's waits for requests stay."""
-    return 1 - window.working_ns / max(window.total_ns, 1) * (1 - 1 / speedup)
+    """Of the paid time, what a gain leaves. A server that mostly waits is paid for until its requests have come."""
+    working = window.working_ns / max(window.total_ns, 1)
+    return max(working / speedup, 1) if working < MAJORITY_SHARE else 1 - working * (1 - 1 / speedup)
 
 
 def before_and_after(run: CostNeeds, now: float | None) -> BeforeAndAfter | None:

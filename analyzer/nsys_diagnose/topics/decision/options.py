@@ -22,7 +22,7 @@ LIKELY_GPUS = ("L40S", "A100", "H100", "B200")  # what clouds rent most, the slo
 MAX_FASTER = 3
 CLEARLY_FASTER = 1.5  # peak times bandwidth; the variants of one model differ by less
 CLEARLY_FASTER_RUN = 1.15
-_LOADER_KEEPS_UP = "It assumes that the loader, which stalls at times today, can deliver at that pace."
+_LOADER_KEEPS_UP = "It assumes that the wait for a batch gets no longer. A loader at its limit leaves no gain."
 # The precision that a fix moves matrix work to, whose peaks then decide what another GPU gains. The first holds.
 _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_tensor_cores.RULE.id: "tf32"}
 
@@ -69,6 +69,11 @@ def _blank(kind: OptionKind, label: str, what_if: str | None) -> Option:
     )
 
 
+def outruns_loader(run: OptionNeeds, speedup: float) -> bool:
+    """Whether a gain needs more batches from a loader that is waited for already."""
+    return speedup > CLEARLY_FASTER_RUN and run.window.share(Cause.DATA_STALL) * speedup > MIN_ACTION_SHARE
+
+
 def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAndAfter | None) -> Option:
     assert run.replay
     # A fix with an assumed factor may remove anything from none of its time to all, which would leave no range.
@@ -83,8 +88,7 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
     paid = more * paid_share(run.window, speedup.expected)
     base = cost and (cost.after_plan if option.after_plan else cost.now)
     efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)
-    outruns = target.gpu and not made and run.window.share(Cause.DATA_STALL) * speedup.expected > MIN_ACTION_SHARE
-    loader = [_LOADER_KEEPS_UP] * bool(outruns and speedup.expected > CLEARLY_FASTER_RUN)
+    loader = [_LOADER_KEEPS_UP] * bool(target.gpu and not made and outruns_loader(run, speedup.expected))
     return replace(
         option,
         speedup=speedup,

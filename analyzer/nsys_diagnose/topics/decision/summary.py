@@ -8,7 +8,7 @@ from nsys_diagnose.model.decision import Option, OptionKind
 from nsys_diagnose.model.options import DEFAULT_CURRENCY
 from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.topics.contention import cpu_contention, shared_gpu
-from nsys_diagnose.topics.decision.options import OptionNeeds
+from nsys_diagnose.topics.decision.options import OptionNeeds, outruns_loader
 from nsys_diagnose.topics.projections import small_batch
 
 WORTH_ACTING = 1.15  # a plan, or a saving in price, that gains less does not decide anything
@@ -41,6 +41,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu.speedup is None:
         return "The trace cannot tell what another GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"
+    gain += " if the loader keeps up" * outruns_loader(run, _gain(gpu))
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
         is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)

@@ -105,8 +105,8 @@ _GRAPHICS = _Words(
 )
 MAX_CALLS_AFTER_MAPPING = 8  # to get the pointers and set up the copy
 _UNTRACED_RANKS = (
-    "Other ranks of this job are untraced, so the work may be waiting for a collective that has no record: check that "
-    "each collective call here has its kernel, and trace all ranks."
+    "Other ranks of this job are untraced, so the work may be waiting for a collective that has no record: trace all "
+    "ranks, and check that they have the same collectives."
 )
 _WINDOWS = (
     "Windows' driver, which also serves WSL, submits launches in batches: turn on hardware-accelerated GPU scheduling."
@@ -176,7 +176,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             _held_up_kernels(run) if main == Awaited.UNKNOWN else None,
             fact("Processes on one GPU", str(sharing) if sharing > 1 else None, process_count=sharing),
         ),
-        actions=(*[_WINDOWS] * batched, *[_UNTRACED_RANKS] * lacks_ranks, words.action),
+        actions=(*[_WINDOWS] * batched, _UNTRACED_RANKS if lacks_ranks else words.action),
         confirm=words.confirm,
         confidence="inferred"
         if main in (Awaited.UNRECORDED_NODES, Awaited.OTHER_PROCESS) or words in (_UNMAPPING, _GRAPHICS)

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks
 from nsys_diagnose.core.arrays import Ints, among, column, count_between
 from nsys_diagnose.core.intervals import Spans
@@ -103,12 +104,14 @@ def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Reco
     captured = in_graphs(gpu.timeline, run.timeline.host.calls)[rows] | (column(ops, "kind")[rows] == OpKind.GRAPH)
     if not (captured & kernels).any():
         return proposed
-    if (kernels & ~captured).any():
+    # PyTorch fills its random generator's state before each replay.
+    others = ops[rows].select("name").filter(kernels & ~captured)
+    if others.height > catalogue.named(others, "name", catalogue.FILL_KERNEL).height:
         return replace(proposed, title="Capture the remaining launches in a CUDA graph too")
     return replace(
         proposed,
         title="Put more work in each CUDA graph",
-        why="Every kernel is in a graph already, and the GPU waits from one graph's end to the next one's start.",
+        why="The kernels are in graphs already, and the GPU waits from one graph's end to the next one's start.",
         facts=proposed.facts[1:],
         actions=("Capture several iterations, and any copies between them, in one graph.",),
         fixes=(Shorten(cost.spans(), UNKNOWN_WON),),

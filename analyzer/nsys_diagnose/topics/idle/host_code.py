@@ -163,6 +163,7 @@ def _after_last_launch(run: Needs, cost: TimeCost, proposed: Recommendation) -> 
             f"Reduce the results on the GPU, and read only the outcome. Or {fetch}, which saves only the faults.",
             _ONLY_A_CHECK,
         ),
+        confirm="Skip this code for one run, or capture with `--cuda-um-cpu-page-faults=true` to count the faults.",
         fixes=(),
         assumption=None,
     )

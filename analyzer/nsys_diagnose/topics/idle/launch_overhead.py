@@ -235,8 +235,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "The queue was empty while the launching thread was in a launch, or in a short gap between two calls. "
             "Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
-            else "There are many operations, and each takes microseconds to start once it is launched and the one "
-            "before has ended. That is at least half of this time; for any of the rest, the host was late."
+            else "There are many operations, and each takes a microsecond or so to start once it is launched and the "
+            "one before has ended. That is most or all of this time."
         ),
         facts=(
             fact(

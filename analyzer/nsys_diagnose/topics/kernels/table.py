@@ -63,6 +63,12 @@ def _launch_shape(group: KernelGroup) -> LaunchShape:
     )
 
 
+def _sm_fill(groups: list[KernelGroup]) -> float | None:
+    """Over the time of all its grids."""
+    known = [(group.total_ns, fill) for group in groups if group.total_ns and (fill := group.sm_fill)]
+    return sum(time_ns * fill for time_ns, fill in known) / sum(own for own, _ in known) if known else groups[0].sm_fill
+
+
 def _callers(breakdown: Breakdown | None, wanted: list[str]) -> dict[str, list[Caller]]:
     """By the kernels' full names, the largest first. A kernel has none if neither a range nor a pass is known."""
     if breakdown is None:
@@ -118,7 +124,7 @@ def kernel_table(kernels: Kernels, breakdown: Breakdown | None, window: Window) 
                 total_ns=sum(group.total_ns for group in groups),
                 share=round(sum(map(kernels.weight_ns, groups)) / kernels.all_ns, 6),
                 family=main.family.value,
-                sm_fill=significant(main.sm_fill),
+                sm_fill=significant(_sm_fill(groups)),
                 occupancy=significant(main.occupancy),
                 occupancy_limiters=limiters(main.block_limits, main.occupancy),
                 tensor_cores=roofline.on_tensor_cores(profiled) if profiled else families.uses_tensor_cores(name),

@@ -10,7 +10,7 @@ from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection, TraceNeeds
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import savings_of
+from nsys_diagnose.model.fixes import savings_of, work_of
 from nsys_diagnose.model.lines import CodePlace, FindingPlace, Line
 from nsys_diagnose.topics.lines.locating import NO_PLACE, Places, locate
 from nsys_diagnose.topics.lines.moments import spread_moments
@@ -68,6 +68,8 @@ class LineCosts:
         return chosen
 
     def behind(self, detection: Detection) -> tuple[FindingPlace, ...]:
+        if work_of(detection.recommendation.fixes) != 1:
+            return ()  # another batch changes every line
         if (chosen := self._of(detection) & ~self._places.lacks_backtrace).sum() < MIN_MOMENTS:
             return ()
         total_ns = column(self._moments, "weight_ns")[chosen].sum()

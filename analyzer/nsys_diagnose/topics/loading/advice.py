@@ -6,12 +6,16 @@ from typing import Protocol
 
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import Needs
+from nsys_diagnose.findings.rule import MAJORITY_SHARE
+from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import THREADS_PER_PID
 from nsys_diagnose.program.description import PLAIN_CUDA, Framework
+from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.loader_limits import LoaderLimits
 
 _WORKERS = {
@@ -52,6 +56,13 @@ def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
     return LoaderAdvice(_WORKERS.get(framework.name, _WORKERS[PLAIN_CUDA]))
 
 
+def waits_for_video(window: Window, timeline: Timeline) -> bool:
+    """Whether much of the time goes by in a video decoder, whose engine is a part of the GPU that no model covers."""
+    decoding = Spans.cover(catalogue.named(timeline.host.ranges, "label", catalogue.VIDEO_DECODER_RANGE))
+    idle = (gpu.pieces(reason) for gpu in window.gpus for reason in (Reason.HOST_WORK, Reason.AFTER_SYNC))
+    return len(decoding) > 0 and sum((own & decoding).total_ns for own in idle) > MAJORITY_SHARE * window.total_ns
+
+
 def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool = False) -> Fact | None:
     """How many workers would close the gap. With `inline`, the launching thread does the loading now."""
     needed, (speedup, stall_share) = None, limits.in_starved_loop(more_cores)
@@ -65,7 +76,7 @@ def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool 
         seen = units.count(limits.workers, "worker process", "worker processes")
         text = f"about {needed}, if they scale evenly ({seen} seen)"
     else:
-        text = f"{units.factor(speedup)} as many as now, if they scale evenly (no worker process has records here)"
+        text = f"{units.factor(speedup)} as many as now, if there are any and all are busy (none has records here)"
     label = "Workers to close the gap"
     if not more_cores and limits.short_of_cores:
         label = "Workers for these CPUs"

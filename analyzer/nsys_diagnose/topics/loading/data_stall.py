@@ -179,7 +179,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
         ),
         frames=run.hot_frames.during(stalls.get(kind, ()), helpers=kind in (WORKERS, OFF_CPU)),
         actions=(*_actions(run, cost, stalls, kind), *keep_alive),
-        confirm="Feed one cached batch over and over: the step should fall to the predicted time, or below.",
+        confirm="Feed one cached batch over and over: the steps that wait should get shorter by this wait.",
         fixes=limits.fixes(),
         assumption="this wait goes" if is_outside else "the loader gets enough workers to keep up",
     )

@@ -17,7 +17,7 @@ from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators, k
 
 MAX_SHAPED_ROWS = 1_000  # with shapes that vary from step to step, smaller rows are summed by operator
 MAX_SHAPES = 8  # an optimizer's operator has one for each parameter
-SMALL_CALL_NS = 10 * units.US  # with less work at the roof, a kernel's start and drain take much of its time
+SMALL_CALL_NS = 10 * units.US  # in a shorter kernel, its start and drain take much of the time
 
 
 class _Needs(Protocol):
@@ -33,8 +33,8 @@ def _next_step(group: OperatorGroup) -> str | None:
     if group.roof_share is None:
         return None
     if group.roof_share < LATENCY_BELOW:
-        if group.roof_share * group.total_ns / group.count < SMALL_CALL_NS:
-            return "Each call is too small to reach the roof. Batch the calls, or fuse them with their neighbours."
+        if group.total_ns / group.count < SMALL_CALL_NS:
+            return "Each call is too short to reach the roof. If the calls are yours, batch them or fuse them."
         doubt = "moves more bytes than it must" if group.bound == "dram" else "has tiles that suit these shapes"
         return f"It is well below its roof. Profile its kernel with Nsight Compute, to see whether it {doubt}."
     if group.bound == "dram":

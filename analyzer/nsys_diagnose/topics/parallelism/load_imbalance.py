@@ -3,8 +3,9 @@
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core import frames, units
-from nsys_diagnose.core.arrays import Ints, column, groups
+from nsys_diagnose import catalogue
+from nsys_diagnose.core import blocks, frames, units
+from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, fact
@@ -50,6 +51,10 @@ _ROUTING = (
 )
 _PLACEMENT = (
     "If the experts get unequal numbers of tokens, spread the busiest ones over the GPUs, or give them replicas."
+)
+_RESHARD = (
+    "Most of the difference is in embedding lookups: shard the tables by their measured cost, and split the hottest "
+    "ones by row or column."
 )
 _SPORADIC = (
     "The GPUs run the same launches, and now one, now another takes longer. Unless the data decides their time, look "
@@ -123,6 +128,16 @@ def _runs_same_launches(first: GpuWindow, other: GpuWindow) -> bool:
     return alike.height > 0 and alike["time_ns"].sum() >= (1 - SAME_PACE) * float(ours["time_ns"].sum())
 
 
+def _in_embeddings(busiest: GpuWindow, lightest: GpuWindow) -> bool:
+    """Whether lookups in embedding tables make up most of the difference between the two."""
+    kernels = [gpu.ops_of(OpKind.KERNEL).select("name", "start_ns", "end_ns") for gpu in (busiest, lightest)]
+    lookups = [catalogue.named(own, "name", catalogue.EMBEDDING_TABLE_KERNEL) for own in kernels]
+    (more_ns, less_ns), (looked_ns, looked_less_ns) = (
+        [blocks.summed(np.subtract, *columns(own, "end_ns", "start_ns")) for own in both] for both in (kernels, lookups)
+    )
+    return looked_ns - looked_less_ns > MAJORITY_SHARE * (more_ns - less_ns) > 0
+
+
 def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     window = run.window
     _, edges_ns, by_step_ns, inside_steps = periods(run)
@@ -148,6 +163,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     actions = (*[_SPORADIC] * same_launches, *run.program.framework.actions(_SHARE_OUT if steady else _VARYING))
     if has_experts := any(axis.kind == "expert" for axis in axes(run)):
         actions = (_ROUTING if run.program.trains else _PLACEMENT,)
+    elif _in_embeddings(busiest, lightest):
+        actions = (_RESHARD,)
     elif inside_steps and not steady:
         actions = (_EACH_PHASE,)
     return Recommendation(

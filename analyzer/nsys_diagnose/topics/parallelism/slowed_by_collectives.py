@@ -1,9 +1,11 @@
 """Kernels take longer beside a collective, which takes SMs and memory bandwidth from them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import polars as pl
 
+from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.core.intervals import Spans
@@ -20,10 +22,12 @@ from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.like_kernels import LIKE
 from nsys_diagnose.program.window import GpuWindow
 from nsys_diagnose.replay.gains import Basis
+from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 MIN_BESIDE_SHARE = 0.5  # of a launch's time
 MIN_LAUNCHES = 5  # of a kernel, both alone and beside
 MIN_RATIO = 1.15  # like launches differ by less
+MIN_SM_SHARE = 0.1  # without fewer, no kernel takes MIN_RATIO times as long
 MAX_FASTER_SHARE = 0.25  # of the time added; if others gain as much, the launches differ in their work instead
 
 
@@ -80,11 +84,11 @@ def _added_ns(run: Needs) -> int:
     return sum(own.added.total_ns for own in _found(run).values())
 
 
-def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
+def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     found = _found(run)
     worst = max(found.values(), key=lambda own: own.added.total_ns)
     slowest = f"{names.kernel(worst.kernel)} takes {units.factor(worst.ratio)} as long"
-    return Recommendation(
+    proposed = Recommendation(
         title="Let the collectives take fewer SMs from the kernels beside them",
         seen=f"Kernels that run beside a collective take longer than alone, by {amount(run.window, _added_ns(run))}.",
         why="The same kernels, with the same grids, also run with no collective beside them. The ledger counts the "
@@ -101,8 +105,19 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         assumption="these kernels take as long as they do alone",
         kernels=(worst.kernel,),
     )
+    collectives = [own for own in run.kernels.groups if own.family == Family.COLLECTIVE and own.count]
+    if (held := max((own.sm_fill or 1 for own in collectives), default=1)) >= MIN_SM_SHARE:
+        return proposed
+    return replace(
+        proposed,
+        title="Move fewer bytes beside these kernels",
+        facts=(*proposed.facts, fact("The collectives hold", f"at most {units.percent(held)} of the SMs", share=held)),
+        actions=(
+            "They take too few SMs to explain this, so a cap would not help. Send narrower types, or less often.",
+        ),
+    )
 
 
-RULE = LedgerRule(
+RULE = LedgerRule[TraitNeeds](
     "slowed-by-collectives", "Kernels slowed by collectives", Cause.COMPUTE, _recommend, inside_kernels_ns=_added_ns
 )

@@ -159,7 +159,7 @@ def _recommend(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
     fewer_calls = Shorten(overhead, ByScenario(LEAST_WON * gone, EXPECTED_WON * gone, 1))
     proposed = Recommendation(
         title="Batch small collectives into buckets",
-        seen=f"The fixed cost of {units.count(calls, 'small reduction')}{' a step' if run.window.step_ns else ''} "
+        seen=f"The fixed cost of {units.count(calls, 'separate reduction')}{' a step' if run.window.step_ns else ''} "
         f"held up the GPU for {cost.in_words}.",
         why="Each call pays for a launch and a round trip between the ranks, however little it carries. They come in "
         "runs, with nothing between them that appears to need a result.",

@@ -33,6 +33,7 @@ from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import group_precision
+from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators
 from nsys_diagnose.topics.parallelism.bandwidth import SLOW_NVLINK_SHARE, link_share
 from nsys_diagnose.topics.projections import limits, scale_out
@@ -301,6 +302,8 @@ class Projector:
             if not usable(gpu, "fp32"):
                 name = f"the {short_name(gpu.name)}" if gpu.name else "this GPU"
                 raise Declined(f"the peaks or the bandwidth of {name} are not known")
+        if target.gpu and waits_for_video(run.window, run.timeline):
+            raise Declined("the time goes to a video decoder, and GPUs differ in their decoding engines")
         if run.pace and (target.batch != 1 or target.gpus):
             raise Declined("the loop waits for its input, which sets its throughput")
         if target.gpus and not self.has_batch:

@@ -121,12 +121,14 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     stalls = {index: Spans.merge([spans, faults[index]]) for index, spans in cost.spans().items()}
     proposed = Recommendation(
         title="Reduce page migrations of managed memory",
-        seen=f"Page migrations and faults held up the GPU for {amount(window, cost_ns)}.{inside if inside_ns else ''}",
+        seen=f"Page migrations and faults took {amount(window, cost_ns)}.{inside if inside_ns else ''}",
         why="Pages moved, or waited to be moved, while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
             fact("Evicted", units.size(evicted_bytes) if evicted_bytes else None, size_bytes=evicted_bytes),
-            time_fact("Faults inside kernels", window, inside_ns, ", as far as recorded, which is counted as compute"),
+            time_fact(
+                "Faults inside kernels", window, inside_ns, ", with the gaps inside each burst. It counts as compute"
+            ),
             *(own.as_fact() for own in slowed),
         ),
         actions=_actions(run, cost_ns),

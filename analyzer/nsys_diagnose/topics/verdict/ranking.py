@@ -12,6 +12,7 @@ from nsys_diagnose.model.result import Fact, Finding, PlanStep
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import DIGITS, Basis
+from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.verdict.places import place_of
 from nsys_diagnose.topics.verdict.plan import choose_plan, fixes_of, plan_steps
 from nsys_diagnose.topics.verdict.pricing import GainNeeds, Priced, gain_facts, price
@@ -122,6 +123,7 @@ def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made:
     window, replay, doubled = run.window, run.replay, (Fix(FixKind.KERNELS, factor=2),)
     starts_up = window.is_cold or window.mostly_starts_up
     computes = window.time_ns(Cause.COMPUTE) and not run.lost.too_many and not starts_up
+    computes = computes and not waits_for_video(window, run.timeline)
     if computes and replay and replay.trusted and (speedup := max(1 / replay.time_left(doubled), 1)) < WORTHWHILE:
         limit = replay.bottleneck_after(doubled).label
         now = f"Kernels twice as fast would give {predicted_factor(speedup)}, with {limit} as the limit"

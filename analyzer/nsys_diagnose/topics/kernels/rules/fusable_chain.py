@@ -49,7 +49,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     # In a kernel of its own, the compiler has fused what it could.
     if share <= 0 or INDUCTOR_PREFIX.match(group.name) or _fills_buckets(group, run):
         return NO_HEADROOM
-    note = f"{units.percent(share)} of its time directly follows another pointwise kernel"
+    note = f"{units.percent(share)} of its time is in chains that could be fused"
     left_out = _LEFT_OUT if run.traits.is_compiled and not run.program.framework.engine else None
     return Headroom(share, note, {"chained_share": share}, WON, advice=left_out, basis=Basis.PREDICTED)
 

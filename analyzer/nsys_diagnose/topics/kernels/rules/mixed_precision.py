@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import polars as pl
+
 from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import MATRIX_FAMILIES, Family
 from nsys_diagnose.core import units
+from nsys_diagnose.core.once import once
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
+from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.topics.kernels.groups import KernelGroup
@@ -21,6 +25,10 @@ from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, Kerne
 from nsys_diagnose.topics.kernels.traits import MAX_NARROW_SHARE, is_single
 
 _MEMORY_BOUND = (Family.POINTWISE, Family.REDUCTION, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.MATRIX_VECTOR)
+# Traffic, in passes over the FP32 parameters. The optimizer's time is the trace's only measure of their size.
+CAST_PASSES = 3
+PLAIN_UPDATE_PASSES = ByScenario(3, 5, 8)  # SGD, from no momentum to momentum in separate kernels
+ADAPTIVE_UPDATE_PASSES = ByScenario(7, 20, 60)  # Adam, from fused to one small kernel after another
 _CHECK = "Check that the loss curve, or the accuracy, holds."
 _CHECK_RESULTS = "Check that the accuracy holds."
 _BF16: Advice = {
@@ -37,6 +45,18 @@ _FP16: Advice = {
     "TensorFlow": ("Set the `mixed_float16` policy. This GPU has no BF16.", _CHECK),
     PLAIN_CUDA: ("Compute in `float16`, with loss scaling if you train. This GPU has no BF16.", _CHECK),
 }
+
+
+@once
+def _casts(run: KernelNeeds) -> ByScenario:
+    """In training, each weight is cast down and its gradient up again. As a share of the matrix kernels' time."""
+    if not (run.program.trains and run.breakdown):
+        return ByScenario(0, 0, 0)
+    update_ns = float(run.breakdown.work.filter(pl.col("pass") == Pass.OPTIMIZER)["compute_ns"].sum())
+    matrix_ns = sum(own.total_ns for own in run.kernels.groups if own.family in MATRIX_FAMILIES)
+    is_plain = not run.traits.adaptive and "Adam" not in (run.program.optimizer.value if run.program.optimizer else "")
+    passes = PLAIN_UPDATE_PASSES if is_plain else ADAPTIVE_UPDATE_PASSES
+    return ByScenario(*(CAST_PASSES / own * update_ns / max(matrix_ns, 1) for own in passes))
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
@@ -70,7 +90,9 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         note = f"{group.family} in {now}, which gains only on those of its tensors that become 16 bits"
     if is_fallback:
         note = f"convolution in {now} without the tensor cores that others here use, and 16 bits may not change that"
-    headroom = Headroom.leaving(left, note, kernel_speedup=1 / left.expected)
+    casts = _casts(run) if group.family in MATRIX_FAMILIES else (0, 0, 0)
+    with_casts = ByScenario(*(own + cast for own, cast in zip(left, casts, strict=True)))
+    headroom = Headroom.leaving(with_casts, note, kernel_speedup=1 / left.expected)
     has_bf16 = "tensor_bf16" in rates
     advice = _BF16 if has_bf16 else _FP16
     if run.program.infers:
