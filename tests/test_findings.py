@@ -59,7 +59,7 @@ def test_a_harmless_sync_is_cleared_with_the_reason(simulated):
         check for check in simulated(Workload(item_sync=True, kernel_ns=2 * MS)).checks if check.id == "blocking-sync"
     )
     assert check.status == "clear"
-    assert "the GPU has work meanwhile" in check.reason
+    assert "overlap the GPU's work" in check.reason
 
 
 def test_launch_advice_has_numbers():

@@ -36,6 +36,7 @@ from nsys_diagnose.program.copies import best_copy_rate, pinned_rate
 from nsys_diagnose.replay import scenarios
 from nsys_diagnose.replay.costs import Costs, EdgeParts
 from nsys_diagnose.replay.cuts import Cuts
+from nsys_diagnose.replay.device_edges import QUEUED_GAP_NS
 from nsys_diagnose.replay.edges import HELD_UP, PARTS, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
 from nsys_diagnose.replay.scenarios import OPTIMISTIC, PESSIMISTIC, Scenario
@@ -153,7 +154,8 @@ class FixApplier:
             rows = column(self._ops, "kind") == kind
             costs.run_ns[rows] += np.maximum(costs.run_ns[rows] - fixed_ns, 0) * (scenario.pick(factor) - 1)
         if change.batch != 1:
-            costs.parts[Cause.DATA_STALL] *= change.batch
+            for cause in (Cause.DATA_STALL, Cause.INITIALIZATION):  # the same samples bring the same new shapes
+                costs.parts[cause] *= change.batch
             costs.hidden_host_ns *= change.batch if costs.hidden_host_cause == Cause.DATA_STALL else 1
             costs.parts[Cause.HOST_CODE] *= scenario.pick(change.host_work)
         sample_ns = min(span.length_ns for span in self._graph.sample.spans.values())
@@ -344,6 +346,7 @@ class FixApplier:
         if times_ns["comm"]:
             kernels = self.compute & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
             times_ns["comm"] += (1 - costs.beside_share) * float(costs.run_ns[kernels].sum())
+            times_ns["comm"] += QUEUED_GAP_NS * np.count_nonzero(costs.run_ns[counted["comm"]])
         less, more = sorted(("h2d", "d2h"), key=times_ns.__getitem__)
         times_ns[more] += costs.duplex_loss * times_ns[less]
         for target in (less, more):

@@ -13,8 +13,9 @@ from nsys_diagnose.report.assets import label
 MIN_READABLE_SUM = 0.01
 _STEPS = ((1, "a step"), (10**3, "a thousand steps"), (10**6, "a million steps"))
 NOTE = (
-    "The host and its loader stay as recorded, and a loader that keeps up now is taken to keep up then. A GPU on top "
-    "of the plan is set against the fixed job on today's GPU. Below its break-even price, it does the work for less."
+    "The host and its loader stay as recorded. A loader that keeps up now is taken to keep up then, unless the trace "
+    "shows its pace. A GPU on top of the plan is set against the fixed job on today's GPU. Below its break-even price, "
+    "it does the work for less."
 )
 UNITS = {
     "step": "a step",
@@ -149,7 +150,7 @@ def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     )
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]
-    counted = [str(finding_words.number(diagnosis, own)) for own in decision.after_fixes]
+    counted = [str(number) for number, own in enumerate(diagnosis.findings, 1) if own.id in decision.after_fixes]
     if 0 < len(counted) < len(diagnosis.plan) and any(own.after_plan and own.speedup for own in decision.options):
         lines.append(
             f"\u201cOn top of the plan\u201d counts only {'fixes' if counted[1:] else 'fix'} {' and '.join(counted)}: "

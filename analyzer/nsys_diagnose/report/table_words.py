@@ -105,6 +105,7 @@ def shows_code(diagnosis: DiagnosisFields) -> bool:
 
 def lines_note(diagnosis: DiagnosisFields) -> str:
     note = "Shares of the window, estimated from evenly spread moments. Each goes to your innermost frame."
+    note += " Idle time includes the wait for a launch to start."
     window_ns = max(sum(diagnosis.ledger_ns.values()), 1)
     if not any(line.gpu_ns for line in diagnosis.lines):
         note += " The trace has too few stacks of launches to give a place its GPU time."

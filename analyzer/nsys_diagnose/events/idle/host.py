@@ -209,15 +209,14 @@ class HostActivity:
                 pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
             ),
         )
+        listening = self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns)
         return {
             Reason.PROFILER: layer(overhead, held_by_flushes(overhead, self._timeline)),
             # In these three a launching thread could not get on, whatever it was in the middle of.
             Reason.COLLECTING: collection_pauses(collections(host), host_gaps),
             Reason.GIL_WAIT: gil_waits(host, self._timeline.threads.stream_groups),
             Reason.PREEMPTED: self.scheduling.preempted,
-            Reason.REQUEST_WAIT: self._requests.possible(
-                layer(self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns))
-            ),
+            Reason.REQUEST_WAIT: self._requests.possible(layer(listening.filter(~self._in_mid_pass(listening)))),
             Reason.LOADER_NAMED: layer(
                 self._ranges(catalogue.LOADER_RANGE, launch_times_ns), *user_ranges(self._user_patterns.data_loading)
             ),

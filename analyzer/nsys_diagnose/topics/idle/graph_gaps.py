@@ -116,7 +116,7 @@ def _around_graphs(run: Needs, cost: TimeCost, proposed: Recommendation) -> Reco
         actions=("Capture several iterations, and any copies between them, in one graph.",),
         fixes=(Shorten(cost.spans(), UNKNOWN_WON),),
         basis=Basis.BOUNDED,
-        assumption="each graph follows the last as closely as queued work does",
+        assumption="the gaps between the graphs go",
     )
 
 
@@ -173,15 +173,15 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
     # Ranks that were not traced run the same host code, and this one waits for them in its collectives.
     has_unseen = (run.capture.world_size or 0) > len(run.timeline.gpus)
     peers = Shorten({gpu.index: gpu.pieces(Reason.COLLECTIVE) for gpu in run.window.gpus}, UNKNOWN_WON)
-    late = "For most of this time the work was launched already: each launch takes microseconds to start."
+    late = "For most or all of this time the work was launched already: each launch takes a moment to start."
+    goes = "these gaps go"
     if cost.time_ns(Reason.DISPATCH) > MAJORITY_SHARE * cost.total_ns:
         late = "The host was late with its launches. Tracing slows it, so expect a smaller gain outside the profiler."
+        goes = "the host's launches no longer hold up the GPU"
     return replace(
         proposed,
         why=f"The largest part of the gaps lies {place.value}. {late}",
         fixes=(Fix(FixKind.GRAPH), *[peers] * has_unseen),
         basis=Basis.BOUNDED,
-        assumption="the host's launches no longer hold up the GPU"
-        + ", here or on the ranks that it waits for" * has_unseen
-        + rest,
+        assumption=goes + ", here or on the ranks that it waits for" * has_unseen + rest,
     )

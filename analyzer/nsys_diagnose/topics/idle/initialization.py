@@ -3,31 +3,36 @@
 import polars as pl
 
 from nsys_diagnose.core import frames, units
+from nsys_diagnose.core.mappings import sums
+from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
-from nsys_diagnose.findings.facts import fact, leading, time_fact
-from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
+from nsys_diagnose.findings.facts import breakdown, fact, leading, time_fact
+from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import later_steps
 from nsys_diagnose.findings.rule import Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.trace import CallKind
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 _ONCE = "Create streams, handles and graphs once, and run every shape once before the loop."
 _ONLY_ONCE = "If real runs are long, it needs no fix: warm up, then capture."
 _WARM_UP = "Run every shape once before the loop starts, or pad inputs to a few sizes and warm those up."
+_RECOMPILING_MODEL = (
+    "Find what triggers it with `TORCH_LOGS=recompiles`, and mark sizes that vary with `torch._dynamo.mark_dynamic`.",
+)
 _RECOMPILING = {
-    "PyTorch": (
-        "Find what triggers it with `TORCH_LOGS=recompiles`, and mark sizes that vary with "
-        "`torch._dynamo.mark_dynamic`. In a Triton kernel, do not pass them as `tl.constexpr`.",
-    ),
+    "PyTorch": ("If the kernel is Triton's, do not pass it sizes that vary as `tl.constexpr`.",),
     "JAX": ("Find what triggers it with `jax_log_compiles`, and keep values that vary out of `static_argnums`.",),
     PLAIN_CUDA: ("Cache each compiled kernel, and pass values that vary as arguments instead of compiling them in.",),
 }
 
 
-def _for_compilation(run: Needs, cost: TimeCost) -> Recommendation:
-    gaps = max((cost.pieces(gpu, Reason.COMPILING) for gpu in run.window.gpus), key=len)
+def _for_compilation(run: TraitNeeds, cost: TimeCost) -> Recommendation:
+    gpu = max(run.window.gpus, key=lambda own: len(cost.pieces(own, Reason.COMPILING)))
+    gaps = cost.pieces(gpu, Reason.COMPILING)
+    awaited = map(names.kernel, gpu.timeline.ops["name"][gaps.tag])
     mean_ns = gaps.total_ns / len(gaps)
     return Recommendation(
         title="Compile before the loop, not in it",
@@ -36,17 +41,21 @@ def _for_compilation(run: Needs, cost: TimeCost) -> Recommendation:
         confidence="likely",
         facts=(
             fact("Compilations", f"{len(gaps):,}, of {units.duration(mean_ns)} each", count=len(gaps), mean_ns=mean_ns),
+            breakdown("Followed by", sums(zip(awaited, gaps.length_ns.tolist(), strict=True)), gaps.total_ns),
             run.evidence.by_event(cost, "OS calls", run.timeline.host.os_calls, Reason.COMPILING),
             run.evidence.by_range(cost, Reason.COMPILING),
         ),
-        actions=(_WARM_UP, *run.program.framework.actions(_RECOMPILING)),
+        actions=(
+            _WARM_UP,
+            *(_RECOMPILING_MODEL if run.traits.is_compiled else run.program.framework.actions(_RECOMPILING)),
+        ),
         confirm="Send the same inputs twice: the second time should have no such gaps.",
         fixes=(Fix(FixKind.INIT),),
         assumption="everything is compiled before the loop",
     )
 
 
-def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
+def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     host, reason = run.timeline.host, Reason.INITIALIZATION
     in_loop = run.window.recurs(Cause.INITIALIZATION)
     if in_loop and cost.is_mostly(Reason.COMPILING):

@@ -43,7 +43,7 @@ _TIME_A_PART = "Make the change for one run of launches first: a new trace shoul
 MIN_NEEDLESS_SHARE = 0.05  # of the window
 _ONLY_IF_REPEATED = "No loop was found here, and a graph pays only if the same launches run again."
 _SYNCS_FIRST = "Blocking calls or allocations leave runs of under two launches on average: take them out first."
-_SYNCS_BETWEEN = "Blocking calls or allocations split each step: take them out, or capture the runs between them."
+_SYNCS_BETWEEN = "Blocking calls or allocations split these launches: take them out, or capture the runs between them."
 MIN_GRAPH_LAUNCHES = 10  # in work that does not repeat; fewer are single calls that are slow, and no sequence
 _MOVES = (OpKind.H2D, OpKind.D2H, OpKind.DEVICE_COPY, OpKind.MEMSET)
 SLOW_LAUNCH_NS = 100 * units.US  # twenty times a usual one
@@ -102,6 +102,10 @@ def _capturable_runs(timeline: Timeline, launches: Ints) -> Fact | None:
         longest_run_launches=runs.max(),
         mean_run_launches=runs[runs > 0].mean(),
     )
+
+
+def _is_mostly_split(runs: Fact | None, count: int) -> bool:
+    return runs is not None and runs.numbers["longest_run_launches"] < MIN_ACTION_SHARE * count
 
 
 def _changing_shapes(window: Window) -> Fact | None:
@@ -222,7 +226,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         pace = fact("Launch rate", value, launch_interval_ns=spacing_ns, shorter_share=shorter)
     runs = None if in_graphs else _capturable_runs(run.timeline, launches[0])
     is_chopped = runs is not None and runs.numbers["mean_run_launches"] < 2
-    is_split = runs is not None and runs.numbers["longest_run_launches"] < (1 - MIN_ACTION_SHARE) * (each or 0)
+    is_split = runs is not None and runs.numbers["longest_run_launches"] < (1 - MIN_ACTION_SHARE) * (each or count)
     updating, fewer = (None, ()) if in_graphs else _optimizer_launches(run, launches[0])
     needless = _needless_syncs(run, home)
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
@@ -265,6 +269,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         ),
         confirm=_DOUBLE if host_late and home.share(Cause.COMPUTE) < MAJORITY_SHARE else _TIME_A_PART,
         fixes=(Fix(FixKind.GRAPH),),
+        # With no loop to show that they repeat, launches that follow readbacks may well depend on the values.
+        basis=Basis.BOUNDED if home.leader is None and _is_mostly_split(runs, count) else Basis.PREDICTED,
         is_large=True,
         assumption="each run of launches becomes one graph launch",
     )

@@ -104,9 +104,11 @@ def find_chains(window: Window, timeline: Timeline) -> Chains:
     layers = [match.span(1) for match in _ATTENTION.finditer(spelled)]
     repeats = not layers or len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE)
     attention = layers if repeats else _named_attention(timeline, launches, layers)
-    updates = [match.span() for match in _UPDATE.finditer(spelled)]
+    # Where ranges mark the optimizer's work, the pointwise kernels next to it are no part of it.
+    updating = _launched_in(timeline, launches, catalogue.OPTIMIZER_WORK_RANGE)
+    inside = "".join(np.where(updating, list(spelled), "-")) if updating.any() else spelled
+    updates = [match.span() for match in _UPDATE.finditer(inside)]
     norms = [match.span(1) for match in _CONVOLVED.finditer(_spelled(launches, _convnet_letter))]
-    outside = _launched_in(timeline, launches, catalogue.OPTIMIZER_WORK_RANGE)
-    outside |= _launched_in(timeline, launches, catalogue.GRADIENT_OPERATOR)
+    outside = updating | _launched_in(timeline, launches, catalogue.GRADIENT_OPERATOR)
     by_parameter = [(row, row + 1) for row in np.flatnonzero(outside).tolist()]
     return Chains(*(_shares(launches, runs) for runs in (attention, updates, norms, by_parameter)))

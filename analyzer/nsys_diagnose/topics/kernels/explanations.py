@@ -57,7 +57,7 @@ class _Stall(NamedTuple):
 
 _STALLS = {
     "long_scoreboard": _Stall(
-        "waiting for global memory", "Keep more loads in flight: unroll, load wider types, or prefetch the next tile."
+        "waiting for global memory", "Fetch less, or earlier: reuse what is loaded, or keep more loads in flight."
     ),
     "short_scoreboard": _Stall(
         "waiting for shared memory or special functions",

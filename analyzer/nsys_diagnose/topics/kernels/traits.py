@@ -51,6 +51,10 @@ class ProgramTraits:
     def computes_in_single(self) -> bool:
         return self.single_share >= MIN_SINGLE_SHARE and self.narrow_share <= MAX_NARROW_SHARE
 
+    def multiplies_by_sample(self, group: KernelGroup) -> bool:
+        """Whether it is a product of PyTorch's fallback for convolutions, whose grid no batch size changes."""
+        return self.convolves and not self.convolution_share and group.family == Family.MATMUL
+
 
 class TraitNeeds(Needs, Protocol):
     """For what depends on the kernels, or on the kind of program that they show."""

@@ -87,4 +87,4 @@ def line_costs(run: TraceNeeds) -> LineCosts | None:
     if run.lost.too_many or (moments := spread_moments(run.window, run.timeline.host.calls)) is None:
         return None
     is_python = run.program.framework.is_python or not run.timeline.python_samples.is_empty()
-    return LineCosts(moments, locate(run.timeline, moments, is_python))
+    return LineCosts(moments, locate(run.timeline, moments, is_python, moments["dispatching"].to_numpy()))

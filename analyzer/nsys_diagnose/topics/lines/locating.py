@@ -101,7 +101,7 @@ class Places:
         return map([*self.distinct, None].__getitem__, self.numbers.tolist())
 
 
-def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places:
+def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool, dispatching: Flags | None = None) -> Places:
     """For each of `moments`: its thread, host_ns, the row of a call or NO_CALL, and the name of a kernel or null.
 
     A sample says little of a launch that is far shorter than the sampling period, so only those that `last` use one.
@@ -141,8 +141,8 @@ def locate(timeline: Timeline, moments: pl.DataFrame, is_python: bool) -> Places
     def native(stack: Stack) -> CodePlace | None:
         return _innermost(_outside_stubs(kernels, stack), "directive")
 
-    # Between two launches, the thread is as often in the code after the first as in that before the second.
-    look(moments["dispatching"].to_numpy(), sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
+    if dispatching is not None:  # the thread is as often in the code after one launch as in that before the next
+        look(dispatching, sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     look(call != NO_CALL, call_stacks, in_python if is_python else native)
     look(lasts, sampled(timeline.python_samples, stacks.python_stacks, thread), in_python)
     # The backward pass runs on a thread with no Python in it, while its caller waits in `backward()`.

@@ -83,7 +83,7 @@ def _holders(run: TraceNeeds, events: pl.DataFrame, peak_bytes: int) -> tuple[Me
     if (blocks := blocks.head(MAX_BLOCKS)).is_empty():
         return ()
     moments = blocks.select("thread", host_ns="start_ns", call=NO_CALL, kernel=pl.lit(None, pl.String), lasts=True)
-    places = locate(run.timeline, moments.with_columns(dispatching=False), run.program.framework.is_python)
+    places = locate(run.timeline, moments, run.program.framework.is_python)
     sizes = sums(zip(zip(_operators(run.timeline, blocks), places, strict=True), blocks["change_bytes"], strict=True))
     found = (
         MemoryHolder(operator=operator, place=place, size_bytes=size)

@@ -11,8 +11,8 @@ from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
 _SPLIT_GRAPH = (
-    "The backward pass is compiled, and gives its gradients only as it ends: apply `torch.compile` to the model after "
-    "`DistributedDataParallel` has wrapped it, which splits the graph at the buckets."
+    "The backward pass is compiled, and gives its gradients only as it ends: compile each block on its own, or "
+    "compile the model after `DistributedDataParallel` has wrapped it, which splits the graph at the buckets."
 )
 
 
@@ -34,5 +34,5 @@ def beside_backward(run: BackwardNeeds) -> Fix:
 
 
 def split_compiled_graph(run: TraceNeeds) -> tuple[str, ...]:
-    """The further action that a model needs before DDP can overlap anything."""
+    """The further action that a model needs before its gradients can be reduced as they come."""
     return (_SPLIT_GRAPH,) if catalogue.named(run.timeline.host.ranges, "label", COMPILED_BACKWARD_RANGE).height else ()

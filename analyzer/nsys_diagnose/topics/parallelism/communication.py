@@ -51,6 +51,7 @@ _POST_AT_ONCE = (
     "A rank makes {} blocking sends in a row, so each receiver waits for those before it. Post them together with "
     "`MPI_Isend`, or use one collective such as `MPI_Scatter` or `MPI_Bcast`."
 )
+_THE_REST = "That leaves the transfers, for which this gain does not count."
 _ONLY_ONE = "The window has a single exchange, which need not be typical: capture several."
 _TRACE_ALL_RANKS = (
     "Diagnose all ranks' traces together: this time includes waiting for the slowest, which they would show."
@@ -98,11 +99,14 @@ def _for_late_ranks(
     cost: TimeCost, proposed: Recommendation, waits: dict[int, Spans], waiting_ns: int, straggler: Straggler | None
 ) -> Recommendation:
     """Faster links do nothing for time spent waiting. Where another finding is the cause, the gain is that one's."""
+    rest_ns = cost.total_ns - waiting_ns
+    is_left = rest_ns >= MIN_TRANSFER_SHARE * cost.window.total_ns
     return replace(
         proposed,
+        seen=f"{proposed.seen} Of that, {units.percent(waiting_ns / cost.total_ns)} is waiting for the last rank.",
         title="Remove the wait for the straggler" if straggler else "Remove the ranks' waits for each other",
         facts=(time_fact("Waiting for the last rank", cost.window, waiting_ns), *proposed.facts),
-        actions=(_late_action(straggler),),
+        actions=(_late_action(straggler), *((_THE_REST, *proposed.actions) if is_left else ())),
         fixes=(Shorten(waits, UNKNOWN_WON),),
         basis=Basis.BOUNDED,
         assumption="no rank waits for another",
@@ -129,10 +133,7 @@ def _recommend(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
         return _for_pipeline(run, proposed, bubbles, bubble_ns)
     waits = _waits(run)
     if (waiting_ns := sum(cost.within_ns(gpu, waits[gpu.index]) for gpu in window.gpus)) > most_ns:
-        # What makes a rank late has a finding of its own, whose fix leaves the transfers.
-        straggler, transfer_share = find_straggler(run), (cost.total_ns - waiting_ns) / window.total_ns
-        if not (straggler and straggler.cause in _MAKE_A_RANK_LATE and transfer_share >= MIN_TRANSFER_SHARE):
-            return _for_late_ranks(cost, proposed, waits, waiting_ns, straggler)
+        return _for_late_ranks(cost, proposed, waits, waiting_ns, find_straggler(run))
     if run.collectives.exchanges["last_arrival_ns"].count():
         return replace(proposed, facts=(*proposed.facts, time_fact("Waiting for the last rank", window, waiting_ns)))
     if run.collectives.exchanges.height == 1 and not window.time_ns(Cause.COMPUTE):
@@ -166,7 +167,9 @@ def _message_fact(row: MessageSize | None) -> Fact | None:
     parts = [f"{row.operation.replace('_', '-')} of {units.size(row.size_bytes)} in {units.duration(row.transfer_ns)}"]
     parts += [f"a bus bandwidth of {units.rate(row.bus_bytes_per_s)}"] if row.bus_bytes_per_s else []
     parts += [f"bound by {row.bound}"] if row.bound else []
-    return fact("The main message", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns)
+    return fact(
+        "The message with most transfer time", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns
+    )
 
 
 def _sends_in_a_row(run: TraitNeeds) -> int:

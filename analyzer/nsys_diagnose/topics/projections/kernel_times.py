@@ -38,7 +38,6 @@ _STREAMS = (
     Family.DATA_MOVEMENT,
     Family.MATRIX_VECTOR,
     Family.OPTIMIZER,
-    Family.POOLING,
 )
 UNCHANGED = ByScenario(1, 1, 1)
 CACHE_LOST = ByScenario(1, 0.5, 0)  # of what a kernel gains from the cache, on another GPU

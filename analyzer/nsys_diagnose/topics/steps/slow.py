@@ -182,10 +182,9 @@ def explained(run: StepNeeds, gpu: GpuWindow, steps: StepLedgers, group: SlowGro
         explanation = f"{explanation}: {what}" if explanation else what
     elif not explanation and _overlap(gpu, steps, rows) > _overlap(gpu, steps, usual) + MIN_OVERLAP:
         explanation = "kernels of several streams run at once in it, as when two steps overlap"
-    elif (
-        not explanation and (count := _launch_count(gpu, rows)) > SLOW_RATIO * (fewer := _launch_count(gpu, usual)) > 0
-    ):
-        explanation = f"it holds {count:,} operations, where a usual step has {fewer:,}"
+    elif not (explanation or every) and _launch_count(gpu, rows) > SLOW_RATIO * _launch_count(gpu, usual) > 0:
+        counts = (f"{_launch_count(gpu, own):,}" for own in (rows, usual))
+        explanation = "it holds {} operations, where a usual step has {}".format(*counts)
     elif (explanation in (_ONE_OFF, "periodic work") or cause == Cause.COMMUNICATION) and (
         extra := _extra_kernels(gpu, rows, usual)
     ):

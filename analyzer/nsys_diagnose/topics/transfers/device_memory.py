@@ -39,6 +39,8 @@ _OF_A_LIBRARY = (
     "Most memsets come just before a library's kernels, which clear their own buffers: only fewer, larger calls to it "
     "make fewer."
 )
+_SMALL = "Most of the copies' time is in tiny ones, which cost the same at any size: leave them out, or join them."
+SMALL_COPY_BYTES = 64 * 1024  # any GPU moves this in under a microsecond
 EXAMINED_OPS = 60_000  # some steps of the largest eager models
 
 
@@ -83,7 +85,9 @@ def _fill_graph_inputs(run: Needs) -> bool:
 
 def _actions(run: Needs, copies: bool, memsets: bool) -> tuple[str, ...]:
     has_ddp = run.program.trains and _has_ddp(run)
-    for_copies = (*[_BUCKETS] * has_ddp, *run.program.framework.actions(_COPIES))
+    small = DURATION_NS.filter(pl.col("size_bytes") < SMALL_COPY_BYTES).sum() > MAJORITY_SHARE * DURATION_NS.sum()
+    are_small = run.window.ops(OpKind.DEVICE_COPY).select(small).item()
+    for_copies = (*[_BUCKETS] * has_ddp, *((_SMALL,) if are_small else run.program.framework.actions(_COPIES)))
     if moves_parameters(run.timeline, run.window.ops(OpKind.DEVICE_COPY)):
         for_copies = (_OF_FSDP,)
     elif run.program.framework.name == "PyTorch" and _fill_graph_inputs(run):

@@ -82,5 +82,6 @@ def place_of(window: Window, detection: Detection) -> Place:
         where = f"It is {'' if shares[0][1] == 1 else 'nearly all '}in {shares[0][0]}."
     else:
         listed = (f"{units.percent(share)} is in {name}" for name, share in shares)
-        where = f"Of that time, {' and '.join(listed)}."
+        is_part = detection.cost is not None and detection.cost_ns > detection.cost.total_ns
+        where = f"Of {'the part outside kernels' if is_part else 'that time'}, {' and '.join(listed)}."
     return Place(loop or None, f" {where}{once}")

@@ -13,6 +13,7 @@ from nsys_diagnose.model.result import PlanStep
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.gains import DIGITS, Basis, ceiling, speedup_of, step_after_ns
 from nsys_diagnose.replay.predict import Replay
+from nsys_diagnose.replay.scenarios import OPTIMISTIC
 
 PLAN_LENGTH = 3  # after three changes, a new profile says more than a prediction
 MAX_CANDIDATES = 6  # every set of these is replayed: 41 runs
@@ -64,7 +65,8 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
         speedup = speedup_of(replay, fixes_of(made), basis, seen)
         added = round(added_gain(replay, made[:-1], detection), DIGITS)
         if steps and speedup.method in ("ceiling", "what_if"):  # the fixes before may reach the top of their range
-            top = min(steps[-1].speedup.high * added, 1 / replay.least_left(fixes_of(made)))
+            before, after = (replay.time_left(fixes_of(own), OPTIMISTIC) for own in (made[:-1], made))
+            top = min(steps[-1].speedup.high * before / after, 1 / replay.least_left(fixes_of(made)))
             top = round(max(speedup.high, steps[-1].speedup.high, top), DIGITS)
             speedup = ceiling(top) if speedup.method == "ceiling" else replace(speedup, high=top)
         step_ns = step_after_ns(window, speedup)
