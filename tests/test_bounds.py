@@ -5,7 +5,7 @@ import pytest
 from builders import facts, finding
 from programs import GEMM, Program
 from sample_traces.simulator.lockstep import Job, collective
-from sample_traces.simulator.recording import H2D, Shape
+from sample_traces.simulator.recording import D2H, H2D, Shape
 from sample_traces.simulator.three_axes import BUCKET_BYTES, GRADIENT, PRODUCT, UPDATE
 from sample_traces.simulator.workload import MS
 from test_parallelism import ALL_REDUCE, diagnosed
@@ -138,3 +138,19 @@ def test_a_faster_link_still_leaves_the_last_bucket_exposed(trace):
         trace.kernel(at / 100 + 40, at + 5900, at + 5999, UPDATE)
     faster = trace.diagnose(what_if=["comm=10"]).what_if
     assert faster.speedup.expected == pytest.approx(5000 / (1000 + 220 + 100), rel=0.03)
+
+
+def test_uploads_that_go_leave_the_link_to_the_downloads(trace):
+    """Beside an upload, a download takes 600 us. Alone it would take less."""
+    for at in range(0, 40_000, 1000):
+        trace.copy(H2D, 20_000_000, (at / 50, at / 50 + 5), (at + 1000, at + 1995), stream=8)
+        trace.kernel(at / 50 + 6, at + 1996, at + 1999, stream=8)
+        trace.copy(D2H, 10_000_000, (at / 50 + 12, at / 50 + 17), (at + 2000, at + 2600), stream=9)
+    assert finding(trace.diagnose(window="auto"), "h2d-transfer").speedup.high > 1.2 * 1000 / 600
+
+
+def test_a_plan_s_ceiling_leaves_the_kernels_that_it_does_not_touch(corpus):
+    diagnosis = corpus.result("clue-clustering-2023-t4")
+    working_ns = sum(diagnosis.ledger_ns[cause] for cause in ("compute", "device_memory"))
+    assert [step.finding for step in diagnosis.plan[:2]] == ["host-code", "blocking-sync"]
+    assert diagnosis.plan[1].speedup.high <= diagnosis.devices[0].window_ns / working_ns

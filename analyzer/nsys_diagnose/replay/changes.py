@@ -49,7 +49,7 @@ _KINDS = {
     "comm": (OpKind.COLLECTIVE, OpKind.PEER),
     "d2d": (OpKind.DEVICE_COPY, OpKind.MEMSET),
 }
-
+_OPPOSITE = {FixKind.H2D: FixKind.D2H, FixKind.D2H: FixKind.H2D}
 
 # The host time that each fix shortens, by the fix's name.
 _HOST_TIME = {
@@ -229,6 +229,8 @@ class FixApplier:
                 costs.run_ns[self._of[fix.kind]] *= left
                 if fix.kind == FixKind.D2D and fix.is_assumed:  # the advice is to make fewer, not faster ones
                     self._drop_launches(costs, np.where(self._of[fix.kind], 1.0 - left, 0), self._mean_dispatch_ns)
+                if fix.kind in (FixKind.H2D, FixKind.D2H):
+                    self._with_fewer_copies(costs, fix, left, scenario)
                 if fix.kind in _HOST_TIME:
                     costs.parts[_HOST_TIME[fix.kind]] *= left
             case FixKind.HOST if fix.target == HostTime.BLOCKING_LAUNCHES:
@@ -261,6 +263,17 @@ class FixApplier:
                 costs.beside_share = min(costs.beside_share, fix.beside_share)
                 for target in filter(fix.covers, ("h2d", "d2h", "comm")):
                     self._overlap(costs, target, scenario)
+
+    def _with_fewer_copies(self, costs: Costs, fix: Fix, left: float, scenario: Scenario) -> None:
+        """Copies that go take their calls with them, and leave the link to those in the other direction."""
+        if math.isinf(fix.factor):
+            self._remove_syncs(costs, pl.col("copy") == _KINDS[fix.kind][0])
+            self._drop_launches(costs, self._of[fix.kind].astype(np.float64), self._mean_dispatch_ns)
+        if scenario is OPTIMISTIC and not left:
+            own, other = (self._ops.filter(self._of[way]) for way in (fix.kind, _OPPOSITE[fix.kind]))
+            beside = Spans.cover(own).covered_between(*columns(other, "start_ns", "end_ns"))
+            shares = beside / np.maximum(column(other, "end_ns") - column(other, "start_ns"), 1)
+            costs.run_ns[self._of[_OPPOSITE[fix.kind]]] *= 1 - max(scenarios.DUPLEX_LOSS) * shares
 
     def _remove_syncs(self, costs: Costs, which: pl.Expr) -> None:
         """The calls' own time goes with them."""

@@ -1,5 +1,6 @@
 """Which option wins, in a sentence."""
 
+from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.core import units
 from nsys_diagnose.core.text import sentence_case
 from nsys_diagnose.findings.rule import MAJORITY_SHARE
@@ -103,5 +104,8 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
         if not upgrade or (upgrade.known_share or 0) < MAJORITY_SHARE or _gain(upgrade) < WORTH_BUYING:
             return None, f"Try the fixes before you buy: {by_plan}. {hardware}"
     if cheapest or (upgrade and _gain(upgrade) >= WORTH_BUYING and not by_price):
+        unknown_ns = sum(own.total_ns for own in run.kernels.groups if own.family == Family.OTHER and not own.profiles)
+        if not cheapest and unknown_ns > MAJORITY_SHARE * run.window.working_ns:
+            return None, f"Profile the kernels before you buy: nothing shows whether they could be faster. {hardware}"
         return "gpu", f"Buy, if it must go faster: {by_plan}. {hardware}"
     return None, f"Nothing clearly wins: {by_plan}. {hardware}"

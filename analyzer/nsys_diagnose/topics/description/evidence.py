@@ -121,7 +121,9 @@ def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None
     if (typed := run.operators.precision_by_flops) and counted_ns >= MAJORITY_SHARE * sum(
         own.total_ns for own in matrix if group_precision(own)
     ):
-        return Trait(value=typed, evidence="the types of the operators with most matrix FLOPs")
+        return Trait(
+            value=typed, evidence="the operators with most matrix FLOPs, by their types or their kernels' names"
+        )
     telling = matrix or [own for own in groups if group_precision(own) != "int8"]
     times_ns = sums((group_precision(own) or "", run.kernels.weight_ns(own)) for own in telling)
     if not (named := heaviest(item for item in times_ns.items() if item[0] in PRECISIONS)):

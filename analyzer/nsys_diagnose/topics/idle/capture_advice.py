@@ -9,6 +9,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import KERNEL_KINDS, OpKind
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
+from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.scenarios import GRAPH_LAUNCH_NS
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
@@ -85,7 +86,7 @@ def _how_to_capture(run: TraitNeeds) -> tuple[str, ...]:
     return (*actions, _CAPTURABLE) if adam else actions
 
 
-def capture_actions(run: TraitNeeds) -> tuple[str, ...]:
-    compute_ns = run.window.per_step(run.window.time_ns(Cause.COMPUTE)) or math.inf
+def capture_actions(run: TraitNeeds, loop: Window) -> tuple[str, ...]:
+    compute_ns = loop.per_step(loop.time_ns(Cause.COMPUTE)) or math.inf
     is_short = compute_ns < MAX_SHORT_STEP_NS and run.program.framework.name != "OpenMP"
     return (*_how_to_capture(run), *[_SEVERAL_STEPS] * is_short)

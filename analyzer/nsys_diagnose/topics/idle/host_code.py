@@ -14,7 +14,7 @@ from nsys_diagnose.findings.facts import LISTED, breakdown, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, MIN_STATED_DOUBT, Recommendation
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
-from nsys_diagnose.model.fixes import UNKNOWN_WON, WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
+from nsys_diagnose.model.fixes import FACTOR_RANGE, UNKNOWN_WON, WORTHWHILE, Fix, FixKind, HostTime, Shorten, halved
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OsKind, Profiler
 from nsys_diagnose.program.copies import DURATION_NS
@@ -62,7 +62,7 @@ def _sets_the_pace(run: Needs, cost: TimeCost) -> bool:
     on_path = run.window.leader and run.critical_path.own_work_share >= MIN_PATH_SHARE and _hidden(run)
     if not on_path or run.replay is None:
         return False
-    no_copies = (Fix(FixKind.H2D), Fix(FixKind.D2H))
+    no_copies = tuple(Fix(kind, factor=max(FACTOR_RANGE)) for kind in (FixKind.H2D, FixKind.D2H))  # their calls stay
     return run.replay.time_left(no_copies) >= WORTHWHILE * run.replay.time_left((*no_copies, _HALVED))
 
 
@@ -251,7 +251,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             proposed,
             title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
-            why="The GPU is busy beside most of it, so it leaves little idle time. But later launches wait for it.",
+            why="The ledger has little of it, as GPUs work or communicate meanwhile, but later launches wait for it.",
             facts=(_on_the_path(path),),
             actions=(_ON_THE_PATH,),
             fixes=(_HALVED,),

@@ -239,8 +239,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "The queue was empty while the launching thread was in a launch, or in a short gap between two calls. "
             "Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
-            else "There are many operations, and each takes a microsecond or so to start once it is launched and the "
-            "one before has ended. That is most or all of this time."
+            else "There are many operations, and each takes up to some microseconds to start once it is launched "
+            "and the one before has ended. That is most or all of this time."
         ),
         facts=(
             fact(
@@ -264,7 +264,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             *(run.program.framework.actions(_NEEDLESS_SYNCS) if needless else ()),
             *[_ONLY_IF_REPEATED] * (home.leader is None),
             *[_SYNCS_FIRST if is_chopped else _SYNCS_BETWEEN] * (is_chopped or is_split),
-            *capture_actions(run),
+            *capture_actions(run, home),
             *fewer,
         ),
         confirm=_DOUBLE if host_late and home.share(Cause.COMPUTE) < MAJORITY_SHARE else _TIME_A_PART,

@@ -1,7 +1,7 @@
 """Runs of launches that one fused kernel would replace: attention in pieces, an update by tensor, a norm."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +18,7 @@ from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.like_kernels import LIKE
 from nsys_diagnose.program.repeats import TOLERANCE
 from nsys_diagnose.program.window import Window
+from nsys_diagnose.topics.kernels.groups import MAX_CHAIN_RATIO
 
 EXAMINED_LAUNCHES = 60_000  # some steps of the largest eager models
 MIN_LAYERS = 2  # in a step; a softmax between two products that comes only once is the loss
@@ -93,6 +94,14 @@ def _named_attention(
     return [(first, end) for first, end in layers if inside[first] and inside[end - 1]]
 
 
+def _over_the_scores(launches: pl.DataFrame, spelled: str, first: int, end: int) -> Iterator[tuple[int, int]]:
+    """A layer's launches, but for those far shorter than its softmax: they copy the inputs or the result."""
+    start_ns, end_ns = columns(launches, "start_ns", "end_ns")
+    times_ns = {row: end_ns[row] - start_ns[row] for row in range(first, end)}
+    least_ns = max(time_ns for row, time_ns in times_ns.items() if spelled[row] in "se") / MAX_CHAIN_RATIO
+    return ((row, row + 1) for row, time_ns in times_ns.items() if spelled[row] == "M" or time_ns >= least_ns)
+
+
 def find_chains(window: Window, timeline: Timeline) -> Chains:
     if not window.gpus:
         return Chains({}, {}, {}, {})
@@ -104,6 +113,7 @@ def find_chains(window: Window, timeline: Timeline) -> Chains:
     layers = [match.span(1) for match in _ATTENTION.finditer(spelled)]
     repeats = not layers or len(layers) >= MIN_LAYERS * steps * (1 - TOLERANCE)
     attention = layers if repeats else _named_attention(timeline, launches, layers)
+    attention = [row for layer in attention for row in _over_the_scores(launches, spelled, *layer)]
     # Where ranges mark the optimizer's work, the pointwise kernels next to it are no part of it.
     updating = _launched_in(timeline, launches, catalogue.OPTIMIZER_WORK_RANGE)
     inside = "".join(np.where(updating, list(spelled), "-")) if updating.any() else spelled

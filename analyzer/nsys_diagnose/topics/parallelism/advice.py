@@ -29,6 +29,7 @@ _SHRINK = {
         "Send less, and less often: lower precision, fewer and larger messages, more work between exchanges.",
     ),
 }
+_NARROWER = "Send narrower types. These bytes grow with the batch, so a larger one would not help."
 _PIPELINED = (
     "The next batch's ids are distributed ahead already. Move more of the work that needs no embedding to between "
     "the start of the pooled embeddings' exchange and the wait for it."
@@ -115,6 +116,7 @@ def _for_gradients(run: TraceNeeds, axis: Axis, can_hide: bool) -> Remedy:
 def remedy(run: TraceNeeds, axis: Axis | None, can_hide: bool) -> Remedy:
     """With `can_hide`, there is compute enough to run the transfers beside."""
     framework, kind = run.program.framework, axis.kind if axis else None
+    shrink = (_NARROWER,) if kind in ("expert", "embedding", "context", "pipeline") else framework.actions(_SHRINK)
     if kind == "tensor":
         return Remedy("Reduce tensor-parallel communication", _TENSOR, False)
     if axis and kind == "data" and framework.name == "PyTorch":
@@ -126,7 +128,7 @@ def remedy(run: TraceNeeds, axis: Axis | None, can_hide: bool) -> Remedy:
         title = "Prefetch FSDP's all-gathers" if prefetch else "Overlap the sharded update's collectives with compute"
         return Remedy(title, (prefetch,) if prefetch else (_SHARDED_UPDATE, *split_compiled_graph(run)), True)
     if axis and axis.exposed_ns < HIDDEN_ALREADY * axis.total_ns:
-        return Remedy("Shorten the transfers that compute does not hide", (_HIDDEN, *framework.actions(_SHRINK)), False)
+        return Remedy("Shorten the transfers that compute does not hide", (_HIDDEN, *shrink), False)
     if kind == "embedding" and can_hide and _has_ranges(run, SPARSE_PIPELINE_RANGE):
         return Remedy(_BY_AXIS[kind][0], (_PIPELINED,), True)
     if kind in _BY_AXIS and can_hide:
@@ -136,4 +138,4 @@ def remedy(run: TraceNeeds, axis: Axis | None, can_hide: bool) -> Remedy:
         return Remedy(
             "Overlap communication with compute", (*framework.actions(_OVERLAP), *[_FEWER] * is_latency), True
         )
-    return Remedy("Reduce the volume of communication", framework.actions(_SHRINK), False)
+    return Remedy("Reduce the volume of communication", shrink, False)

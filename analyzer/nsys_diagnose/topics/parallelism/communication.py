@@ -209,10 +209,10 @@ def _for_transfer(run: BackwardNeeds, cost: TimeCost) -> Recommendation:
     waits_for_hosts = not run.collectives.any_matched and run.program.framework.serves_tokens and _waits_for_hosts(run)
     return Recommendation(
         title=title,
-        seen=f"Communication held up the GPU for {cost.in_words}.",
+        seen=f"Communication had no compute beside it for {cost.in_words}.",
         why=(
-            "A collective or peer copy ran, or the launching thread was in a communication call, with no compute "
-            "beside it. This includes time spent waiting for slower ranks."
+            "A collective or peer copy ran, or the launching thread was in a communication call. "
+            "This includes time spent waiting for slower ranks."
         ),
         facts=(
             _axis_fact(axis),

@@ -162,6 +162,7 @@ def _summary(window: Window, rows: list[Rank], straggler: Straggler | None) -> s
     why = {
         Cause.COMPUTE.value: "held up by more compute than the others",
         Cause.COMMUNICATION.value: "held up by its own exchanges with other ranks",
+        Cause.SYNC.value: "held up by blocking calls and the host's work after them",
         Cause.UNEXPLAINED.value: "for no single reason that its capture shows"
         + ("" if window.leader else ". With no loop recorded, its profiler may just have started later"),
     }.get(straggler.cause, f"held up by {CAUSES[straggler.cause].label}")
@@ -181,7 +182,11 @@ def _alignment(shifts: list[Shift]) -> str:
         return "The files are aligned by capture start alone, which is as exact as the nodes' clocks."
     count, spread_ns = min(shift.matched for shift in matched), max(shift.spread_ns for shift in matched)
     unmatched = len(shifts) - len(matched)
-    fit = f"whose ends then agree to within {units.duration(spread_ns)}" if count > 1 else "too few to check the fit"
+    fit = (
+        f"whose ends then differ by a median of {units.duration(spread_ns)}"
+        if count > 1
+        else "too few to check the fit"
+    )
     rest = f" For {units.count(unmatched, 'file')}, only the capture's start is known." if unmatched else ""
     if (skew_ns := max(abs(shift.skew_ns) for shift in matched)) > MAX_SKEW_NS:
         rest += f" The nodes' clocks disagree by {units.duration(skew_ns)}, so the collectives alone decided."

@@ -44,7 +44,7 @@ def _recommend(run: PaceNeeds, cost: TimeCost) -> Recommendation:
         facts=(
             fact(
                 "Slack",
-                slack if sleeps else f"{slack}; the trace does not show how much of that is the host's own work",
+                slack if sleeps else f"{slack}, counting any work of the host's threads in that time",
                 slack_ns=slack_ns,
                 period_ns=pace.period_ns,
                 slack_share=pace.slack_share,

@@ -86,7 +86,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     joint = joint_remedy(run, cost)
     remedy = joint or direction_remedy(run, cost, direction)
     exposed = min(cost.time_ns(direction.copying) / total_ns, 1)
-    exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} beside other work or copies"
+    exposure = f"{units.percent(exposed)} of it exposed, {units.percent(1 - exposed)} hidden by other work"
     pageable = total_bytes(copies.filter("pageable")) / max(total_bytes(copies), 1)
     memory = f"{units.percent(pageable)} of the bytes pageable, {units.percent(1 - pageable)} pinned"
     free = (gpu.pieces(Reason.COMPUTE) - Spans.cover(gpu.ops_of(direction.kind)) for gpu in window.gpus)
@@ -103,7 +103,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     proposed = Recommendation(
         title=remedy.title,
         seen=f"{direction.noun.capitalize()}s held up the GPU for {cost.in_words}.",
-        why="No kernel ran during these copies, or while the host was inside the calls that stage them.",
+        why="No kernel ran in this time: a copy did, or the host was inside a copy's call.",
         facts=(
             moved_fact(
                 f"The {direction.noun}s" if joint else "Moved",
@@ -115,13 +115,13 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             fact("Host memory", memory, pageable_share=pageable),
             *link_facts(window, copies),
             _legacy_stream_fact(window, run.timeline, copies),
-            time_fact("Staging on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
+            time_fact("In the calls, on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
             small_copies(cost, direction),
             fact("Compute left to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
             _overlapped_already(window, direction),
         ),
         actions=(*remedy.actions, *[f"That leaves most of the time. {SHRINK[direction]}"] * leaves_most),
-        confirm="Skip the copies for one run by reusing data already in place: the time should shrink by their cost.",
+        confirm="Skip the copies for one run by reusing data in place: the time should shrink by up to their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,
         basis=Basis.ASSUMED if remedy.fixes[0].is_assumed else Basis.PREDICTED,

@@ -18,7 +18,7 @@ from nsys_diagnose.topics.verdict.plan import choose_plan, fixes_of, plan_steps
 from nsys_diagnose.topics.verdict.pricing import GainNeeds, Priced, gain_facts, price
 
 LARGE_SHARE = 0.05  # of the window; that fixing this much gains nothing needs a reason
-_MASKED = ": as the program stands, something else would take up the time that it frees"
+_MASKED = ": as the program stands, it frees little of this time, or something else takes that up"
 
 
 @dataclass(frozen=True)

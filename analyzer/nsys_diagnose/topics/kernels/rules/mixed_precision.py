@@ -61,7 +61,9 @@ def _casts(run: KernelNeeds) -> ByScenario:
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     """The few 32-bit kernels of a model that is in mixed precision already are there on purpose."""
-    is_untold = group.family in MATRIX_FAMILIES and not is_single(group) and not families.precision(group.name)
+    is_untold = (
+        group.family in (*MATRIX_FAMILIES, Family.OTHER) and not is_single(group) and not families.precision(group.name)
+    )
     if run.program.framework.runs_models and is_untold and run.traits.narrow_share <= MAX_NARROW_SHARE:
         return None
     if not run.program.framework.runs_models or not run.traits.computes_in_single or not is_single(group):

@@ -64,8 +64,11 @@ def _dram_share(group: KernelGroup) -> float:
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
-    if group.family not in families.MATRIX_FAMILIES or has_tensor_cores(group.capability, group.gpu_name) is False:
+    if has_tensor_cores(group.capability, group.gpu_name) is False:
         return NO_HEADROOM
+    if group.family not in families.MATRIX_FAMILIES:  # in a model, a kernel of unknown kind may be a product
+        is_open = group.family == Family.OTHER and run.program.framework.runs_models and not group.profile
+        return None if is_open else NO_HEADROOM
     profile, rates = group.profile, group.rates
     uses = roofline.on_tensor_cores(profile) if profile else families.uses_tensor_cores(group.name)
     if uses:
