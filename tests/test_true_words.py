@@ -244,3 +244,26 @@ def test_device_copies_that_go_take_their_calls_with_them(trace):
 
 def test_workers_that_start_between_two_loops_are_to_be_kept(corpus):
     assert "persistent_workers" in advice(finding(corpus.result("torch-mnist-dataloader-nonvtx-a100"), "data-stall"))
+
+
+@pytest.mark.parametrize(("name", "differs"), [("rtx3080_matmul_100", True), ("gemm-pageable-a6000", False)])
+def test_counters_of_another_build_are_told_by_their_registers(corpus, name, differs):
+    assert ("ncu_other_build" in {own.code for own in corpus.result(name).warnings}) == differs
+
+
+def test_no_larger_batch_is_offered_where_allocations_fail(corpus):
+    assert "batch" not in {own.kind for own in corpus.result("allocator-retries").decision.options if own.speedup}
+
+
+def test_a_torchrec_request_is_no_server_s(corpus):
+    assert corpus.result("parallel-dlrm-8gpu").ledger_ns["waiting_for_requests"] == 0
+
+
+def test_a_video_decoder_is_not_projected_to_another_gpu(corpus):
+    diagnosis = corpus.result("torchcodec-nvdec-only-a100")
+    assert not any(own.speedup for own in diagnosis.decision.options if own.kind == "gpu")
+    assert "A faster GPU" not in [own.label for own in diagnosis.not_worth_doing]
+
+
+def test_host_work_after_a_wait_for_requests_is_not_the_sync_s(corpus):
+    assert "blocking-sync" not in {own.id for own in corpus.result("server-waits-for-requests").findings}

@@ -224,6 +224,8 @@ class Evidence:
             stalls = (_unbroken(gpu, Spans.merge(pieces.values()), pieces) - _instant_ops(gpu)).longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
+                if len(longest.get(Reason.COMPUTE, ())):  # needless work is told by its kernels, not by its gaps
+                    longest = {Reason.COMPUTE: longest[Reason.COMPUTE]}
                 own_ns = sum(own.time_in(stall) for own in pieces.values())
                 candidates.append(
                     (

@@ -53,6 +53,8 @@ class Profile:
     """Of the shared-memory wavefronts."""
     spill_share: float | None
     """Of the instructions executed."""
+    registers: float | None = None
+    """Of a thread."""
 
 
 BOUND_LABELS = {

@@ -312,6 +312,9 @@ class FixApplier:
         )
         dispatch_ns, delay_ns = costs.parts[Cause.LAUNCH_OVERHEAD], costs.parts[START_DELAY]
         dispatch_ns *= ~captured
+        if scenario is OPTIMISTIC:  # a graph runs on while its thread has lost the CPU or the GIL
+            held_ns = sum(self._graph.edges[kind.value].to_numpy() for kind in (HostTime.PREEMPTED, HostTime.GIL_WAIT))
+            costs.parts[Cause.HOST_CODE] -= np.minimum(held_ns * captured, costs.parts[Cause.HOST_CODE])
         np.minimum(delay_ns, np.where(captured, scenario.pick(scenarios.GRAPH_GAP_NS), np.inf), out=delay_ns)
         opens_run = np.isin(target, source[captured & on_host]) & on_host & ~captured
         dispatch_ns[opens_run] += scenario.pick(scenarios.GRAPH_LAUNCH_NS)

@@ -136,11 +136,11 @@ def condition(finding: Finding) -> str:
 def instance_label(finding: Finding) -> str:
     """What the first instance is. A kernel that faults is longer than its faults, and a sync leaves several gaps."""
     if finding.id in ("anomaly-detection", "autotuning"):
-        return "Longest run of this work with the gaps around it, placed by its longest part"
+        return "Longest run of this work with the gaps around it, placed by its longest kernel"
     if finding.cause == Cause.COMPUTE:
         return "Longest launch of these kernels and grids"
-    if finding.cause == Cause.UNIFIED_MEMORY and finding.instances[0].duration_ns > finding.cost_ns:
-        return "Most affected launch"
+    if finding.cause == Cause.UNIFIED_MEMORY:
+        return "Longest stall, or the most affected launch"
     if finding.id in ("h2d-transfer", "d2h-transfer"):  # one fix can serve both
         return f"Longest stall for {'uploads' if finding.id == 'h2d-transfer' else 'downloads'}"
     return "Longest piece of this cost, placed by its call" if finding.id == "blocking-sync" else "Longest stall"

@@ -36,6 +36,7 @@ _LABELS = {
     "Grid Size": "launch__grid_size",
     "Block Size": "launch__block_size",
     "# SMs": "launch__sm_count",
+    "Registers Per Thread": "launch__registers_per_thread",
     "Waves Per SM": "launch__waves_per_multiprocessor",
     "Block Limit SM": "launch__occupancy_limit_blocks",
     "Block Limit Registers": "launch__occupancy_limit_registers",

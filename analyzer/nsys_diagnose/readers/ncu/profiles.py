@@ -152,6 +152,7 @@ def _measured(values: Values) -> dict[str, Sequence[Any]]:
         "fp64_active": values.share(f"sm__pipe_fp64_cycles_active.{ELAPSED}"),
         "theoretical_occupancy": values.share("sm__maximum_warps_per_active_cycle_pct"),
         "achieved_occupancy": _capped(values, "sm__warps_active.avg.pct_of_peak_sustained_active"),
+        "registers": values("launch__registers_per_thread"),
         "waves": values("launch__waves_per_multiprocessor"),
         "wasted_sector_share": _wasted_sectors(values),
         "conflict_share": _conflicts(values),

@@ -130,10 +130,12 @@ def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None
         return None
     if not matrix and times_ns[named] <= MAJORITY_SHARE * sum(times_ns.values()):
         return None
-    share = units.percent(times_ns[named] / sum(times_ns.values()))
+    hidden_ns = sum(own.total_ns for own in telling if own.family == families.Family.GRAPH)
+    share = units.percent(times_ns[named] / (sum(times_ns.values()) - hidden_ns))
     return Trait(
         value=named,
-        evidence=f"the names of the kernels that take {share} of the {'matrix ' * bool(matrix)}kernels' time",
+        evidence=f"the names of the kernels that take {share} of the {'matrix ' * bool(matrix)}kernels' time"
+        + " outside graphs" * bool(hidden_ns),
     )
 
 

@@ -136,6 +136,7 @@ def _site_fact(window: Window, site: str, cost_ns: float, stops: int, wait_ns: f
     if each:
         often = f"{each:,.3g} times a step" if each >= RARE_PER_STEP else f"once in {1 / each:,.0f} steps"
         often = "once a step" if each == 1 else often
+        often += " for each GPU" * (len(window.gpus) > 1)
     value = (
         "the sync after it " * by_sync
         + f"holds the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "

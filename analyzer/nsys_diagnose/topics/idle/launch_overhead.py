@@ -64,8 +64,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
         why=(
-            "The queue was empty while the launching thread was in a launch, or in a short gap between two calls. "
-            "Tracing slows launches, so expect a smaller gain outside the profiler."
+            "The queue was empty while the launching thread was in a launch, or in a short gap between two calls "
+            "or two threads. Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
             else "There are many operations, and each takes up to some microseconds to start once it is launched "
             "and the one before has ended. That is most or all of this time."

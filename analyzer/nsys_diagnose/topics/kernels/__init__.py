@@ -8,7 +8,7 @@ from nsys_diagnose.model.result import DiagnosisFields
 from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.breakdown_table import compute_breakdown
 from nsys_diagnose.topics.kernels.explanations import KernelFindings, explain_kernels
-from nsys_diagnose.topics.kernels.kernels import mismatch_warnings, unknown_gpu_warnings
+from nsys_diagnose.topics.kernels.kernels import mismatch_warnings, other_build_warnings, unknown_gpu_warnings
 from nsys_diagnose.topics.kernels.ncu_command import coverage
 from nsys_diagnose.topics.kernels.roofline_table import roofline_of
 from nsys_diagnose.topics.kernels.rules import (
@@ -77,5 +77,9 @@ def section(run: _Needs) -> Section:
         counter_coverage=coverage(run.kernels, run.timeline, run.capture.platform),
         roofline=roofline_of(run.kernels, run.kernel_findings),
         explanations=explain_kernels(run.kernels, run.kernel_findings),
-        warnings=(*mismatch_warnings(run.kernels), *unknown_gpu_warnings(run.kernels)),
+        warnings=(
+            *mismatch_warnings(run.kernels),
+            *other_build_warnings(run.kernels),
+            *unknown_gpu_warnings(run.kernels),
+        ),
     )

@@ -115,7 +115,8 @@ def _limit_text(profile: Profile) -> str | None:
     if not limit:
         return None
     if limit.by == roofline.LATENCY:
-        return f"It is bound by latency: no unit is over {units.percent(limit.share)} of its peak."
+        most = units.percent(limit.share)
+        return f"It is bound by latency, or by too few blocks: over all SMs, no unit is over {most} of its peak."
     text = f"It is bound by {BOUND_LABELS[limit.by]}, at {units.percent(limit.share)} of the peak"
     if limit.by != roofline.COMPUTE and (arithmetic := roofline.arithmetic_share(profile)):
         text += f"; its arithmetic is at {units.percent(min(arithmetic, 1))}"

@@ -11,6 +11,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.model.options import Job
 from nsys_diagnose.model.profile import Profile
 from nsys_diagnose.model.result import DataWarning
+from nsys_diagnose.model.trace import unpack_block
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.topics.kernels.groups import KernelGroup, join, trace_groups
 from nsys_diagnose.topics.kernels.roofline import with_given_peaks
@@ -117,6 +118,21 @@ def mismatch_warnings(kernels: Kernels) -> tuple[DataWarning, ...]:
         if parts
     ]
     return (DataWarning(code="ncu_mismatch", message=" ".join(sentences)),) if sentences and kernels.traced else ()
+
+
+def other_build_warnings(kernels: Kernels) -> tuple[DataWarning, ...]:
+    """The compiler fixes a kernel's registers, so one binary has the same in both tools."""
+    counts = ((own, own.profile.registers, unpack_block(own.packed[1])[1]) for own in kernels.by_time if own.profile)
+    differing = dict.fromkeys(
+        f"{names.kernel(own.name)}: {profiled:.0f} there, {traced} here"
+        for own, profiled, traced in counts
+        if profiled and traced and profiled != traced
+    )
+    message = (
+        f"Nsight Compute profiled another build: a thread's registers differ ({_listed(list(differing))}). Its "
+        "counters may not describe the traced kernels."
+    )
+    return (DataWarning(code="ncu_other_build", message=message),) if differing else ()
 
 
 def unknown_gpu_warnings(kernels: Kernels) -> tuple[DataWarning, ...]:

@@ -76,7 +76,7 @@ def workers_needed(limits: LoaderLimits, more_cores: bool = False, inline: bool 
         seen = units.count(limits.workers, "worker process", "worker processes")
         text = f"about {needed}, if they scale evenly ({seen} seen)"
     else:
-        text = f"{units.factor(speedup)} as many as now, if there are any and all are busy (none has records here)"
+        text = f"{units.factor(speedup)} as many as now, if they are the limit (no worker process has records here)"
     label = "Workers to close the gap"
     if not more_cores and limits.short_of_cores:
         label = "Workers for these CPUs"

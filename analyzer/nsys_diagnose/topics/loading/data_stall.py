@@ -157,6 +157,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     confidence, why = _confidence(cost, kind)
     reasons = Cause.DATA_STALL.reasons
     inline, is_outside = kind in (PREP, FETCH) or _has_no_workers(run, cost), _is_outside_the_loader(run, cost)
+    in_threads = cost.is_mostly(Reason.LOADER_THREAD)  # whose number, and how busy they are, is not worked out
     restarting, between = restart_share(run, cost, *reasons), restarts.outside_the_window(run)
     keep_alive = (restarts.ACTION,) if restarting >= MIN_ACTION_SHARE else (restarts.BETWEEN_LOOPS,) * bool(between)
     proposed = Recommendation(
@@ -173,7 +174,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _loader_ranges(run, cost),
             run.evidence.gil_signs(cost, *reasons),
             *(() if is_outside else _rates(run.window, limits)),
-            workers_needed(limits, inline=inline) if limits.speedup() > 1 and not is_outside else None,
+            workers_needed(limits, inline=inline) if limits.speedup() > 1 and not (is_outside or in_threads) else None,
             _next_limit(limits),
             between or restarts.first_batches(run),
         ),

@@ -8,6 +8,7 @@ from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.once import once
+from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact, how_many
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, RootCause, needs_calls
@@ -42,14 +43,14 @@ def _frees(run: MemoryNeeds) -> pl.DataFrame:
     return frames.filtered(run.timeline.host.calls, pl.col("kind") == CallKind.FREE)
 
 
-def _failures(run: MemoryNeeds, gpu: GpuWindow) -> int:
-    times_ns = failed_allocations(run.timeline, gpu)
+def failure_count(timeline: Timeline, gpu: GpuWindow) -> int:
+    times_ns = failed_allocations(timeline, gpu)
     return pl.DataFrame({"start_ns": times_ns}).filter(gpu.parts.hold_start).height
 
 
 def _is_short(run: MemoryNeeds, gpu: GpuWindow) -> bool:
     """The PyTorch profiler does not record that a call failed. There, a cache that is given back when full tells."""
-    if _failures(run, gpu):
+    if failure_count(run.timeline, gpu):
         return True
     held, capacity = gpu.timeline.memory.filter(gpu.parts.hold_start), gpu.device.memory_bytes
     if run.capture.profiler != Profiler.PYTORCH or held.is_empty() or not capacity:
@@ -66,7 +67,7 @@ def _spans(run: MemoryNeeds, cost: TimeCost) -> dict[int, Spans]:
 def _recommend(run: MemoryNeeds, cost: TimeCost) -> Recommendation:
     gpu, framework = max(run.window.gpus, key=lambda gpu: cost.on_gpu_ns(gpu, Cause.ALLOCATION)), run.program.framework
     calls = frames.filtered(run.timeline.host.calls, pl.col("kind").is_in([CallKind.ALLOCATE, CallKind.FREE]))
-    failures, memory = _failures(run, gpu), run.memory.get(gpu.index)
+    failures, memory = failure_count(run.timeline, gpu), run.memory.get(gpu.index)
     reserved = memory and f"{units.size(memory.peak_reserved_bytes)} reserved"
     if memory and memory.capacity_bytes:
         reserved = f"{reserved} of {units.size(memory.capacity_bytes)}"

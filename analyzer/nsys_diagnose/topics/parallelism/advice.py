@@ -126,7 +126,9 @@ def remedy(run: TraceNeeds, axis: Axis | None, can_hide: bool) -> Remedy:
         if not can_hide:
             return Remedy("Gather the sharded parameters less often", (_SHARD_LESS,), False)
         title = "Prefetch FSDP's all-gathers" if prefetch else "Overlap the sharded update's collectives with compute"
-        return Remedy(title, (prefetch,) if prefetch else (_SHARDED_UPDATE, *split_compiled_graph(run)), True)
+        return Remedy(
+            title, (prefetch,) if prefetch else (_SHARDED_UPDATE, *split_compiled_graph(run, for_ddp=False)), True
+        )
     if axis and axis.exposed_ns < HIDDEN_ALREADY * axis.total_ns:
         return Remedy("Shorten the transfers that compute does not hide", (_HIDDEN, *shrink), False)
     if kind == "embedding" and can_hide and _has_ranges(run, SPARSE_PIPELINE_RANGE):

@@ -10,10 +10,9 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.topics.kernels.breakdown import Breakdown
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
-_SPLIT_GRAPH = (
-    "The backward pass is compiled, and gives its gradients only as it ends: compile each block on its own, or "
-    "compile the model after `DistributedDataParallel` has wrapped it, which splits the graph at the buckets."
-)
+_COMPILED = "The backward pass is compiled, and gives its gradients only as it ends: "
+_WRAP_FIRST = "compile the model after `DistributedDataParallel` has wrapped it, which splits the graph at the buckets."
+_BY_BLOCK = "compile each block on its own."
 
 
 class BackwardNeeds(TraitNeeds, Protocol):
@@ -33,6 +32,7 @@ def beside_backward(run: BackwardNeeds) -> Fix:
     return Fix(FixKind.OVERLAP, "comm", beside_share=backward_share(run))
 
 
-def split_compiled_graph(run: TraceNeeds) -> tuple[str, ...]:
+def split_compiled_graph(run: TraceNeeds, for_ddp: bool = True) -> tuple[str, ...]:
     """The further action that a model needs before its gradients can be reduced as they come."""
-    return (_SPLIT_GRAPH,) if catalogue.named(run.timeline.host.ranges, "label", COMPILED_BACKWARD_RANGE).height else ()
+    is_compiled = catalogue.named(run.timeline.host.ranges, "label", COMPILED_BACKWARD_RANGE).height > 0
+    return (_COMPILED + (_WRAP_FIRST if for_ddp else _BY_BLOCK),) * is_compiled

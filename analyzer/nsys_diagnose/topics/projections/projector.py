@@ -34,6 +34,7 @@ from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.kernels import Kernels
 from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.loading.advice import waits_for_video
+from nsys_diagnose.topics.memory.pressure import failure_count
 from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators
 from nsys_diagnose.topics.parallelism.bandwidth import SLOW_NVLINK_SHARE, link_share
 from nsys_diagnose.topics.projections import limits, scale_out
@@ -304,6 +305,8 @@ class Projector:
                 raise Declined(f"the peaks or the bandwidth of {name} are not known")
         if target.gpu and waits_for_video(run.window, run.timeline):
             raise Declined("the time goes to a video decoder, and GPUs differ in their decoding engines")
+        if target.batch > 1 and not target.gpu and any(failure_count(run.timeline, gpu) for gpu in run.window.gpus):
+            raise Declined("allocations already fail at today's batch")
         if run.pace and (target.batch != 1 or target.gpus):
             raise Declined("the loop waits for its input, which sets its throughput")
         if target.gpus and not self.has_batch:
@@ -367,10 +370,10 @@ class Projector:
             self._check(target)
             kernels, mean, known_share = self._kernels(target)
             added, least, assumed = self._scaled_out(target, mean.expected)
-            if target.gpu and not target.gpus and (share := self._loader_share * target.batch) > mean.optimistic:
-                least = ByScenario(share, share, share)
-                busy = units.percent(self._loader_share)
-                assumed = [f"A thread of the loader is busy {busy} of the time now, which bounds the gain."]
+            if target.gpu and not target.gpus and (share := self._loader_share * target.batch):
+                least, busy = ByScenario(share, share, share), units.percent(self._loader_share)
+                if share > mean.optimistic or (target.precision and share >= MIN_FINDING_SHARE):
+                    assumed = [f"A thread of the loader is busy {busy} of the time now, which bounds the gain."]
             # The host's work may be for each sample, but most of it is for each launch.
             host_work = ByScenario(max(target.batch, 1) ** 0.5, 1, min(target.batch, 1) ** 0.5)
             work = target.batch * (target.gpus or self.ranks) / self.ranks

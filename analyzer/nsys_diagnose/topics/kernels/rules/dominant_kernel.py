@@ -127,7 +127,7 @@ def _detection(run: DominantNeeds, groups: list[KernelGroup], time_ns: int) -> D
     proposed = Recommendation(
         title=f"Speed up the kernel {names.kernel(main.name)}",
         seen=f"This one kernel accounts for {amount(run.window, time_ns)}{shared}.",
-        why="No other compute kernel takes as long." + unknown * (not roof_share),
+        why="No other compute kernel on record takes as long." + unknown * (not roof_share),
         facts=(
             fact("Launches", launches, launch_count=count, mean_ns=mean_ns),
             fact("Its grid", grid if is_small else None, block_count=main.blocks, sm_count=main.sm_count),
@@ -175,7 +175,7 @@ class _DominantKernel(Rule[DominantNeeds]):
         )
         own_ns = sum(own.total_ns for own in groups)
         unshared, time_ns = min(compute_ns / max(all_ns, 1), 1), _share_of_compute_ns(run, groups)
-        if kernels.opaque_graph_ns > own_ns:
+        if kernels.opaque_graph_ns > own_ns and time_ns < DOMINANT_SHARE * window.working_ns:
             return self.unchecked(OPAQUE_GRAPHS, 0)
         share, others = time_ns / max(window.working_ns, 1), run.other_detections
         largest = f"The largest compute kernel takes {units.percent(time_ns / max(window.total_ns, 1))} of the window"

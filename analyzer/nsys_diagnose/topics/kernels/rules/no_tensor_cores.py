@@ -20,7 +20,7 @@ _ALREADY_16_BITS = (
 )
 _POOR_ALGORITHM = ("The library chose an algorithm without tensor cores: make the dimensions multiples of 8.",)
 _POOR_CONVOLUTION = (
-    "cuDNN chose an algorithm without tensor cores: use the NHWC layout, and channel counts that are multiples of 8.",
+    "cuDNN chose an algorithm without tensor cores: use the NHWC layout. It also needs channels in multiples of 8.",
 )
 _TF32_PRODUCTS = {
     "PyTorch": ('Allow TF32 in products: `torch.set_float32_matmul_precision("high")`.',),
@@ -97,6 +97,6 @@ RULE = KernelRule(
     seen="doing matrix work without tensor cores",
     why="The tensor pipe is idle in these kernels or, where there are no counters, their names say so.",
     advice=_16_BITS,
-    confirm="In a new trace these kernels should give way to tensor-core ones (`s16816`, `tf32`, `nvjet`; not `ffma`).",
+    confirm="In the report on a new trace, these kernels should have given way to ones that use tensor cores.",
     headroom=_headroom,
 )
