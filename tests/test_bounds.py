@@ -3,7 +3,8 @@
 import pytest
 
 from builders import facts, finding, ns
-from programs import GEMM, Program
+from nsys_diagnose.model import options
+from programs import ADAM, GEMM, Program
 from sample_traces.simulator.lockstep import Job, collective
 from sample_traces.simulator.recording import D2H, H2D, PID, Shape
 from sample_traces.simulator.three_axes import BUCKET_BYTES, GRADIENT, PRODUCT, UPDATE
@@ -310,3 +311,14 @@ def test_an_allocator_that_settles_is_not_the_next_bottleneck(trace):
     diagnosis = trace.diagnose(window="auto", what_if=["graph"])
     assert diagnosis.ledger_ns["allocation"] > diagnosis.ledger_ns["compute"]
     assert diagnosis.what_if.next_bottleneck != "allocation"
+
+
+def test_an_all_reduce_that_more_gpus_add_is_communication(trace):
+    trace.out.gpu()
+    program = Program(trace)
+    for _ in program.steps(10):
+        program.forward()
+        program.backward()
+        program.run(ADAM)
+    more = program.diagnose(what_if=["gpus=8"], job=options.Job(parameters=10**8)).what_if
+    assert more.next_bottleneck == "communication"

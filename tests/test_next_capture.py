@@ -133,3 +133,17 @@ def test_graph_nodes_are_kept_where_the_listed_options_do_not_name_them(trace):
 def test_the_markdown_says_what_the_next_capture_is_for(trace):
     trace.kernel(0, 10, 100)
     assert "- No NVTX: Ranges around the step" in trace.diagnose().to_markdown()
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refused"),
+    [
+        ("Collection of CPU IP samples, backtraces, and scheduling data disabled.", True),
+        ("Unable to collect CPU kernel IP/backtrace samples. perf event paranoid level is 2.", False),
+    ],
+)
+def test_a_system_that_refused_samples_is_to_be_set_up_first(trace, text, is_refused):
+    trace.kernel(0, 10, 100)
+    trace.kernel(5000, 5010, 5100)
+    add_table(path := trace.write(), "DIAGNOSTIC_EVENT", "globalPid text", [(0, text)])
+    assert any("perf_event_paranoid" in own for own in diagnose(path).capture.cautions) == is_refused

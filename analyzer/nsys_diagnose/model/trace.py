@@ -283,6 +283,8 @@ class CaptureInfo:
     event_counts: EventCounts | None = None
     unsupported_driver: str | None = None
     """The driver's CUDA version, if the profiler said that it does not support it."""
+    sampling_refused: bool = False
+    """Whether the profiler said that the system would not let it sample CPUs."""
     repeat_shifts_ns: tuple[int, ...] = ()
     """For repeated captures that were joined, what was added to the times of each after the first."""
     profiler_options: tuple[str, ...] | None = None

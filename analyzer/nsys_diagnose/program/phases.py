@@ -84,6 +84,7 @@ def _by_content(sequence: LaunchSequence, loops: list[Loop], main: Loop) -> list
         prefill = PhaseSpans("prefill", _on_gpu(sequence, prefills.start_ns, prefills.end_ns), len(prefills))
         return [prefill, of_steps("decode", firsts[decodes], ends[decodes]), *others]
     breaks = Spans.of(main.ends[:-1], main.firsts[1:])
+    breaks = breaks[sequence.start_ns[breaks.start_ns] >= main.edges_ns[0]]  # warm-up steps often differ
     if len(breaks):
         others.append(PhaseSpans("other", _on_gpu(sequence, breaks.start_ns, breaks.end_ns), None))
     return [replace(of_steps("main", firsts, ends), like_loops=len(same) - 1), *others]

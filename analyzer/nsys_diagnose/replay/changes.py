@@ -108,7 +108,7 @@ class FixApplier:
             graph=self._graph,
             run_ns=self._graph.run_ns.astype(np.float64),
             exposed=np.ones(self._ops.height),
-            away=self._away,
+            inside={Cause.DEVICE_WAIT: self._away},
             parts=EdgeParts(self._parts_ns, edges.height),
             enabled=(self._kind != EdgeKind.GUESS) | (scenario is PESSIMISTIC),
             gone=np.zeros(len(self._graph.node_ns), dtype=np.bool_),
@@ -149,7 +149,11 @@ class FixApplier:
         keys, key_of_op = self._kernel_keys
         factors = np.array([scenario.pick(change.kernels.get(key, change.other_kernels)) for key in keys])
         costs.run_ns *= np.where(self.compute, factors[key_of_op], 1)
-        costs.run_ns += self._graph.run_ns * self.compute * scenario.pick(change.added_share)
+        if (added_ns := self._graph.run_ns * self.compute * scenario.pick(change.added_share)).any():
+            costs.run_ns += added_ns
+            added = added_ns / np.maximum(costs.run_ns, 1)
+            costs.inside = {own: shares * (1 - added) for own, shares in costs.inside.items()}
+            costs.inside[Cause.COMMUNICATION] = added
         for kind, (fixed_ns, factor) in change.transfers.items():
             rows = column(self._ops, "kind") == kind
             costs.run_ns[rows] += np.maximum(costs.run_ns[rows] - fixed_ns, 0) * (scenario.pick(factor) - 1)

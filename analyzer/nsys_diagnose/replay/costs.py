@@ -37,8 +37,8 @@ class Costs:
     run_ns: Floats
     exposed: Floats
     """The share of each operation's time that holds up what depends on it."""
-    away: Floats
-    """The share of it in which another process has the GPU."""
+    inside: dict[Cause, Floats]
+    """The shares of it that are not its own: another process's time slices, and a projection's all-reduce."""
     parts: EdgeParts
     enabled: Flags
     gone: Flags

@@ -83,7 +83,8 @@ class Walk:
         on_path[last] = whole
         self._last = last if whole else None
         run_ns = on_path[:-1] * costs.run_ns * costs.exposed
-        self._work_ns, self._away_ns = run_ns * (1 - costs.away), run_ns * costs.away
+        self._inside_ns = {cause: run_ns * shares for cause, shares in costs.inside.items()}
+        self._work_ns = run_ns - np.sum([*self._inside_ns.values()], axis=0)
         pid = graph.sample.ops["pid"][last]
         mpi = Spans.cover(frames.filtered(timeline.host.mpi_calls, pl.col("thread") // THREADS_PER_PID == pid))
         self._in_mpi = mpi.contains(graph.node_ns[target[self._path]])
@@ -128,7 +129,7 @@ class Walk:
         return float(parts[Cause.DEVICE_WAIT][self._path[~self._in_mpi]].sum()) if Cause.DEVICE_WAIT in parts else 0
 
     def by_cause_ns(self) -> Counter[Cause]:
-        times_ns = Counter({Cause.DEVICE_WAIT: int(self._away_ns.sum())})
+        times_ns = Counter({cause: int(own_ns.sum()) for cause, own_ns in self._inside_ns.items()})
         by_kind = np.bincount(column(self._graph.sample.ops, "kind"), self._work_ns, len(OpKind))
         for kind in OpKind:
             times_ns[kind.reason.cause] += int(by_kind[kind])
@@ -180,7 +181,7 @@ class Walk:
         rows = np.flatnonzero(self._work_ns)
         causes = _op_causes(ops["kind"][rows])
         work = {"label": threads.labels_at(*self._launches(rows)), "cause": causes, "time_ns": self._work_ns[rows]}
-        away = work | {"cause": Cause.DEVICE_WAIT.value, "time_ns": self._away_ns[rows]}
+        inside = [work | {"cause": cause.value, "time_ns": own_ns[rows]} for cause, own_ns in self._inside_ns.items()]
 
         thread, start_ns, end_ns = self._places()
         counts = 1 + (end_ns - start_ns) // (int((end_ns - start_ns).sum()) // PROBES + 1)
@@ -199,7 +200,7 @@ class Walk:
             for cause, delay_ns in self._delays_ns.items()
             if delay_ns.any()
         ]
-        return pl.concat([pl.DataFrame(work), pl.DataFrame(away), *delays]).group_by("label", "cause").sum()
+        return pl.concat([*map(pl.DataFrame, (work, *inside)), *delays]).group_by("label", "cause").sum()
 
     def _stretches(self) -> pl.DataFrame:
         """Each edge is the run of its operation, if it has one, and then a delay that goes by its main cause."""

@@ -77,7 +77,7 @@ class Cuts:
         inside = _share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
         cut = won * inside * among(column(self._ops, "kind"), change.only or OpKind)
         costs.run_ns *= 1 - cut
-        costs.away = np.maximum(costs.away - cut, 0)
+        costs.inside = {cause: np.maximum(shares - cut, 0) for cause, shares in costs.inside.items()}
         if change.only:
             return
         gpu = self._node_gpu[self._target]

@@ -1,5 +1,7 @@
 """The edges into GPU operations: launches, stream order, event waits and the legacy default stream."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 
@@ -12,7 +14,7 @@ from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_CALL, rows_by_stream, stream_keys, streams_of
 from nsys_diagnose.events.waits import NO_OP, implicit_waits, last_on_stream, recorded_events
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.trace import CallKind, OpKind
+from nsys_diagnose.model.trace import HOST_COPY_KINDS, CallKind, OpKind
 from nsys_diagnose.replay.edges import CAPTURABLE_KINDS, ORIGIN, START_DELAY, EdgeKind, edges, op_node
 
 MAX_LATENCY_NS = 20 * US  # an operation starts within this of its last dependency; later, we have missed one
@@ -66,11 +68,15 @@ def _before_reductions(ops: pl.DataFrame) -> tuple[Ints, Ints]:
 
 
 def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
-    """For each of `waiting`, the operation on any stream or GPU that ended just before it began."""
-    order = np.argsort(column(ops, "end_ns"), kind="stable")
-    end_ns, start_ns = column(ops, "end_ns")[order], column(ops, "start_ns")[waiting]
-    before = np.searchsorted(end_ns, start_ns, "right") - 1
-    return np.where((before >= 0) & (start_ns - end_ns[before] <= MAX_LATENCY_NS), order[before], NO_OP)
+    """For each of `waiting`, the operation on any stream or GPU that ended just before it began.
+
+    A copy is first taken to have waited for its engine, which the copy before it in that direction held.
+    """
+    rows = ops.select("gpu", "kind", "start_ns", "end_ns").with_row_index("op")
+    ends = rows.select("gpu", "kind", start_ns="end_ns", source=pl.col("op").cast(pl.Int64)).sort("start_ns", "source")
+    near = partial(rows[waiting].join_asof, on="start_ns", tolerance=MAX_LATENCY_NS, check_sortedness=False)
+    on_engine = near(ends.filter(pl.col("kind").is_in(HOST_COPY_KINDS)), by=["gpu", "kind"])["source"]
+    return on_engine.fill_null(near(ends)["source"]).fill_null(NO_OP).to_numpy()
 
 
 def _last_ahead(ops: pl.DataFrame, waiting: Ints) -> Ints:

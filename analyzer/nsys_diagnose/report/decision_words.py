@@ -145,8 +145,12 @@ def cost_heading(decision: Decision, cost: WorkCost | None) -> str:
 
 def notes(diagnosis: DiagnosisFields, decision: Decision) -> list[str]:
     """Each once, with the options that it is for."""
+    predicted = {own.label for own in decision.options if own.speedup and not own.after_plan}
     by_note = grouped(
-        (note, own.label) for own in decision.options for note in own.notes if own.speedup or not own.after_plan
+        (note, own.label + " on top of the plan" * (own.after_plan and not own.speedup))
+        for own in decision.options
+        for note in own.notes
+        if own.speedup or not own.after_plan or own.label in predicted
     )
     known = next((own.known_share for own in reversed(decision.options) if own.known_share is not None), None)
     lines = [f"{', '.join(dict.fromkeys(labels))}: {note}" for note, labels in by_note.items()]

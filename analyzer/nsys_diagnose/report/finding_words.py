@@ -111,7 +111,8 @@ def headline_gain(diagnosis: DiagnosisFields, finding: Finding) -> tuple[str, st
     if joint := finding.plan_gain:
         numbers = " and ".join(str(number(diagnosis, other)) for other in joint.findings)
         when = "after" if joint.relation == "after" else "together with"
-        kind = f"predicted speed-up {when} {'fixes' if len(joint.findings) > 1 else 'fix'} {numbers}"
+        kind = f"speed-up {when} {'fixes' if len(joint.findings) > 1 else 'fix'} {numbers}"
+        kind = f"{kind} (a what-if)" if speedup.method == "what_if" else f"predicted {kind}"
         factor = units.factor(joint.expected)
         return (f"roughly {factor}", f"{kind} (too uncertain for a range)") if joint.is_rough else (factor, kind)
     apart = diagnosis.plan and all(step.finding != finding.id for step in diagnosis.plan)

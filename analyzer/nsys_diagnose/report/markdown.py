@@ -12,7 +12,7 @@ from nsys_diagnose.report.page import WORDING
 
 _MARKUP = re.compile(r"([\\`*_\[\]<>|~&$!{}]|^[#+=-])")
 # Trackers turn these into mentions, issue links, addresses and emoji even when escaped; only code is left alone.
-_LINKABLE = re.compile(r"(\S*(?:@|://|www\.|[#!]\d|:\w+:)\S*)")
+_LINKABLE = re.compile(r"([^\s\u201c]*(?:@|://|www\.|[#!]\d|:\w+:)[^\s\u201d]*)")
 
 
 class _Markdown(str):

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -46,6 +47,7 @@ _VERSION_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 # The messages of Nsight Systems hold paths and names, so only numbers are taken from them.
 _PRODUCED = r"^Number of CUPTI events produced:\s*([0-9]{1,15})\b"
 _COLLECTED = r"^Number of CUDA events collected:\s*([0-9]{1,15})\b"
+_NO_SAMPLING = r"^(Unable to configure the collection|Collection) of (CPU )?IP.*(nsys status|disabled)"
 _UNSUPPORTED = r"^Installed CUDA driver version \(([0-9]{1,3}\.[0-9]{1,3})\) is not supported"
 
 REPORT_HEAD_BYTES = 1 << 20  # a report begins with its session's settings, of which only the environment can be long
@@ -87,15 +89,19 @@ def _capture_options(export: Export) -> tuple[str, ...] | None:
     )
 
 
-def _diagnostics(export: Export) -> tuple[EventCounts | None, str | None]:
-    """The event counts of the processes that give both, and the driver's CUDA version if nsys does not support it."""
+def _diagnostics(export: Export) -> dict[str, Any]:
+    """The fields of `CaptureInfo` that nsys's own messages give. Events count for processes that give both counts."""
     messages = export.file.read("DIAGNOSTIC_EVENT", {**PROCESS, "text": ("text", pl.String)}, unpack_ids)
     text = pl.col("text").str
     produced = text.extract(_PRODUCED).cast(pl.Int64).max()  # a running total
     counts = messages.group_by("pid").agg(produced=produced, collected=text.extract(_COLLECTED).cast(pl.Int64).sum())
     counts = counts.filter(pl.col("produced") > 0, pl.col("collected") > 0)
     events = EventCounts(sum(counts["produced"]), sum(counts["collected"])) if counts.height else None
-    return events, next(iter(messages["text"].str.extract(_UNSUPPORTED).drop_nulls()), None)
+    return {
+        "event_counts": events,
+        "unsupported_driver": next(iter(messages["text"].str.extract(_UNSUPPORTED).drop_nulls()), None),
+        "sampling_refused": messages["text"].str.contains(_NO_SAMPLING).any(),
+    }
 
 
 def _matching(pattern: str, value: str | None) -> str | None:
@@ -130,7 +136,6 @@ def read_capture(export: Export, calls: pl.DataFrame) -> CaptureInfo:
     """Call it last, since it holds the counts of the rows that reading has dropped."""
     version = export.setting(_VERSION_TABLES, "EXPORT_PRODUCT_VERSION")
     cores = _matching(r"[1-9]\d{0,4}", export.setting(_SYSTEM_TABLES, "CpuCores"))
-    event_counts, unsupported_driver = _diagnostics(export)
     began_ns = _number(export, "TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
     return CaptureInfo(
         duration_ns=_number(export, "ANALYSIS_DETAILS", "duration"),
@@ -141,8 +146,7 @@ def read_capture(export: Export, calls: pl.DataFrame) -> CaptureInfo:
         **managed_memory_use(calls),
         exporter_version=_matching(r"\d{4}(\.\d+){1,3}", version),
         cpu_cores=int(cores) if cores else None,
-        event_counts=event_counts,
-        unsupported_driver=unsupported_driver,
+        **_diagnostics(export),
         profiler_options=_capture_options(export),
         platform=_platform(export),
     )

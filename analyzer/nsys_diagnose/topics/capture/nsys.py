@@ -20,6 +20,10 @@ _OVERWRITE = "--force-overwrite=true"
 _METRICS = "--gpu-metrics-devices=all"
 _CALL_CHAINS = "--cudabacktrace=all:1000"  # in nanoseconds; the default of 80 us leaves out the launches
 _MEMORY = "--cuda-memory-usage=true"
+_SAMPLING_REFUSED = (
+    "This system refused nsys its CPU samples and scheduling events. `nsys status --environment` says why: "
+    "`kernel.perf_event_paranoid` must be 2 or lower, and a container must allow `perf_event_open`."
+)
 _CAUTIONS = {
     _MEMORY: "`--cuda-memory-usage` slows allocations, and misses those made before the capture begins.",
     _CALL_CHAINS: (
@@ -137,6 +141,7 @@ def next_capture(
     needs_json = PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
 
     cautions = [_CAUTIONS[option] for option in dict.fromkeys(added) if option in _CAUTIONS]
+    cautions += [_SAMPLING_REFUSED] * (capture.sampling_refused and "--sample=none" not in options)
     if by_rank:
         cautions.append(
             "Run it for each rank. Replace `RANK` with the variable in which your launcher gives the rank, such as "

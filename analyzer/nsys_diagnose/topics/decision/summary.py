@@ -40,7 +40,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu is None:
         return "None of the usual GPUs is faster."
     if gpu.speedup is None:
-        return "The trace cannot tell what another GPU would gain."
+        return "The trace cannot tell what a faster GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"
     gain += " if the loader keeps up" * outruns_loader(run, _gain(gpu))
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:

@@ -51,7 +51,10 @@ _OF_MPI = (
     "MPI makes the costliest of these calls itself, since it knows nothing of streams. Queue the next kernel before "
     "the exchange if it does not need the data, or exchange with NCCL, which runs in a stream."
 )
-_RARE_WAIT = "The loops run asynchronously already: of the remaining `wait`s, keep those whose results the host needs."
+_RARE_WAIT = (
+    "The loops run asynchronously already. Keep a `wait` only where the host, MPI or another stream needs the results. "
+    "A library such as cuBLAS has a stream of its own, until it is given the queue's (`acc_get_cuda_stream`)."
+)
 _WAITED_FOR = (
     "A `wait` follows this download. If the host needs the values there, as for a halo exchange, do that work on the "
     "GPU. If not, wait later."
@@ -92,7 +95,10 @@ _UPLOAD = {
 }
 _EXPLICIT = {
     "PyTorch": ("Take out this `synchronize()`; if it is there for timing, use `torch.cuda.Event` instead.",),
-    "OpenACC": ("Put `async` on the loops and updates, and `wait` only where the host needs their results.",),
+    "OpenACC": (
+        "Put `async` on the loops and updates, and `wait` only where the host, MPI or another stream needs their "
+        "results.",
+    ),
     "OpenMP": ("Put `nowait` and `depend` on the `target` regions, and `taskwait` only where the host needs results.",),
     "JAX": ("Take `block_until_ready()` out of the loop.",),
     PLAIN_CUDA: (

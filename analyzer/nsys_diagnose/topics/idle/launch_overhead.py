@@ -60,6 +60,9 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     slow = frames.filtered(run.timeline.host.calls, DURATION_NS >= SLOW_LAUNCH_NS)
     calls = run.evidence.by_event(cost, "Slow calls", slow, Reason.DISPATCH)
     calls = None if leading(calls, MIN_ACTION_SHARE) and lies_inside_graphs(run, cost) else calls
+    # Each gap can be a launch's own latency, while the host's rate decides when the next one comes.
+    path = run.critical_path.by_cause
+    host_paced = bool(path) and path.get(Cause.COMPUTE, 0) < MIN_ACTION_SHARE * run.window.share(Cause.COMPUTE)
     proposed = Recommendation(
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -67,6 +70,9 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             "The queue was empty while the launching thread was in a launch, or in a short gap between two calls "
             "or two threads. Tracing slows launches, so expect a smaller gain outside the profiler."
             if host_late
+            else "The host issues operations more slowly than they run, so each starts on an idle GPU. Tracing slows "
+            "launches, so expect a smaller gain outside the profiler."
+            if host_paced
             else "There are many operations, and each takes up to some microseconds to start once it is launched "
             "and the one before has ended. That is most or all of this time."
         ),

@@ -133,8 +133,8 @@ class KernelGroup:
 def _on_its_stream(ops: pl.DataFrame, collective_pattern: str | None) -> tuple[Flags, Ints]:
     """For each operation: whether it follows a pointwise kernel, and how long before a collective's end it began.
 
-    Work on other streams runs beside a chain, and does not break it. Fusing with a kernel on a far smaller tensor
-    would save next to no traffic.
+    Work on other streams runs beside a chain, and does not break it. A kernel on a far smaller or larger tensor does
+    not work on the same one.
     """
     start_ns, end_ns = column(ops, "start_ns"), column(ops, "end_ns")
     names, texts = column(ops, "name"), categories(ops["name"])
@@ -147,7 +147,9 @@ def _on_its_stream(ops: pl.DataFrame, collective_pattern: str | None) -> tuple[F
         for part in blocks.slices(len(rows) - 1):
             before, after = rows[part], rows[1:][part]
             before_ns, after_ns = (end_ns[own] - start_ns[own] for own in (before, after))
-            flags[after] = pointwise[names[before]] & (MAX_CHAIN_RATIO * before_ns >= after_ns)
+            flags[after] = pointwise[names[before]] & (
+                MAX_CHAIN_RATIO * np.minimum(before_ns, after_ns) >= np.maximum(before_ns, after_ns)
+            )
             waits = collective[names[before]] & (end_ns[before] <= end_ns[after])
             early_ns[after[waits]] = np.maximum(end_ns[before[waits]] - start_ns[after[waits]], 0)
     return flags, early_ns

@@ -61,7 +61,7 @@ _PREFETCH = {
     "`backward_prefetch=BackwardPrefetch.BACKWARD_PRE`. It takes the memory of one more layer.",
 }
 _SHARDED_UPDATE = (
-    "Start each gradient's reduce-scatter as soon as it is ready, from a backward hook, and each parameter's "
+    "Where it does not yet, start each gradient's reduce-scatter from a backward hook, and each parameter's "
     "all-gather ahead of the layer that needs it."
 )
 _SHARD_LESS = (

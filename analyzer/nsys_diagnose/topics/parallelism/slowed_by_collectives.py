@@ -118,6 +118,16 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     )
 
 
+def _remark(run: TraitNeeds) -> str | None:
+    compared = f"Only kernels that run {MIN_LAUNCHES} times both alone and beside a collective are compared."
+    return compared if run.window.ops(OpKind.COLLECTIVE).height else None
+
+
 RULE = LedgerRule[TraitNeeds](
-    "slowed-by-collectives", "Kernels slowed by collectives", Cause.COMPUTE, _recommend, inside_kernels_ns=_added_ns
+    "slowed-by-collectives",
+    "Kernels slowed by collectives",
+    Cause.COMPUTE,
+    _recommend,
+    remark=_remark,
+    inside_kernels_ns=_added_ns,
 )

@@ -29,7 +29,7 @@ RULE = KernelRule(
     title="Use a fused attention kernel",
     seen="of unfused attention",
     why=(
-        "In every layer, a matrix product is followed by a softmax and another product. Each piece reads and writes "
+        "In every layer, a matrix product is followed by a softmax and another product. Each piece reads or writes "
         "all the scores, whose number grows with the square of the sequence length."
     ),
     advice={
