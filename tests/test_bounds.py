@@ -71,7 +71,7 @@ def test_work_that_starts_late_on_another_stream_waited_for_what_ran_meanwhile(t
 def test_kernels_with_the_host_just_behind_them_are_not_the_next_bottleneck(trace):
     program = Program(trace)
     for _ in program.steps(20):
-        program.run(*[GEMM] * 50, time=21)  # a launch takes 10 us
+        program.run(*[GEMM] * 50, time=20.5)  # a launch takes 10 us
         program.sync()
     assert program.diagnose(what_if=["kernels=2"]).what_if.next_bottleneck == "launch_overhead"
 

@@ -29,6 +29,7 @@ MIN_STACKS = 5  # fewer samples are anecdote
 FEW_STACKS = 100  # with fewer, a share can be 10 points off, so the report gives their number
 MIN_ACTED_STACKS = 20  # an action rests on their share, so it takes more
 MIN_RUNNING_SHARE = 0.5
+MIN_THINNED_SHARE = 0.6  # of the samples; by default, three in four have no backtrace
 SHOWN_FRAMES = 5
 MIN_FRAME_SHARE = 0.03  # less is within the sampling error
 
@@ -47,9 +48,13 @@ def _telling_frame(stack: Stack) -> Frame | None:
 
 
 def lack_backtraces(stacks: list[Stack]) -> list[bool]:
-    """nsys takes one for only some of its CPU samples. The others give the innermost frame, and hide its callers."""
-    has_any = any(len(stack) > 1 for stack in stacks)
-    return [has_any and len(stack) == 1 and stack[0].library is None for stack in stacks]
+    """nsys takes one for only some of its CPU samples. The others give the innermost frame, and hide its callers.
+
+    Where fewer have one frame, those are of code that cannot be unwound, such as a JIT compiler's, and they count.
+    """
+    alone = [len(stack) == 1 and stack[0].library is None for stack in stacks]
+    is_thinned = MIN_THINNED_SHARE * sum(map(bool, stacks)) <= sum(alone) < sum(map(bool, stacks))
+    return [is_thinned and own for own in alone]
 
 
 def _hottest(stacks: list[Stack], source: str) -> tuple[HotFrame, ...]:
@@ -115,7 +120,7 @@ class HotFrames:
                 source += " (which cover under half of this time)"
             found = fetch(_spread(samples.filter(inside))["stack"].to_list())
             if (count := len(found) - sum(lack_backtraces(found))) < FEW_STACKS and self._profiler == Profiler.NSYS:
-                source += f" (only {count} with a stack)" if count < len(found) else f" (only {count})"
+                source += f" (only {count} stacks examined)" if count < inside.sum() else f" (only {count})"
             if count >= MIN_STACKS and (frames := _hottest(found, source)):
                 return frames
         return ()

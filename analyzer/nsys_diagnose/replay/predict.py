@@ -23,7 +23,7 @@ from nsys_diagnose.replay.stretch import StretchReplay
 
 MAX_TRUSTED_ERROR = 0.1  # a replay that misses the trace by more has the wrong dependencies
 MAX_CARRIED_SHARE = 0.3  # with more of the critical path copied from the record, the model is not doing the work
-MIN_LIMITING_GAIN = 1.1  # of kernels that are twice as fast
+MIN_LIMITING_GAIN = 1.05  # of kernels that are twice as fast
 MAX_STRETCHES = 6  # the longest are replayed, and stand for the rest
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from nsys_diagnose.core import units
 from nsys_diagnose.model.result import DiagnosisFields, Finding, PlanStep
+from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.report import finding_words
 
 
@@ -38,8 +39,9 @@ def note(diagnosis: DiagnosisFields) -> str:
     text = (
         "What a fix adds is a factor on the time that the fixes before it leave, so it can differ from its gain alone."
     )
-    if any(row.has_best_case for row in rows(diagnosis)):
+    if any(step.speedup.method in BOUNDING_METHODS for step in diagnosis.plan):
         text += " \u201cAt most\u201d has every fix so far at the top of its range."
+    if any(row.has_best_case for row in rows(diagnosis)):
         text += " \u201cRoughly\u201d is the likely gain where a range would be too wide."
     return text
 

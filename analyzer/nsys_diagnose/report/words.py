@@ -155,7 +155,7 @@ def step_times(diagnosis: DiagnosisFields, steps: Steps) -> str:
 
 def which_steps(slow: SlowSteps) -> str:
     if slow.every:
-        return f"One step in {slow.every}, from step {slow.first} ({slow.count:,} times)"
+        return f"{slow.count:,} steps from step {slow.first} on, mostly {slow.every} apart"
     return f"Step {slow.first}"
 
 

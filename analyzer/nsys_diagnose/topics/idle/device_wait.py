@@ -105,8 +105,8 @@ _GRAPHICS = _Words(
 )
 MAX_CALLS_AFTER_MAPPING = 8  # to get the pointers and set up the copy
 _UNTRACED_RANKS = (
-    "Other ranks of this job are untraced, so the work may be waiting for a collective that has no record: trace all "
-    "ranks, and check that they have the same collectives."
+    "In a job of several ranks, such work may be waiting for a collective whose record is missing: check that the "
+    "traces are whole, and that every rank has the same collectives."
 )
 _WINDOWS = (
     "Windows' driver, which also serves WSL, submits launches in batches: turn on hardware-accelerated GPU scheduling."

@@ -227,7 +227,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         confirm="Skip or stub this code for one run, and compare the times.",
         fixes=(Shorten(cost.spans(), UNKNOWN_WON) if is_the_rest else fix,),
-        assumption=_IF_HALVED if is_the_rest else assumption,
+        assumption="half of this wait goes" if is_the_rest else assumption,
         basis=Basis.ASSUMED if fix.is_assumed or is_the_rest else Basis.PREDICTED,
     )
     if (gil := evidence.gil_signs(cost, Reason.HOST_WORK)) and gil.numbers["share"] > MAJORITY_SHARE:

@@ -14,7 +14,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     return Recommendation(
         title="Capture with less profiler overhead",
         seen=f"The profiler left the GPU idle for {cost.in_words}.",
-        why="The profiler recorded its own overhead on the launching thread. A run without it does not pay this.",
+        why="The profiler recorded its own overhead on the launching thread, or on another as a call was held up. "
+        "A run without it does not pay this.",
         facts=(run.evidence.by_event(cost, "Records", records, Reason.PROFILER),),
         actions=(f"Change nothing in the program. Capture a few warm steps with {later_steps(run.capture)}.",),
         confirm="Time the program without the profiler.",

@@ -116,8 +116,9 @@ def find_chains(window: Window, timeline: Timeline) -> Chains:
     attention = [row for layer in attention for row in _over_the_scores(launches, spelled, *layer)]
     # Where ranges mark the optimizer's work, the pointwise kernels next to it are no part of it.
     updating = _launched_in(timeline, launches, catalogue.OPTIMIZER_WORK_RANGE)
-    inside = "".join(np.where(updating, list(spelled), "-")) if updating.any() else spelled
-    updates = [match.span() for match in _UPDATE.finditer(inside)]
+    updating |= _launched_in(timeline, launches, catalogue.OPTIMIZER_PASS_RANGE)
+    inside = "".join(np.where(updating, list(spelled), "-"))
+    updates = [match.span() for match in _UPDATE.finditer(inside if "q" in inside else spelled)]
     norms = [match.span(1) for match in _CONVOLVED.finditer(_spelled(launches, _convnet_letter))]
     outside = updating | _launched_in(timeline, launches, catalogue.GRADIENT_OPERATOR)
     by_parameter = [(row, row + 1) for row in np.flatnonzero(outside).tolist()]

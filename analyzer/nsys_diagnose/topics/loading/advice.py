@@ -42,7 +42,7 @@ DALI = LoaderAdvice(
 )
 VIDEO = LoaderAdvice(
     "Decode several videos, or several parts of one, at once, each with its own decoder and thread.",
-    "Decode fewer or smaller frames: read in order rather than seeking, or transcode once to the size that is used.",
+    "If not every frame is needed at this size, transcode once to the rate and the size that are used.",
 )
 
 
