@@ -79,6 +79,7 @@ from nsys_diagnose.topics.loading.advice import LoaderAdvice, loader_advice
 from nsys_diagnose.topics.memory.usage import memory_usage
 from nsys_diagnose.topics.operators.operators import Operators, group_operators, roof_shares
 from nsys_diagnose.topics.parallelism.axes import axes
+from nsys_diagnose.topics.parallelism.bandwidth import is_off_link
 from nsys_diagnose.topics.parallelism.ranks import find_straggler
 from nsys_diagnose.topics.projections.projector import Projector
 from nsys_diagnose.topics.steps.detail import event_detail
@@ -179,6 +180,7 @@ class Run:
     )
 
     axes = _Lazy[tuple[Axis, ...]](axes)
+    is_off_link = _Lazy[bool](is_off_link)
     serving = _Lazy[Serving | None](serving.serving_figures)
     projector = _Lazy[Projector](lambda run: Projector(weakref.proxy(run)))  # a cycle would keep the scratch files
 

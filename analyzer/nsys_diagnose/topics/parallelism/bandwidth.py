@@ -75,3 +75,8 @@ def link_share(run: TraceNeeds) -> float | None:
         own.bus_bytes_per_s / own.link_bytes_per_s for own in large if own.bus_bytes_per_s and own.link_bytes_per_s
     )
     return max(shares, default=None)
+
+
+def is_off_link(run: TraceNeeds) -> bool:
+    """Whether the collectives are too slow to be going over the link between such GPUs."""
+    return (share := link_share(run)) is not None and share < SLOW_NVLINK_SHARE

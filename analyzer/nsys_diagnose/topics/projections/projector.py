@@ -36,7 +36,6 @@ from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.memory.pressure import failure_count
 from nsys_diagnose.topics.operators.operators import OperatorGroup, Operators
-from nsys_diagnose.topics.parallelism.bandwidth import SLOW_NVLINK_SHARE, link_share
 from nsys_diagnose.topics.projections import limits, scale_out
 from nsys_diagnose.topics.projections.kernel_times import (
     KERNEL_FLOOR_NS,
@@ -65,6 +64,7 @@ class ProjectorNeeds(TraceNeeds, Protocol):
     breakdown: Breakdown | None
     memory: dict[int, Memory]
     axes: tuple[Axis, ...]
+    is_off_link: bool
     loader_limits: LoaderLimits
     pace: Pace | None
 
@@ -189,8 +189,8 @@ class Projector:
 
     def _by_link(self, target: Target) -> float:
         """The factor on a collective's time from the other GPU's link, unless the job does not use this one's."""
-        ranks, share = max(self.ranks, 2), link_share(self._run)
-        if not peer_link(self.gpu.name, ranks) or (share is not None and share < SLOW_NVLINK_SHARE):
+        ranks = max(self.ranks, 2)
+        if not peer_link(self.gpu.name, ranks) or self._run.is_off_link:
             return 1
         now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, target.gpu or self.gpu))
         return now.bus_bytes_per_s / then.bus_bytes_per_s
