@@ -65,7 +65,7 @@ def _lost(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
             run.window.share(Reason.LOST_RECORD) >= MIN_FINDING_SHARE
         )
         silent = set(run.timeline.launch_calls).difference(*(gpu.pids for gpu in run.timeline.gpus))
-        unseen = f" {units.count(len(silent), 'process', 'processes')} lost them all, and no figure counts their GPUs."
+        unseen = f" {units.count(len(silent), 'process', 'processes')} kept no GPU record: no figure has that work."
         yield "lost_events", f"{share}{inside}{counted}{unseen * bool(silent)}"
     if version := run.capture.unsupported_driver:
         cause = f"Records are missing, and Nsight Systems said that it does not support this driver (CUDA {version})."
