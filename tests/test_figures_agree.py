@@ -45,7 +45,8 @@ def test_a_row_of_the_plan_is_the_product_of_what_its_fixes_add(stalled, last, s
     row = plan_words.rows(diagnosis)[1]
 
     assert (row.added.removeprefix("roughly "), row.so_far, row.step_time) == (f"2.0{X}", so_far, step_time)
-    assert ("top of its range" in plan_words.note(diagnosis)) == (last.expected == 6)
+    assert ("top of its range" in plan_words.note(diagnosis)) == ("at most" in so_far)
+    assert ("the likely gain" in plan_words.note(diagnosis)) == ("roughly" in so_far)
     assert all(so_far in text and row.added in text for text in views(diagnosis).values())
 
 
