@@ -45,6 +45,8 @@ class Option:
     speedup: Speedup | None
     """In throughput. Null where the trace cannot support a range, and `notes` then says why."""
     next_bottleneck: str | None
+    next_path: dict[str, float]
+    """The predicted critical path, as shares by cause, the largest first."""
     known_share: float | None
     """Of the kernels' time, that whose work is known."""
     fits: bool | None

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
@@ -140,6 +140,14 @@ class FasterKernels:
     savings: tuple[KernelSaving, ...]
 
 
+class HostMeanwhile(Enum):
+    """What the threads do while the GPU loses time."""
+
+    HELD_UP = auto()  # they lose it too
+    MAY_WAIT = auto()  # they work, unless their long gaps are waits for the GPU
+    WORKS = auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Shorten:
     """All work and all delays lose a share of the time that they spend in `spans`."""
@@ -149,10 +157,7 @@ class Shorten:
     won: ByScenario = ALL_WON
     only: tuple[OpKind, ...] = ()
     """If given, operations of these kinds alone lose time."""
-    keeps_host: bool = False
-    """Whether the time is lost on the GPU alone, so that what the threads do meanwhile takes as long as before."""
-    host_never_waits: bool = False
-    """Whether that is sure. If not, at best the threads' long gaps were waits for the GPU, and go with it."""
+    host: HostMeanwhile = HostMeanwhile.HELD_UP
     least_left: float = 0
     """Of the kernels' time after this change, the share that no saving in kernels can go below."""
 

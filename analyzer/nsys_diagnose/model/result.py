@@ -317,6 +317,8 @@ class PlanStep:
     expected_step_ns: int | None
     """The step that goes with `expected_so_far`, as `step_ns` goes with `speedup`."""
     next_bottleneck: str
+    next_path: dict[str, float]
+    """The predicted critical path, as shares by cause, the largest first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,6 +330,7 @@ class WhatIf:
     """In throughput, where the batch or the number of GPUs changes."""
     step_ns: int | None
     next_bottleneck: str
+    next_path: dict[str, float]
     known_share: float | None
     """For a projection: the share of the kernels' time whose work is known. The rest goes by family and grid."""
     fits: bool | None

@@ -157,7 +157,7 @@ def managed_memory_use(calls: pl.DataFrame) -> dict[str, Any]:
     names = frames.names_in_use(calls["name"])
     return {
         "uses_managed_memory": any(name.endswith("Managed") for name in names),
-        "prefetches_managed_memory": any("Prefetch" in name for name in names),
+        "prefetches_managed_memory": any(map(catalogue.PREFETCH_CALL.search, names)),
     }
 
 

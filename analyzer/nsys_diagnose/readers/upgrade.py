@@ -28,9 +28,10 @@ ADDED_TO_RESULT: dict[str, dict[str, Any]] = {
     "findings": {"gain_counted_under": None, "plan_gain": None, "share_in_other_causes": 0, "loop": None}
     | {"places": ()},
     "findings.instances": {"gap_ns": None},
-    "what_if": dict.fromkeys(("known_share", "fits", "scaling_efficiency")) | {"notes": ()},
+    "what_if": dict.fromkeys(("known_share", "fits", "scaling_efficiency")) | {"notes": (), "next_path": {}},
+    "decision.options": {"next_path": {}},
     "checks": {"cost_ns": None},
-    "plan": {"expected_so_far": 1, "expected_step_ns": None},
+    "plan": {"expected_so_far": 1, "expected_step_ns": None, "next_path": {}},
     "critical_path": {"excess_stall": None, "is_step": False},
     "kernels": {"threads": None, "longest_ns": None, "shapes": (), "callers": (), "place": None},
     "counter_coverage": {"caution": None},

@@ -36,7 +36,7 @@ from nsys_diagnose.model.trace import COMPUTE_KINDS, CallKind, OpKind
 from nsys_diagnose.program.copies import best_copy_rate, pinned_rate
 from nsys_diagnose.replay import scenarios
 from nsys_diagnose.replay.costs import Costs, EdgeParts
-from nsys_diagnose.replay.cuts import Cuts
+from nsys_diagnose.replay.cuts import Cuts, share_inside
 from nsys_diagnose.replay.device_edges import QUEUED_GAP_NS
 from nsys_diagnose.replay.edges import HELD_UP, PARTS, START_DELAY, EdgeKind, op_node
 from nsys_diagnose.replay.graph import Graph
@@ -86,12 +86,8 @@ class FixApplier:
 
     def _shares_in(self, spans_of: Callable[[GpuTimeline], Spans]) -> Floats:
         """Of each operation's time, that in its GPU's spans."""
-        shares = np.zeros(self._ops.height)
-        for gpu in (own for own in self._timeline.gpus if len(spans_of(own))):
-            rows = np.flatnonzero(column(self._ops, "gpu") == gpu.index)
-            start_ns, end_ns = columns(self._ops[rows], "start_ns", "end_ns")
-            shares[rows] = spans_of(gpu).covered_between(start_ns, end_ns) / np.maximum(end_ns - start_ns, 1)
-        return shares
+        spans = {gpu.index: spans_of(gpu) for gpu in self._timeline.gpus if len(spans_of(gpu))}
+        return share_inside(spans, *columns(self._ops, "gpu", "start_ns", "end_ns"))
 
     @cached_property
     def _away(self) -> Floats:

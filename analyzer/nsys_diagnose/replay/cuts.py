@@ -10,7 +10,7 @@ from nsys_diagnose.core.arrays import Floats, Ints, among, column, columns, grou
 from nsys_diagnose.core.intervals import FOREVER_NS, Spans
 from nsys_diagnose.events.waits import NO_OP
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import Rebalance, Shorten, Skip
+from nsys_diagnose.model.fixes import HostMeanwhile, Rebalance, Shorten, Skip
 from nsys_diagnose.model.trace import COMPUTE_KINDS, OpKind
 from nsys_diagnose.replay.costs import Costs
 from nsys_diagnose.replay.edges import PARTS, EdgeKind, op_node
@@ -23,7 +23,7 @@ _HOST_WORK = (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.DATA_STALL)
 _SURE_HOST_WORK = (Cause.LAUNCH_OVERHEAD,)  # a longer gap can be a wait for a thread that polls the GPU
 
 
-def _share_inside(spans: Mapping[int, Spans], key: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
+def share_inside(spans: Mapping[int, Spans], key: Ints, start_ns: Ints, end_ns: Ints) -> Floats:
     """Of each interval, the share that lies in the spans of its key."""
     inside_ns = np.zeros(len(key))
     for own, rows in groups(key):
@@ -74,20 +74,22 @@ class Cuts:
     def shorten(self, costs: Costs, change: Shorten, scenario: Scenario) -> None:
         graph, won = self._graph, scenario.pick(change.won)
         gpu, end_ns = columns(self._ops, "gpu", "end_ns")
-        inside = _share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
+        inside = share_inside(change.spans, gpu, end_ns - graph.run_ns, end_ns)
         cut = won * inside * among(column(self._ops, "kind"), change.only or OpKind)
         costs.run_ns *= 1 - cut
         costs.inside = {cause: np.maximum(shares - cut, 0) for cause, shares in costs.inside.items()}
         if change.only:
             return
         gpu = self._node_gpu[self._target]
-        left = 1 - won * _share_inside(change.spans, gpu, *self._delays_ns)
-        kept = _SURE_HOST_WORK if scenario is OPTIMISTIC and not change.host_never_waits else _HOST_WORK
-        costs.parts.scale(left, but=kept if change.keeps_host else ())
+        left = 1 - won * share_inside(change.spans, gpu, *self._delays_ns)
+        if change.host == HostMeanwhile.MAY_WAIT and scenario is OPTIMISTIC:
+            costs.parts.scale(left, but=_SURE_HOST_WORK)
+        else:
+            costs.parts.scale(left, but=() if change.host == HostMeanwhile.HELD_UP else _HOST_WORK)
         # A wait for other ranks is no delay of the graph. What is left of it becomes one, in place of the rendezvous.
         ready = np.flatnonzero(self._kind == EdgeKind.READY)
         start_ns, end_ns = graph.node_ns[self._source[ready]], graph.node_ns[self._target[ready]]
-        saved = won * _share_inside(change.spans, gpu[ready], start_ns, end_ns)
+        saved = won * share_inside(change.spans, gpu[ready], start_ns, end_ns)
         release = np.flatnonzero(self._kind == EdgeKind.RELEASE)
         meeting = np.zeros(len(graph.node_ns), dtype=np.int64)
         meeting[self._target[release]] = self._source[release]
@@ -98,12 +100,12 @@ class Cuts:
 
     def skip(self, costs: Costs, change: Skip) -> None:
         graph = self._graph
-        gone = _share_inside(change.spans, graph.node_thread, graph.node_ns - 1, graph.node_ns) > 0
+        gone = share_inside(change.spans, graph.node_thread, graph.node_ns - 1, graph.node_ns) > 0
         costs.gone |= gone
         costs.run_ns[skipped := gone[graph.issue_node]] = 0
         gone[op_node(np.flatnonzero(skipped))] = True
         on_host = self._kind == EdgeKind.HOST
-        inside = _share_inside(change.spans, graph.node_thread[self._target], *self._delays_ns)
+        inside = share_inside(change.spans, graph.node_thread[self._target], *self._delays_ns)
         costs.parts.scale(1 - np.where(on_host, inside, gone[self._target] & (self._kind != EdgeKind.FIXED)))
         costs.enabled &= ~(gone[self._target] & among(self._kind, (EdgeKind.WAIT, EdgeKind.QUEUE)))
 

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from nsys_diagnose import catalogue
+from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Ints, column, columns, groups
 from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import FOREVER_NS
@@ -136,8 +137,10 @@ def _awaited(timeline: Timeline, ops: pl.DataFrame, returns: pl.DataFrame) -> pl
 
 def _paging_ns(timeline: Timeline, waits: pl.DataFrame) -> Ints:
     """From the end of each one's operation until the last migration that ends before its return."""
-    ends_ns = np.sort(np.concatenate([[-FOREVER_NS], *(column(gpu.migrations, "end_ns") for gpu in timeline.gpus)]))
     done_ns, returned_ns = columns(waits, "end_ns", "time_ns")
+    is_near = pl.col("end_ns").is_between(done_ns.min(initial=FOREVER_NS), returned_ns.max(initial=-FOREVER_NS))
+    near = (column(frames.filtered(gpu.migrations.select("end_ns"), is_near), "end_ns") for gpu in timeline.gpus)
+    ends_ns = np.sort(np.concatenate([[-FOREVER_NS], *near]))
     last_ns = ends_ns[np.searchsorted(ends_ns, returned_ns, "right") - 1]
     return np.where(last_ns >= returned_ns - MAX_RETURN_NS, np.maximum(last_ns, done_ns) - done_ns, 0)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from nsys_diagnose.core.intervals import Spans
-from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.core.mappings import grouped, largest
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
@@ -119,6 +119,12 @@ class Replay:
             for cause, share in own.limits_after(fixes).items():
                 times[cause] += share * left
         return times
+
+    def path_after(self, fixes: tuple[Change, ...]) -> dict[str, float]:
+        """The shares of the causes in the critical path once the fixes are made, the largest first."""
+        times = {cause.value: time for cause, time in self._limits(fixes).items()}
+        shares = ((cause, round(time / (sum(times.values()) or 1), 3)) for cause, time in largest(times, len(times)))
+        return {cause: share for cause, share in shares if share > 0}
 
     def bottleneck_after(self, fixes: tuple[Change, ...]) -> Cause:
         """What most of the critical path consists of once the fixes are made.

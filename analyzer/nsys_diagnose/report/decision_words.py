@@ -8,7 +8,6 @@ from nsys_diagnose.model.decision import BeforeAndAfter, Decision, Option, WorkC
 from nsys_diagnose.model.result import DiagnosisFields, WhatIf
 from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.report import finding_words, plan_words
-from nsys_diagnose.report.assets import label
 
 MIN_READABLE_SUM = 0.01
 _STEPS = ((1, "a step"), (10**3, "a thousand steps"), (10**6, "a million steps"))
@@ -129,7 +128,7 @@ def rows(diagnosis: DiagnosisFields, decision: Decision) -> list[Row]:
         Row(
             _name(own) + " (does not fit)" * (own.fits is False),
             gain(own),
-            label(own.next_bottleneck) if own.next_bottleneck else "",
+            plan_words.path_after(own),
             _cost(diagnosis, own),
             own.kind == decision.winner != "gpu",
         )

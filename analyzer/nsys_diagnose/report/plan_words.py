@@ -3,9 +3,15 @@
 from typing import NamedTuple
 
 from nsys_diagnose.core import units
-from nsys_diagnose.model.result import DiagnosisFields, Finding, PlanStep
+from nsys_diagnose.model.causes import Cause
+from nsys_diagnose.model.decision import Option
+from nsys_diagnose.model.ledger import MINOR_SHARE
+from nsys_diagnose.model.result import DiagnosisFields, Finding, PlanStep, WhatIf
 from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.report import finding_words
+from nsys_diagnose.report.assets import label
+
+SHOWN_CAUSES = 3
 
 
 class Row(NamedTuple):
@@ -16,6 +22,17 @@ class Row(NamedTuple):
     step_time: str
     """Empty without steps."""
     has_best_case: bool
+
+
+def path_after(change: PlanStep | WhatIf | Option) -> str:
+    """The main parts of the critical path. Results of 0.1 have only the bottleneck."""
+    if not (change.next_bottleneck and change.next_path):
+        return label(change.next_bottleneck) if change.next_bottleneck else ""
+    shown = [own for own in change.next_path.items() if own[1] >= MINOR_SHARE][:SHOWN_CAUSES]
+    shown = shown or list(change.next_path.items())[:1]
+    text = ", ".join(f"{label(cause)} {units.percent(share)}" for cause, share in shown)
+    is_behind = shown[0][0] == Cause.COMPUTE != change.next_bottleneck
+    return text + f"; faster kernels would soon meet {label(change.next_bottleneck)}" * is_behind
 
 
 def _row(step: PlanStep, finding: Finding) -> Row:

@@ -298,9 +298,9 @@ class HostActivity:
     @cached_property
     def _range_starts_ns(self) -> dict[int, Ints]:
         """By thread, for those that share a stream."""
-        ranges = self._host.ranges.select("thread", "start_ns")
-        threads = (own for group in self._timeline.threads.stream_groups if len(group) > 1 for own in group)
-        return {own: column(frames.filtered(ranges, thread=own), "start_ns") for own in threads}
+        threads = [own for group in self._timeline.threads.stream_groups if len(group) > 1 for own in group]
+        ranges = frames.filtered(self._host.ranges.select("thread", "start_ns"), pl.col("thread").is_in(threads))
+        return {own: blocks.taken(column(ranges, "start_ns"), rows) for own, rows in groups(column(ranges, "thread"))}
 
     def _next_range_ns(self, thread: Ints, times_ns: Ints) -> Ints:
         found_ns = np.full(len(thread), FOREVER_NS)

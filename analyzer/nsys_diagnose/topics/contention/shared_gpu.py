@@ -7,7 +7,7 @@ from nsys_diagnose.findings.facts import fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs, all_time_of
 from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import Shorten
+from nsys_diagnose.model.fixes import HostMeanwhile, Shorten
 from nsys_diagnose.model.records import Record
 from nsys_diagnose.model.trace import COMPUTE_KINDS
 from nsys_diagnose.program.like_kernels import stretched_share
@@ -39,7 +39,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             "If the two must share, MPS lets their kernels run side by side, which gains less.",
         ),
         confirm="With the GPU to itself, a new trace with `--gpuctxsw=true` should show almost no switches.",
-        fixes=(Shorten(cost.spans(), keeps_host=True),),
+        fixes=(Shorten(cost.spans(), host=HostMeanwhile.MAY_WAIT),),
         assumption="no other process uses the GPU",
     )
 

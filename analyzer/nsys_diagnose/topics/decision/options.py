@@ -64,6 +64,7 @@ def _blank(kind: OptionKind, label: str, what_if: str | None) -> Option:
         is_faster=False,
         speedup=None,
         next_bottleneck=None,
+        next_path={},
         known_share=None,
         fits=None,
         unit_cost=None,
@@ -101,6 +102,7 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
         option,
         speedup=speedup,
         next_bottleneck=limit.value,
+        next_path=run.replay.path_after((*made, projection.change)),
         known_share=None if target.gpus else projection.known_share,
         fits=projection.fits,
         unit_cost=significant(base * paid * other_price / price) if base and price and other_price else None,
@@ -119,6 +121,7 @@ def options(run: OptionNeeds, cost: BeforeAndAfter | None) -> Iterator[Option]:
             fixed,
             speedup=plan[-1].speedup,
             next_bottleneck=plan[-1].next_bottleneck,
+            next_path=plan[-1].next_path,
             fits=True,
             unit_cost=cost.after_plan if cost else None,
         )

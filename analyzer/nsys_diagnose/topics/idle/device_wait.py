@@ -17,7 +17,7 @@ from nsys_diagnose.findings.facts import breakdown, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import UNKNOWN_WON, Shorten
+from nsys_diagnose.model.fixes import UNKNOWN_WON, HostMeanwhile, Shorten
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.trace import OpKind, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
@@ -181,7 +181,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         confidence="inferred"
         if main in (Awaited.UNRECORDED_NODES, Awaited.OTHER_PROCESS) or words in (_UNMAPPING, _GRAPHICS)
         else "measured",
-        fixes=() if main == Awaited.UNRECORDED_NODES else (Shorten(cost.spans(), UNKNOWN_WON, keeps_host=True),),
+        fixes=()
+        if main == Awaited.UNRECORDED_NODES
+        else (Shorten(cost.spans(), UNKNOWN_WON, host=HostMeanwhile.MAY_WAIT),),
         basis=Basis.BOUNDED,
         assumption="queued work starts at once",
     )

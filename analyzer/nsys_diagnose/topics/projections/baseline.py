@@ -12,7 +12,8 @@ from nsys_diagnose.hardware.lookup import GIB
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.memory import Memory
 from nsys_diagnose.model.parallelism import Axis
-from nsys_diagnose.model.trace import Gpu
+from nsys_diagnose.model.trace import Gpu, OpKind
+from nsys_diagnose.program.copies import moves_parameters
 from nsys_diagnose.program.pacing import Pace
 from nsys_diagnose.replay.loader_limits import LoaderLimits
 from nsys_diagnose.topics.kernels.breakdown import Breakdown
@@ -73,6 +74,12 @@ class Baseline:
             chosen += [group] * (left_ns > 0)
             left_ns -= group.total_ns
         return chosen
+
+    @cached_property
+    def parameter_copies(self) -> list[OpKind]:
+        """The kinds of copy that no batch makes larger."""
+        kinds = (OpKind.H2D, OpKind.DEVICE_COPY)
+        return [kind for kind in kinds if moves_parameters(self.run.timeline, self.run.window.ops(kind))]
 
     @property
     def _passes(self) -> dict[tuple[str, int], float]:

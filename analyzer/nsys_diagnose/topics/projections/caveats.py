@@ -7,6 +7,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE
 from nsys_diagnose.hardware.gpus import host_link
 from nsys_diagnose.hardware.lookup import short_name
 from nsys_diagnose.model.causes import Cause, Reason
+from nsys_diagnose.model.ledger import MINOR_SHARE
 from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.memory.pressure import failure_count
@@ -35,6 +36,8 @@ def check(base: Baseline, target: Target) -> None:
         raise Declined("the time goes to a video decoder, and GPUs differ in their decoding engines")
     if target.batch > 1 and not target.gpu and any(failure_count(run.timeline, gpu) for gpu in run.window.gpus):
         raise Declined("allocations already fail at today's batch")
+    if (target.batch > 1 or target.gpus) and run.window.share(Reason.PREEMPTED) >= MINOR_SHARE:
+        raise Declined("the job is short of CPUs, and the trace does not show how its other threads' work would grow")
     if run.pace and (target.batch != 1 or target.gpus):
         raise Declined("the loop waits for its input, which sets its throughput")
     if target.gpus and not base.has_batch:

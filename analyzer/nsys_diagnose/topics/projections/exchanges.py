@@ -7,9 +7,8 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE
 from nsys_diagnose.hardware.links import MACHINE_GPUS
 from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import ByScenario, Scaling
+from nsys_diagnose.model.fixes import NONE_WON, ByScenario, Scaling
 from nsys_diagnose.model.trace import OpKind
-from nsys_diagnose.program.copies import moves_parameters
 from nsys_diagnose.replay.loader_limits import BUSY_SPEED
 from nsys_diagnose.topics.projections import scale_out
 from nsys_diagnose.topics.projections.baseline import GRADIENT_AXES, Baseline
@@ -20,7 +19,6 @@ from nsys_diagnose.topics.projections.kernel_times import (
 from nsys_diagnose.topics.projections.move import Declined, Target, usable
 
 COLLECTIVE_LATENCY_NS = 40 * US  # a tiny one takes up to this long on any link
-_NONE = UNCHANGED.times(0)
 
 
 def _collectives(base: Baseline, target: Target) -> Scaling:
@@ -45,14 +43,8 @@ def transfer_scalings(base: Baseline, target: Target) -> dict[OpKind, Scaling]:
         **dict.fromkeys((OpKind.H2D, OpKind.D2H, OpKind.MIGRATION), copies),
         **dict.fromkeys((OpKind.DEVICE_COPY, OpKind.MEMSET), inside),
         **dict.fromkeys((OpKind.COLLECTIVE, OpKind.PEER), between),
-        **{kind: Scaling(KERNEL_FLOOR_NS, UNCHANGED.times(rates[kind])) for kind in _of_parameters(base)},
+        **{kind: Scaling(KERNEL_FLOOR_NS, UNCHANGED.times(rates[kind])) for kind in base.parameter_copies},
     }
-
-
-def _of_parameters(base: Baseline) -> list[OpKind]:
-    """The kinds of copy that no batch makes larger."""
-    kinds = (OpKind.H2D, OpKind.DEVICE_COPY)
-    return [kind for kind in kinds if moves_parameters(base.run.timeline, base.run.window.ops(kind))]
 
 
 def _gradient_bytes(base: Baseline) -> tuple[ByScenario, str]:
@@ -79,7 +71,7 @@ def _gradient_bytes(base: Baseline) -> tuple[ByScenario, str]:
 
 def scaled_out(base: Baseline, target: Target, kernel_factor: float) -> tuple[ByScenario, ByScenario, list[str]]:
     """`added_share` and `least_share` of a `Rescale`, and what they assume."""
-    run, loader, added, least = base.run, base.run.loader_limits, _NONE, _NONE
+    run, loader, added, least = base.run, base.run.loader_limits, NONE_WON, NONE_WON
     if not target.gpus or target.gpus == base.ranks:
         return added, least, []
     ring = scale_out.ring_of(target.gpu or base.gpu, target.gpus, base.ranks)

@@ -53,22 +53,22 @@ def _mean(weighted: list[tuple[float, ByScenario]]) -> ByScenario:
 
 class Projector:
     def __init__(self, base: Baseline) -> None:
-        self.base, self._run, self._made = base, base.run, dict[Target, Projection]()
+        self.base, self._made = base, dict[Target, Projection]()
 
     @cached_property
     def _calls(self) -> dict[KernelKey, list[OperatorGroup]]:
-        return grouped(((own.kernel, *own.packed), own) for own in self._run.operators.groups)
+        return grouped(((own.kernel, *own.packed), own) for own in self.base.run.operators.groups)
 
     @cached_property
     def _tokens(self) -> ByScenario:
-        gpu = self._run.window.generator
+        gpu = self.base.run.window.generator
         counts = gpu.tokens.of("decode")["decode_requests"].drop_nulls() if gpu and gpu.tokens else ()
         return UNCHANGED.times(max(sum(counts) / len(counts), 1)) if len(counts) else UNKNOWN_TOKENS
 
     @cached_property
     def _decode_shares(self) -> dict[KernelKey, float]:
         """Of each launch shape's time. One kernel can serve prefills too, whose work grows with the requests."""
-        gpu = self._run.window.generator
+        gpu = self.base.run.window.generator
         if gpu is None or gpu.tokens is None or gpu.tokens.recomputes:
             return {}
         ops, decode, key = gpu.ops, gpu.tokens.decode, ("name", "grid", "block")
@@ -104,14 +104,14 @@ class Projector:
     @cached_property
     def _loader_share(self) -> float:
         """A loader that keeps up today leaves no stall. Ranges that never close may only be waiting for room."""
-        if self._run.loader_limits.stall_share >= MIN_FINDING_SHARE:
+        if self.base.run.loader_limits.stall_share >= MIN_FINDING_SHARE:
             return 0
-        share = loader_thread_share(self._run.window, self._run.timeline)
+        share = loader_thread_share(self.base.run.window, self.base.run.timeline)
         return share if share < MAX_BUSY_SHARE else 0
 
     def project(self, target: Target) -> Projection:
         """Raises `Declined`."""
-        if target.gpu and all(is_same_model(target.gpu, own.device) for own in self._run.window.gpus):
+        if target.gpu and all(is_same_model(target.gpu, own.device) for own in self.base.run.window.gpus):
             target = replace(target, gpu=None)
         if target not in self._made:
             check(self.base, target)
@@ -135,20 +135,22 @@ class Projector:
 
     def speedup(self, projection: Projection, fixes: tuple[Change, ...] = (), made: tuple[Change, ...] = ()) -> Speedup:
         """With `fixes`, over the job once the changes `made` are. Raises `Declined` if that has no usable range."""
-        assert self._run.replay
-        alone = speedup_range(self._run.replay, (projection.change,), made)
+        assert self.base.run.replay
+        alone = speedup_range(self.base.run.replay, (projection.change,), made)
         if alone.high > MAX_RANGE_RATIO * alone.low:
             span = f"{units.factor(alone.low)} to {units.factor(alone.high)}"
             shapes = (
-                "operators' shapes" if self._run.program.framework.name == "PyTorch" else "Nsight Compute's counters"
+                "operators' shapes"
+                if self.base.run.program.framework.name == "PyTorch"
+                else "Nsight Compute's counters"
             )
-            gpu = self._run.window.gpus[0]
-            if "shapes" in shapes and runs_in_graphs(gpu.timeline, self._run.timeline.host.calls, gpu.parts):
+            gpu = self.base.run.window.gpus[0]
+            if "shapes" in shapes and runs_in_graphs(gpu.timeline, self.base.run.timeline.host.calls, gpu.parts):
                 shapes += ", recorded with CUDA graphs turned off,"
-            elif self._run.kernels.opaque_graph_ns > MAJORITY_SHARE * self._run.kernels.all_ns:
+            elif self.base.run.kernels.opaque_graph_ns > MAJORITY_SHARE * self.base.run.kernels.all_ns:
                 shapes = "tracing the graphs' nodes"
             remedy = f": the kernels' work is not known, and {shapes} would give it" * (
                 projection.known_share < MAJORITY_SHARE and not projection.change.added_share.expected
             )
             raise Declined(f"it could be anything from {span}{remedy}")
-        return speedup_range(self._run.replay, (*fixes, projection.change), made) if fixes else alone
+        return speedup_range(self.base.run.replay, (*fixes, projection.change), made) if fixes else alone

@@ -14,7 +14,7 @@ from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, NotCheckable, Recommendation
 from nsys_diagnose.model.causes import Cause, Reason
-from nsys_diagnose.model.fixes import ByScenario, Shorten
+from nsys_diagnose.model.fixes import ByScenario, HostMeanwhile, Shorten
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.topics.kernels.roofline import PRACTICAL_TOP
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
@@ -152,7 +152,7 @@ def _recommend(run: DecodeNeeds, cost: TimeCost) -> Recommendation:
         facts=(roof, twice),
         actions=(setting("weights"), *more),
         confirm="Decode twice as many sequences at once: a step should take far less than twice as long.",
-        fixes=(Shorten(_decoding(run), SAVED.times(weights_share), keeps_host=True),),
+        fixes=(Shorten(_decoding(run), SAVED.times(weights_share), host=HostMeanwhile.MAY_WAIT),),
         assumption="the weights take half the bytes",
     )
     wide = [own for own in products if bits and bits <= 8 < (_bits(work, own) or 0)]
@@ -167,7 +167,11 @@ def _recommend(run: DecodeNeeds, cost: TimeCost) -> Recommendation:
             title=f"Decode more requests at once, and quantise {what}",
             facts=(*proposed.facts, left),
             actions=(more[0], _WIDE.format(what), *more[1:]),
-            fixes=(Shorten({gpu.index: launches_of(gpu, wide) for gpu in run.window.gpus}, SAVED, keeps_host=True),),
+            fixes=(
+                Shorten(
+                    {gpu.index: launches_of(gpu, wide) for gpu in run.window.gpus}, SAVED, host=HostMeanwhile.MAY_WAIT
+                ),
+            ),
             assumption=f"the weights of {what} take half the bytes; more requests would add to that",
         )
     if bits == min(_BITS.values()):

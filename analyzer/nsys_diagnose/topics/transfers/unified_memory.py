@@ -21,7 +21,7 @@ from nsys_diagnose.findings.rule import (
     Recommendation,
 )
 from nsys_diagnose.model.causes import Cause
-from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, Shorten
+from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, HostMeanwhile, Shorten
 from nsys_diagnose.model.trace import COMPUTE_KINDS, MigrationReason, OpKind, Profiler
 from nsys_diagnose.program.copies import large_copy_rate, pinned_rate, total_bytes
 from nsys_diagnose.program.window import GpuWindow, Window
@@ -163,7 +163,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         actions=_actions(run, cost_ns),
         confirm="In a new trace, migrations should hold up the GPU for less time"
         + (", and the kernels that faulted should be shorter." if inside_ns else "."),
-        fixes=(Shorten(stalls, UNKNOWN_WON, keeps_host=host_runs_on, host_never_waits=True),),
+        fixes=(Shorten(stalls, UNKNOWN_WON, host=HostMeanwhile.WORKS if host_runs_on else HostMeanwhile.HELD_UP),),
         basis=Basis.BOUNDED,
         assumption="no migration or fault is exposed",
         instances=run.evidence.faulting_kernels(least_ns=exposed[0].duration_ns if exposed else 0),

@@ -1,13 +1,13 @@
 """The utilisation table's metrics, and those that the trace, sampled GPU metrics and Nsight Compute measure."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import blocks, units
-from nsys_diagnose.core.arrays import GOLDEN, columns
+from nsys_diagnose.core.arrays import GOLDEN, Floats, columns
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.findings.missing_records import has_gpu_metrics
@@ -75,10 +75,16 @@ def _over_wall_time(window: Window, shares: list[tuple[int, float | None]]) -> f
     return sum(time_ns * share for time_ns, share in known) / known_ns * _kernel_active(window)
 
 
+@cache
+def _probes() -> Floats:
+    """Places in a window, spread evenly and with no period that a loop could share."""
+    return np.sort(np.arange(PROBES) * GOLDEN % 1)
+
+
 def _beyond_all_sms_ns(gpu: GpuWindow, sm_count: int) -> float:
     """The kernels' time, each weighted by its fill, for which there were no SMs left. It is found at some moments."""
     ops, span = gpu.ops.select("start_ns", "end_ns", "grid"), gpu.span
-    probes_ns = span.start_ns + (np.sort(np.arange(PROBES) * GOLDEN % 1) * span.length_ns).astype(np.int64)
+    probes_ns = span.start_ns + (_probes() * span.length_ns).astype(np.int64)
     changes = np.zeros(PROBES + 1)
     for rows in blocks.slices(ops.height):
         start_ns, end_ns, grid = columns(ops[rows], "start_ns", "end_ns", "grid")

@@ -80,6 +80,7 @@ def plan_steps(window: Window, replay: Replay, planned: Sequence[Detection]) -> 
                 step_ns=step_ns,
                 expected_step_ns=expected_step_ns,
                 next_bottleneck=replay.bottleneck_after(fixes_of(made)).value,
+                next_path=replay.path_after(fixes_of(made)),
             )
         )
     return steps

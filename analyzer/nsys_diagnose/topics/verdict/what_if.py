@@ -113,6 +113,7 @@ def answer_what_if(run: WhatIfNeeds, fixes: tuple[Fix, ...]) -> WhatIf | None:
         speedup=speedup,
         step_ns=step_ns and round(step_ns * work_of(changes)),
         next_bottleneck=replay.bottleneck_after(changes).value,
+        next_path=replay.path_after(changes),
         known_share=projection.known_share if projection else None,
         fits=projection.fits if projection else None,
         scaling_efficiency=efficiency,

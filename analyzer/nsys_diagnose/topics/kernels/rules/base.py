@@ -68,22 +68,17 @@ class Headroom:
         return 1 if self.basis == Basis.PREDICTED else self.share
 
     @staticmethod
-    def leaving(left: ByScenario, note: str, **numbers: float) -> "Headroom":
-        """From the share of the launches' time that the change leaves."""
-        saved = ByScenario(*(max(1 - share, 0) for share in left))
+    def leaving(left: ByScenario, note: str, affected: float = 1, **numbers: float) -> "Headroom":
+        """From the share of the affected launches' time that the change leaves."""
+        saved = ByScenario(*(affected * max(1 - share, 0) for share in left))
         return (
-            Headroom(most, note, numbers, saved.times(1 / most), basis=Basis.PREDICTED)
+            Headroom(most, note, numbers, saved.times(1 / most), basis=Basis.PREDICTED, affected=affected)
             if (most := saved.optimistic)
             else NO_HEADROOM
         )
 
 
 NO_HEADROOM = Headroom(0)
-
-
-def left_of_whole(left: ByScenario, share: float) -> ByScenario:
-    """Of all the launches' time, for a change that touches only `share` of it and leaves `left` of that."""
-    return ByScenario(*(1 - share * (1 - part) for part in left))
 
 
 class KernelNeeds(TraitNeeds, Protocol):

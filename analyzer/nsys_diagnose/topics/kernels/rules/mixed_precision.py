@@ -21,7 +21,7 @@ from nsys_diagnose.topics.kernels.precision import (
     half_left,
     with_its_result,
 )
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 from nsys_diagnose.topics.kernels.traits import MAX_NARROW_SHARE, is_single
 
 _MEMORY_BOUND = (Family.POINTWISE, Family.REDUCTION, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.MATRIX_VECTOR)
@@ -96,7 +96,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         note = f"convolution in {now} without the tensor cores that others here use, and 16 bits may not change that"
     casts = _casts(run) if group.family in MATRIX_FAMILIES else (0, 0, 0)
     with_casts = ByScenario(*(own + cast for own, cast in zip(left, casts, strict=True)))
-    headroom = Headroom.leaving(left_of_whole(with_casts, affected), note, kernel_speedup=1 / left.expected)
+    headroom = Headroom.leaving(with_casts, note, affected, kernel_speedup=1 / left.expected)
     has_bf16 = "tensor_bf16" in rates
     advice = _BF16 if has_bf16 else _FP16
     if run.program.infers:
@@ -108,7 +108,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         }
     if not run.program.trains:
         advice = {**advice, PLAIN_CUDA: (f"Compute in `{'bfloat16' if has_bf16 else 'float16'}`.", _CHECK_RESULTS)}
-    return replace(headroom, advice=advice, affected=affected)
+    return replace(headroom, advice=advice)
 
 
 RULE = KernelRule(

@@ -1,13 +1,11 @@
 """In inference, batch norm is a fixed scale and shift that the convolution before it could do."""
 
-from dataclasses import replace
-
 from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.kernel_names import qualified_name
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
 # Folding leaves a bias. The tools that are advised fuse it, and eager PyTorch adds it in a kernel of its own.
 LEFT = ByScenario(pessimistic=0.5, expected=0.1, optimistic=0)
@@ -21,7 +19,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom:
     # DenseNet and others also normalise what they have joined or pooled, which no filter can take over.
     share = run.chains.after_convolution.get((group.name, *group.packed), 0) if group.gpu else 1
     note = "its statistics are fixed" + ", and these launches follow a convolution" * bool(group.gpu)
-    return replace(Headroom.leaving(left_of_whole(LEFT, share), note), affected=share)
+    return Headroom.leaving(LEFT, note, share)
 
 
 RULE = KernelRule(

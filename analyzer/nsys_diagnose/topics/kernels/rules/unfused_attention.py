@@ -8,7 +8,7 @@ from nsys_diagnose.core.once import once
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
 # A fused kernel keeps the scores on the chip, so the kernels between the products go.
 PIECES_LEFT = ByScenario(pessimistic=0.08, expected=0, optimistic=0)
@@ -39,9 +39,9 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if not (share := run.chains.attention.get((group.name, *group.packed))):
         return NO_HEADROOM
     product = group.family in (Family.MATMUL, Family.MATRIX_VECTOR)
-    left = left_of_whole(PRODUCTS_LEFT if product else PIECES_LEFT, share)
+    left = PRODUCTS_LEFT if product else PIECES_LEFT
     note = "one of attention's products" if product else "a step around the products, which a fused kernel takes over"
-    return replace(Headroom.leaving(left, note, attention_share=share), affected=share, advice=_by_operator(run))
+    return replace(Headroom.leaving(left, note, share, attention_share=share), advice=_by_operator(run))
 
 
 RULE = KernelRule(

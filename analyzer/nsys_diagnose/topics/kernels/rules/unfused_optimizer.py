@@ -6,7 +6,7 @@ from nsys_diagnose.catalogue.meanings import FUSABLE_OPTIMIZERS
 from nsys_diagnose.model.fixes import ByScenario
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice, Framework
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, left_of_whole
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 from nsys_diagnose.topics.kernels.traits import is_foreach_step
 
 MIN_STEPS = 2  # a single foreach operator is plain SGD, or clipping, and has nothing to fuse with
@@ -39,9 +39,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if run.traits.foreach_steps >= MIN_STEPS and is_foreach_step(group.name):
         headroom = Headroom.leaving(ADAPTIVE_LEFT if run.traits.adaptive else MOMENTUM_LEFT, "one step of the update")
     elif run.program.trains and (share := run.chains.update.get((group.name, *group.packed))):
-        left = left_of_whole(ADAPTIVE_LEFT, share)
-        headroom = Headroom.leaving(left, "one step of the update, for one tensor at a time", update_share=share)
-        headroom = replace(headroom, affected=share)
+        note = "one step of the update, for one tensor at a time"
+        headroom = Headroom.leaving(ADAPTIVE_LEFT, note, share, update_share=share)
     else:
         return NO_HEADROOM
     return replace(headroom, advice=_advice(run.program.framework))
