@@ -20,6 +20,7 @@ _FAULTS = {
     "rank_without_gpu_work": "one of its traces has no GPU work",
     "impossible_times": "some of its times are damaged",
     "sampled": "it was saved from only a sample of its trace; diagnose the trace again",
+    "thinned_trace": "most of its events are missing; use the file as the profiler wrote it",
     "collection_paused": "CUDA was not traced for a part of it; choose a traced part with --window",
 }
 # For a cause that takes records of its own to tell: its check, and the causes that get its time without them.

@@ -114,6 +114,7 @@ class Timeline:
     lost_calls: Ints
     """Rows of the launches whose GPU record is missing."""
     event_counts: EventCounts | None
+    is_thinned: bool
 
     @cached_property
     def launch_calls(self) -> dict[int, Ints]:
@@ -233,4 +234,6 @@ def build_timeline(trace: Trace) -> Timeline:
         lost, timelines = lost_launches(calls, has_operation(calls, [all_ops])), tuple(gpus)
         blocking = blocking_calls({gpu.index: gpu.ops for gpu in timelines}, calls, refs)
         streams, counts = trace.device.blocking_streams, trace.capture.event_counts
-        return Timeline(timelines, host, threads.result(), blocking, refs, streams, lost, counts)
+        return Timeline(
+            timelines, host, threads.result(), blocking, refs, streams, lost, counts, trace.capture.is_thinned
+        )

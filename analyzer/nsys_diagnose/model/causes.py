@@ -101,7 +101,7 @@ class Reason(Enum):
 
     NO_LAUNCH = Cause.UNEXPLAINED, Queue.EMPTY, "the next operation has no launch record"
     LOST_RECORD = Cause.UNEXPLAINED, Queue.EMPTY, "work was launched whose GPU record is missing"
-    DROPPED = Cause.UNEXPLAINED, Queue.EMPTY, "the profiler dropped most events, calls and GPU work alike"
+    DROPPED = Cause.UNEXPLAINED, Queue.EMPTY, "most events are missing, calls and GPU work alike"
     NOT_TRACED = Cause.UNEXPLAINED, Queue.EMPTY, "the program ran on while CUDA was not being traced"
     CLOCK = Cause.UNEXPLAINED, Queue.STALLED, "the host and GPU clocks disagree by more than this gap"
 

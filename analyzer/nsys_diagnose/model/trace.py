@@ -287,6 +287,8 @@ class CaptureInfo:
     world_size: int | None = None
     """The ranks of the whole job, traced or not."""
     event_counts: EventCounts | None = None
+    is_thinned: bool = False
+    """Whether most events were taken out of the file after the capture."""
     unsupported_driver: str | None = None
     """The driver's CUDA version, if the profiler said that it does not support it."""
     sampling_refused: bool = False

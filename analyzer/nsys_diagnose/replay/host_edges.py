@@ -12,7 +12,7 @@ from nsys_diagnose.core.units import US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.after_sync import QUEUE_LAUNCHES
 from nsys_diagnose.events.idle.queued import MAX_GRAPH_START_NS
-from nsys_diagnose.events.launches import NO_CALL, pids_at, stream_keys
+from nsys_diagnose.events.launches import NO_CALL, at_calls, pids_at, stream_keys
 from nsys_diagnose.events.waits import NO_OP, certain_waits, last_to_finish
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.trace import THREADS_PER_PID, CallKind, OpKind
@@ -118,18 +118,26 @@ def _awaited(timeline: Timeline, ops: pl.DataFrame, returns: pl.DataFrame) -> pl
         in_process = pids_at(calls, whole) == key >> 32
         asking = whole[in_process & np.isin(current_gpu, [_ANY_GPU, *column(ops, "gpu")[rows[:1]]])]
         last = np.append(NO_OP, rows)[np.searchsorted(np.maximum.accumulate(op_call[rows]), asking)]
-        fresh = np.diff(last, prepend=NO_OP) != 0
-        awaited.append((asking[fresh], last[fresh]))
+        # A free that follows a sync waits for nothing now, and would once the sync is gone.
+        for _, alike in groups(column(calls, "kind")[asking]):
+            fresh = alike[np.diff(last[alike], prepend=NO_OP) != 0]
+            awaited.append((asking[fresh], last[fresh]))
 
     # Without a record of what a call waited on, take what ended last before it returned.
-    named = np.concatenate([call for call, _ in awaited])
+    # Where the clocks are a little apart, a long wait can seem to end before its last operation. That record is no use.
+    done_ns = np.maximum(column(ops, "end_ns") - CALL_NS, column(ops, "start_ns") + 1)
+    named, op = (np.concatenate(own) for own in zip(*awaited, strict=True))
+    called_ns, returned_ns = (at_calls(calls, name, named) for name in ("start_ns", "end_ns"))
+    late_ns = np.where((op == NO_OP) | (op_call[op] == named), 0, column(ops, "end_ns")[op] - returned_ns)
+    is_skewed = (late_ns > 0) & (late_ns <= MAX_RETURN_NS) & (returned_ns - called_ns > MAX_RETURN_NS)
+    named = np.setdiff1d(named, named[is_skewed & (done_ns[op] > returned_ns)])
     unnamed = returns.filter(~pl.col("call").is_in(pl.Series(named).implode()), pl.col("kind") != CallKind.FREE)
     for pid, rows in groups(column(unnamed, "thread") // THREADS_PER_PID):
         candidates = np.flatnonzero(column(ops, "pid") == pid)
-        candidates = candidates[np.argsort(column(ops, "end_ns")[candidates], kind="stable")]
+        candidates = candidates[np.argsort(done_ns[candidates], kind="stable")]
         call, return_ns = column(unnamed, "call")[rows], column(unnamed, "time_ns")[rows]
-        ended = np.append(NO_OP, candidates)[np.searchsorted(column(ops, "end_ns")[candidates], return_ns, "right")]
-        drained = column(ops, "end_ns")[last := last_to_finish(ops, calls, call)] <= return_ns
+        ended = np.append(NO_OP, candidates)[np.searchsorted(done_ns[candidates], return_ns, "right")]
+        drained = done_ns[last := last_to_finish(ops, calls, call)] <= return_ns
         awaited.append((call, np.where(drained, last, ended)))
     pairs = pl.DataFrame({name: np.concatenate([pair[i] for pair in awaited]) for i, name in enumerate(("call", "op"))})
     return pairs.filter(pl.col("op") != NO_OP).unique(maintain_order=True)

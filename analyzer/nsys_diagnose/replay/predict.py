@@ -62,7 +62,7 @@ class Replay:
         """The unchanged replay's time over the measured time, less one."""
         self.carried_share = self._mean(lambda own: own.carried_share)
         """The share of the critical path that is delay copied from the trace, because no dependency explains it."""
-        self.window = window
+        self.window, self._is_thinned = window, timeline.is_thinned
 
     def _share_of(self, stretch: StretchReplay) -> float:
         return max(stretch.window.elapsed_ns, 1) / self._total_ns
@@ -72,7 +72,7 @@ class Replay:
 
     @property
     def reproduces(self) -> bool:
-        return self._mean(lambda own: abs(own.error)) <= MAX_TRUSTED_ERROR
+        return not self._is_thinned and self._mean(lambda own: abs(own.error)) <= MAX_TRUSTED_ERROR
 
     @property
     def trusted(self) -> bool:

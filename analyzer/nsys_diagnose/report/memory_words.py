@@ -41,4 +41,4 @@ def facts(memory: Memory) -> dict[str, str]:
 
 
 def place(holder: MemoryHolder) -> str:
-    return finding_words.code_place(holder.place) if holder.place else ""
+    return finding_words.code_place(holder.place) if holder.place else "" if holder.operator else "not known"

@@ -229,7 +229,7 @@ def _with_switches(pieces: dict[Reason, Spans], away: Spans) -> dict[Reason, Spa
 def _build_ledger(timeline: Timeline, activity: HostActivity, gpu: GpuTimeline) -> Ledger:
     calls, lost = timeline.host.calls, timeline.lost_calls
     lost = lost[np.isin(pids_at(calls, lost), list(gpu.pids))] if len(lost) else lost
-    mostly_dropped = lost_in_trace(timeline).events is not None
+    mostly_dropped = timeline.is_thinned or lost_in_trace(timeline).events is not None
     pieces = _idle(gpu, calls, activity, at_calls(calls, "start_ns", lost), mostly_dropped) | _busy(gpu)
     drained_by = _drained_by(pieces, gpu, timeline)
     start_ns = column(gpu.ops, "start_ns")

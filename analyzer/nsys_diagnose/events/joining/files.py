@@ -79,6 +79,7 @@ def merged_capture(captures: list[CaptureInfo]) -> CaptureInfo:
         uses_managed_memory=any(capture.uses_managed_memory for capture in captures),
         prefetches_managed_memory=any(capture.prefetches_managed_memory for capture in captures),
         event_counts=EventCounts(*map(sum, zip(*counts, strict=True))) if counts else None,
+        is_thinned=any(capture.is_thinned for capture in captures),
         sampling_refused=any(capture.sampling_refused for capture in captures),
         unsupported_driver=next(filter(None, (capture.unsupported_driver for capture in captures)), None),
     )

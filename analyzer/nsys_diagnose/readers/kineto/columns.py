@@ -54,7 +54,8 @@ _INTEGERS = {
     Category.MEMSET: (*_ON_GPU, "args.size_bytes"),
     Category.SYNC: (*_ON_GPU, "args.record_stream", "args.record_correlation"),
     Category.CALL: ("pid", "tid", "args.correlation"),
-    **dict.fromkeys((Category.OPERATOR, Category.ANNOTATION, Category.PYTHON), ("pid", "tid")),
+    Category.OPERATOR: ("pid", "tid", "args.operator_id"),
+    **dict.fromkeys((Category.ANNOTATION, Category.PYTHON), ("pid", "tid")),
     Category.OVERHEAD: (),
     Category.MEMORY: (
         "pid",

@@ -14,6 +14,7 @@ Dimensions = tuple[int, int, int] | str | None
 
 class Args(Struct, frozen=True, gc=False):
     correlation: Number = None
+    operator_id: Number = field(default=None, name="External id")
     device: Number = None
     stream: Number = None
     size_bytes: Number = field(default=None, name="bytes")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from nsys_diagnose.core import units
@@ -32,6 +33,8 @@ from nsys_diagnose.readers.kineto.stream import OTHER_PROGRAM, not_kineto, read_
 
 EPOCH_FROM_NS = 10**18  # September 2001; an earlier time counts from a machine's start, not from 1970
 MIN_THREADS_PER_SM = 1024  # Turing holds fewest
+MIN_NUMBERED, MAX_ID_STEP = 500, 64  # enough operators that a few jumps, each counted as this, leave the mean near 1
+MIN_THINNED_STEP = 5  # from one operator's number to the next, on average; whole traces have under 2
 _WORK = (Category.KERNEL, Category.COPY, Category.MEMSET)
 _OUR_CATEGORIES = {Category.CALL, Category.OPERATOR, Category.ANNOTATION, "Operator", "Runtime"}
 
@@ -74,6 +77,12 @@ def _gpu(ordinal: int, document: Document, pid: int, rank: int | None) -> Gpu:
         registers=_positive(known.regs_per_multiprocessor),
         shared_bytes=_positive(known.shared_mem_per_multiprocessor),
     )
+
+
+def _is_thinned(operators: pl.DataFrame) -> bool:
+    """PyTorch numbers its operators one by one. Annotations take some numbers, and threads and pauses make jumps."""
+    steps = np.diff(np.unique(operators["operator_id"].drop_nulls().to_numpy())).clip(max=MAX_ID_STEP)
+    return len(steps) >= MIN_NUMBERED and steps.mean() >= MIN_THINNED_STEP
 
 
 def read_kineto(path: Path, shown: Path) -> Trace:
@@ -138,6 +147,7 @@ def read_kineto(path: Path, shown: Path) -> Trace:
         dropped_rows=dict(+columns.dropped_rows),
         missing_values={what: count for what, count in missing.items() if count},
         unreadable_events=unreadable_count,
+        is_thinned=_is_thinned(operators),
         **managed_memory_use(calls),
         platform=platform,
         exporter_version=None,

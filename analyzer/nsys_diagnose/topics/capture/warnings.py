@@ -126,6 +126,9 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     """The code and the message of each warning."""
     window, capture = run.window, run.capture
     yield from _lost(run)
+    if capture.is_thinned:
+        thinned = "The operators' numbers show that most events are missing from the file. The figures are of the rest"
+        yield "thinned_trace", f"{thinned}: idle time may be missing work, and so may whatever seems to run alone."
     if count := _still_queued(run):
         queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
         yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."

@@ -25,7 +25,7 @@ CLEARLY_FASTER = 1.5  # peak times bandwidth; the variants of one model differ b
 CLEARLY_FASTER_RUN = 1.15
 _LOADER_KEEPS_UP = "It assumes that the wait for a batch gets no longer. A loader at its limit leaves no gain."
 _TRACED_HOST = "Launch overhead is taken over as traced, though tracing adds to it and another GPU's may differ."
-_SAME_DISPATCH = "After the plan, each launch that is left costs the host as much as today. A graph would gain more."
+_SAME_DISPATCH = "After the plan, each launch that is left costs the host as much as today."
 _SAME_CLOCK = "Unless the clock is restored first, it assumes a GPU that is slowed as this one is."
 # The precision that a fix moves matrix work to, whose peaks then decide what another GPU gains. The first holds.
 _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_tensor_cores.RULE.id: "tf32"}

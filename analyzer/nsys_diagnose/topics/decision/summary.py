@@ -48,7 +48,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)
         limit += " time" * (gpu.next_bottleneck == Cause.UNEXPLAINED)
         is_copying = gpu.next_bottleneck in (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
-        return f"{gain}, with {limit} as the limit{' unless its link is faster' * is_copying}."
+        return f"{gain}{' if its copies are no faster' * is_copying}, with {limit} as the limit."
     if gpu.break_even_price:
         price = units.money(gpu.break_even_price, run.job.currency or DEFAULT_CURRENCY)
         return f"{gain}, which pays below {price} an hour."

@@ -135,7 +135,8 @@ def _precision(run: DescriptionNeeds, groups: list[KernelGroup]) -> Trait | None
     return Trait(
         value=named,
         evidence=f"the names of the kernels that take {share} of the {'matrix' if matrix else 'compute'} kernels' time"
-        + " outside graphs" * bool(hidden_ns),
+        + " outside graphs" * bool(hidden_ns)
+        + "; FP32 data on tensor cores counts as TF32" * (named == "tf32"),
     )
 
 

@@ -134,22 +134,23 @@ def _site_texts(timeline: Timeline, rows: Ints) -> pl.DataFrame:
     return named.select("copy", "size_bytes", "site")
 
 
-def _site_fact(window: Window, site: str, cost_ns: float, stops: int, wait_ns: float, by_sync: bool) -> Fact | None:
-    each, idle_ns = window.per_step(stops), cost_ns / stops
+def _site_fact(window: Window, site: dict[str, Any]) -> Fact | None:
+    stops, wait_ns = site["stops"], site["wait_ns"]
+    each, idle_ns = window.per_step(stops), site["cost_ns"] / stops
     often = f"{stops:,} times" if stops > 1 else "once"
     if each and round(each) and abs(each - round(each)) * stops / each < len(window.gpus) + 0.5:
         each = round(each)  # a call at the window's edge can be one more or one fewer
     if each and each >= RARE_PER_STEP:
         often = "once a step" if each == 1 else f"{each:,.3g} times a step"
-        often += " for each GPU" * (len(window.gpus) > 1)
+        often += " on the average GPU" * (len(window.gpus) > 1)
     else:  # the window's ends cut into the period of a rare call, so its count gives no rate
-        often += " in the window"
+        often += " as the window opens" if site["is_earlier"] else " in the window"
     value = (
-        "the sync after it " * by_sync
+        "the sync after it " * site["by_sync"]
         + f"holds the thread {often}, {'on average ' * (stops > 1)}for {units.duration(wait_ns)}, "
     )
     value += f"which is charged with {units.duration(idle_ns)} of idle time"
-    return fact(site, value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
+    return fact(site["site"], value, call_count=stops, calls_per_step=each, mean_wait_ns=wait_ns, mean_idle_ns=idle_ns)
 
 
 def _next_in_line(run: Needs, cost: TimeCost, unlisted: pl.DataFrame) -> Fact | None:
@@ -219,8 +220,8 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
     calls = _blocking_calls(run, cost)
     calls = calls.with_columns(_site_texts(run.timeline, column(calls, "call")))
     # The call that returns as the window begins waited for the warm-up.
-    timed = pl.col("start_ns") >= min(gpu.span.start_ns for gpu in run.window.gpus)
-    timed |= ~timed.any() | (run.window.leader is None)
+    inside = pl.col("start_ns") >= min(gpu.span.start_ns for gpu in run.window.gpus)
+    timed = inside | ~inside.any() | (run.window.leader is None)
     sites = calls.group_by("site").agg(
         pl.col("cost_ns").sum(),
         pl.col("copy", "size_bytes", "kind", "name").first(),
@@ -228,6 +229,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         stops=pl.col("kind").filter(timed).unique_counts().max().fill_null(1),
         wait_ns=DURATION_NS.filter(timed).sum() / pl.col("kind").filter(timed).unique_counts().max(),
         first_ns=pl.col("end_ns").min(),
+        is_earlier=~inside.any(),
         by_sync=pl.col("copy").first().is_not_null() & pl.col("kind").is_in(SYNC_KINDS).all(),
     )
     sites = sites.sort("cost_ns", "site", descending=True).head(LISTED)
@@ -258,7 +260,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         why=_OWN_TIME if cost.time_ns(Reason.AFTER_SYNC) < MIN_ACTION_SHARE * cost.total_ns else _DRAINS,
         confidence="likely",
         facts=(
-            *(_site_fact(run.window, *own) for own in sites["site", "cost_ns", "stops", "wait_ns", "by_sync"].rows()),
+            *(_site_fact(run.window, own) for own in sites.iter_rows(named=True)),
             _next_in_line(run, cost, calls.filter(~pl.col("site").is_in(sites["site"].implode()))),
         ),
         frames=hot,
@@ -270,10 +272,11 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
 
 
 def _remark(run: Needs) -> str | None:
-    blocked = Spans.cover(_blocking_calls(run, run.costs.rest))
-    gpu = run.window.gpus[0]
-    share = sum((gpu.pieces(reason) & blocked).total_ns for reason in BUSY_REASONS) / max(gpu.parts.total_ns, 1)
-    if share < SUSPECT_HOST_SHARE:
+    calls, overlap_ns = _blocking_calls(run, run.costs.rest), 0
+    for gpu in run.window.gpus:
+        blocked = Spans.cover(calls.filter(pl.col("thread").is_in(blocks.distinct(column(gpu.ops, "thread")).tolist())))
+        overlap_ns += sum((gpu.pieces(reason) & blocked).total_ns for reason in BUSY_REASONS)
+    if (share := overlap_ns / max(run.window.total_ns, 1)) < SUSPECT_HOST_SHARE:
         return None
     return (
         f"Blocking calls also overlap the GPU's work, for {units.percent(share)} of the window, which is not idle time."

@@ -54,7 +54,8 @@ _HOW_TO_NAME = {
 
 def _hidden(run: Needs) -> bool:
     """Whether most of the host work on the critical path leaves no idle time."""
-    return run.window.share(Cause.HOST_CODE, Reason.AFTER_SYNC) < MAJORITY_SHARE * run.critical_path.own_work_share
+    idle_ns = run.window.time_ns(Cause.HOST_CODE, Reason.AFTER_SYNC)
+    return idle_ns < MAJORITY_SHARE * run.critical_path.own_work_share * run.window.working_ns
 
 
 def _sets_the_pace(run: Needs, cost: TimeCost) -> bool:
@@ -251,7 +252,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             proposed,
             title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
-            why="The ledger has little of it, as GPUs work or communicate meanwhile, but later launches wait for it.",
+            why="Little of it is idle time, as other work runs meanwhile, but later launches wait for it.",
             facts=(_on_the_path(path),),
             actions=(_ON_THE_PATH,),
             fixes=(_HALVED,),

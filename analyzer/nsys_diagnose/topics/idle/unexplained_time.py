@@ -22,6 +22,8 @@ def _flush(run: Needs) -> str:
 def _actions(run: Needs, cost: TimeCost) -> tuple[str, ...]:
     if run.capture.unsupported_driver and (cost.is_mostly(Reason.DROPPED) or cost.is_mostly(Reason.LOST_RECORD)):
         return ("Capture with an nsys that is as new as the driver: this one said that it does not support it.",)
+    if run.capture.is_thinned:
+        return ("Give the file as the profiler wrote it. If that is too large, record fewer steps.",)
     return "Record CUDA calls, from before the first launch of interest.", _flush(run)
 
 

@@ -88,9 +88,10 @@ def _holders(run: TraceNeeds, events: pl.DataFrame, peak_bytes: int) -> tuple[Me
     found = (
         MemoryHolder(operator=operator, place=place, size_bytes=size)
         for (operator, place), size in sizes.items()
-        if (operator or place) and size >= MIN_HOLDER_SHARE * peak_bytes
+        if size >= MIN_HOLDER_SHARE * peak_bytes
     )
-    return tuple(sorted(found, key=lambda own: -own.size_bytes)[:MAX_HOLDERS])
+    holders = tuple(sorted(found, key=lambda own: -own.size_bytes)[:MAX_HOLDERS])
+    return holders if any(own.operator or own.place for own in holders) else ()
 
 
 def _series(events: pl.DataFrame) -> tuple[MemoryLevel, ...]:

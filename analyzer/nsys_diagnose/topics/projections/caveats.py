@@ -61,7 +61,9 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
         notes += limits.missing_precisions(target.gpu, used)
         links = {host_link(own.name) for own in (base.gpu, target.gpu)}
         if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
-            notes.append("Copies keep today's rate. Its link to the host differs: h2d=N and d2h=N try others.")
+            notes.append(
+                "Copies keep today's rate. Its link to the host differs: --what-if h2d=N and d2h=N try others."
+            )
         if run.window.share(Cause.COMMUNICATION) >= MIN_ACTION_SHARE:
             notes.append(
                 "Collectives keep the rate that they have on this GPU."

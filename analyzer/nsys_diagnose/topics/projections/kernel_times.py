@@ -148,12 +148,14 @@ def _compute_parts(group: KernelGroup, role: Role, precision: str) -> tuple[floa
 
 
 def _by_instructions(group: KernelGroup, gpu: Gpu) -> float | None:
-    """A program's own kernel may be bound by integers, branches or latency, which follow only the SMs and the clock."""
-    is_own = is_hand_written_product(group) or (
-        group.family in (Family.OTHER, Family.REDUCTION) and not is_library(group.name)
-    )
+    """A program's own kernel may be bound by integers, branches or latency, which follow only the SMs and the clock.
+
+    So may one that gathers, or whose kind is unknown, whoever wrote it.
+    """
+    may_be = is_hand_written_product(group) or (group.family == Family.REDUCTION and not is_library(group.name))
+    may_be |= group.family in (Family.OTHER, Family.DATA_MOVEMENT)
     before, after = (own and sm_cycles_per_s(own) for own in (group.gpu, gpu))
-    return before / after if is_own and before and after and not group.profile else None
+    return before / after if may_be and before and after and not group.profile else None
 
 
 def _precisions(group: KernelGroup, role: Role) -> list[str]:

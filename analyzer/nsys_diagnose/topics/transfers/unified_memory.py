@@ -148,9 +148,11 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     # Only its own faults hold the host up. Its other work goes on while pages move.
     touched = _HOST_FAULT.fill_null(True)
     host_runs_on = sum(_moved_bytes(gpu, touched) for gpu in window.gpus) < MIN_ACTION_SHARE * total_bytes(migrations)
+    has_faults = any(map(len, faults.values()))
+    paging = "Page migrations and faults" if has_faults else "Page migrations, and the waits between them,"
     proposed = Recommendation(
         title="Reduce page migrations of managed memory",
-        seen=f"Page migrations and faults took {amount(window, cost_ns)}.{inside if inside_ns else ''}",
+        seen=f"{paging} took {amount(window, cost_ns)}.{inside if inside_ns else ''}",
         why="Pages moved, or waited to be moved, while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),
@@ -165,7 +167,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         + (", and the kernels that faulted should be shorter." if inside_ns else "."),
         fixes=(Shorten(stalls, UNKNOWN_WON, host=HostMeanwhile.WORKS if host_runs_on else HostMeanwhile.HELD_UP),),
         basis=Basis.BOUNDED,
-        assumption="no migration or fault is exposed",
+        assumption="no migration or fault is exposed" if has_faults else "this time goes; faults were not timed",
         instances=run.evidence.faulting_kernels(least_ns=exposed[0].duration_ns if exposed else 0),
         kernels=tuple(own.group.name for own in slowed),
     )
