@@ -41,6 +41,8 @@ def how_many(window: Window, count: int) -> str:
     """For one step, if the window is made of steps."""
     if (each := window.per_step(count)) is None:
         return f"{count:,}"
+    if each < 1:
+        return f"{count:,} in the window"
     varies = len(window.gpus) == 1 and abs(each - round(each)) > MIN_LISTED_SHARE
     return f"{each:,.0f} {a_step(window)}" + " on average" * varies
 

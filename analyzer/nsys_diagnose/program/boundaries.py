@@ -93,8 +93,19 @@ def _with_uneven_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     return replace(repeat, firsts=firsts, ends=nexts[np.searchsorted(positions, firsts)])
 
 
+def _at_launches(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
+    """A graph's first nodes race, so a step that opens with one of them in some launches opens with all of its own."""
+    firsts, ends = (
+        np.where(own < len(sequence), sequence.launch_ns.searchsorted(sequence.launch_ns.take(own, mode="clip")), own)
+        for own in (repeat.firsts, repeat.ends)
+    )
+    early = repeat.firsts - firsts
+    races = early.min() == 0 < early.max() and 2 * max(early.max(), (repeat.ends - ends).max()) < repeat.length
+    return replace(repeat, firsts=firsts, ends=ends) if races else repeat
+
+
 def whole_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
-    aligned = _with_uneven_steps(sequence, _aligned(sequence, repeat))
+    aligned = _at_launches(sequence, _with_uneven_steps(sequence, _aligned(sequence, repeat)))
     # Steps of uneven length may have no one offset from their anchor, and a wrong one loses some of them.
     unaligned = _with_uneven_steps(sequence, repeat)
     return unaligned if len(unaligned.firsts) > max(len(aligned.firsts), len(repeat.firsts)) else aligned

@@ -20,6 +20,7 @@ from nsys_diagnose.replay.edges import CAPTURABLE_KINDS, ORIGIN, START_DELAY, Ed
 MAX_LATENCY_NS = 20 * US  # an operation starts within this of its last dependency; later, we have missed one
 MAX_NODE_LATENCY_NS = 3 * US  # the same within a CUDA graph, whose nodes need no host to start them
 QUEUED_GAP_NS = 1_400  # between two queued kernels on recent GPUs; for a trace in which none is ever queued
+MAX_ENGINE_GAP_NS = 100 * US  # a copy engine can take this long to turn to another stream
 MAX_GUESSED_STREAMS = 8  # the busiest streams of a process, which a wait without a record may have meant
 
 
@@ -74,9 +75,11 @@ def _just_finished(ops: pl.DataFrame, waiting: Ints) -> Ints:
     """
     rows = ops.select("gpu", "kind", "start_ns", "end_ns").with_row_index("op")
     ends = rows.select("gpu", "kind", start_ns="end_ns", source=pl.col("op").cast(pl.Int64)).sort("start_ns", "source")
-    near = partial(rows[waiting].join_asof, on="start_ns", tolerance=MAX_LATENCY_NS, check_sortedness=False)
-    on_engine = near(ends.filter(pl.col("kind").is_in(HOST_COPY_KINDS)), by=["gpu", "kind"])["source"]
-    return on_engine.fill_null(near(ends)["source"]).fill_null(NO_OP).to_numpy()
+    near = partial(rows[waiting].join_asof, on="start_ns", check_sortedness=False)
+    on_engine = near(
+        ends.filter(pl.col("kind").is_in(HOST_COPY_KINDS)), by=["gpu", "kind"], tolerance=MAX_ENGINE_GAP_NS
+    )
+    return on_engine["source"].fill_null(near(ends, tolerance=MAX_LATENCY_NS)["source"]).fill_null(NO_OP).to_numpy()
 
 
 def _last_ahead(ops: pl.DataFrame, waiting: Ints) -> Ints:

@@ -43,9 +43,8 @@ def _prefill(generation: Generation | None, serving: Serving | None) -> str:
     if generation and generation.first_token_ns and generation.first_token_max_ns:
         mean, worst = map(units.duration, (generation.first_token_ns, generation.first_token_max_ns))
         if not parts:
-            parts.append(
-                f"{mean} to the first token{f' (at worst {worst})' * (worst != mean)}, from the prefill's first launch"
-            )
+            at_worst = f" (at worst {worst})" * (worst != mean)
+            parts.append(f"{mean} to the first token{at_worst}, from the prefill's first launch to its end")
         elif generation.first_token_max_ns > 2 * generation.first_token_ns:
             parts.append(f"such steps run back to back for up to {worst}")
         parts.append(f"{units.percent(generation.prefill_share or 0)} of the generation time")
@@ -86,7 +85,9 @@ def _roofs(serving: Serving) -> dict[str, str]:
         read = f"{units.size(serving.weight_bytes)} of weights, with {cache}, {_SOURCES[serving.bytes_source]}"
         found["Decode's MBU"] = f"{units.percent(serving.decode_mbu)} of the memory's bandwidth: a step reads {read}."
     elif _kind(serving, "decode"):
-        found["Decode's MBU"] = "Not checkable: the bytes that a step reads are not known. Give --weight-bytes."
+        found["Decode's MBU"] = (
+            "Not checkable: it needs steps of one position each, and the bytes that they read (--weight-bytes)."
+        )
     if serving.prefill_mfu and serving.flops_source:
         found["Prefill's MFU"] = (
             f"{units.percent(serving.prefill_mfu)} of the peak, with FLOPs {_SOURCES[serving.flops_source]}."

@@ -95,6 +95,11 @@ def read_nvtx(export: Export) -> Nvtx:
         return chunk.drop("type")
 
     rows = export.file.read("NVTX_EVENTS", columns, shape)
+    # The video decoder's calls are no CUDA calls, and say where a thread is just as a library's ranges do.
+    decoding = export.file.read("NVVIDEO_DECODER_API", {**TIMES, **THREAD, "id": ("nameId", pl.Int32)}, unpack_ids)
+    if decoding.height:
+        decoding = decoding.drop_nulls().filter(pl.col("end_ns") > pl.col("start_ns"))
+        rows = pl.concat([rows, decoding.with_columns(domain=True, closed=True)], how="diagonal")
     place, names = _range_names(export, rows)
     rows = rows.drop("text", "id").with_columns(place=place)
     threads = rows.filter(~pl.col("closed"))

@@ -7,7 +7,7 @@ from nsys_diagnose.core import units
 from nsys_diagnose.findings.rule import SUSPECT_HOST_SHARE
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.result import Capture, Fact
-from nsys_diagnose.model.trace import CallKind, Profiler
+from nsys_diagnose.model.trace import SLOWING_OPTIONS, CallKind, Profiler
 from nsys_diagnose.program.graphs import runs_in_graphs
 from nsys_diagnose.program.window import Window
 from nsys_diagnose.replay.loader_limits import worker_count
@@ -20,6 +20,7 @@ MIN_STEADY_SHARE = 0.5  # of the GPU's span; less, and the capture is mostly som
 MIN_SPAN_NS = 100 * units.MS  # with no loop, a shorter capture is dominated by first-call effects
 HIGH_PROFILER_SHARE = 0.05  # of the window; enough to reorder the smaller findings
 _ONE_LOOP = "A schedule records only some early steps: put it around the loop that a finding names."
+_SECOND_RUN = "This command is for timing, and leaves out stacks, shapes and memory. Record those in a second run."
 
 
 class _Note(NamedTuple):
@@ -136,6 +137,9 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         command, cautions = nsys.next_capture(options, run.timeline, capture, run.operators.has_shapes)
     else:
         command, cautions = pytorch.command(options, capture, host_is_slowed(run.window, capture), run.program), ()
+        cautions += (_SECOND_RUN,) * (
+            host_is_slowed(run.window, capture) and not {*SLOWING_OPTIONS}.isdisjoint(options)
+        )
         cautions += (_ONE_LOOP,) * (len({own.segment.number for own in run.window.stretches} - {None}) > 1)
     labels = ", ".join(note.label[0].lower() + note.label[1:] for note in notes)
     return Capture(

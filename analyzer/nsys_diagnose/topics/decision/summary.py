@@ -80,6 +80,8 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
     plan, upgrade, (cheapest, by_price) = run.gains.plan, _upgrade(offered), _cheapest(run, offered, cost_now)
     fixed, hardware = plan[-1].expected_so_far if plan else 1, _on_hardware(run, upgrade) + by_price
     rough = "roughly " * bool(plan and plan[-1].speedup.method in BOUNDING_METHODS)
+    if plan and plan[-1].speedup.method == "ceiling" and units.factor(fixed) == units.factor(plan[-1].speedup.high):
+        rough = "at most "
     by_plan = f"the plan gains {rough}{units.factor(fixed)}" if plan else "no fix gains much"
     batch = next((own for own in offered if own.kind == "batch" and own.fits is not False), None)
     leads = run.window.generator or any(own.id == small_batch.RULE.id for own in run.gains.findings[:1])

@@ -45,7 +45,8 @@ _SCALER = (
 )
 _THRUST = (
     "These follow Thrust algorithms, which wait for their kernels: in your own code, give them "
-    "`thrust::cuda::par_nosync`. If a library calls them, make fewer and larger calls to it."
+    "`thrust::cuda::par_nosync`. One that returns a value, as a reduction does, waits all the same. If a library or "
+    "`std::execution` calls them, make fewer and larger calls."
 )
 _OF_MPI = (
     "MPI makes the costliest of these calls itself, since it knows nothing of streams. Queue the next kernel before "

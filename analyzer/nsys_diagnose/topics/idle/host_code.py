@@ -42,6 +42,7 @@ _ONLY_A_CHECK = (
 _LESS_OUTPUT = "Write only what is needed, or on another thread. To leave the output out, end `--window` before it."
 _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data."
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
+_OR_THE_ENGINE = "The host is inside a video decoder, and may itself be waiting for the GPU's decoding engine."
 _IF_A_LOADER = "If it is data loading, load the next batches in background workers meanwhile."
 _BROADCAST = "Time in a broadcast is mostly spent waiting for the rank whose host is slowest."
 _FIND_THE_GIL = "Capture again with `python-gil` in `--trace`."
@@ -217,6 +218,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             else None,
             evidence.gil_signs(cost, Reason.HOST_WORK),
             ranges,
+            evidence.by_event(cost, "The decoder's calls", decoding.filter("library"), Reason.HOST_WORK),
             os_calls,
             _on_the_path(path) if work_ns > cost_ns / MAJORITY_SHARE else None,
         ),
@@ -228,6 +230,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         ),
         confirm="Skip or stub this code for one run, and compare the times.",
         fixes=(Shorten(cost.spans(), UNKNOWN_WON) if is_the_rest else fix,),
+        other_reading=_OR_THE_ENGINE if decodes_video else None,
         assumption="half of this wait goes" if is_the_rest else assumption,
         basis=Basis.ASSUMED if fix.is_assumed or is_the_rest else Basis.PREDICTED,
     )

@@ -63,6 +63,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     # Each gap can be a launch's own latency, while the host's rate decides when the next one comes.
     path = run.critical_path.by_cause
     host_paced = bool(path) and path.get(Cause.COMPUTE, 0) < MIN_ACTION_SHARE * run.window.share(Cause.COMPUTE)
+    grows = bool(home.generator and home.generator.tokens and home.generator.tokens.recomputes)
     proposed = Recommendation(
         title="Capture the launches in a CUDA graph",
         seen=f"The GPU was idle between short operations for {cost.in_words}.",
@@ -104,9 +105,9 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         confirm=_DOUBLE if host_late and home.share(Cause.COMPUTE) < MAJORITY_SHARE else _TIME_A_PART,
         fixes=(Fix(FixKind.GRAPH),),
         # With no loop to show that they repeat, launches that follow readbacks may well depend on the values.
-        basis=Basis.BOUNDED if home.leader is None and _is_mostly_split(runs, count) else Basis.PREDICTED,
+        basis=Basis.BOUNDED if grows or (home.leader is None and _is_mostly_split(runs, count)) else Basis.PREDICTED,
         is_large=True,
-        assumption="each run of launches becomes one graph launch",
+        assumption="each run of launches becomes one graph launch" + ", which needs a KV cache first" * grows,
     )
     if other := without_a_graph(run, cost, proposed, calls, count):
         return other

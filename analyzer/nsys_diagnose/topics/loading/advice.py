@@ -24,6 +24,7 @@ _WORKERS = {
     "TensorFlow": "Use `num_parallel_calls=tf.data.AUTOTUNE` in `map` and `interleave`, and end with `prefetch`.",
     PLAIN_CUDA: "Load in producer threads that fill a ring of pinned buffers, a few batches ahead of the GPU.",
 }
+_ANY_LOADER = "Load ahead in more background workers: if it is a `DataLoader`, raise `num_workers`."
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ VIDEO = LoaderAdvice(
 )
 
 
+def _shows_data_loader(timeline: Timeline) -> bool:
+    return catalogue.named(timeline.host.ranges.select("label"), "label", catalogue.TORCH_LOADER_RANGE).height > 0
+
+
 def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
     # Inside a framework's workers, a decoder is just one more step of a sample.
     launchers = [thread // THREADS_PER_PID for thread in timeline.threads.group_leaders]
@@ -53,6 +58,8 @@ def loader_advice(timeline: Timeline, framework: Framework) -> LoaderAdvice:
         ranges = catalogue.named(timeline.host.ranges, "label", pattern)
         if (ranges["thread"] // THREADS_PER_PID).is_in(launchers).any():
             return advice
+    if framework.name == "PyTorch" and not _shows_data_loader(timeline):
+        return LoaderAdvice(_ANY_LOADER)
     return LoaderAdvice(_WORKERS.get(framework.name, _WORKERS[PLAIN_CUDA]))
 
 

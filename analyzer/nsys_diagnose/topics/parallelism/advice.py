@@ -34,7 +34,7 @@ _PIPELINED = (
     "The next batch's ids are distributed ahead already. Move more of the work that needs no embedding to between "
     "the start of the pooled embeddings' exchange and the wait for it."
 )
-_FEWER = "The exchanges are so short that latency probably bounds them, rather than their size: exchange less often."
+_FEWER = "Where exchanges are this short, latency probably bounds them, rather than their size: make fewer."
 _USE_DDP = "Let `DistributedDataParallel` reduce the gradients during the backward pass, in buckets."
 _SMALLER_BUCKETS = (
     "Lower `bucket_cap_mb` on `DistributedDataParallel` (the default is 25), so that the first gradients are reduced "

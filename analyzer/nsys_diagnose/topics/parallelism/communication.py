@@ -186,7 +186,7 @@ def _message_fact(row: MessageSize | None) -> Fact | None:
     parts += [f"a bus bandwidth of {units.rate(row.bus_bytes_per_s)}"] if row.bus_bytes_per_s else []
     parts += [f"bound by {row.bound}"] if row.bound else []
     return fact(
-        "The message with most transfer time", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns
+        "Its message with most transfer time", ", ".join(parts), size_bytes=row.size_bytes, time_ns=row.transfer_ns
     )
 
 

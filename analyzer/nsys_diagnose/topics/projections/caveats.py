@@ -36,6 +36,8 @@ def check(base: Baseline, target: Target) -> None:
         raise Declined("the time goes to a video decoder, and GPUs differ in their decoding engines")
     if target.batch > 1 and not target.gpu and any(failure_count(run.timeline, gpu) for gpu in run.window.gpus):
         raise Declined("allocations already fail at today's batch")
+    if target.batch > 1 and run.window.generator and run.kernels.opaque_graph_ns > MAJORITY_SHARE * run.kernels.all_ns:
+        raise Declined("the kernels of the CUDA graphs were not recorded, so the weights' share of a step is not known")
     if (target.batch > 1 or target.gpus) and run.window.share(Reason.PREEMPTED) >= MINOR_SHARE:
         raise Declined("the job is short of CPUs, and the trace does not show how its other threads' work would grow")
     if run.pace and (target.batch != 1 or target.gpus):

@@ -89,7 +89,7 @@ def _tree(branch: Branch, lengths: Ints, has_copies: bool, is_shared: bool, hold
     summary += " of kernels or of copies to or from the host" * has_copies
     summary += " in the process that uses this GPU most" * is_shared
     if len(lengths) and lengths.max() > UNLIKE_RATIO * lengths.min():
-        summary += f", and steps have from {lengths.min():,} to {lengths.max():,}"
+        summary += f", and uninterrupted steps have from {lengths.min():,} to {lengths.max():,}"
     summary += f". The evidence for such steps: {'; '.join(reasons)}." if (reasons := _reasons(branch, step)) else "."
     if branch.confidence < SURE_CONFIDENCE:
         reading = f"the step is {in_words(levels[other])}" if other else "these are the layers of a single pass"

@@ -140,7 +140,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         sum(_moved_bytes(gpu, which) for gpu in window.gpus)
         for which in (ON_DEMAND, pl.col("reason") == MigrationReason.EVICTION)
     )
-    inside = f" {units.percent(inside_ns / cost_ns)} of that lies inside kernels, and is listed under compute."
+    inside = f" {units.percent(inside_ns / cost_ns)} of that lies inside kernels, which may compute meanwhile, "
+    inside += "and is listed under compute."
     exposed = run.evidence.worst_instances(cost, Cause.UNIFIED_MEMORY.reasons)
     slowed = [own for own in run.kernels.slowdowns if own.by_faults][:LISTED]
     faults = {gpu.index: gpu.parts.clip(gpu.timeline.faults) for gpu in window.gpus}
@@ -152,7 +153,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     paging = "Page migrations and faults" if has_faults else "Page migrations, and the waits between them,"
     proposed = Recommendation(
         title="Reduce page migrations of managed memory",
-        seen=f"{paging} took {amount(window, cost_ns)}.{inside if inside_ns else ''}",
+        seen=f"{paging} took {'up to ' * bool(inside_ns)}{amount(window, cost_ns)}.{inside if inside_ns else ''}",
         why="Pages moved, or waited to be moved, while no kernel ran, or kernels stalled on page faults.",
         facts=(
             fact("Moved", moved, size_bytes=total_bytes(migrations), migration_count=migrations.height),

@@ -24,6 +24,7 @@ from nsys_diagnose.findings.rule import (
     Rule,
     RuleOutcome,
 )
+from nsys_diagnose.model.breakdown import Pass
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import NONE_WON, UNKNOWN_WON, WORTHWHILE, ByScenario, FasterKernels, KernelSaving
 from nsys_diagnose.model.result import Fact
@@ -86,6 +87,10 @@ class KernelNeeds(TraitNeeds, Protocol):
     chains: Chains
     extra_shares: dict[GroupKey, float]
     """Of each group's time, the part in work that would not run at all with a library's setting turned off."""
+
+
+def pass_share(run: KernelNeeds, group: KernelGroup, own: Pass) -> float:
+    return run.breakdown.pass_shares.get((group.name, own), 0) if run.breakdown else 0
 
 
 _Losses = list[tuple[KernelGroup, Headroom]]

@@ -12,7 +12,7 @@ from nsys_diagnose.program.description import PLAIN_CUDA, PYTORCH_ON_WINDOWS, VL
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.kernels import roofline
 from nsys_diagnose.topics.kernels.groups import KernelGroup
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, pass_share
 
 # A chain's later links cost nothing once fused, but links that only happen to be neighbours do not fuse.
 WON = ByScenario(pessimistic=0.2, expected=0.6, optimistic=1)
@@ -47,8 +47,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if re.search(catalogue.CUDNN_HELPER_KERNEL, group.name):
         return NO_HEADROOM  # a part of one of cuDNN's calls, which no compiler opens
     # The optimizer's kernels go from one parameter to the next, outside the module.
-    updating = run.breakdown.pass_shares.get((group.name, Pass.OPTIMIZER), 0) if run.breakdown else 0
-    share -= run.chains.attention.get(key, 0)
+    updating = pass_share(run, group, Pass.OPTIMIZER)
+    share -= run.chains.attention.get(key, 0) + pass_share(run, group, Pass.INPUT)
     share -= max(run.chains.update.get(key, 0), run.chains.by_parameter.get(key, 0), updating)
     # In a kernel of its own, the compiler has fused what it could.
     if share <= 0 or INDUCTOR_PREFIX.match(group.name) or _fills_buckets(group, run):

@@ -21,7 +21,7 @@ from nsys_diagnose.topics.kernels.precision import (
     half_left,
     with_its_result,
 )
-from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
+from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule, pass_share
 from nsys_diagnose.topics.kernels.traits import MAX_NARROW_SHARE, is_single
 
 _MEMORY_BOUND = (Family.POINTWISE, Family.REDUCTION, Family.NORMALISATION, Family.DATA_MOVEMENT, Family.MATRIX_VECTOR)
@@ -86,8 +86,9 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         and not families.uses_tensor_cores(group.name)
     )
     left = at_this_size(ByScenario(1, FROM_TF32.expected, left.optimistic) if is_fallback else left, group)
-    # The parameters and their gradients stay in 32 bits.
+    # The parameters and their gradients stay in 32 bits, and so does the input pipeline's work.
     affected = 1 - run.chains.by_parameter.get((group.name, *group.packed), 0) * run.program.trains
+    affected *= 1 - pass_share(run, group, Pass.INPUT)
     now = (families.precision(group.name) or "fp32").upper()
     note = f"{group.family} in {now}, about {units.factor(1 / left.expected)} as fast in 16 bits"
     if group.family not in MATRIX_FAMILIES:

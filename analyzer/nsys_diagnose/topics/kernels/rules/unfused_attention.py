@@ -22,15 +22,20 @@ _BY_OPERATOR = {
     catalogue.MULTI_HEAD_ATTENTION_OPERATOR: "Unless you use the weights that it returns, call `nn.MultiheadAttention` "
     "with `need_weights=False`: it uses a fused kernel only then.",
 }
+_WITH_A_CACHE = (
+    'Call `torch.nn.functional.scaled_dot_product_attention`, or in Transformers pass `attn_implementation="sdpa"`. '
+    "Set `is_causal=True` only for the prefill: in a decode step, it would let the token see only the first key."
+)
 
 
 @once
 def _by_operator(run: KernelNeeds) -> tuple[str, ...] | None:
-    """The action, where the trace names the operator that does the attention."""
-    ranges = run.timeline.host.ranges.select("label")
-    return (
-        tuple(text for name, text in _BY_OPERATOR.items() if catalogue.named(ranges, "label", name).height)[:1] or None
-    )
+    """The action, where the trace names the operator that does the attention, or shows a KV cache."""
+    ranges, gpu = run.timeline.host.ranges.select("label"), run.window.generator
+    actions = [text for name, text in _BY_OPERATOR.items() if catalogue.named(ranges, "label", name).height]
+    if gpu and gpu.tokens and not gpu.tokens.recomputes and run.program.framework.name == "PyTorch":
+        actions.append(_WITH_A_CACHE)
+    return tuple(actions[:1]) or None
 
 
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
@@ -51,7 +56,7 @@ RULE = KernelRule(
     seen="of unfused attention",
     why=(
         "In every layer, a matrix product is followed by a softmax and another product. Each piece is a launch, "
-        "and most read or write all the scores, whose number grows with the square of the sequence length."
+        "and most read or write all the scores, which number the queries times the keys."
     ),
     advice={
         "PyTorch": (
