@@ -137,6 +137,18 @@ def _block_until_done(kernels: pl.DataFrame, calls: pl.DataFrame) -> bool:
     )
 
 
+def _blocking_memsets(ops: pl.DataFrame, calls: pl.DataFrame) -> Ints:
+    """Rows of the calls. A memset of managed or host memory returns only once it is done, and no record says so."""
+    memsets = frames.filtered(
+        ops.select("call", "kind", "size_bytes", "end_ns"), pl.col("call") != NO_CALL, kind=int(OpKind.MEMSET)
+    )
+    called_ns, returned_ns = (at_calls(calls, name, column(memsets, "call")) for name in ("start_ns", "end_ns"))
+    tail_ns = returned_ns - column(memsets, "end_ns")
+    waits = (tail_ns >= 0) & (tail_ns <= MAX_WAKE_NS) & (returned_ns - called_ns >= LONG_KERNEL_NS)
+    always = (pl.col("waits").sum() >= MIN_LONG_KERNELS) & (pl.col("waits").mean() >= MIN_ENCLOSED_SHARE)
+    return column(memsets.with_columns(waits=pl.Series(waits)).filter(always.over("size_bytes")), "call")
+
+
 def _idle_stream_syncs(gpu: int, ops: pl.DataFrame, calls: pl.DataFrame, refs: pl.DataFrame) -> Ints:
     """Rows of the syncs that found nothing new on their stream, and returned at once with other work still queued."""
     syncs = frames.filtered(refs, gpu=gpu, kind=int(CallKind.STREAM_SYNC))
@@ -158,6 +170,7 @@ def blocking_calls(ops_by_gpu: Mapping[int, pl.DataFrame], calls: pl.DataFrame, 
     for gpu, ops in ops_by_gpu.items():
         blocking[_idle_stream_syncs(gpu, ops, calls, refs)] = False
         blocking[column(ops, "call")[blocking_copies(ops, calls)]] = True
+        blocking[_blocking_memsets(ops, calls)] = True
         sample = frames.taken(ops, np.linspace(0, ops.height - 1, min(ops.height, SAMPLED_OPS)).astype(np.int64))
         sample = sample.filter(among(column(sample, "kind"), KERNEL_KINDS), pl.col("call") != NO_CALL)
         for pid, in_process in groups(column(sample, "pid")):

@@ -9,12 +9,13 @@ from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.program.repeats import (
     MAX_CHANCE_ITERATIONS,
     MAX_MISMATCH,
+    MIN_REPEATS,
     TOLERANCE,
     Repeat,
     in_another_loop,
     repeat_at,
 )
-from nsys_diagnose.program.sequence import LaunchSequence, fingerprints, similarity
+from nsys_diagnose.program.sequence import LaunchSequence, Role, fingerprints, similarity
 
 
 def _matching(ours: Ints, theirs: Ints) -> int:
@@ -104,8 +105,19 @@ def _at_launches(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     return replace(repeat, firsts=firsts, ends=ends) if races else repeat
 
 
+def _without_earlier_step(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
+    """A first step that opens in a shape that ran just before it, and never again, is an earlier loop's last."""
+    first, shapes = int(repeat.firsts[0]), sequence.shapes
+    is_earlier = shapes[first] in shapes[max(first - repeat.length, 0) : first]
+    is_earlier = is_earlier and len(repeat.firsts) > MIN_REPEATS and shapes[first] not in shapes[repeat.firsts[1:]]
+    if is_earlier and not repeat.named_step and sequence.roles[first] & Role.KERNEL and first != repeat.typical.start:
+        return replace(repeat, firsts=repeat.firsts[1:], ends=repeat.ends[1:])
+    return repeat
+
+
 def whole_steps(sequence: LaunchSequence, repeat: Repeat) -> Repeat:
     aligned = _at_launches(sequence, _with_uneven_steps(sequence, _aligned(sequence, repeat)))
     # Steps of uneven length may have no one offset from their anchor, and a wrong one loses some of them.
     unaligned = _with_uneven_steps(sequence, repeat)
-    return unaligned if len(unaligned.firsts) > max(len(aligned.firsts), len(repeat.firsts)) else aligned
+    is_whole = len(unaligned.firsts) <= max(len(aligned.firsts), len(repeat.firsts))
+    return _without_earlier_step(sequence, aligned if is_whole else unaligned)

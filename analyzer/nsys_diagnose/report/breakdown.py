@@ -128,7 +128,7 @@ def notes(compute: ComputeBreakdown) -> list[str]:
     lines = [f"Kernel families are recognised by the kernels' names{told}."]
     if any(part.family == Family.CONVOLUTION for part in compute.parts):
         lines.append(
-            "Convolution includes cuDNN's transforms, and the matrix products of any convolution operator on record."
+            "Convolution includes FFT and Winograd transforms, and the products of any convolution operator on record."
         )
     if any(part.family == Family.GRAPH for part in compute.parts):
         lines.append("A graph that was traced whole hides its kernels: capture with `--cuda-graph-trace=node`.")

@@ -14,6 +14,7 @@ from nsys_diagnose.report.words import main_loop
 MINOR_SHARE = 0.05  # of the window; a smaller finding that gains nothing needs no explaining
 MAX_TELLING_CEILING = 100  # a higher one says only that there is little else in the trace
 TOP_FIXES = 3  # what fits on the first screen
+MOST_SHARE = 0.5
 MIN_VARYING_STEPS = 3  # fewer cannot show how steps vary
 KERNEL_COSTS = (
     "For a finding on kernels, the cost is the time at stake: the part of their time that the fix could save. "
@@ -156,9 +157,7 @@ def few_steps(diagnosis: DiagnosisFields) -> str:
     if steps is None or steps.count >= MIN_VARYING_STEPS or not any(finding.speedup for finding in diagnosis.findings):
         return ""
     count = units.count(steps.count, "timed step") + main_loop(diagnosis)
-    return (
-        f"The gains rest on only {count}, so their ranges leave out how steps vary. Capture more steps to check them."
-    )
+    return f"The trace has only {count}, so the gains' ranges leave out how steps vary. Capture more to check them."
 
 
 def saving(diagnosis: DiagnosisFields, finding: Finding) -> str:
@@ -193,7 +192,8 @@ def facts(diagnosis: DiagnosisFields, finding: Finding) -> list[Fact]:
 
 def own_code(finding: Finding) -> str:
     """The place in the user's code that has most of a finding. Empty if the trace shows only ranges."""
-    return next((code_place(own.place) for own in finding.places[:1] if own.place.origin != "range"), "")
+    main = (own.place for own in finding.places[:1] if own.share >= MOST_SHARE)
+    return next((code_place(place) for place in main if place.origin != "range"), "")
 
 
 def thread(instance: Instance) -> str:

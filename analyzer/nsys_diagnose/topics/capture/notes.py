@@ -140,7 +140,8 @@ def capture_verdict(run: CaptureNeeds) -> Capture:
         cautions += (_SECOND_RUN,) * (
             host_is_slowed(run.window, capture) and not {*SLOWING_OPTIONS}.isdisjoint(options)
         )
-        cautions += (_ONE_LOOP,) * (len({own.segment.number for own in run.window.stretches} - {None}) > 1)
+        loop_count = len({own.segment.number for own in run.window.stretches} - {None})
+        cautions += (_ONE_LOOP,) * (loop_count > 1 and not run.program.framework.serves_tokens)
     labels = ", ".join(note.label[0].lower() + note.label[1:] for note in notes)
     return Capture(
         summary=f"Limits of this capture: {labels}." if notes else "The capture is sound.",

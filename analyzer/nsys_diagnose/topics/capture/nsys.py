@@ -140,6 +140,7 @@ def next_capture(
     unsampled &= not any(option.startswith("--sample") for option in had)
     options = merged([usual_trace(capture), *had, *(["--sample=none"] if unsampled else []), *added])
     by_rank = capture.file_count > 1 or is_lone_rank(timeline)
+    by_rank |= len(timeline.threads.launching_pids) == 1 and not timeline.host.mpi_calls.is_empty()
     needs_json = PYTHON_SAMPLES in options or not timeline.host.messages.is_empty()
 
     cautions = [_CAUTIONS[option] for option in dict.fromkeys(added) if option in _CAUTIONS]

@@ -42,7 +42,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu.speedup is None:
         return "The trace cannot tell what a faster GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"
-    gain += " if the loader keeps up" * outruns_loader(run, _gain(gpu))
+    gain += " if the wait for a batch gets no longer" * outruns_loader(run, _gain(gpu))
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
         is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)

@@ -1,6 +1,7 @@
 """A blocking call drains the queue, and the GPU then idles while the host catches up."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, SUSPEC
 from nsys_diagnose.model.causes import BUSY_REASONS, Cause, Reason
 from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
-from nsys_diagnose.model.trace import KERNEL_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind
+from nsys_diagnose.model.trace import KERNEL_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA, Advice
 from nsys_diagnose.program.window import Window
@@ -82,6 +83,8 @@ LOOK_BACK = 3  # kernels before a blocking call, among which lies the one whose 
 MAX_LOOKED_AT = 500  # blocking calls of one site
 _FIND_THEM = 'The trace has no stacks for them: `torch.cuda.set_sync_debug_mode("warn")` finds each.'
 _EVENT = "Wait for the event one step later, or let a stream wait for it (`cudaStreamWaitEvent`), which does not block."
+_MEMSET = "This memset returns only once it is done, as one of managed memory does: use `cudaMemsetAsync`."
+_PRINTS = "Most of the idle time goes to writing output after the wait: launch the next work first, or write less."
 _POLLING = "The thread sleeps or polls until the GPU is done: queue the next work before it waits."
 MAX_LOSS_READS = 4  # a step; a loop reads its loss and a few metrics, and more come from inside the model
 _UPLOAD = {
@@ -190,6 +193,8 @@ def _actions(run: Needs, site: dict[str, Any], calls: pl.DataFrame, has_stacks: 
     framework = run.program.framework
     if _share_in_mpi(run, calls) > MAJORITY_SHARE:
         return (_OF_MPI,)
+    if site["kind"] == CallKind.MEMSET:
+        return (_MEMSET,)
     if framework.serves_tokens or (run.window.generator and site["copy"] == OpKind.D2H):
         return (framework.setting("overlap"),)
     if site["copy"] == OpKind.D2H and _share_after(run, calls, catalogue.POINT_TO_POINT_KERNEL, 1) > MAJORITY_SHARE:
@@ -249,6 +254,12 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         for site in main.iter_rows(named=True)
         for action in _actions(run, site, calls.filter(site=site["site"]), bool(hot))
     ]
+    if sites.height > 1:
+        hot = tuple(replace(own, source=own.source.replace("these calls", "the first of these calls")) for own in hot)
+    os_calls = run.timeline.host.os_calls
+    writing = run.evidence.share_in(cost, frames.filtered(os_calls, kind=int(OsKind.WRITE)), Reason.AFTER_SYNC)
+    if prints := writing * cost.time_ns(Reason.AFTER_SYNC) > MAJORITY_SHARE * cost.total_ns:
+        actions.insert(0, _PRINTS)
     steering = "; a readback that steers the program may have to stay" if OpKind.D2H in copies else ""
     title = f"Remove blocking synchronisation {'from the loop' if run.window.leader else 'between launches'}"
     if run.program.framework.serves_tokens:
@@ -262,6 +273,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
         confidence="likely",
         facts=(
             *(_site_fact(run.window, own) for own in sites.iter_rows(named=True)),
+            run.evidence.by_event(cost, "OS calls after them", os_calls, Reason.AFTER_SYNC) if prints else None,
             _next_in_line(run, cost, calls.filter(~pl.col("site").is_in(sites["site"].implode()))),
         ),
         frames=hot,

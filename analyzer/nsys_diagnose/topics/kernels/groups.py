@@ -32,6 +32,7 @@ OVERBOOST = 1.4  # a laptop GPU can run this far above the clock that its export
 MEASURING_NS = 10 * US  # kernels of 2 us take 5 under ncu
 REFILL_NS = 150 * US  # ncu flushes the caches, and the slowest DRAM takes this long to fill its L2 again
 
+LONE_OVERRUN_RATIO = 5  # with no steps to go by; one grid also serves products that are four times as deep
 MIN_OVERRUN_STEPS, OVERRUN_RATIO = 4, 2  # with fewer steps, or a smaller ratio, a long launch may be a usual one
 MAX_CHAIN_RATIO = 8  # of two pointwise kernels' times on one tensor, from a narrow fill to four wide operands
 MAX_GRID_RATIO = 3  # of their grids, if they are of one template: a thread takes twice as much of a narrow type
@@ -197,9 +198,10 @@ def trace_groups(gpu: GpuWindow, collective_pattern: str | None) -> list[KernelG
         "early_ns": early_ns,
         "longest_ns": longest_ns,
     }
-    usual_ns = (totals_ns - longest_ns) // max(gpu.step_count - 1, 1)
-    overruns = (counts >= gpu.step_count) & (longest_ns > OVERRUN_RATIO * usual_ns)
-    totals["overrun_ns"] = (longest_ns - usual_ns) * (overruns & (gpu.step_count >= MIN_OVERRUN_STEPS))
+    turns, ratio = (gpu.step_count, OVERRUN_RATIO) if gpu.step_count else (counts, LONE_OVERRUN_RATIO)
+    usual_ns = (totals_ns - longest_ns) // np.maximum(turns - 1, 1)
+    overruns = (counts >= turns) & (turns >= MIN_OVERRUN_STEPS) & (longest_ns > ratio * usual_ns)
+    totals["overrun_ns"] = (longest_ns - usual_ns) * overruns
     found = ops.select(LIKE)[longest].hstack(pl.DataFrame({"row": longest, **totals})).filter(pl.col("longest_ns") >= 0)
     return [
         KernelGroup(name, family(name, collective_pattern), gpu.device, (grid, block), (gpu.index, row), *amounts)

@@ -27,9 +27,12 @@ class LineCosts:
     _places: Places
 
     def _times_ns(self, chosen: Flags) -> dict[CodePlace, float]:
+        """A sample with no backtrace gives its weight to the others of its cause."""
         numbers, distinct = self._places.numbers, self._places.distinct
-        placed = chosen & (numbers != NO_PLACE)
-        times_ns = np.bincount(numbers[placed], column(self._moments, "weight_ns")[placed], len(distinct))
+        moments = self._moments.with_columns(told=pl.Series(~self._places.lacks_backtrace)).filter(chosen)
+        weight_ns = pl.col("weight_ns") * (pl.col("told") / pl.col("told").mean().over("cause", "lasts")).fill_nan(1)
+        placed, weights_ns = numbers[chosen] != NO_PLACE, column(moments.select(weight_ns), "weight_ns")
+        times_ns = np.bincount(numbers[chosen][placed], weights_ns[placed], len(distinct))
         return {place: float(time_ns) for place, time_ns in zip(distinct, times_ns, strict=True) if time_ns}
 
     @property

@@ -150,7 +150,7 @@ class Projector:
             elif self.base.run.kernels.opaque_graph_ns > MAJORITY_SHARE * self.base.run.kernels.all_ns:
                 shapes = "tracing the graphs' nodes"
             remedy = f": the kernels' work is not known, and {shapes} would give it" * (
-                projection.known_share < MAJORITY_SHARE and not projection.change.added_share.expected
+                projection.known_share < MAJORITY_SHARE and not projection.change.added_share.expected and not made
             )
             raise Declined(f"it could be anything from {span}{remedy}")
         return speedup_range(self.base.run.replay, (*fixes, projection.change), made) if fixes else alone

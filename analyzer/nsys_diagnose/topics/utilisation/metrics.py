@@ -27,7 +27,7 @@ _SAMPLE = "capture with nsys profile --gpu-metrics-devices=all"
 _OTHER_SET = "capture with a --gpu-metrics-set that has it: this trace's GPU metrics do not"
 _TOO_OLD = "capture on a GPU from Turing on: nsys cannot sample this one's metrics"
 _PROFILE = "give an ncu file that covers half the kernel time"
-_BUSIEST_UNIT = "Share of its peak that the busiest {} unit reaches, averaged over the window."
+_THROUGHPUT = "Nsight Compute's {} throughput, as a share of its peak, averaged over the window."
 # By id: the name and the definition.
 _METRICS = {
     "computing": (
@@ -44,8 +44,8 @@ _METRICS = {
     "occupancy": ("Occupancy", "Share of the warp slots that are filled, averaged over the window."),
     "tensor_active": ("Tensor activity", "Share of the window's cycles in which the tensor cores work."),
     "dram_active": ("DRAM activity", "Share of the window's cycles in which DRAM moves data."),
-    "compute_sol": ("Compute Speed of Light", _BUSIEST_UNIT.format("compute")),
-    "memory_sol": ("Memory Speed of Light", _BUSIEST_UNIT.format("memory")),
+    "compute_sol": ("Compute Speed of Light", _THROUGHPUT.format("compute")),
+    "memory_sol": ("Memory Speed of Light", _THROUGHPUT.format("memory")),
     "flops": ("FLOP utilisation", "Share of the peak FLOP/s at full clock that was executed."),
     "mfu": ("MFU", "Model FLOPs utilisation: share of the dense peak FLOP/s that the model's FLOPs take."),
     "hfu": ("HFU", "Hardware FLOPs utilisation: as MFU, with the recomputed forward pass."),

@@ -38,7 +38,7 @@ def stretch_name(window: Window, stretch: Stretch) -> str:
             own.segment.loop for own in window.stretches if own.segment.loop and own.segment.number == segment.number
         )
         return f"{loop} ({label}steps of {units.duration(first.step_ns)})" if loop != _ONLY_LOOP else loop
-    return f"a pause in {loop}" if segment.kind == Kind.PAUSE else "work that does not repeat"
+    return f"a pause in {loop}" if segment.kind == Kind.PAUSE else "work in which no loop was found"
 
 
 def _cost_ns(detection: Detection, stretch: Window) -> int:

@@ -20,6 +20,7 @@ _LEFT_OUT = (
     "Part of the model is compiled already, and these kernels are not: find the breaks with "
     "`TORCH_LOGS=graph_breaks`, and put what lies outside, such as the loss, under `torch.compile`.",
 )
+_OF_THE_ENGINE = ("The engine launches these kernels itself, so fusing them takes a change to its code.",)
 _OTHER_BACKEND = (
     "The model is compiled already, but no kernel is Inductor's: use that backend, the default of `torch.compile`, "
     "which fuses such chains.",
@@ -57,7 +58,9 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if key in run.chains.after_lone_norm and run.chains.after_convolution:
         note += ", a batch norm. Its launches after a norm that can be folded are not counted, since that norm would go"
     compiled = _LEFT_OUT if run.traits.is_compiled else _OTHER_BACKEND if has_compiled_backward(run.timeline) else None
-    advice = None if run.program.framework.engine else compiled
+    advice = compiled
+    if engine := run.program.framework.engine:
+        advice = None if engine == VLLM and not compiled else _OF_THE_ENGINE
     return Headroom(share, note, {"chained_share": share}, WON, advice=advice, basis=Basis.PREDICTED, affected=share)
 
 

@@ -7,8 +7,11 @@ from nsys_diagnose.catalogue import families
 from nsys_diagnose.catalogue.families import Family
 from nsys_diagnose.catalogue.meanings import is_library
 from nsys_diagnose.core import units
+from nsys_diagnose.core.mappings import grouped
+from nsys_diagnose.core.once import once
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_THREAD
+from nsys_diagnose.findings.rule import MAJORITY_SHARE
 from nsys_diagnose.topics.kernels.groups import KernelGroup
 from nsys_diagnose.topics.kernels.rules.base import NO_HEADROOM, Headroom, KernelNeeds, KernelRule
 
@@ -42,7 +45,22 @@ def _tile_loss(group: KernelGroup, timeline: Timeline) -> Headroom:
     return Headroom(waste, note, {"padding_share": waste}, advice=_WHOLE_TILES)
 
 
-def _wave_loss(group: KernelGroup) -> Headroom:
+@once
+def _by_name(run: KernelNeeds) -> dict[str, list[KernelGroup]]:
+    return grouped((own.name, own) for own in run.kernels.groups if own.count and own.blocks)
+
+
+def _has_no_step(group: KernelGroup, run: KernelNeeds, waves: int) -> bool:
+    """Whether the same kernel, with a few blocks fewer and so a wave less, takes nearly as long."""
+    whole = waves * (group.sm_count or 0)
+    even = [own for own in _by_name(run).get(group.name, ()) if (1 - MIN_WASTE) * whole < (own.blocks or 0) <= whole]
+    if not (even and group.count):
+        return False
+    ratio = group.total_ns / group.count / max(sum(own.total_ns for own in even) / sum(own.count for own in even), 1)
+    return abs(ratio - 1) < MAJORITY_SHARE / waves
+
+
+def _wave_loss(group: KernelGroup, run: KernelNeeds) -> Headroom:
     if not group.blocks or not group.sm_count or group.blocks <= group.sm_count or group.family in _STREAMING:
         return NO_HEADROOM
     is_tuned = group.family in families.MATRIX_FAMILIES and is_library(group.name)
@@ -51,6 +69,8 @@ def _wave_loss(group: KernelGroup) -> Headroom:
     # Blocks on one SM share its units, so what counts is how many more the fullest SM gets than the average one.
     each = group.blocks / group.sm_count
     waste = 1 - each / math.ceil(each)
+    if waste < MIN_WASTE or _has_no_step(group, run, math.floor(each)):
+        return NO_HEADROOM
     return Headroom(
         waste,
         f"{group.blocks:,} blocks on {group.sm_count} SMs: the fullest SM gets {math.ceil(each):,} and the average "
@@ -65,7 +85,7 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         return None
     if run.traits.runs_by_sample(group):
         return NO_HEADROOM
-    worst = max(_wave_loss(group), _tile_loss(group, run.timeline), key=lambda headroom: headroom.share)
+    worst = max(_wave_loss(group, run), _tile_loss(group, run.timeline), key=lambda headroom: headroom.share)
     return worst if worst.share >= MIN_WASTE else NO_HEADROOM
 
 
