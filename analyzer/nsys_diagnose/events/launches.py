@@ -127,10 +127,11 @@ def has_operation(calls: pl.DataFrame, ops: Iterable[pl.DataFrame]) -> Flags:
     return flags[:-1]
 
 
-def _captures(marks: pl.DataFrame) -> Spans:
-    """When a process was recording a CUDA graph, so that its launches ran nothing."""
+def graph_captures(calls: pl.DataFrame) -> pl.DataFrame:
+    """The calls that begin to record a CUDA graph, each lasting until that ends. Launches then run nothing."""
+    marks = frames.taken(calls, among(column(calls, "kind"), [CallKind.CAPTURE_BEGIN, CallKind.CAPTURE_END]))
     marks = marks.with_columns(pl.col("end_ns").shift(-1, fill_value=FOREVER_NS).over("thread"))
-    return Spans.cover(marks.filter(kind=int(CallKind.CAPTURE_BEGIN)))
+    return marks.filter(kind=int(CallKind.CAPTURE_BEGIN))
 
 
 def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
@@ -146,7 +147,7 @@ def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
     if not len(orphans):
         return orphans
     thread, lost = column(calls, "thread"), [orphans[:0]]
-    all_marks = frames.taken(calls, among(kind, [CallKind.CAPTURE_BEGIN, CallKind.CAPTURE_END]))
+    captures = graph_captures(calls)
     for pid, rows in groups_or_whole(blocks.mapped(lambda own: own // THREADS_PER_PID, thread)):
         own_kind, ran = blocks.taken(kind, rows), blocks.taken(launched, rows)
         # An event can be older than the launch, so waiting for one proves nothing about work still in flight.
@@ -156,8 +157,8 @@ def lost_launches(calls: pl.DataFrame, launched: Flags) -> Ints:
         proven_until = proven if proven < 0 else rows.start + proven if isinstance(rows, slice) else rows[proven]
         suspects = orphans[: np.searchsorted(orphans, proven_until)]
         suspects = suspects[thread[suspects] // THREADS_PER_PID == pid]
-        marks = all_marks.filter(pl.col("thread") // THREADS_PER_PID == pid)
-        lost.append(suspects[~_captures(marks).contains(start_ns[suspects])])
+        recording = Spans.cover(captures.filter(pl.col("thread") // THREADS_PER_PID == pid))
+        lost.append(suspects[~recording.contains(start_ns[suspects])])
     suspects = np.sort(np.concatenate(lost))
     # A runtime call and the driver call inside it have two ids, and only one gets the operation.
     asking, paired = KeyedSpans.union(thread[suspects], start_ns[suspects], end_ns[suspects]), [calls.clear()]

@@ -34,6 +34,7 @@ INSTANCES = 5  # enough to see whether the worst is alone
 MIN_GIL_SIGN_SHARE = 0.1  # of a cause; less would not change the advice
 # With several processes, the next operation need not be the one that is being staged.
 _STAGED = {Reason.H2D_STAGING: OpKind.H2D, Reason.D2H_STAGING: OpKind.D2H}
+_IN_A_CALL = (*_STAGED, Reason.ALLOCATION, Reason.SLOW_CALL)
 MAX_HOLE_NS = 50 * units.US
 MAX_PATH_DEPTH = 6  # ranges in an instance's path; the innermost ones say most
 
@@ -203,6 +204,12 @@ class Evidence:
                 return names.call(name)
         return None
 
+    def _caller(self, thread: int, span: Span) -> int:
+        """Of the threads that take turns with this one, that whose CUDA call fills most of `span`."""
+        calls = self._timeline.indexes.calls.overlapping(span).filter(2 * _overlap_ns(span) >= span.length_ns)
+        callers = [own for own in calls["thread"] if own in self._timeline.threads.group_of(thread)]
+        return thread if thread in callers or not callers else int(callers[0])
+
     def _instance(self, gpu: GpuWindow, reason: Reason, span: Span, op_row: int) -> Instance:
         calls, op = self._timeline.host.calls, gpu.timeline.ops.row(op_row, named=True)
         piece = Spans(*np.array([[span.start_ns], [span.end_ns], [op_row]]))
@@ -210,6 +217,7 @@ class Evidence:
         thread, path, host_call = None, [], None
         if call != NO_CALL:
             thread, by_call = int(calls["thread"][call]), reason in PLACED_BY_CALL
+            thread = self._caller(thread, span) if reason in _IN_A_CALL else thread
             around = self._timeline.threads.ranges_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)
             if not by_call:  # a short range that the middle happens to lie in says nothing of the whole
                 around = around.filter(2 * _overlap_ns(span) >= span.length_ns)

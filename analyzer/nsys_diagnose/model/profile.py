@@ -39,6 +39,7 @@ class Profile:
     tensor_active: float | None
     tensor_type: str | None
     fp64_active: float | None
+    fma_active: float | None = None
 
     theoretical_occupancy: float | None
     achieved_occupancy: float | None

@@ -13,6 +13,7 @@ from nsys_diagnose.core.intervals import Span, Spans
 from nsys_diagnose.core.parts import Parts
 from nsys_diagnose.core.paths import without_folders
 from nsys_diagnose.events.build import GpuTimeline, Timeline
+from nsys_diagnose.events.launches import pids_at
 from nsys_diagnose.events.lost_records import lost_in_trace
 from nsys_diagnose.model.errors import OptionError, listed
 from nsys_diagnose.model.ledger import Ledger
@@ -163,6 +164,13 @@ def _analysed(structure: _Structure, stretches: list[RunSegment]) -> list[tuple[
     return found
 
 
+def _is_lost(timeline: Timeline, structure: _Structure, stretches: list[RunSegment]) -> bool:
+    """Whether its process lost records, and none of those that are left is of the workload's time."""
+    if any((structure.span & own.span).length_ns for own in stretches) or not len(lost := timeline.lost_calls):
+        return False
+    return bool(np.isin(pids_at(timeline.host.calls, lost), list(structure.gpu.pids)).any())
+
+
 def _gpu_window(
     timeline: Timeline, selection: Selection, stretches: list[RunSegment], asked: _Structure, whole: _Structure
 ) -> tuple[GpuWindow, list[GpuWindow]]:
@@ -214,6 +222,8 @@ def choose_window(timeline: Timeline, ledgers: list[Ledger], selection: Selectio
         whole = asked if asked.span == asked.gpu.extent else structure_of(asked.gpu, asked.gpu.extent)
         return _gpu_window(timeline, selection, stretches, asked, whole)
 
+    if stretches and selection.kind == "auto":
+        structures = [own for own in structures if not _is_lost(timeline, own, stretches)]
     windows = parallel.each(gpu_window, structures)
     parts = [
         Stretch(segment, Window([own[row] for _, own in windows if own[row].parts.total_ns]))

@@ -175,7 +175,8 @@ def step_remarks(steps: Steps) -> list[str]:
         longer = f"{units.duration(slow.excess_ns)} ({units.percent(slow.excess_ns / steps.median_ns)}) longer"
         why = f": {slow.explanation}".removeprefix(": a one-off")
         grown = f"What grows most is {label(slow.cause)}{why}"
-        remarks.append(f"The slowest, step {slow.first}, takes {longer} than the median. {grown}.")
+        timed = "from its first kernel to the next step's"
+        remarks.append(f"The slowest, step {slow.first}, takes {longer} than the median, {timed}. {grown}.")
     if drift := steps.drift:
         way, kernel = "slower" if drift.late_ns > drift.early_ns else "faster", drift.kernel and f" ({drift.kernel})"
         remarks.append(

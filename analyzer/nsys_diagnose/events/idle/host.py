@@ -30,7 +30,7 @@ from nsys_diagnose.events.idle.interpreter import collection_pauses, collections
 from nsys_diagnose.events.idle.loading import LoaderThreadWaits
 from nsys_diagnose.events.idle.profiler import held_by_flushes
 from nsys_diagnose.events.idle.scheduling import Scheduling
-from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, has_operation
+from nsys_diagnose.events.launches import NO_CALL, NO_THREAD, graph_captures, has_operation
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.trace import ISSUE_KINDS, SYNC_KINDS, THREADS_PER_PID, CallKind, OpKind, OsKind
 
@@ -204,6 +204,7 @@ class HostActivity:
             host.mpi_calls.filter(is_setup),
             catalogue.named(host.ranges, "label", catalogue.SETUP_RANGE),
             frames.filtered(calls, kind=int(CallKind.INITIALIZE)),
+            graph_captures(calls).filter(pl.col("end_ns") < FOREVER_NS),
             _creating_contexts(self._timeline),
             first_launches.filter(
                 pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS

@@ -150,6 +150,7 @@ def _measured(values: Values) -> dict[str, Sequence[Any]]:
             f"sm__pipe_tensor_cycles_active.{ELAPSED}", f"sm__pipe_tensor_cycles_active_v2.{ELAPSED}"
         ),
         "fp64_active": values.share(f"sm__pipe_fp64_cycles_active.{ELAPSED}"),
+        "fma_active": values.share(f"sm__pipe_fma_cycles_active.{ELAPSED}"),
         "theoretical_occupancy": values.share("sm__maximum_warps_per_active_cycle_pct"),
         "achieved_occupancy": _capped(values, "sm__warps_active.avg.pct_of_peak_sustained_active"),
         "registers": values("launch__registers_per_thread"),

@@ -143,6 +143,7 @@ def by_place(run: Needs, cost: TimeCost, proposed: Recommendation) -> Recommenda
             why="The gaps lie between the kernels of CUDA graphs. Recording each of a graph's kernels slows it, so "
             "the gaps may be the profiler's: compare the step time with that of a run without the profiler.",
             actions=("Fuse neighbouring small kernels, so that launch latency is paid less often.",),
+            confirm="A new trace should show fewer kernels in each graph, and less idle time in all.",
             fixes=(halved(FixKind.GRAPH, GAPS), Shorten(cost.spans(Reason.DISPATCH), UNKNOWN_WON)),
             basis=Basis.BOUNDED,
             is_large=True,

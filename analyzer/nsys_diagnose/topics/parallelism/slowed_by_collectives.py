@@ -14,7 +14,7 @@ from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule, Needs
-from nsys_diagnose.findings.rule import Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import UNKNOWN_WON, Shorten
 from nsys_diagnose.model.trace import OpKind
@@ -27,7 +27,6 @@ from nsys_diagnose.topics.kernels.traits import TraitNeeds
 MIN_BESIDE_SHARE = 0.5  # of a launch's time
 MIN_LAUNCHES = 5  # of a kernel, both alone and beside
 MIN_RATIO = 1.15  # like launches differ by less
-MIN_SM_SHARE = 0.1  # without fewer, no kernel takes MIN_RATIO times as long
 MAX_FASTER_SHARE = 0.25  # of the time added; if others gain as much, the launches differ in their work instead
 
 
@@ -106,14 +105,16 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         kernels=(worst.kernel,),
     )
     collectives = [own for own in run.kernels.groups if own.family == Family.COLLECTIVE and own.count]
-    if (held := max((own.sm_fill or 1 for own in collectives), default=1)) >= MIN_SM_SHARE:
+    held = max((own.sm_fill or 1 for own in collectives), default=1)
+    if held >= MAJORITY_SHARE * (1 - 1 / worst.ratio):  # the SMs that they take explain most of the slowing
         return proposed
     return replace(
         proposed,
         title="Move fewer bytes beside these kernels",
         facts=(*proposed.facts, fact("The collectives hold", f"at most {units.percent(held)} of the SMs", share=held)),
         actions=(
-            "They take too few SMs to explain this, so a cap would not help. Send narrower types, or less often.",
+            "They take too few SMs to explain most of this, so a cap would gain little. "
+            "Send narrower types, or less often.",
         ),
     )
 

@@ -158,6 +158,16 @@ def _by_instructions(group: KernelGroup, gpu: Gpu) -> float | None:
     return before / after if may_be and before and after and not group.profile else None
 
 
+def _at_the_peak(group: KernelGroup, gpu: Gpu) -> float:
+    """The least factor: the cycles of its FMA pipe, at the other GPU's FP32 peak. A library may use other units."""
+    profile, peaks = group.profile, [own and usable(own, "fp32") for own in (group.gpu, gpu)]
+    if not (profile and group.gpu and peaks[0] and peaks[1] and (cycles_per_s := sm_cycles_per_s(group.gpu))):
+        return 0
+    cycles = (profile.fma_active or 0) * (profile.duration_ns or 0) * (profile.clock_hz or 0) * (group.sm_count or 0)
+    least_ns = cycles / cycles_per_s * peaks[0][1].flops_per_s / peaks[1][1].flops_per_s
+    return 0 if is_library(group.name) else least_ns * group.count / group.total_ns
+
+
 def _precisions(group: KernelGroup, role: Role) -> list[str]:
     """Those that it may compute in, the likeliest first."""
     named = group_precision(group)
@@ -191,6 +201,8 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     factors += filter(None, [target.gpu and _by_instructions(group, target.gpu)])
     factors = [own**fill if own < 1 else max(own * fill, 1) for own in factors]
     factors = [own + (1 - own) * fixed / max(target.batch, 1) for own in factors]
+    least = _at_the_peak(group, target.gpu) if target.gpu else 0
+    factors = [max(own, least) for own in factors]
     slowest = max(factors)
     if fill == 1 and target.batch <= 1 and slowest < 1:  # a small product may have no better tiling
         slowest **= group.sm_fill or 1

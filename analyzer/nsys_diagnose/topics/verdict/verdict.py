@@ -142,7 +142,8 @@ def _kernels_limit(run: VerdictNeeds) -> str:
     for limit, words in (("compute", "arithmetic"), ("dram", "memory bandwidth")):
         if by_bound.get(limit, 0) > MAJORITY_SHARE * run.kernels.all_ns:
             return f", mostly in kernels that are bound by {words}"
-    return ": to go faster, the kernels must do less or run faster"
+    is_all = run.window.share(Cause.COMPUTE) >= 1 - MINOR_SHARE
+    return ": to go much faster, the kernels must do less or run faster" * is_all
 
 
 def _alone_with(run: VerdictNeeds, cause: Cause) -> GpuWindow | None:

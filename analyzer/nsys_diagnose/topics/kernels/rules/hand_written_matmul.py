@@ -14,6 +14,11 @@ from nsys_diagnose.topics.kernels.traits import is_hand_written_product
 LOW_LIBRARY_RATE = 0.55  # of what the best kernels reach, on an awkward shape
 
 
+def _in_fma_pipe(group: KernelGroup) -> float | None:
+    """For a profile with no FLOP counts. In FP64, that pipe works only on addresses."""
+    return group.profile.fma_active if group.profile and not group.profile.fp64_active else None
+
+
 def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     if group.family == Family.OTHER and not is_library(group.name):
         return None  # its name does not say what it computes
@@ -21,9 +26,10 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         return NO_HEADROOM
     if group.profile and roofline.on_tensor_cores(group.profile):
         return NO_HEADROOM  # whoever writes and profiles such a kernel knows of cuBLAS, and wants its faults
-    if group.profile and (reached := roofline.arithmetic_share(group.profile)):
+    counted = roofline.arithmetic_share(group.profile) if group.profile else None
+    if reached := _in_fma_pipe(group) if counted is None else counted:
         left = min(reached / roofline.PRACTICAL_TOP, 1)
-        note = f"it reaches {units.percent(reached)} of the peak FLOP/s"
+        note = f"it reaches {units.percent(reached)} of the peak FLOP/s" + ", going by its FMA pipe" * (counted is None)
         typical = min(max(reached / reached_share(group, "fp32"), left), left / LOW_LIBRARY_RATE)
         by_rate = ByScenario(min(left / LOW_LIBRARY_RATE, 1), min(typical, 1), left)
         return Headroom.leaving(by_rate, note, peak_share=reached)
