@@ -392,5 +392,5 @@ def test_a_long_stall_takes_no_sample_of_the_code_after_it(corpus):
 def test_an_instance_is_a_launch_that_has_the_problem(corpus):
     """The ReLU at 11.024 ms follows a norm that can be folded, and shares its grid with one that does not."""
     found = finding(corpus.result("torch-densenet-single-pass-a4000"), "fusable-chain")
-    assert 11_023_732 not in [own.start_ns for own in found.instances]
-    assert all(own.duration_ns > 133_000 for own in found.instances[:1])  # the worst, or none
+    assert "some launches of" in found.seen
+    assert not found.instances  # the worst of those is not known

@@ -103,13 +103,15 @@ def shows_code(diagnosis: DiagnosisFields) -> bool:
     return any(line.place.origin != "range" for line in diagnosis.lines)
 
 
-def lines_note(diagnosis: DiagnosisFields) -> str:
+def lines_note(diagnosis: DiagnosisFields, row_count: int | None = None) -> str:
     note = "Shares of the window, estimated from evenly spread moments. Each goes to your innermost frame."
     note += " Idle time includes the wait for a launch to start."
     window_ns = max(sum(diagnosis.ledger_ns.values()), 1)
     if not any(line.gpu_ns for line in diagnosis.lines):
         note += " The trace has too few stacks of launches to give a place its GPU time."
-    elif (rest := 1 - sum(line.gpu_ns + line.idle_ns for line in diagnosis.lines) / window_ns) >= MINOR_SHARE:
+    elif (
+        rest := 1 - sum(line.gpu_ns + line.idle_ns for line in diagnosis.lines[:row_count]) / window_ns
+    ) >= MINOR_SHARE:
         note += f" For {units.percent(rest)} of the window, the place is unknown or costs too little to list."
     is_exact = diagnosis.capture.profiler == "nsys" or not any(line.place.line for line in diagnosis.lines)
     return note if is_exact else f"{note} A recent PyTorch profiler gives the line at which a function begins."

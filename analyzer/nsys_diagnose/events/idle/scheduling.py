@@ -14,6 +14,7 @@ from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.model.trace import THREADS_PER_PID, HostEvents
 
 TAKEN_SHARE = 0.9  # of a thread's absence: if others held its CPU for this much, it could not have run there
+SWITCH_NS = 50 * US  # a thread that takes a CPU from another runs there within this
 MAX_UNSEEN_WAIT_NS = 30 * MS  # some time slices; with no OS trace, a longer absence is more likely a sleep
 # The scheduler wakes a thread on an idle CPU if it may, so a free job visits about as many CPUs as it has threads.
 CROWDED_THREADS_PER_CPU = 2
@@ -63,7 +64,7 @@ class Scheduling:
         return KeyedSpans.cover(self._time_slices.with_columns(cpu=self._cpu_in_job), "cpu")
 
     def _absences(self, threads: Collection[int]) -> pl.DataFrame:
-        """Between each time slice of a thread and its next, with the `cpu` that it came back to, and `runnable`."""
+        """Between each time slice of a thread and its next, with the CPUs of both, and `runnable`."""
         own = self._time_slices.filter(pl.col("thread").is_in(list(threads))).sort("thread", maintain_order=True)
         return own.select(
             "thread",
@@ -71,6 +72,7 @@ class Scheduling:
             start_ns=pl.col("end_ns").cum_max().over("thread").shift(),
             end_ns="start_ns",
             cpu=self._cpu_in_job,
+            left_cpu=self._cpu_in_job.shift().fill_null(-1),
         ).filter(pl.col("thread").diff() == 0, pl.col("end_ns") > pl.col("start_ns"))
 
     def _preempted(self, threads: Collection[int]) -> KeyedSpans:
@@ -81,6 +83,8 @@ class Scheduling:
         thread, left_ns, back_ns = columns(absences, "thread", "start_ns", "end_ns")
         taken_ns = self._cpus_taken.covered_between(column(absences, "cpu"), left_ns, back_ns)
         displaced = taken_ns >= TAKEN_SHARE * (back_ns - left_ns)
+        # A thread that leaves its CPU idle went to sleep.
+        displaced &= self._cpus_taken.covered_between(column(absences, "left_cpu"), left_ns, left_ns + SWITCH_NS) > 0
         if self._os_calls.is_empty():
             displaced &= back_ns - left_ns <= MAX_UNSEEN_WAIT_NS
         else:

@@ -54,9 +54,10 @@ _HOW_TO_NAME = {
 
 
 def _hidden(run: Needs) -> bool:
-    """Whether most of the host work on the critical path leaves no idle time."""
-    idle_ns = run.window.time_ns(Cause.HOST_CODE, Reason.AFTER_SYNC)
-    return idle_ns < MAJORITY_SHARE * run.critical_path.own_work_share * run.window.working_ns
+    """Whether most of the host work on the critical path leaves no GPU idle."""
+    alone = (Window([gpu]) for gpu in run.window.gpus)
+    idle = max((own.time_ns(Cause.HOST_CODE, Reason.AFTER_SYNC) / max(own.working_ns, 1) for own in alone), default=0)
+    return idle < MAJORITY_SHARE * run.critical_path.own_work_share
 
 
 def _sets_the_pace(run: Needs, cost: TimeCost) -> bool:
@@ -255,7 +256,7 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             proposed,
             title="Shorten the host work on the critical path",
             seen=f"Host code is {units.percent(path.own_work_share)} of the critical path.",
-            why="Little of it is idle time, as other work runs meanwhile, but later launches wait for it.",
+            why="For most of it the GPU has other work, but later launches wait for it.",
             facts=(_on_the_path(path),),
             actions=(_ON_THE_PATH,),
             fixes=(_HALVED,),

@@ -35,6 +35,7 @@ REFILL_NS = 150 * US  # ncu flushes the caches, and the slowest DRAM takes this 
 LONE_OVERRUN_RATIO = 5  # with no steps to go by; one grid also serves products that are four times as deep
 MIN_OVERRUN_STEPS, OVERRUN_RATIO = 4, 2  # with fewer steps, or a smaller ratio, a long launch may be a usual one
 MAX_CHAIN_RATIO = 8  # of two pointwise kernels' times on one tensor, from a narrow fill to four wide operands
+MAX_UNLIKE_GRID_RATIO = 8  # between templates, whose blocks take from 128 to 1,024 elements
 MAX_GRID_RATIO = 3  # of their grids, if they are of one template: a thread takes twice as much of a narrow type
 _PARTS_OF = {Family.REDUCTION: (SPLIT_K_KERNEL, Family.MATMUL), Family.FFT: (CUDNN_FFT_KERNEL, Family.CONVOLUTION)}
 
@@ -164,8 +165,9 @@ def _on_its_stream(ops: pl.DataFrame, collective_pattern: str | None) -> tuple[F
         for part in blocks.slices(len(rows) - 1):
             before, after = rows[part], rows[1:][part]
             before_ns, after_ns = (end_ns[own] - start_ns[own] for own in (before, after))
-            counts = (block_counts(column(ops, "grid")[own]) for own in (before, after))
-            is_alike = _within(MAX_GRID_RATIO, *counts) | (templates[names[before]] != templates[names[after]])
+            counts = [block_counts(column(ops, "grid")[own]) for own in (before, after)]
+            differs = templates[names[before]] != templates[names[after]]
+            is_alike = _within(MAX_GRID_RATIO, *counts) | (differs & _within(MAX_UNLIKE_GRID_RATIO, *counts))
             flags[after] = pointwise[names[before]] & is_alike & _within(MAX_CHAIN_RATIO, before_ns, after_ns)
             waits = collective[names[before]] & (end_ns[before] <= end_ns[after])
             early_ns[after[waits]] = np.maximum(end_ns[before[waits]] - start_ns[after[waits]], 0)

@@ -31,7 +31,12 @@ def caused_waits_ns(ops: pl.DataFrame, mpi_calls: pl.DataFrame, gpu_count: int) 
 
     def direct_ns(events: pl.DataFrame) -> Floats:
         waits = events.drop_nulls(["gpu", "last_gpu"]).filter(pl.col("gpu") != pl.col("last_gpu"))
-        waited_ns = column(waits, "last_arrival_ns") - column(waits, "start_ns")
+        # A rank that waits on two streams at once loses that time only once.
+        waits, until_ns = waits.sort("start_ns"), pl.col("last_arrival_ns")
+        counted_ns = until_ns.cum_max().shift().over("gpu", "last_gpu")
+        waited_ns = column(
+            waits.select((until_ns - pl.max_horizontal("start_ns", counted_ns)).clip(0)), "last_arrival_ns"
+        )
         return np.bincount(column(waits, "last_gpu"), waited_ns, gpu_count).astype(np.float64)
 
     on_gpu_ns, matched = direct_ns(ops), ops.drop_nulls("meeting")

@@ -67,7 +67,7 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
                 "Copies keep today's rate. Its link to the host differs: --what-if h2d=N and d2h=N try others."
             )
         exchange_ns = sum(own.total_ns for own in run.axes)  # hidden now, it can show beside faster kernels
-        if max(run.window.share(Cause.COMMUNICATION), exchange_ns / run.window.total_ns) >= MIN_ACTION_SHARE:
+        if max(run.window.share(Cause.COMMUNICATION), exchange_ns / max(run.window.elapsed_ns, 1)) >= MIN_ACTION_SHARE:
             notes.append(
                 "Collectives keep the rate that they have on this GPU."
                 if base.by_link(target) == 1

@@ -1,6 +1,8 @@
 """Fewer blocks than the GPU has SMs."""
 
-from nsys_diagnose.catalogue.meanings import WEIGHT_REDUCTION_KERNEL, is_library
+import re
+
+from nsys_diagnose.catalogue.meanings import CUDNN_HELPER_KERNEL, WEIGHT_REDUCTION_KERNEL, is_library
 from nsys_diagnose.core import units
 from nsys_diagnose.hardware.occupancy import WARP_THREADS
 from nsys_diagnose.program.description import PLAIN_CUDA
@@ -23,6 +25,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
         return None
     if fill >= MIN_FILL or run.traits.runs_by_sample(group):
         return NO_HEADROOM
+    if re.search(CUDNN_HELPER_KERNEL, group.name):
+        return NO_HEADROOM  # its grid does not follow the problem's size
     note = f"{units.count(group.blocks or 0, 'block')} for {group.sm_count} SMs"
     # A library's block keeps its SM busy. One of the program's own may have too few threads even for that.
     threads = 0 if is_library(group.name) else group.block_threads
