@@ -73,6 +73,16 @@ def _instant_ops(gpu: GpuWindow) -> Spans:
     return Spans.union(instants_ns, instants_ns + 1)
 
 
+def _main_op(gpu: GpuWindow, reason: Reason, piece: Spans) -> int:
+    """Operations that overlap are one piece, which has the first one's row. Another may fill more of it."""
+    first, ops = int(piece.tag[0]), gpu.timeline.ops.select("start_ns", "end_ns", "kind")
+    if reason not in BUSY_REASONS:
+        return first
+    beside = ops[first : max(int(np.searchsorted(column(ops, "start_ns"), piece.hull.end_ns)), first + 1)]
+    overlap_ns = beside.select(_overlap_ns(piece.hull) * (pl.col("kind") == ops["kind"][first])).to_series()
+    return first + (overlap_ns.arg_max() or 0)
+
+
 def _longer_gap_ns(gpu: GpuWindow, stall: Span) -> int | None:
     """The idle time around a stall, as a timeline shows it. None if that is hardly longer, or work runs in it."""
     start_ns, end_ns = gpu.timeline.extent
@@ -253,7 +263,7 @@ class Evidence:
         candidates.sort(key=lambda item: (-item[0], item[1]))
         return tuple(
             replace(
-                self._instance(gpu, reason, piece.hull, int(piece.tag[0])),
+                self._instance(gpu, reason, piece.hull, _main_op(gpu, reason, piece)),
                 start_ns=stall.start_ns - gpu.device.shift_ns,
                 duration_ns=own_ns,
                 gap_ns=_longer_gap_ns(gpu, stall),

@@ -383,6 +383,11 @@ class FixApplier:
         of_kind = {target: np.flatnonzero(flags & inside) for target, flags in self._of.items()}
         return {target: {gpu: rows[own] for gpu, own in groups(gpus[rows])} for target, rows in of_kind.items()}
 
+    def kernels_in_line_ns(self, costs: Costs, gpu: int) -> float:
+        """The compute that no overlapped collective can run beside."""
+        kernels = self.compute & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
+        return (1 - costs.beside_share) * float(costs.run_ns[kernels].sum())
+
     def floor(self, costs: Costs, gpu: int) -> tuple[float, Cause]:
         """Work that holds nothing up still takes its time on its own engine. The longest such time, and its cause."""
         counted = {target: self._rows_by_gpu[target].get(gpu, np.empty(0, dtype=np.int64)) for target in _KINDS}
@@ -390,8 +395,7 @@ class FixApplier:
             target: float(costs.run_ns[rows[costs.exposed[rows] < 1]].sum()) for target, rows in counted.items()
         }
         if times_ns["comm"]:
-            kernels = self.compute & (column(self._ops, "gpu") == gpu) & ~self._ops["closes"].to_numpy()
-            times_ns["comm"] += (1 - costs.beside_share) * float(costs.run_ns[kernels].sum())
+            times_ns["comm"] += self.kernels_in_line_ns(costs, gpu)
             # Gradients are ready ahead of their turn. Any other exchange waits for a kernel that needs the last one.
             between_ns = QUEUED_GAP_NS if costs.beside_share < 1 else 2 * QUEUED_GAP_NS + SHORTEST_KERNEL_NS
             times_ns["comm"] += between_ns * np.count_nonzero(costs.run_ns[counted["comm"]])

@@ -213,7 +213,8 @@ class StretchReplay:
         part = self._heaviest
         floor_ns, cause = self._applier.floor(costs, part.gpu)
         if floor_ns >= (elapsed_ns := self._elapsed_ns(part, costs, times_ns)):
-            return {cause: 1}
+            in_line = self._applier.kernels_in_line_ns(costs, part.gpu) / floor_ns * (cause == Cause.COMMUNICATION)
+            return {cause: 1 - in_line, Cause.COMPUTE: in_line}
         walk = self._walk(costs, times_ns)
         if part.closing is not None and elapsed_ns > times_ns[op_node(part.closing)] - part.start_ns:
             # The host's own rate sets the pace, though its head start keeps it off this sample's path.

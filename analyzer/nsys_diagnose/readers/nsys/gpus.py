@@ -10,6 +10,7 @@ import polars as pl
 
 from nsys_diagnose.core import frames
 from nsys_diagnose.core.arrays import Ints, column, run_starts, translated
+from nsys_diagnose.hardware.gpus import capability_of
 from nsys_diagnose.model.trace import THREADS_PER_PID, Gpu
 from nsys_diagnose.readers.events import public_text
 from nsys_diagnose.readers.nsys.export import THREAD, Export, unpack_ids
@@ -136,6 +137,8 @@ def identify_gpus(export: Export, ops: pl.DataFrame) -> Gpus:
         known = next((row for row in properties if row["id"] == identity), _only_model(properties))
         key = f"gpu{ordinal}" if ordinal_uses[ordinal] == 1 else f"gpu{ordinal}-pid{first_pid}"
         facts: dict[str, Any] = {name: known.get(name) for name in ("name", "uuid", *_PROPERTIES)}
+        if not facts["major"] and (capability := capability_of(facts["name"])):
+            facts["major"], facts["minor"] = capability
         gpus.append(Gpu(key, ordinal, export_id=known.get("id"), **facts))
         index_by_key |= {key_of[ordinal_and_pid]: index for ordinal_and_pid in group}
     return Gpus(tuple(gpus), index_by_key)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import polars as pl
+
 from nsys_diagnose.findings.rule import Section, TraceNeeds
 from nsys_diagnose.model.host_results import HostThread
 from nsys_diagnose.model.result import DiagnosisFields
@@ -12,6 +14,7 @@ RULES = (gil_contention.RULE, cpu_contention.RULE, shared_gpu.RULE, clock_thrott
 
 LISTED_THREADS = 16  # the launching threads come first, then the busiest
 MIN_BUSY_SHARE = 0.05  # of the window; quieter threads compete with nobody
+_OF_NSYS = "[NSys"  # how the profiler names its own threads
 
 
 def _threads(run: TraceNeeds) -> tuple[HostThread, ...]:
@@ -21,6 +24,8 @@ def _threads(run: TraceNeeds) -> tuple[HostThread, ...]:
     if span is None or not launchers or not (use := scheduling.use(launchers[0], span)):
         return ()
     busy = sorted((thread for thread, share in use.busy.items() if share >= MIN_BUSY_SHARE), key=lambda t: -use.busy[t])
+    profilers = set(run.timeline.host.thread_names.filter(pl.col("name").str.starts_with(_OF_NSYS))["thread"])
+    busy = [thread for thread in busy if thread not in profilers]
     listed = dict.fromkeys([*(thread for thread in launchers if use.busy.get(thread)), *busy])
     return tuple(
         HostThread(

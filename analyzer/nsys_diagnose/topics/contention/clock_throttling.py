@@ -179,7 +179,7 @@ def _not_checkable(run: Needs) -> NotCheckable | None:
     signs = (
         f"The same kernels take {units.percent(growth)} longer at the end of the window."
         if is_suspect
-        else f"Kernels do not lengthen by {SUSPECT_LENGTHENING:.0%} during the window, but it could be low throughout."
+        else f"The kernels' sum grows by under {SUSPECT_LENGTHENING:.0%} in the window, but it could be low throughout."
     )
     return NotCheckable(f"The clock was not sampled. {signs}", flag, is_suspect)
 

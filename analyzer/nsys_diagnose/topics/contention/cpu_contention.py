@@ -60,7 +60,9 @@ def _for_loader(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     speedup = limits.speedup(more_cores=True)
     needed = math.ceil(limits.load * speedup / BUSY_SPEED.expected)
     gain = limits.speedup()
-    with_these = f"only about {units.factor(gain)} as fast" if gain >= WORTHWHILE else "no faster"
+    best = 1 / max(limits.fed_share, limits.floor().optimistic)
+    with_these = f"at best {units.factor(best)} as fast" if best >= WORTHWHILE else "no faster"
+    with_these = f"only about {units.factor(gain)} as fast" if gain >= WORTHWHILE else with_these
     between = restarts.outside_the_window(run)
     return Recommendation(
         title="Give the job more CPU cores, and the loader more workers",

@@ -48,6 +48,8 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
         limit = CAUSES[gpu.next_bottleneck].label + ", which this profiler inflates," * bool(is_slowed)
         limit += " time" * (gpu.next_bottleneck == Cause.UNEXPLAINED)
         is_copying = gpu.next_bottleneck in (Cause.H2D_TRANSFER, Cause.D2H_TRANSFER)
+        if next(iter(gpu.next_path), None) == Cause.COMPUTE:
+            return f"{gain}; {limit} would soon limit a faster one."
         return f"{gain}{' if its copies are no faster' * is_copying}, with {limit} as the limit."
     if gpu.break_even_price:
         price = units.money(gpu.break_even_price, run.job.currency or DEFAULT_CURRENCY)
@@ -83,6 +85,8 @@ def decide(run: OptionNeeds, offered: list[Option], cost_now: float | None) -> t
     if plan and plan[-1].speedup.method == "ceiling" and units.factor(fixed) == units.factor(plan[-1].speedup.high):
         rough = "at most "
     by_plan = f"the plan gains {rough}{units.factor(fixed)}" if plan else "no fix gains much"
+    run_ns = sum(gpu.timeline.extent.length_ns for gpu in run.window.gpus)
+    by_plan += " in the analysed window" * bool(plan and run.window.total_ns < MAJORITY_SHARE * run_ns)
     batch = next((own for own in offered if own.kind == "batch" and own.fits is not False), None)
     leads = run.window.generator or any(own.id == small_batch.RULE.id for own in run.gains.findings[:1])
     gets_worse = any(own.recommendation.grows_with_batch for own in run.detections)

@@ -79,7 +79,9 @@ def without_a_graph(
         return replace(
             proposed,
             title="Make fewer, larger copies",
-            why="Each copy or memset takes microseconds to issue and to start, and there are many.",
+            why="Each copy or memset takes microseconds to issue and to start, and there are many."
+            + " These gaps also hold the host's other short work, which fewer copies would not remove." * host_late,
+            confidence="inferred" if host_late else proposed.confidence,
             facts=(fact("Copies and memsets", how_many(home, others), count=others), proposed.facts[0]),
             actions=(_FEWER_COPIES,),
             confirm="In a new trace, the table of transfers should show fewer of them, with the same bytes.",

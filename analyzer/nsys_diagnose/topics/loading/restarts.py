@@ -35,7 +35,8 @@ def first_batches(run: Needs) -> Fact | None:
     time_ns = gpu.ledger.by_cause(Span(gpu.timeline.extent.start_ns, gpu.span.end_ns))[Cause.DATA_STALL] - inside_ns
     if time_ns < MIN_ACTION_SHARE * (gpu.parts.total_ns - inside_ns):
         return None
-    value = f"the GPU waits {units.duration(time_ns)} more for input before the timed steps. The gain leaves that out"
+    value = f"the GPU waits {units.duration(time_ns)} more for input between its first operation and the timed steps. "
+    value += "The gain leaves that out"
     return fact("First batches", value, time_ns=time_ns)
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Protocol
 
 from nsys_diagnose.catalogue.families import Family
+from nsys_diagnose.events.joining.alignment import MAX_SKEW_NS, Shift
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, TraceNeeds
 from nsys_diagnose.hardware.gpus import model
 from nsys_diagnose.hardware.links import peer_link
@@ -37,6 +38,7 @@ class BaselineNeeds(TraceNeeds, Protocol):
     memory: dict[int, Memory]
     axes: tuple[Axis, ...]
     is_off_link: bool
+    shifts: list[Shift]
     loader_limits: LoaderLimits
     pace: Pace | None
 
@@ -104,7 +106,8 @@ class Baseline:
     def by_link(self, target: Target) -> float:
         """The factor on a collective's time from the other GPU's link, unless the job does not use this one's."""
         ranks = max(self.ranks, 2)
-        if not peer_link(self.gpu.name, ranks) or self.run.is_off_link:
+        spans_machines = any(abs(own.skew_ns) > MAX_SKEW_NS for own in self.run.shifts)
+        if not peer_link(self.gpu.name, ranks) or self.run.is_off_link or spans_machines:
             return 1
         now, then = (scale_out.ring_of(own, ranks) for own in (self.gpu, target.gpu or self.gpu))
         return now.bus_bytes_per_s / then.bus_bytes_per_s

@@ -56,7 +56,9 @@ def ring_of(gpu: Gpu, ranks: int, traced_ranks: int = 1) -> Ring:
     inside = f"{'NVLink' if link.is_nvlink else 'PCIe'} at {units.rate(rate)} of bus bandwidth"
     inside = "the link that the job has now" if keeps_rate else inside
     if ranks <= MACHINE_GPUS:
-        return Ring(ranks, rate, link.latency_ns, f"one machine, with {inside}")
+        return Ring(
+            ranks, rate, link.latency_ns, f"{inside}, between all" if keeps_rate else f"one machine, with {inside}"
+        )
     machines = -(-ranks // MACHINE_GPUS)
     words = f"{machines:,} machines of {MACHINE_GPUS} GPUs, with {inside} in each and 400 Gb/s between them"
     return Ring(

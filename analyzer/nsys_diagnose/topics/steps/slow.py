@@ -156,7 +156,7 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
                 others = " and other ranges" * (time_ns < TELLING_SHARE * excess_ns)
                 return f"host code in \u201c{names.range(label)}\u201d{others}"
         if cause == Cause.SYNC and idle.total_ns >= TELLING_SHARE * excess_ns:
-            return "host work that follows a blocking call"
+            return "the host's time after a blocking call"
     if cause == Cause.HOST_CODE:
         writes = frames.filtered(timeline.host.os_calls, kind=int(OsKind.WRITE))
         gaps = (run.activity.host_gaps(group[0]) & steps for group in timeline.threads.stream_groups)

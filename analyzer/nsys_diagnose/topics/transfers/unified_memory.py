@@ -20,6 +20,7 @@ from nsys_diagnose.findings.rule import (
     NotCheckable,
     Recommendation,
 )
+from nsys_diagnose.hardware.gpus import is_integrated
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import UNKNOWN_WON, ByScenario, HostMeanwhile, Shorten
 from nsys_diagnose.model.trace import COMPUTE_KINDS, MigrationReason, OpKind, Profiler
@@ -217,6 +218,8 @@ def _not_checkable(run: TraitNeeds) -> NotCheckable | None:
     has_faults = any(len(gpu.faults) or gpu.migrations["reason"].count() for gpu in run.timeline.gpus)
     if run.capture.uses_managed_memory and not has_faults and not run.capture.platform.has_windows_driver:
         reason = "The program allocates managed memory, and page faults inside kernels were not recorded."
+        if any(is_integrated(gpu.device) for gpu in run.timeline.gpus):
+            return NotCheckable(f"{reason} This GPU shares the host's memory, so no page has to move.")
         # The directives' runtimes allocate some for themselves.
         is_used = not run.program.framework.uses_directives or run.window.ops(OpKind.MIGRATION).height > 0
         return NotCheckable(reason, flag, is_wanted=is_used)
