@@ -120,3 +120,19 @@ def test_memory_of_no_known_origin_has_its_row(corpus):
     memory = corpus.result("torch-lm-memory-records-t4").devices[0].memory
     assert (memory.holders[0].operator, memory.holders[0].place) == (None, None)
     assert memory.holders[0].size_bytes > 0.9 * memory.peak_reserved_bytes
+
+
+def test_collectives_leave_room_on_the_path_for_the_compute_that_cannot_hide_them(corpus):
+    """They take 60 ms of a predicted step of 82 ms."""
+    path = corpus.result("parallel-hta-memory-v100").plan[-1].next_path
+    assert path["communication"] < 0.8 and path["compute"] > 0.2
+
+
+def test_an_old_export_s_volta_is_known_by_its_name(corpus):
+    diagnosis = corpus.result("cuda-jacobi-2gpu-staged-v100")
+    assert not any("gpu-metrics" in (own.capture_flag or "") for own in diagnosis.checks)
+
+
+def test_collectives_between_machines_do_not_follow_another_gpu_s_link(corpus):
+    options = corpus.result("node-clocks-3s-apart").decision.options
+    assert next(own for own in options if own.label == "B200").speedup.expected == pytest.approx(1.53, abs=0.04)

@@ -94,7 +94,9 @@ def test_faults_inside_a_kernel_lead_to_that_kernel(trace):
     found = finding(diagnosis, "unified-memory")
 
     assert [(instance.operation, instance.duration_ns) for instance in found.instances] == [("faults", 1_000_000)]
-    assert found.seen.endswith("100% of that lies inside kernels, and is listed under compute.")
+    assert found.seen.endswith(
+        "100% of that lies inside kernels, which may compute meanwhile, and is listed under compute."
+    )
     assert (
         finding_words.cost(diagnosis, found)
         == "unified memory: 15% of the window, counting 15% listed under other causes"

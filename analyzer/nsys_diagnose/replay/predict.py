@@ -122,7 +122,7 @@ class Replay:
 
     def path_after(self, fixes: tuple[Change, ...]) -> dict[str, float]:
         """The shares of the causes in the critical path once the fixes are made, the largest first."""
-        times = {cause.value: time for cause, time in self._limits(fixes).items()}
+        times = {cause.value: float(time) for cause, time in self._limits(fixes).items()}
         shares = ((cause, round(time / (sum(times.values()) or 1), 3)) for cause, time in largest(times, len(times)))
         return {cause: share for cause, share in shares if share > 0}
 
