@@ -136,3 +136,9 @@ def test_an_old_export_s_volta_is_known_by_its_name(corpus):
 def test_collectives_between_machines_do_not_follow_another_gpu_s_link(corpus):
     options = corpus.result("node-clocks-3s-apart").decision.options
     assert next(own for own in options if own.label == "B200").speedup.expected == pytest.approx(1.53, abs=0.04)
+
+
+def test_host_code_of_threads_that_launch_side_by_side_is_shown_for_both(corpus):
+    found = finding(corpus.result("moe-llm-expert-offload-4090"), "host-code")
+    assert facts(found)["Meanwhile the thread that launched first is in"].startswith("\u201cwait_experts\u201d")
+    assert found.confidence == "inferred"

@@ -74,7 +74,10 @@ def test_a_memset_of_managed_memory_blocks(corpus):
 
 def test_a_video_decoder_s_calls_are_read(corpus):
     diagnosis = corpus.result("torchcodec-nvdec-only-a100")
-    assert "cuvidMapVideoFrame64" in facts(finding(diagnosis, "host-code"))["The decoder's calls"]
+    assert (
+        "cuvidMapVideoFrame64"
+        in facts(finding(diagnosis, "host-code"))["The decoder's calls, as far as they were recorded"]
+    )
     assert "decoding engine" in diagnosis.verdict.summary
 
 

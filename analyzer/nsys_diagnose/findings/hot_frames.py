@@ -141,4 +141,6 @@ class HotFrames:
         if recorded := _hottest(chains, source):
             return recorded
         sampled = self.during((thread, by_thread[thread]) for thread in by_thread.rows)
-        return tuple(replace(frame, source=f"{frame.source} inside these calls") for frame in sampled)
+        return tuple(
+            replace(frame, source=f"{frame.source} inside these calls, each given to the caller") for frame in sampled
+        )

@@ -66,7 +66,7 @@ def needs_sampling(reason: str, capture: CaptureInfo, is_wanted: bool) -> NotChe
     flag = Record.CPU_SAMPLES
     if flag not in (capture.profiler_options or ()):
         return NotCheckable(reason, flag, is_wanted)
-    refused = "nsys was asked to sample, and did not: nsys status --environment says why, often perf_event_paranoid."
+    refused = "nsys was asked to sample, and the file has no samples: nsys status --environment says if it may."
     return NotCheckable(f"{reason} {refused}")
 
 

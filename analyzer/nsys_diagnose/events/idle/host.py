@@ -69,6 +69,13 @@ def _first_launches(timeline: Timeline) -> pl.DataFrame:
     return timeline.host.calls[[call for own in ops for call in own["call"] if call != NO_CALL]]
 
 
+def _loading_launches(first_launches: pl.DataFrame, loads: pl.DataFrame) -> pl.DataFrame:
+    """Those that are slow, or hold a record of loading, which covers only a part of their delay."""
+    launches = first_launches.filter(kind=int(CallKind.LAUNCH))
+    loading_ns = KeyedSpans.cover(loads).covered_between(*columns(launches, "thread", "start_ns", "end_ns"))
+    return launches.filter((pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS) | pl.Series(loading_ns > 0))
+
+
 def _creating_contexts(timeline: Timeline) -> pl.DataFrame:
     """Programs create a GPU's context with `cudaFree(0)`, which then ends shortly before that GPU's first work."""
     length_ns, firsts_ns = pl.col("end_ns") - pl.col("start_ns"), (gpu.extent.start_ns for gpu in timeline.gpus)
@@ -206,9 +213,7 @@ class HostActivity:
             frames.filtered(calls, kind=int(CallKind.INITIALIZE)),
             graph_captures(calls).filter(pl.col("end_ns") < FOREVER_NS),
             _creating_contexts(self._timeline),
-            first_launches.filter(
-                pl.col("kind") == CallKind.LAUNCH, pl.col("end_ns") - pl.col("start_ns") > SLOW_FIRST_LAUNCH_NS
-            ),
+            _loading_launches(first_launches, host.overhead.filter("setup")),
         )
         listening = self._ranges(catalogue.REQUEST_WAIT_RANGE, launch_times_ns)
         return {

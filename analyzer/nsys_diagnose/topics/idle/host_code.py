@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from nsys_diagnose import catalogue
 from nsys_diagnose.core import units
+from nsys_diagnose.core.arrays import column
 from nsys_diagnose.core.frames import filtered
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import largest
 from nsys_diagnose.events.idle.host import SLOW_CALL_NS
+from nsys_diagnose.events.launches import NO_THREAD
 from nsys_diagnose.findings import names
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import LISTED, breakdown, fact, time_fact
@@ -28,10 +32,14 @@ from nsys_diagnose.topics.serving.host_time import SETTINGS, UNNAMED, host_time
 
 MIN_PATH_SHARE = 0.05  # of the critical path; host code that copies or kernels run beside can still set the pace
 ENOUGH_GPU_WORK = 0.5  # of the host work; with less than this to hide behind, overlap is not the remedy
+EXAMINED_LAUNCHES, MIN_TURN_SHARE = 20_000, 0.01  # forward and backward threads take turns by whole passes
 MIN_RARE_STEPS = 2  # between two long gaps; closer together, they are simply part of a step
 _HALVED = halved(FixKind.HOST, HostTime.WORK)
 _IF_HALVED = "this work takes half the time"
 _OVERLAP = "Launch the next GPU work first and do this work while it runs, or move it to another thread or process."
+_ON_A_THREAD = (
+    "Move this work to another thread or process, with buffers of its own. The kernels alone are too short to hide it."
+)
 _SHORTEN = "Make this code faster, or run it on several threads: the GPU has too little work to hide it behind."
 _ON_THE_PATH = "Make this code faster, or run it on several threads."
 _PREFETCH = "prefetch them to the host with `cudaMemPrefetchAsync` before reading them"
@@ -41,6 +49,10 @@ _ONLY_A_CHECK = (
 )
 _LESS_OUTPUT = "Write only what is needed, or on another thread. To leave the output out, end `--window` before it."
 _BEFORE_UPLOADS = "The launching thread issued nothing until it uploaded data."
+_SIDE_BY_SIDE = (
+    "Several threads launch side by side. Each gap is placed on the one that launches next, and the trace does not "
+    "show which of them sets the pace."
+)
 _OR_A_LOADER = "That work comes before an upload, and could be data loading."
 _OR_THE_ENGINE = "The host is inside a video decoder, and may itself be waiting for the GPU's decoding engine."
 _IF_A_LOADER = "If it is data loading, load the next batches in background workers meanwhile."
@@ -91,6 +103,21 @@ def _rare_gaps(window: Window, gaps: Spans) -> Fact | None:
     return fact("When", value, gap_count=len(long), mean_ns=mean_ns, steps_per_gap=every)
 
 
+def _of_the_first_thread(run: Needs, cost: TimeCost) -> Fact | None:
+    """Threads that launch side by side on one stream: a gap goes to whichever launches next, which may not matter."""
+    gpu, threads = run.window.gpus[0], run.timeline.threads
+    thread = column(gpu.ops.head(EXAMINED_LAUNCHES), "thread")
+    leader = threads.leaders_of(thread)
+    is_lone = (thread[:-2] == thread[2:]) & (thread[1:-1] != thread[2:])  # between two launches of another thread
+    turns = is_lone & (leader[1:-1] == leader[2:]) & (leader[2:] != NO_THREAD)
+    if np.count_nonzero(turns) < MIN_TURN_SHARE * len(thread) or not turns.any():
+        return None
+    gaps = cost.pieces(gpu, Reason.HOST_WORK)
+    times_ns = threads.time_by_label(np.full(len(gaps), leader[2:][turns][0]), gaps)
+    shown_ns = {names.range(label): time_ns for label, time_ns in times_ns.items()}
+    return breakdown("Meanwhile the thread that launched first is in", shown_ns, gaps.total_ns, quote=True)
+
+
 def _remedy(cost: TimeCost, work_ns: float, decodes_video: bool) -> tuple[str, tuple[str, ...], Fix, str]:
     """Title, actions, fix and assumption."""
     if decodes_video:
@@ -100,7 +127,7 @@ def _remedy(cost: TimeCost, work_ns: float, decodes_video: bool) -> tuple[str, t
     overlapped = Fix(FixKind.HOST, HostTime.OVERLAPPED_WORK)
     return (
         "Overlap the host's work with the GPU's",
-        (_OVERLAP,),
+        (_OVERLAP if cost.time_ns(Cause.COMPUTE) >= ENOUGH_GPU_WORK * work_ns else _ON_A_THREAD,),
         overlapped,
         "this work runs beside the GPU's, and beside any wait for it or for other ranks",
     )
@@ -219,7 +246,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             else None,
             evidence.gil_signs(cost, Reason.HOST_WORK),
             ranges,
-            evidence.by_event(cost, "The decoder's calls", decoding.filter("library"), Reason.HOST_WORK),
+            evidence.by_event(
+                cost, "The decoder's calls, as far as they were recorded", decoding.filter("library"), Reason.HOST_WORK
+            ),
             os_calls,
             _on_the_path(path) if work_ns > cost_ns / MAJORITY_SHARE else None,
         ),
@@ -263,6 +292,9 @@ def _recommend(run: Needs, cost: TimeCost) -> Recommendation:
             assumption=_IF_HALVED,
             basis=Basis.ASSUMED,
         )
+    if first := _of_the_first_thread(run, cost):
+        why, facts = f"{proposed.why} {_SIDE_BY_SIDE}", (first, *proposed.facts)
+        return replace(proposed, confidence="inferred", why=why, facts=facts)
     if not (ranges or frames) and evidence.loader_doubt(cost, Reason.HOST_WORK) >= MIN_STATED_DOUBT:
         why = f"{_BEFORE_UPLOADS} Little else in the trace says whether it is a loader, and a range around it would."
         actions = (*proposed.actions, _IF_A_LOADER)

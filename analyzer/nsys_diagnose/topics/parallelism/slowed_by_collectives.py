@@ -101,7 +101,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         confirm="Run one rank alone on the same share of the work, and compare these kernels' times.",
         fixes=(Shorten({index: own.added for index, own in found.items()}, UNKNOWN_WON, (OpKind.KERNEL,)),),
         basis=Basis.BOUNDED,
-        assumption="these kernels take as long as they do alone",
+        assumption="these kernels take as long as they do alone, and the collectives as long as now",
         kernels=(worst.kernel,),
     )
     collectives = [own for own in run.kernels.groups if own.family == Family.COLLECTIVE and own.count]

@@ -8,6 +8,7 @@ from nsys_diagnose.hardware.gpus import host_link
 from nsys_diagnose.hardware.lookup import short_name
 from nsys_diagnose.model.causes import Cause, Reason
 from nsys_diagnose.model.ledger import MINOR_SHARE
+from nsys_diagnose.model.trace import OpKind
 from nsys_diagnose.topics.kernels.traits import group_precision
 from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.memory.pressure import failure_count
@@ -92,6 +93,9 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
         and (tokens := run.window.generator and run.window.generator.tokens)
     ):
         notes += [_LARGER_PREFILLS] * (tokens.prefill.total_ns > tokens.decode.total_ns)
+    uploads = run.window.share(Cause.H2D_TRANSFER) * (OpKind.H2D not in base.parameter_copies)
+    if target.batch != 1 and uploads >= MIN_ACTION_SHARE and not run.activity.has_loader:
+        notes.append("It takes the uploads to grow with the batch. If they are weights, more is gained.")
     if target.batch != 1 and not base.has_batch:
         notes.append("It takes every kernel's work to grow with the batch.")
     return notes

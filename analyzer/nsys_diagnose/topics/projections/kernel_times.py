@@ -40,6 +40,7 @@ _STREAMS = (
     Family.OPTIMIZER,
 )
 UNCHANGED = ByScenario(1, 1, 1)
+OWN_PEAK_SHARE = ByScenario(0.6, 0.8, 1)  # the most of the FP32 peak that a kernel of the program's own reaches
 CACHE_LOST = ByScenario(1, 0.5, 0)  # of what a kernel gains from the cache, on another GPU
 
 
@@ -201,12 +202,12 @@ def _on_other_gpu(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     factors += filter(None, [target.gpu and _by_instructions(group, target.gpu)])
     factors = [own**fill if own < 1 else max(own * fill, 1) for own in factors]
     factors = [own + (1 - own) * fixed / max(target.batch, 1) for own in factors]
-    least = _at_the_peak(group, target.gpu) if target.gpu else 0
-    factors = [max(own, least) for own in factors]
     slowest = max(factors)
     if fill == 1 and target.batch <= 1 and slowest < 1:  # a small product may have no better tiling
         slowest **= group.sm_fill or 1
-    return ByScenario(slowest, factors[1], min(factors))
+    least = _at_the_peak(group, target.gpu) if target.gpu and not target.precision else 0
+    found = zip((slowest, factors[1], min(factors)), OWN_PEAK_SHARE, strict=True)
+    return ByScenario(*(max(own, least / share) for own, share in found))
 
 
 def _decode_growth(group: KernelGroup, role: Role, target: Target) -> ByScenario | None:

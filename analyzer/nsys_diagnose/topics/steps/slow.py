@@ -145,6 +145,8 @@ def _explanation(run: StepNeeds, gpu: GpuWindow, steps: Spans, cause: Cause, exc
         return "file writes, as for a checkpoint"
     if run.window.faulting_ns(steps) >= TELLING_SHARE * excess_ns:
         return "page faults on managed memory"
+    if (gpu.ledger.pieces[Reason.COLLECTING] & steps).total_ns >= TELLING_SHARE * excess_ns > 0:
+        return "Python's garbage collector"
     if cause == Cause.COMPUTE:
         return ""
     if cause in (Cause.HOST_CODE, Cause.SYNC):

@@ -29,7 +29,8 @@ def _headroom(group: KernelGroup, run: KernelNeeds) -> Headroom | None:
     counted = roofline.arithmetic_share(group.profile) if group.profile else None
     if reached := _in_fma_pipe(group) if counted is None else counted:
         left = min(reached / roofline.PRACTICAL_TOP, 1)
-        note = f"it reaches {units.percent(reached)} of the peak FLOP/s" + ", going by its FMA pipe" * (counted is None)
+        note = f"it reaches {units.percent(reached)} of the peak FLOP/s"
+        note += " under Nsight Compute, going by its FMA pipe" * (counted is None)
         typical = min(max(reached / reached_share(group, "fp32"), left), left / LOW_LIBRARY_RATE)
         by_rate = ByScenario(min(left / LOW_LIBRARY_RATE, 1), min(typical, 1), left)
         return Headroom.leaving(by_rate, note, peak_share=reached)

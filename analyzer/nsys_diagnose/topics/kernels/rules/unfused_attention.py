@@ -60,8 +60,8 @@ RULE = KernelRule(
     ),
     advice={
         "PyTorch": (
-            "Call `torch.nn.functional.scaled_dot_product_attention`, with `is_causal=True` in place of a causal "
-            'mask. In Transformers, pass `attn_implementation="sdpa"`.',
+            "Call `torch.nn.functional.scaled_dot_product_attention` (PyTorch 2), with `is_causal=True` in place of a "
+            'causal mask. In Transformers, pass `attn_implementation="sdpa"`.',
             "If you call it already, it has fallen back to plain operators: give it 4-dimensional inputs. "
             "`nn.MultiheadAttention` uses it only with `need_weights=False`.",
         ),
