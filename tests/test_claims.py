@@ -142,3 +142,22 @@ def test_host_code_of_threads_that_launch_side_by_side_is_shown_for_both(corpus)
     found = finding(corpus.result("moe-llm-expert-offload-4090"), "host-code")
     assert facts(found)["Meanwhile the thread that launched first is in"].startswith("\u201cwait_experts\u201d")
     assert found.confidence == "inferred"
+
+
+def test_attention_is_placed_where_its_own_launches_are(corpus):
+    """The backward pass launches the same kernels with the same grids."""
+    found = finding(corpus.result("torch-lm-small-train-62k-kernels-a100"), "unfused-attention")
+    assert found.places[0].place.function == "computing softmax"
+    assert "backward" not in [own.place.function for own in found.places]
+
+
+def test_the_gaps_shown_for_a_graph_are_those_that_it_would_remove(corpus):
+    """The gap between two steps, from a readback to an upload, is 104 us."""
+    found = finding(corpus.result("serving-decode-falls-out-of-graphs"), "launch-overhead")
+    assert 0 < found.instances[0].duration_ns < 60_000
+
+
+def test_slow_steps_whose_rhythm_slips_are_all_counted(corpus):
+    diagnosis = corpus.result("torchcodec-nvdec-only-a100")
+    assert diagnosis.steps.slow[0].count in range(154, 170)  # 154 take over 4 ms, and 110 keep the beat
+    assert "partial_decoder_calls" in codes(diagnosis)

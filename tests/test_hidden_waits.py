@@ -4,7 +4,7 @@ import pytest
 
 from builders import facts, finding, ns
 from programs import GEMM, Program
-from sample_traces.simulator.recording import PID, global_tid
+from sample_traces.simulator.recording import H2D, PAGEABLE, PID, global_tid
 
 
 def test_a_sync_that_seems_to_return_before_its_last_kernel_still_waits(trace):
@@ -85,3 +85,15 @@ def test_two_ranks_are_waited_for_as_long_as_the_other_waits(corpus):
     first, second = corpus.result("parallel-sharded-gather-not-prefetched").ranks.rows
     assert first.caused_wait_ns == pytest.approx(second.waiting_ns, rel=0.02)
     assert second.caused_wait_ns == pytest.approx(first.waiting_ns, rel=0.02)
+
+
+@pytest.mark.parametrize(("copy_ends", "cause"), [(5020, "h2d_transfer"), (3000, "launch_overhead")])
+def test_a_launch_that_ends_with_another_thread_s_pageable_upload_waited_for_it(trace, copy_ends, cause):
+    for at in range(0, 60_000, 6000):
+        trace.kernel(at, at + 10, at + 100)
+        copying = trace.call("cudaMemcpyAsync", at + 90, at + copy_ends, tid=PID + 1)
+        trace.out.copy(H2D, 768, PAGEABLE, ns(at + 5030), ns(at + 5032), trace.out.place(copying, stream=9))
+        launch = trace.call("cudaLaunchKernel", at + 100, at + 5000)
+        trace.out.kernel("work", ns(at + 5025), ns(at + 5990), trace.out.place(launch, stream=7), None)
+    ledger = trace.ledger()
+    assert max(ledger, key=ledger.get) == cause

@@ -1,7 +1,7 @@
 """Where in the trace, and where in the program, a cause's time was lost."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -247,12 +247,17 @@ class Evidence:
             gap_ns=None,
         )
 
-    def worst_instances(self, cost: TimeCost, reasons: Iterable[Reason]) -> tuple[Instance, ...]:
+    def worst_instances(
+        self, cost: TimeCost, reasons: Iterable[Reason], only_in: Mapping[int, Spans] | None = None
+    ) -> tuple[Instance, ...]:
         """The longest stalls. One is the finding's pieces in a row, and is described by the longest of them."""
         reasons, candidates = list(reasons), []
         for gpu in self._window.gpus:
             pieces = {reason: cost.pieces(gpu, reason) for reason in reasons if cost.on_gpu_ns(gpu, reason)}
-            stalls = (_unbroken(gpu, Spans.merge(pieces.values()), pieces) - _instant_ops(gpu)).longest(INSTANCES)
+            stalls = _unbroken(gpu, Spans.merge(pieces.values()), pieces) - _instant_ops(gpu)
+            if only_in is not None:
+                stalls = stalls.where(partial(Spans.touches, other=only_in.get(gpu.index, Spans.of())))
+            stalls = stalls.longest(INSTANCES)
             for stall in map(Span, stalls.start_ns.tolist(), stalls.end_ns.tolist()):
                 longest = {reason: own.clip(stall).longest(1) for reason, own in pieces.items()}
                 if len(longest.get(Reason.COMPUTE, ())):  # needless work is told by its kernels, not by its gaps

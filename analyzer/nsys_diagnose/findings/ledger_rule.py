@@ -141,7 +141,7 @@ class LedgerRule(Rule[OwnNeeds]):
     def _detection(self, run: OwnNeeds, cost: TimeCost, cost_ns: int) -> Detection:
         proposed = _with_worst_gpu(self.recommend(run, cost), cost)
         is_notable = _is_notable(run, cost, cost_ns - cost.total_ns)  # if not, its gaps are not what it is about
-        longest = run.evidence.worst_instances(cost, reasons_of(cost.causes)) if is_notable else ()
+        longest = run.evidence.worst_instances(cost, reasons_of(cost.causes), proposed.only_in) if is_notable else ()
         cause = max(cost.causes, key=cost.time_ns, default=self.cause)
         instances = (*proposed.instances, *longest)[:INSTANCES]
         detection = Detection(self.id, cause, cost_ns, proposed, instances, cost=cost if cost.total_ns else None)

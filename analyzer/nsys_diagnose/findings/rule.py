@@ -1,10 +1,12 @@
 """What a rule is, what it reads, and what it hands back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.host import HostActivity
 from nsys_diagnose.events.lost_records import LostRecords
@@ -89,6 +91,8 @@ class Recommendation:
     """Whether no other fix gains anything until this one is made. It then comes first, even with no gain to state."""
     grows_with_batch: bool = False
     """Whether large batches are what has this problem, so that a larger one is no way round it."""
+    only_in: Mapping[int, Spans] | None = None
+    """By GPU index: where the fix acts, if that is only in a part of its cause or of its kernels' launches."""
     instances: tuple[Instance, ...] = ()
     """Places to look that the ledger gives to another cause. They come before its own."""
     kernels: tuple[str, ...] = ()

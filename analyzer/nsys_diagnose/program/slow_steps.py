@@ -18,6 +18,7 @@ MIN_EXCESS_SHARE = 0.005  # of all steps' time; smaller excesses are jitter
 MIN_RECURRENCES = 3  # any two slow steps are some interval apart
 PERIODIC_SHARE = 0.65  # of the excess must recur at the interval, and of the steps at it must be slow
 MIN_LIKE_EXCESS = 0.1  # of the others at that interval; a step with less is on the beat by chance
+MAX_STRAY_RATIO = 1.25  # of all slow steps to those on the beat, if the others are there by chance
 MAX_PERIODS = 65  # intervals tried, besides the commonest distances; loaders rarely have more workers
 MIN_NAMED_EXCESS = 0.02  # of the median step; the slowest of steps that are closer than this has no one cause
 MIN_DRIFT, MIN_DRIFT_STEPS = 0.05, 12  # of a step, from the first quarter to the last; and three steps for each
@@ -45,7 +46,9 @@ def _recurring(steps: Ints, excess_ns: Ints, step_count: int) -> tuple[int, Ints
         on_beat = steps[in_time & (excess_ns >= MIN_LIKE_EXCESS * np.median(excess_ns[in_time]))]
         recurs = len(on_beat) >= max(MIN_RECURRENCES, PERIODIC_SHARE * (step_count // every))
         if recurs and sums_ns.max() >= PERIODIC_SHARE * sums_ns.sum():
-            return every, on_beat
+            # A rhythm that slips leaves many like steps off its beat, and they belong to it.
+            alike = steps[excess_ns >= MIN_LIKE_EXCESS * np.median(excess_ns[in_time])]
+            return every, alike if len(alike) > MAX_STRAY_RATIO * len(on_beat) else on_beat
     return None
 
 

@@ -17,6 +17,7 @@ from nsys_diagnose.core.scratch import Writer
 from nsys_diagnose.core.units import MS, US
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.idle.batches import find_uploads
+from nsys_diagnose.events.idle.driver_lock import held_launches
 from nsys_diagnose.events.idle.host_gaps import (
     DOUBTFUL_GAP_NS,
     ThreadGaps,
@@ -233,7 +234,7 @@ class HostActivity:
             ),
             Reason.INITIALIZATION: self._with_first_calls(setup, first_launches),
             Reason.ALLOCATION: layer(frames.taken(calls, among(column(calls, "kind"), _ALLOCATION_KINDS))),
-            Reason.H2D_STAGING: layer(copy_calls(OpKind.H2D)),
+            Reason.H2D_STAGING: layer(copy_calls(OpKind.H2D), held_launches(self._timeline)),
             Reason.D2H_STAGING: layer(copy_calls(OpKind.D2H)),
             Reason.SYNC_RETURN: layer(frames.taken(calls, self._timeline.blocking)),
             Reason.SLOW_CALL: layer(

@@ -6,8 +6,10 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
+from nsys_diagnose import catalogue
 from nsys_diagnose.core import blocks, units
 from nsys_diagnose.core.arrays import columns
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import GpuTimeline, Timeline
 from nsys_diagnose.events.clocks import NOTABLE_OFFSET_NS
 from nsys_diagnose.events.launches import NO_CALL
@@ -27,6 +29,7 @@ MIN_LOST_SHARE = 0.001  # of the launches; fewer lost records change no figure i
 MIN_UNLAUNCHED_SHARE = 0.1  # of the operations; fewer hardly show in the tables of ranges and lines
 MIN_SLOWED_SHARE = 0.1  # of the window in waits for the host; with less, a slower host changes no advice
 MIN_QUEUED, MIN_QUEUED_SHARE = 10, 0.1  # launches; any capture can end with a few in flight
+MIN_COVERED_SHARE = 0.9  # of the window; a decoder is idle at its ends
 MAX_OVERLAPPED = 50  # launches; dependent launch lets only a few neighbours on one stream overlap
 MAX_SUSPECTS = 20  # the longest operations; the others that overlap this many are on streams of their own
 
@@ -81,6 +84,15 @@ def _still_queued(run: CaptureNeeds) -> int:
     return count if last != NO_CALL and count >= max(MIN_QUEUED, MIN_QUEUED_SHARE * sum(map(len, launches))) else 0
 
 
+def _decoder_coverage(run: CaptureNeeds) -> float:
+    """Of the window, the part between the first and the last record of a video decoder's call. 1 with none there."""
+    calls = catalogue.named(run.timeline.host.ranges, "label", catalogue.VIDEO_DECODER_RANGE).filter("library")
+    if calls.is_empty() or not run.window.gpus:
+        return 1
+    parts, hull = run.window.gpus[0].parts, Spans.cover(calls).hull
+    return parts.clip(Spans.of([hull.start_ns], [hull.end_ns])).total_ns / max(parts.total_ns, 1) or 1
+
+
 def host_is_slowed(window: Window, capture: CaptureInfo) -> bool:
     """Whether the profiler's own options may be why the GPU waits for the host."""
     share = window.share(Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE, Cause.SYNC)
@@ -129,6 +141,12 @@ def trace_problems(run: CaptureNeeds) -> Iterator[tuple[str, str]]:
     if capture.is_thinned:
         thinned = "The operators' numbers show that most events are missing from the file. The figures are of the rest"
         yield "thinned_trace", f"{thinned}: idle time may be missing work, and so may whatever seems to run alone."
+    if (share := _decoder_coverage(run)) < MIN_COVERED_SHARE:
+        partly = f"The video decoder's calls were recorded for only {units.percent(share)} of the window"
+        yield (
+            "partial_decoder_calls",
+            f"{partly}. If it decodes throughout, their shares and counts a step are too low.",
+        )
     if count := _still_queued(run):
         queued = f"The recording stopped with {units.count(count, 'launch', 'launches')} still queued"
         yield "cut_short", f"{queued}, so the end of the work is missing. Synchronise this GPU before it stops."

@@ -26,6 +26,8 @@ CLEARLY_FASTER_RUN = 1.15
 _LOADER_KEEPS_UP = "It assumes that the wait for a batch gets no longer. A loader at its limit leaves no gain."
 _TRACED_HOST = "Launch overhead is taken over as traced, though tracing adds to it and another GPU's may differ."
 _SAME_DISPATCH = "After the plan, each launch that is left costs the host as much as today."
+_SAME_GRAPHS = "It assumes that CUDA graphs are captured for the larger steps. Without them, far less is gained."
+_MORE_WORKERS = "After the plan, it needs yet more loader workers, up to what the CPUs or the busiest thread allow."
 _SAME_CLOCK = "Unless the clock is restored first, it assumes a GPU that is slowed as this one is."
 # The precision that a fix moves matrix work to, whose peaks then decide what another GPU gains. The first holds.
 _PRECISIONS = {fp8_matmul.RULE.id: "fp8", mixed_precision.RULE.id: "fp16", no_tensor_cores.RULE.id: "tf32"}
@@ -79,6 +81,22 @@ def outruns_loader(run: OptionNeeds, speedup: float) -> bool:
     return speedup > CLEARLY_FASTER_RUN and run.window.share(Cause.DATA_STALL) * speedup > MIN_ACTION_SHARE
 
 
+def _assumptions(run: OptionNeeds, target: Target, speedup: float, limit: Cause, after_plan: bool) -> Iterator[str]:
+    """Those that follow from the findings, or from what limits the job after the move."""
+    if target.batch > 1 and any(own.recommendation.grows_with_batch for own in run.detections):
+        yield _SAME_GRAPHS
+    if not target.gpu:
+        return
+    if not after_plan and outruns_loader(run, speedup):
+        yield _LOADER_KEEPS_UP
+    if after_plan and limit == Cause.DATA_STALL:
+        yield _MORE_WORKERS
+    if limit == Cause.LAUNCH_OVERHEAD:
+        yield from [_TRACED_HOST] * (not run.capture.slowing_options) + [_SAME_DISPATCH] * after_plan
+    if any(own.id == clock_throttling.RULE.id for own in run.detections):
+        yield _SAME_CLOCK
+
+
 def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAndAfter | None) -> Option:
     assert run.replay
     # A fix with an assumed factor may remove anything from none of its time to all, which would leave no range.
@@ -92,12 +110,8 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
     other_price = model_price(target.gpu, run.job) if target.gpu else price
     paid = more * paid_share(run.window, speedup.expected)
     base = cost and (cost.after_plan if option.after_plan else cost.now)
-    efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)
-    loader = [_LOADER_KEEPS_UP] * bool(target.gpu and not made and outruns_loader(run, speedup.expected))
     limit = run.replay.bottleneck_after((*made, projection.change))
-    on_host = [_TRACED_HOST] * (not run.capture.slowing_options) + [_SAME_DISPATCH] * bool(made)
-    traced = on_host if target.gpu and limit == Cause.LAUNCH_OVERHEAD else []
-    is_throttled = any(own.id == clock_throttling.RULE.id for own in run.detections)
+    efficiency = [f"It scales at {units.percent(min(speedup.expected / more, 1))}."] * bool(target.gpus)
     return replace(
         option,
         speedup=speedup,
@@ -108,7 +122,7 @@ def _projected(run: OptionNeeds, option: Option, target: Target, cost: BeforeAnd
         unit_cost=significant(base * paid * other_price / price) if base and price and other_price else None,
         break_even_ratio=significant(1 / paid) if target.gpu else None,
         break_even_price=significant(price / paid) if target.gpu and price else None,
-        notes=(*efficiency, *loader, *traced, *[_SAME_CLOCK] * bool(target.gpu and is_throttled), *projection.notes),
+        notes=(*efficiency, *_assumptions(run, target, speedup.expected, limit, bool(made)), *projection.notes),
     )
 
 

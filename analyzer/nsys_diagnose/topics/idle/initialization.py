@@ -77,7 +77,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
             run.evidence.by_range(cost, reason, Reason.COMPILING),
         ),
         actions=(_ONCE if in_loop else _ONLY_ONCE,),
-        confirm=f"Capture a later part of the run, with {later_steps(run.capture)}: one-off set-up will be gone.",
+        confirm=f"Run more steps, and capture later ones with {later_steps(run.capture)}: one-off set-up will be gone.",
         fixes=(Fix(FixKind.INIT),) if in_loop else (),
         assumption="the set-up is done before the loop" if in_loop else None,
     )

@@ -1,6 +1,12 @@
 """Kernels finish faster than the host can launch them."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from nsys_diagnose.core import blocks, frames, units
+from nsys_diagnose.core.arrays import Flags, among, column
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact, how_many, leading
@@ -11,6 +17,8 @@ from nsys_diagnose.model.fixes import Fix, FixKind
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.program.copies import DURATION_NS
 from nsys_diagnose.program.description import PLAIN_CUDA
+from nsys_diagnose.program.window import GpuWindow
+from nsys_diagnose.replay.edges import CAPTURABLE_KINDS
 from nsys_diagnose.replay.gains import Basis
 from nsys_diagnose.topics.idle import launch_facts
 from nsys_diagnose.topics.idle.capture_advice import capture_actions
@@ -18,6 +26,7 @@ from nsys_diagnose.topics.idle.graph_gaps import by_place, lies_inside_graphs
 from nsys_diagnose.topics.idle.uncapturable import SLOW_LAUNCH_NS, without_a_graph
 from nsys_diagnose.topics.kernels.traits import TraitNeeds
 
+MAX_GAP_RATIO = 2  # a gap can hold a launch call and the dispatch before it
 _NEEDLESS_SYNCS = {
     "OpenACC": (
         "Syncs on an idle queue come with the data clauses and regions inside the loop, even where those move nothing. "
@@ -35,6 +44,18 @@ _OF_A_PART = " (these counts are for the loop or pass with most of this cost)"
 
 def _is_mostly_split(runs: Fact | None, count: int) -> bool:
     return runs is not None and runs.numbers["longest_run_launches"] < MIN_ACTION_SHARE * count
+
+
+def _capturable_gaps(cost: TimeCost, gpu: GpuWindow) -> Spans:
+    """A graph holds no copy to or from the host, and a far longer gap than dispatch takes has some other cause."""
+    kind = column(gpu.timeline.ops, "kind")
+
+    def is_held(gaps: Spans) -> Flags:
+        before, after = (among(kind[rows], CAPTURABLE_KINDS) for rows in (np.maximum(gaps.tag - 1, 0), gaps.tag))
+        return before & after
+
+    held = Spans.merge(cost.pieces(gpu, reason).where(is_held) for reason in Cause.LAUNCH_OVERHEAD.reasons)
+    return held.coalesced().where(lambda own: own.length_ns <= MAX_GAP_RATIO * MAX_DISPATCH_NS)
 
 
 def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
@@ -112,6 +133,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     if other := without_a_graph(run, cost, proposed, calls, count):
         return other
     proposed = by_place(run, cost, proposed)
+    if proposed.fixes == (Fix(FixKind.GRAPH),) and proposed.basis == Basis.PREDICTED:
+        proposed = replace(proposed, only_in={gpu.index: _capturable_gaps(cost, gpu) for gpu in run.window.gpus})
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed
 
 

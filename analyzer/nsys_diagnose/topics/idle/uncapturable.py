@@ -75,7 +75,8 @@ def without_a_graph(
     home, host_late = cost.home, cost.is_mostly(Reason.DISPATCH)
     if host_late and (name := leading(calls)):
         return _for_slow_launches(cost, proposed, name, calls, is_single=not home.leader and count < MIN_GRAPH_LAUNCHES)
-    if count < MIN_GRAPH_LAUNCHES <= (others := home.ops(*_MOVES).height) and not home.ops(OpKind.GRAPH).height:
+    others = home.ops(*_MOVES).height
+    if count < MIN_GRAPH_LAUNCHES <= others and not home.ops(OpKind.GRAPH).height:
         return replace(
             proposed,
             title="Make fewer, larger copies",
@@ -88,6 +89,15 @@ def without_a_graph(
             fixes=(Shorten(_with_blocking_calls(cost), UNKNOWN_WON),),
             basis=Basis.BOUNDED,
             assumption="the gaps between them go",
+        )
+    if not home.leader and count + others < MIN_GRAPH_LAUNCHES and not home.ops(OpKind.GRAPH).height:
+        return replace(
+            proposed,
+            title="Give each launch more work",
+            actions=("There are too few launches for a graph. These gaps stay as they are when the work grows.",),
+            confirm="With a larger problem, their share should fall.",
+            fixes=(),
+            assumption=None,
         )
     decoding = catalogue.named(run.timeline.host.ranges, "label", catalogue.VIDEO_DECODER_RANGE)
     if host_late and run.evidence.share_in(cost, decoding, Reason.DISPATCH) >= MAJORITY_SHARE:

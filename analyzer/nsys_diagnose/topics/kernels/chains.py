@@ -12,6 +12,7 @@ from nsys_diagnose import catalogue
 from nsys_diagnose.catalogue.families import Family, family
 from nsys_diagnose.catalogue.kernel_names import qualified_name
 from nsys_diagnose.core.arrays import Flags, Ints, columns
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.keyed import KeyedSpans
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.model.trace import OpKind
@@ -45,6 +46,8 @@ class Chains:
     """Straight after a batch norm with fixed statistics that no convolution can take over. That is pointwise too."""
     by_parameter: dict[GroupKey, float]
     """Not in a run, but launched for one parameter after another: to add up its gradient, update it or clear it."""
+    attention_spans: dict[int, Spans]
+    """By GPU index, when the examined launches of `attention` ran."""
 
 
 @cache
@@ -112,7 +115,7 @@ def _over_the_scores(times_ns: Ints, spelled: str, layers: list[tuple[int, int]]
 
 def find_chains(window: Window, timeline: Timeline) -> Chains:
     if not window.gpus:
-        return Chains({}, {}, {}, {}, {})
+        return Chains({}, {}, {}, {}, {}, {})
     gpu = window.leader or window.gpus[0]
     examined = gpu.ops.head(EXAMINED_LAUNCHES)
     launches = examined.filter(kind=int(OpKind.KERNEL)).sort("pid", "stream", maintain_order=True)
@@ -133,4 +136,11 @@ def find_chains(window: Window, timeline: Timeline) -> Chains:
     fixed = [name for name in launches["name"].unique() if catalogue.INFERENCE_NORM_KERNEL.search(qualified_name(name))]
     is_lone = launches["name"].is_in(fixed).to_numpy() & ~norms
     after_norms = np.append(False, is_lone)[:-1]
-    return Chains(*(_shares(launches, flags) for flags in (attention, updates, norms, after_norms, by_parameter)))
+    return Chains(
+        attention=_shares(launches, attention),
+        update=_shares(launches, updates),
+        after_convolution=_shares(launches, norms),
+        after_lone_norm=_shares(launches, after_norms),
+        by_parameter=_shares(launches, by_parameter),
+        attention_spans={gpu.index: Spans.cover(launches.filter(attention).sort("start_ns"))},
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nsys_diagnose.core.arrays import Flags, column
+from nsys_diagnose.core.arrays import Flags, column, groups
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, Detection, TraceNeeds
@@ -60,7 +60,12 @@ class LineCosts:
             changed = pl.Series([grid in grids.get(name, ()) for name, grid in launches], dtype=pl.Boolean)
             listed = pl.col("kernel").is_in(proposed.kernels).fill_null(False) if proposed.kernels else pl.lit(True)
             named = pl.lit(changed) if grids else listed
-            return moments.select((pl.col("cause") == Cause.COMPUTE) & named).to_series().to_numpy()
+            chosen = moments.select((pl.col("cause") == Cause.COMPUTE) & named).to_series().to_numpy().copy()
+            for index, rows in groups(column(moments, "gpu")) if proposed.only_in is not None else ():
+                chosen[rows] &= (
+                    (proposed.only_in or {}).get(index, Spans.of()).contains(column(moments, "time_ns")[rows])
+                )
+            return chosen
         chosen = np.zeros(moments.height, dtype=np.bool_)
         for gpu in cost.window.gpus:
             for cause in cost.causes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from nsys_diagnose.catalogue.families import Family
+from nsys_diagnose.catalogue.families import Family, precision
 from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import columns
 from nsys_diagnose.core.intervals import Spans
@@ -95,8 +95,8 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         confidence="likely",
         facts=(fact("Most affected", slowest, time_ratio=worst.ratio),),
         actions=(
-            "Cap the blocks of a collective with `NCCL_MAX_CTAS`, and time a few values: the collectives get slower as "
-            "the kernels get faster. Fewer bytes help both.",
+            "Cap the blocks of a collective with `NCCL_MAX_CTAS` (before NCCL 2.17, `NCCL_MAX_NCHANNELS`), and time a "
+            "few values: the collectives get slower as the kernels get faster. Fewer bytes help both.",
         ),
         confirm="Run one rank alone on the same share of the work, and compare these kernels' times.",
         fixes=(Shorten({index: own.added for index, own in found.items()}, UNKNOWN_WON, (OpKind.KERNEL,)),),
@@ -108,13 +108,16 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
     held = max((own.sm_fill or 1 for own in collectives), default=1)
     if held >= MAJORITY_SHARE * (1 - 1 / worst.ratio):  # the SMs that they take explain most of the slowing
         return proposed
+    is_narrow = precision(max(collectives, key=lambda own: own.total_ns).name) in ("fp16", "bf16", "fp8")
     return replace(
         proposed,
         title="Move fewer bytes beside these kernels",
         facts=(*proposed.facts, fact("The collectives hold", f"at most {units.percent(held)} of the SMs", share=held)),
         actions=(
-            "They take too few SMs to explain most of this, so a cap would gain little. "
-            "Send narrower types, or less often.",
+            "They take too few SMs to explain most of this, so a cap would gain little.",
+            "Their type is narrow already: exchange less often."
+            if is_narrow
+            else "Send narrower types, or less often.",
         ),
     )
 

@@ -8,12 +8,13 @@ from nsys_diagnose.core import frames, units
 from nsys_diagnose.core.arrays import among, column
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.build import Timeline
+from nsys_diagnose.events.idle.driver_lock import held_launches
 from nsys_diagnose.events.waits import on_streams
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import amount, fact, time_fact
 from nsys_diagnose.findings.ledger_rule import LedgerRule
 from nsys_diagnose.findings.missing_records import needs_copies
-from nsys_diagnose.findings.rule import MAJORITY_SHARE, Recommendation
+from nsys_diagnose.findings.rule import MAJORITY_SHARE, MIN_ACTION_SHARE, Recommendation
 from nsys_diagnose.model.causes import Reason
 from nsys_diagnose.model.fixes import FixKind
 from nsys_diagnose.model.result import Fact
@@ -34,6 +35,10 @@ from nsys_diagnose.topics.transfers.copy_remedies import (
 from nsys_diagnose.topics.transfers.link_facts import link_facts, moved_fact
 
 OVERLAPPED_SHARE = 0.8  # of a loop's compute
+_LOCKED = (
+    "A pageable upload, however small, seems to keep other threads from launching while it waits for the link: make "
+    "those from pinned memory too, or while no large upload runs."
+)
 
 
 def _overlapped_already(window: Window, direction: Direction) -> Fact | None:
@@ -66,6 +71,13 @@ def _legacy_stream_fact(window: Window, timeline: Timeline, copies: pl.DataFrame
     return None
 
 
+def _held_launches(run: LoaderNeeds, cost_ns: int) -> Fact | None:
+    held = held_launches(run.timeline).filter(run.window.gpus[0].parts.hold_start)
+    time_ns = held.select(DURATION_NS.sum()).item()
+    behind = f", in {units.count(held.height, 'call')} that each end with another thread's pageable upload"
+    return time_fact("Launches held up", run.window, time_ns, behind) if time_ns >= MIN_ACTION_SHARE * cost_ns else None
+
+
 def _other_direction(window: Window, direction: Direction) -> Fact | None:
     copies = window.ops(direction.kind)
     each_bytes, rate = window.per_step(total_bytes(copies)), large_copy_rate(copies)
@@ -93,6 +105,7 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
     hides = min(sum(spans.total_ns for spans in free) / cost_ns, 1)
     little = f"only {units.percent(hides)} of the exposed time"
     staging_ns = cost.time_ns(direction.staging)
+    held = _held_launches(run, cost_ns) if direction == UP else None
     leaves_most = (
         remedy.fixes[0].kind == FixKind.OVERLAP
         and not joint
@@ -117,10 +130,15 @@ def _recommend(run: LoaderNeeds, cost: TimeCost) -> Recommendation:
             _legacy_stream_fact(window, run.timeline, copies),
             time_fact("In the calls, on the host", window, staging_ns) if staging_ns >= cost_ns / 10 else None,
             small_copies(cost, direction),
+            held,
             fact("Compute left to hide behind", little if hides < MAJORITY_SHARE else None, hideable_share=hides),
             _overlapped_already(window, direction),
         ),
-        actions=(*remedy.actions, *[f"That leaves most of the time. {SHRINK[direction]}"] * leaves_most),
+        actions=(
+            *[_LOCKED] * bool(held),
+            *remedy.actions,
+            *[f"That leaves most of the time. {SHRINK[direction]}"] * leaves_most,
+        ),
         confirm="Skip the copies for one run by reusing data in place: the time should shrink by up to their cost.",
         fixes=remedy.fixes,
         assumption=remedy.assumption,

@@ -1,13 +1,14 @@
 """Rules that look at the launches of one kernel and launch shape at a time, and sum what a change would save."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Protocol
 
 from nsys_diagnose.catalogue.families import UNTUNABLE_FAMILIES, Family
 from nsys_diagnose.core import units
+from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.core.mappings import grouped
 from nsys_diagnose.core.once import once
 from nsys_diagnose.findings import names
@@ -15,6 +16,7 @@ from nsys_diagnose.findings.evidence import INSTANCES
 from nsys_diagnose.findings.facts import amount, fact
 from nsys_diagnose.findings.rule import (
     LOST_RECORDS,
+    MAJORITY_SHARE,
     MIN_ACTION_SHARE,
     MIN_FINDING_SHARE,
     OPAQUE_GRAPHS,
@@ -125,6 +127,8 @@ class KernelRule(Rule[KernelNeeds]):
     """See `KernelSaving.is_helper`."""
     besides: Callable[[KernelNeeds], Iterable[KernelSaving]] = lambda run: ()
     """What the change does to kernels that the finding does not list."""
+    only_in: Callable[[KernelNeeds], Mapping[int, Spans] | None] = lambda run: None
+    """When the affected launches ran, where the rule knows that."""
     changes_results: bool = False
     """Whether the change needs its accuracy proved anew, which a small gain is not worth."""
     scope: str = ""
@@ -191,6 +195,8 @@ class KernelRule(Rule[KernelNeeds]):
         if basis == Basis.ASSUMED:
             at_stake = f"{saved}: the time that the fix acts on. The trace cannot tell how much of it would go"
         part = "some launches of " * any(map(is_part, by_name.values()))
+        # The places of all launches of these grids would mostly be those of launches that do not have the problem.
+        is_minor_part = share_of(losses) < MAJORITY_SHARE * share_of([(own, NO_HEADROOM) for own, _ in losses])
         proposed = Recommendation(
             title=self.title,
             seen=f"{_in_words(share_of(losses), kernels)} goes to "
@@ -205,6 +211,7 @@ class KernelRule(Rule[KernelNeeds]):
             is_large=basis == Basis.BOUNDED or self.changes_results,
             assumption=losses[0][1].assumption or self.assumption,
             kernels=tuple(by_name)[:INSTANCES],
+            only_in=self.only_in(run) or ({} if is_minor_part else None),
         )
         slowest = (max(shapes, key=lambda own: own[0].longest_ns) for shapes in by_name.values())
         ranked = sorted(slowest, key=lambda own: -own[0].longest_ns)[:INSTANCES]

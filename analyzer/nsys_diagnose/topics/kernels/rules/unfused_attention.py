@@ -72,4 +72,5 @@ RULE = KernelRule(
     headroom=_headroom,
     assumption="one fused kernel replaces each layer's pieces",
     launches_go=True,
+    only_in=lambda run: run.chains.attention_spans,
 )
