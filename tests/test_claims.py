@@ -161,3 +161,23 @@ def test_slow_steps_whose_rhythm_slips_are_all_counted(corpus):
     diagnosis = corpus.result("torchcodec-nvdec-only-a100")
     assert diagnosis.steps.slow[0].count in range(154, 170)  # 154 take over 4 ms, and 110 keep the beat
     assert "partial_decoder_calls" in codes(diagnosis)
+
+
+def test_a_ceiling_is_not_below_what_its_gaps_take(corpus):
+    found = finding(corpus.result("graph-pdl-overlap-gb200"), "launch-overhead")
+    assert found.speedup.high == pytest.approx(1 / (1 - found.share), abs=0.001)
+
+
+def test_a_larger_batch_says_that_it_counts_on_tensor_cores(corpus):
+    diagnosis = corpus.result("torch-resnet101-batch1-titanrtx")
+    assert "tensor cores" in finding(diagnosis, "small-batch").assumption
+    assert not any(own.capture_flag == "--sample=process-tree" for own in diagnosis.checks)  # the system refused it
+
+
+def test_a_host_bound_job_needs_no_peaks_to_rule_out_a_faster_gpu(corpus):
+    assert "next to nothing" in corpus.result("kineto-resnet50-workers0-v100").decision.summary
+
+
+def test_ranks_with_the_same_steps_have_whole_counts_a_step(corpus):
+    (axis,) = (diagnosis := corpus.result("node-clocks-3s-apart")).parallelism
+    assert axis.per_step_ns == pytest.approx(axis.total_ns / diagnosis.steps.count, abs=1)

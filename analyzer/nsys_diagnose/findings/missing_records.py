@@ -64,6 +64,8 @@ def needs_mpi(run: TraceNeeds) -> NotCheckable | None:
 
 def needs_sampling(reason: str, capture: CaptureInfo, is_wanted: bool) -> NotCheckable:
     flag = Record.CPU_SAMPLES
+    if capture.sampling_refused:
+        return NotCheckable(f"{reason} This system refused nsys its samples: nsys status --environment says why.")
     if flag not in (capture.profiler_options or ()):
         return NotCheckable(reason, flag, is_wanted)
     refused = "nsys was asked to sample, and the file has no samples: nsys status --environment says if it may."

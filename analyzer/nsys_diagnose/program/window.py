@@ -196,7 +196,13 @@ class Window:
 
     def per_step(self, total: float) -> float | None:
         """A total over all GPUs, for one step of one GPU."""
-        return total * self.step_ns / self.total_ns if self.step_ns else None
+        if not self.step_ns:
+            return None
+        # Ranks with the same steps can take a little more or less time over them.
+        counts = {gpu.step_count if gpu.loop and gpu.loop.timed == gpu.span else 0 for gpu in self.gpus}
+        if not self.stretches and len(counts) == 1 and (count := counts.pop()):
+            return total / count / len(self.gpus)
+        return total * self.step_ns / self.total_ns
 
     def count_per_step(self, count: int) -> float | None:
         """The same for events that every step has. Those come as often in a rank whose steps are longer."""

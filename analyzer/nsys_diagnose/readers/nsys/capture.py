@@ -47,7 +47,9 @@ _VERSION_TABLES = ("META_DATA_EXPORT", "EXPORT_META_DATA")
 # The messages of Nsight Systems hold paths and names, so only numbers are taken from them.
 _PRODUCED = r"^Number of CUPTI events produced:\s*([0-9]{1,15})\b"
 _COLLECTED = r"^Number of CUDA events collected:\s*([0-9]{1,15})\b"
-_NO_SAMPLING = r"^(Unable to configure the collection|Collection) of (CPU )?IP.*(nsys status|disabled)"
+_NO_SAMPLING = (
+    r"^(Unable to configure the collection|Collection) of (CPU )?IP.*(nsys status|disabled)|scheduling data disabled"
+)
 _UNSUPPORTED = r"^Installed CUDA driver version \(([0-9]{1,3}\.[0-9]{1,3})\) is not supported"
 
 REPORT_HEAD_BYTES = 1 << 20  # a report begins with its session's settings, of which only the environment can be long

@@ -89,7 +89,7 @@ def _assumptions(run: OptionNeeds, target: Target, speedup: float, limit: Cause,
         return
     if not after_plan and outruns_loader(run, speedup):
         yield _LOADER_KEEPS_UP
-    if after_plan and limit == Cause.DATA_STALL:
+    if after_plan and limit == Cause.DATA_STALL and any(own.cause == limit for own in run.gains.sure):
         yield _MORE_WORKERS
     if limit == Cause.LAUNCH_OVERHEAD:
         yield from [_TRACED_HOST] * (not run.capture.slowing_options) + [_SAME_DISPATCH] * after_plan

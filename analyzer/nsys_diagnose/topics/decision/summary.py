@@ -11,6 +11,7 @@ from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.topics.contention import cpu_contention, shared_gpu
 from nsys_diagnose.topics.decision.options import OptionNeeds, outruns_loader
 from nsys_diagnose.topics.projections import small_batch
+from nsys_diagnose.topics.verdict.ranking import FASTER_GPU
 
 WORTH_ACTING = 1.15  # a plan, or a saving in price, that gains less does not decide anything
 WORTH_BUYING = 1.5  # a faster GPU seldom costs less than this much more
@@ -39,6 +40,8 @@ def _upgrade(offered: list[Option]) -> Option | None:
 def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu is None:
         return "None of the usual GPUs is faster."
+    if gpu.speedup is None and any(own.label == FASTER_GPU for own in run.gains.not_worth_doing):
+        return "A faster GPU would gain next to nothing as the program stands."
     if gpu.speedup is None:
         return "The trace cannot tell what a faster GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"

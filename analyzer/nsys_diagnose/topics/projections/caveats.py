@@ -14,9 +14,11 @@ from nsys_diagnose.topics.loading.advice import waits_for_video
 from nsys_diagnose.topics.memory.pressure import failure_count
 from nsys_diagnose.topics.projections import limits
 from nsys_diagnose.topics.projections.baseline import GRADIENT_AXES, Baseline
+from nsys_diagnose.topics.projections.kernel_times import onto_tensor_cores
 from nsys_diagnose.topics.projections.move import BITS, Declined, Target, usable
 
 MIN_PRECISION_SHARE = 0.05  # of the kernels' time, for a missing precision to be worth a note
+ONTO_TENSOR_CORES = "It assumes that the library moves the larger problems to tensor cores, which these do not use."
 _LARGER_PREFILLS = (
     "Most of the time is prefill, which gains only if the engine's limit on a step's tokens rises as much."
 )
@@ -93,6 +95,9 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
         and (tokens := run.window.generator and run.window.generator.tokens)
     ):
         notes += [_LARGER_PREFILLS] * (tokens.prefill.total_ns > tokens.decode.total_ns)
+    moving = (own for own in base.groups if onto_tensor_cores(own, base.role(own), target).expected < 1)
+    if target.batch > 1 and sum(own.total_ns for own in moving) >= MIN_ACTION_SHARE * run.kernels.all_ns:
+        notes.append(ONTO_TENSOR_CORES)
     uploads = run.window.share(Cause.H2D_TRANSFER) * (OpKind.H2D not in base.parameter_copies)
     if target.batch != 1 and uploads >= MIN_ACTION_SHARE and not run.activity.has_loader:
         notes.append("It takes the uploads to grow with the batch. If they are weights, more is gained.")

@@ -225,7 +225,7 @@ def _decode_growth(group: KernelGroup, role: Role, target: Target) -> ByScenario
     return ByScenario(*(time_ns(own * target.batch) / time_ns(own) for own in tokens))
 
 
-def _onto_tensor_cores(group: KernelGroup, role: Role, target: Target) -> ByScenario:
+def onto_tensor_cores(group: KernelGroup, role: Role, target: Target) -> ByScenario:
     """A library keeps a 16-bit problem off the tensor cores while it is too small for their tiles."""
     gpu, waves = target.gpu or group.gpu, waves_of(group)
     is_narrow = (families.precision(group.name) or role.precision) in ("fp16", "bf16")
@@ -246,7 +246,7 @@ def _growth(group: KernelGroup, role: Role, target: Target) -> ByScenario:
         waves = waves_of(group)
         fills = (waves * FILL_DOUBT, waves, waves / FILL_DOUBT if waves < 1 else waves) if waves else (1, 1, 1 / batch)
         by_waves = ByScenario(*(max(batch * fill, 1) / max(fill, 1) for fill in fills))
-        growth = _combined(by_waves, _onto_tensor_cores(group, role, target))
+        growth = _combined(by_waves, onto_tensor_cores(group, role, target))
     return ByScenario(*(own + (1 - own) * role.optimizer_share for own in growth))
 
 

@@ -120,7 +120,7 @@ class Projector:
             if target.gpu and not target.gpus and (share := self._loader_share * target.batch):
                 least, busy = ByScenario(share, share, share), units.percent(self._loader_share)
                 if share > mean.optimistic or (target.precision and share >= MIN_FINDING_SHARE):
-                    assumed = [f"A thread of the loader is busy {busy} of the time now, which bounds the gain."]
+                    assumed = [f"A stage of the loader works {busy} of the time now, which bounds the gain as it is."]
             # The host's work may be for each sample, but most of it is for each launch.
             host_work = ByScenario(max(target.batch, 1) ** 0.5, 1, min(target.batch, 1) ** 0.5)
             work = target.batch * (target.gpus or self.base.ranks) / self.base.ranks

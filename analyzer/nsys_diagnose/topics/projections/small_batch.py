@@ -14,6 +14,7 @@ from nsys_diagnose.topics.projections.batches import (
     batch_curve,
     larger_batch,
 )
+from nsys_diagnose.topics.projections.caveats import ONTO_TENSOR_CORES
 from nsys_diagnose.topics.projections.move import Target
 
 _INFERENCE = (
@@ -48,7 +49,8 @@ def _recommend(run: BatchNeeds, larger: LargerBatch, kernel_left: float) -> Reco
         actions=((_TRAINING if run.program.trains else _INFERENCE).format(factor),),
         confirm="Run it at that batch, and compare with `--items-per-step`.",
         fixes=(projection.change,),
-        assumption=f"the batch is {factor} times as large{'' if projection.fits else ', and fits'}",
+        assumption=f"the batch is {factor} times as large{'' if projection.fits else ', and fits'}"
+        + ", and the library then uses tensor cores" * (ONTO_TENSOR_CORES in projection.notes),
     )
 
 

@@ -8,6 +8,7 @@ from nsys_diagnose.findings.facts import fact
 from nsys_diagnose.findings.rule import MAJORITY_SHARE, START_UP_CAUSES, Detection, Variant
 from nsys_diagnose.model.causes import Cause
 from nsys_diagnose.model.fixes import WORTHWHILE, Shorten, predicted_factor, savings_of, work_of
+from nsys_diagnose.model.ledger import MINOR_SHARE
 from nsys_diagnose.model.result import Fact
 from nsys_diagnose.model.speedup import Speedup
 from nsys_diagnose.program.pacing import Pace
@@ -21,6 +22,7 @@ from nsys_diagnose.topics.lines import LineNeeds
 
 SURPRISING_GAIN_RATIO = 1.3  # a saving this far over its cost looks like a mistake unless it is explained
 MIN_SAMPLED_COST = 0.5  # a replayed sample that holds less of a cause than this, pro rata, cannot speak for it
+MIN_SAVED_COST = 0.75  # of a cost; if a replay saves less, something else takes up the time
 _SHORTEN_KERNELS = (Cause.COMPUTE, Cause.UNIFIED_MEMORY)
 
 
@@ -67,7 +69,10 @@ def _alone(run: GainNeeds, detection: Detection) -> Priced:
         # With much of its path unexplained, a replay is believed only where it agrees with the ledger.
         most_saved, cost = 1 - replay.time_left(proposed.fixes, OPTIMISTIC), _cost_share(run, detection)
         if replay.trusted or MAJORITY_SHARE * cost <= most_saved <= SURPRISING_GAIN_RATIO * cost:
-            speedup = speedup_of(replay, proposed.fixes, proposed.basis, detection.seen_speedup)
+            # The replay's gaps have their kind's mean length, so it can fall a little short of a cost that all goes.
+            all_goes = proposed.basis == Basis.BOUNDED and MIN_SAVED_COST * cost <= most_saved < cost < MINOR_SHARE
+            least = max(detection.seen_speedup, 1 / (1 - cost) if all_goes else 1)
+            speedup = speedup_of(replay, proposed.fixes, proposed.basis, least)
             return Priced(detection, speedup, max(1 - replay.time_left(proposed.fixes), 0), is_replayed=True)
     if run.pace:
         return Priced(detection)  # only the replay knows which work lies outside the paced loop

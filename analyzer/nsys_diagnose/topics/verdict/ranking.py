@@ -18,6 +18,7 @@ from nsys_diagnose.topics.verdict.plan import choose_plan, fixes_of, plan_steps
 from nsys_diagnose.topics.verdict.pricing import GainNeeds, Priced, gain_facts, price
 
 LARGE_SHARE = 0.05  # of the window; that fixing this much gains nothing needs a reason
+FASTER_GPU = "A faster GPU"
 _MASKED = ": as the program stands, it frees little of this time, or something else takes that up"
 
 
@@ -129,7 +130,7 @@ def _not_worth_doing(run: GainNeeds, ranked: list[tuple[Priced, Finding]], made:
     if computes and replay and replay.trusted and (speedup := max(1 / replay.time_left(doubled), 1)) < WORTHWHILE:
         limit = replay.bottleneck_after(doubled).label
         now = f"Kernels twice as fast would give {predicted_factor(speedup)}, with {limit} as the limit"
-        yield _dismissed(run, "A faster GPU", now, speedup, doubled, made)
+        yield _dismissed(run, FASTER_GPU, now, speedup, doubled, made)
     for priced, finding in ranked:
         if finding.speedup and not finding.worth_fixing:
             expected, is_ceiling = finding.speedup.expected, finding.speedup.method == "ceiling"
