@@ -181,3 +181,15 @@ def test_a_host_bound_job_needs_no_peaks_to_rule_out_a_faster_gpu(corpus):
 def test_ranks_with_the_same_steps_have_whole_counts_a_step(corpus):
     (axis,) = (diagnosis := corpus.result("node-clocks-3s-apart")).parallelism
     assert axis.per_step_ns == pytest.approx(axis.total_ns / diagnosis.steps.count, abs=1)
+
+
+def test_no_range_is_blamed_for_time_whose_records_are_missing(corpus):
+    diagnosis = corpus.result("parallel-hta-recsys-128")
+    assert diagnosis.nvtx_ranges and not any(own.idle_ns for own in diagnosis.nvtx_ranges)
+    assert not any(own.nvtx_path for own in finding(diagnosis, "unexplained-time").instances)
+
+
+def test_a_gap_that_holds_a_sync_is_no_example_for_a_graph(corpus):
+    """Every tenth step, the program synchronises and pauses for over 100 us."""
+    found = finding(corpus.result("triton-mlp-sync-each-call-h100"), "launch-overhead")
+    assert 0 < found.instances[0].duration_ns < 100_000

@@ -225,7 +225,7 @@ class Evidence:
         piece = Spans(*np.array([[span.start_ns], [span.end_ns], [op_row]]))
         call = int(gpu.ledger.calls_behind(reason, piece, gpu.timeline.ops)[0])
         thread, path, host_call = None, [], None
-        if call != NO_CALL:
+        if call != NO_CALL and reason != Reason.DROPPED:  # the next launch on record need not be the next one
             thread, by_call = int(calls["thread"][call]), reason in PLACED_BY_CALL
             thread = self._caller(thread, span) if reason in _IN_A_CALL else thread
             around = self._timeline.threads.ranges_at(thread, calls["start_ns"][call] if by_call else sum(span) // 2)

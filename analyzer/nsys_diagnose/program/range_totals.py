@@ -14,11 +14,11 @@ from nsys_diagnose.core.keyed import Lanes
 from nsys_diagnose.events.build import Timeline
 from nsys_diagnose.events.launches import NO_THREAD, in_launch_order
 from nsys_diagnose.events.threads import Threads
-from nsys_diagnose.model.causes import Queue, Reason
+from nsys_diagnose.model.causes import Cause, Queue, Reason
 from nsys_diagnose.program.window import GpuWindow, Window
 
 # Once work is queued, what the host does no longer matters.
-HOST_LATE = tuple(reason for reason in Reason if reason.queue == Queue.EMPTY)
+HOST_LATE = tuple(reason for reason in Reason if reason.queue == Queue.EMPTY and reason.cause != Cause.UNEXPLAINED)
 
 
 def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:

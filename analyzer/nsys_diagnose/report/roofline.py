@@ -52,7 +52,7 @@ def _share(share: float | None) -> Cell:
 
 
 def _launch_cells(point: RooflinePoint) -> dict[str, Cell]:
-    time = "#All launches in the trace" if point.traced else "#All launches under ncu"
+    time = "#All launches in the window" if point.traced else "#All launches under ncu"
     return {
         "#Blocks": Cell(f"{point.blocks:,}" if point.blocks else "", point.blocks),
         time: Cell(units.duration(point.time_ns) if point.time_ns else "", point.time_ns),

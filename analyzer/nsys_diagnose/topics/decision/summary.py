@@ -11,6 +11,7 @@ from nsys_diagnose.model.speedup import BOUNDING_METHODS
 from nsys_diagnose.topics.contention import cpu_contention, shared_gpu
 from nsys_diagnose.topics.decision.options import OptionNeeds, outruns_loader
 from nsys_diagnose.topics.projections import small_batch
+from nsys_diagnose.topics.projections.caveats import NEEDS_REWRITING
 from nsys_diagnose.topics.verdict.ranking import FASTER_GPU
 
 WORTH_ACTING = 1.15  # a plan, or a saving in price, that gains less does not decide anything
@@ -45,6 +46,7 @@ def _on_hardware(run: OptionNeeds, gpu: Option | None) -> str:
     if gpu.speedup is None:
         return "The trace cannot tell what a faster GPU would gain."
     gain = f"{sentence_case(_a(gpu))} would gain {units.factor(_gain(gpu))}"
+    gain += " with the kernels rewritten for it" * (NEEDS_REWRITING in gpu.notes)
     gain += " if the wait for a batch gets no longer" * outruns_loader(run, _gain(gpu))
     if gpu.next_bottleneck and gpu.next_bottleneck != Cause.COMPUTE:
         is_slowed = run.capture.slowing_options and gpu.next_bottleneck in (Cause.LAUNCH_OVERHEAD, Cause.HOST_CODE)

@@ -54,7 +54,8 @@ _MERGE_LOOPS = "Or merge neighbouring loops into one `parallel` region."
 _OWN_STREAM = "The default stream cannot be captured: move the work, and its copies as `cudaMemcpyAsync`, to another."
 _COMPILED = (
     'The model is compiled already, and launches no graph: give `torch.compile` `mode="reduce-overhead"`, which needs '
-    "fixed shapes. If it has that, `TORCH_LOGS=perf_hints` says why graphs are skipped."
+    'fixed shapes. If it has that or `"max-autotune"`, keep it: '
+    "`TORCH_LOGS=perf_hints` says why graphs are skipped."
 )
 _OTHER_BACKEND = (
     "The model is compiled already, but no kernel is Inductor's: give `torch.compile` that backend, its default, and "

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from nsys_diagnose.core import blocks, frames, units
-from nsys_diagnose.core.arrays import Flags, among, column
+from nsys_diagnose.core.arrays import Flags, among, columns
 from nsys_diagnose.core.intervals import Spans
 from nsys_diagnose.events.idle.host_gaps import MAX_DISPATCH_NS
+from nsys_diagnose.events.launches import pids_at
 from nsys_diagnose.findings.costs import TimeCost
 from nsys_diagnose.findings.facts import fact, how_many, leading
 from nsys_diagnose.findings.ledger_rule import LedgerRule
@@ -46,13 +47,19 @@ def _is_mostly_split(runs: Fact | None, count: int) -> bool:
     return runs is not None and runs.numbers["longest_run_launches"] < MIN_ACTION_SHARE * count
 
 
-def _capturable_gaps(cost: TimeCost, gpu: GpuWindow) -> Spans:
-    """A graph holds no copy to or from the host, and a far longer gap than dispatch takes has some other cause."""
-    kind = column(gpu.timeline.ops, "kind")
+def _capturable_gaps(run: TraitNeeds, cost: TimeCost, gpu: GpuWindow) -> Spans:
+    """Those within a stream's run of launches. A far longer gap than dispatch takes has some other cause."""
+    kind, stream, call = columns(gpu.timeline.ops, "kind", "stream", "call")
+    stops = blocks.true_rows(run.timeline.blocking)
+    stops = stops[np.isin(pids_at(run.timeline.host.calls, stops), list(gpu.timeline.pids))]
 
     def is_held(gaps: Spans) -> Flags:
-        before, after = (among(kind[rows], CAPTURABLE_KINDS) for rows in (np.maximum(gaps.tag - 1, 0), gaps.tag))
-        return before & after
+        before, after = np.maximum(gaps.tag - 1, 0), gaps.tag
+        held = among(kind[before], CAPTURABLE_KINDS) & among(kind[after], CAPTURABLE_KINDS)
+        held &= (stream[before] == stream[after]) & (
+            stops.searchsorted(call[before]) == stops.searchsorted(call[after])
+        )
+        return held
 
     held = Spans.merge(cost.pieces(gpu, reason).where(is_held) for reason in Cause.LAUNCH_OVERHEAD.reasons)
     return held.coalesced().where(lambda own: own.length_ns <= MAX_GAP_RATIO * MAX_DISPATCH_NS)
@@ -134,7 +141,7 @@ def _recommend(run: TraitNeeds, cost: TimeCost) -> Recommendation:
         return other
     proposed = by_place(run, cost, proposed)
     if proposed.fixes == (Fix(FixKind.GRAPH),) and proposed.basis == Basis.PREDICTED:
-        proposed = replace(proposed, only_in={gpu.index: _capturable_gaps(cost, gpu) for gpu in run.window.gpus})
+        proposed = replace(proposed, only_in={gpu.index: _capturable_gaps(run, cost, gpu) for gpu in run.window.gpus})
     return run.evidence.with_doubt(cost, Reason.DISPATCH, proposed) if host_late else proposed
 
 

@@ -17,7 +17,8 @@ from nsys_diagnose.topics.projections.baseline import GRADIENT_AXES, Baseline
 from nsys_diagnose.topics.projections.kernel_times import onto_tensor_cores
 from nsys_diagnose.topics.projections.move import BITS, Declined, Target, usable
 
-MIN_PRECISION_SHARE = 0.05  # of the kernels' time, for a missing precision to be worth a note
+MIN_NOTED_SHARE = 0.05  # of the time, for a missing precision or another link to be worth a note
+NEEDS_REWRITING = "Kernels' names show instructions that not every GPU has, so they may need rewriting."
 ONTO_TENSOR_CORES = "It assumes that the library moves the larger problems to tensor cores, which these do not use."
 _LARGER_PREFILLS = (
     "Most of the time is prefill, which gains only if the engine's limit on a step's tokens rises as much."
@@ -62,10 +63,10 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
         all_ns = sum(own.total_ns for own in base.groups)
         matrix = [own for own in base.groups if own.family in MATRIX_FAMILIES]
         times = grouped((group_precision(own) or base.role(own).precision, own.total_ns) for own in matrix)
-        used = {name for name, own in times.items() if name in BITS and sum(own) >= MIN_PRECISION_SHARE * all_ns}
+        used = {name for name, own in times.items() if name in BITS and sum(own) >= MIN_NOTED_SHARE * all_ns}
         notes += limits.missing_precisions(target.gpu, used)
         links = {host_link(own.name) for own in (base.gpu, target.gpu)}
-        if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_ACTION_SHARE:
+        if len(links) > 1 and run.window.share(Cause.H2D_TRANSFER, Cause.D2H_TRANSFER) >= MIN_NOTED_SHARE:
             notes.append(
                 "Copies keep today's rate. Its link to the host differs: --what-if h2d=N and d2h=N try others."
             )
@@ -78,7 +79,7 @@ def notes_on(base: Baseline, target: Target) -> list[str]:
             )
         custom = (own for own in base.groups if not is_library(own.name))
         if sum(own.total_ns for own in custom if ONE_GENERATION_KERNEL.search(own.name)) >= MIN_ACTION_SHARE * all_ns:
-            notes.append("Kernels' names show instructions that not every GPU has, so they may need rewriting.")
+            notes.append(NEEDS_REWRITING)
         if run.window.share(Reason.SWITCHED_OUT) >= MIN_ACTION_SHARE:
             notes.append("Unless the plan is made first, it assumes a GPU that is shared as this one is.")
         if run.capture.slowing_options:

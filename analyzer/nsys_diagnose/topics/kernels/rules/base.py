@@ -175,7 +175,10 @@ class KernelRule(Rule[KernelNeeds]):
             note = "at the grid with most at stake, " * differs + loss.note
             value = f"{_in_words(share, kernels)}{', in some of its launches' * is_part(shapes)}; {note}"
             if main.overrun_ns >= MIN_ACTION_SHARE * main.total_ns > 0:
-                value += f"; one launch overruns by {units.duration(main.overrun_ns)}, which is not at stake"
+                each = (
+                    "one launch overruns" if len(run.window.gpus) == 1 else "each GPU's longest launch overruns, in all"
+                )
+                value += f"; {each} by {units.duration(main.overrun_ns)}, which is not at stake"
             return fact(names.kernel(main.name), value, share=share, **loss.numbers)
 
         savings = (self._saving(group, loss) for group, loss in losses)
